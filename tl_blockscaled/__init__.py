@@ -1,0 +1,7 @@
+"""Block-scaled quantizers and GEMMs, written in TileLang."""
+
+from . import layouts
+from .formats import NVFP4, Format
+from .tensor import QuantizedTensor, cat
+
+__all__ = ["NVFP4", "Format", "QuantizedTensor", "cat", "layouts"]

@@ -1,0 +1,97 @@
+"""Floating-point types of at most eight bits, and their bit-exact codecs."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import torch
+
+Rounding = Literal["nearest", "ceil"]
+
+_FLOAT32_MANTISSA_BITS = 23
+_FLOAT32_BIAS = 127
+
+
+@dataclass(frozen=True, repr=False)
+class Minifloat:
+    """A sign (if any), an exponent and a mantissa, with subnormals and without infinities."""
+
+    name: str
+    exponent_bits: int
+    mantissa_bits: int
+    signed: bool = True
+    nan_code: int | None = None
+    """The magnitude code that means NaN. Every code below it is finite."""
+
+    def __repr__(self) -> str:
+        return self.name.upper()
+
+    @property
+    def magnitude_bits(self) -> int:
+        return self.exponent_bits + self.mantissa_bits
+
+    @property
+    def bits(self) -> int:
+        return self.magnitude_bits + self.signed
+
+    @property
+    def bias(self) -> int:
+        return (1 << self.exponent_bits - 1) - 1
+
+    @property
+    def max_code(self) -> int:
+        return (1 << self.magnitude_bits if self.nan_code is None else self.nan_code) - 1
+
+    @property
+    def max(self) -> float:
+        return self.values[self.max_code]
+
+    @property
+    def min_normal(self) -> float:
+        return 2.0 ** (1 - self.bias)
+
+    @cached_property
+    def values(self) -> tuple[float, ...]:
+        """What each code means, in code order."""
+        magnitudes = [self._magnitude(code) for code in range(1 << self.magnitude_bits)]
+        return (*magnitudes, *(-value for value in magnitudes if self.signed))
+
+    def decode(self, codes: torch.Tensor) -> torch.Tensor:
+        """The float32 value of each uint8 code. A byte that is no code of this type is NaN."""
+        if codes.dtype != torch.uint8:
+            raise TypeError(f"{self.name} codes must be torch.uint8, not {codes.dtype}")
+        table = self.values + (math.nan,) * (256 - len(self.values))
+        return torch.tensor(table, dtype=torch.float32, device=codes.device)[codes.int()]
+
+    def encode(self, x: torch.Tensor, rounding: Rounding = "nearest") -> torch.Tensor:
+        """The uint8 code of each value, taken as float32.
+
+        Magnitudes round to nearest with ties to even, or up with "ceil", and saturate. NaN becomes the NaN
+        code, or zero where there is none. An unsigned type encodes negative values as zero.
+        """
+        if rounding not in ("nearest", "ceil"):
+            raise ValueError(f"rounding must be 'nearest' or 'ceil', not {rounding!r}")
+        x = x.float()
+        magnitude = (x.abs() if self.signed else x).nan_to_num(0.0).clamp_(0.0, self.max)
+        lowest_binade = _FLOAT32_BIAS + 1 - self.bias
+        binade = magnitude.clamp(min=self.min_normal).view(torch.int32) >> _FLOAT32_MANTISSA_BITS
+        step = ((binade - self.mantissa_bits) << _FLOAT32_MANTISSA_BITS).view(torch.float32)
+        steps = magnitude.div_(step)
+        steps = steps.round_() if rounding == "nearest" else steps.ceil_()
+        # A normal value's implicit one, and any carry out of the mantissa, add to the exponent field.
+        codes = ((binade - lowest_binade) << self.mantissa_bits).add_(steps.int()).to(torch.uint8)
+        if self.signed:
+            codes |= x.signbit().to(torch.uint8) << self.magnitude_bits
+        return codes.masked_fill_(x.isnan(), self.nan_code or 0)
+
+    def _magnitude(self, code: int) -> float:
+        if code > self.max_code:
+            return math.nan
+        exponent, mantissa = divmod(code, 1 << self.mantissa_bits)
+        significand = (exponent > 0) + mantissa / (1 << self.mantissa_bits)
+        return significand * 2.0 ** (max(exponent, 1) - self.bias)
+
+
+E2M1 = Minifloat("e2m1", exponent_bits=2, mantissa_bits=1)
+UE4M3 = Minifloat("ue4m3", exponent_bits=4, mantissa_bits=3, signed=False, nan_code=0x7F)

@@ -1,0 +1,16 @@
+"""Orders in which block scales are stored. `col` counts scales along K, not elements."""
+
+from .layout import Digit, Layout
+
+KMAJOR_CHUNK = Layout(
+    "kmajor_chunk",
+    axes=("row", "col"),
+    digits=(
+        Digit("row", 128),
+        Digit("col", 4),
+        Digit("row", 1, 32),
+        Digit("row", 32, 4),
+        Digit("col", 1, 4),
+    ),
+)
+"""Chunks of 128 rows by 4 scales, 512 bytes each, running along K first: cuBLAS's and CUTLASS's order."""

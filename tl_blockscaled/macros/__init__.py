@@ -1,0 +1,1 @@
+"""Pieces of kernels, to be used inside a `T.prim_func`."""

@@ -1,0 +1,230 @@
+"""A quantized tensor: codes, block scales and a tensor scale."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from .formats import Format, get_format, pack_codes, unpack_codes
+from .layouts import KMAJOR_CHUNK, Layout
+
+TensorScale = torch.Tensor | float | None
+
+
+class QuantizedTensor:
+    """A [..., K] tensor quantized along K: value = element x block scale x tensor scale.
+
+    Make one with `quantize` or `from_parts`. The constructor takes storage as kernels hold it, and checks
+    nothing. All axes before K count together as `rows`.
+    """
+
+    def __init__(
+        self,
+        codes: torch.Tensor,
+        scales: torch.Tensor,
+        format: Format,
+        shape: Sequence[int],
+        tensor_scale: torch.Tensor | None = None,
+    ) -> None:
+        self._codes = codes
+        self._scales = scales
+        self._format = format
+        self._shape = torch.Size(shape)
+        self._tensor_scale = tensor_scale
+
+    @staticmethod
+    def from_parts(
+        codes: torch.Tensor,
+        scales: torch.Tensor,
+        format: str | Format,
+        tensor_scale: TensorScale = None,
+        shape: Sequence[int] | None = None,
+    ) -> "QuantizedTensor":
+        """A tensor from packed codes [..., K * bits / 8] and row-major scale bytes [..., K / block].
+
+        `shape` is needed only where K does not fill its last block.
+        """
+        format = get_format(format)
+        codes = _as_bytes(codes, "codes", (torch.int8, torch.float4_e2m1fn_x2))
+        scales = _as_bytes(scales, "scales", (torch.float8_e4m3fn,))
+        if codes.device != scales.device:
+            raise ValueError(f"codes are on {codes.device} and scales on {scales.device}; move them together")
+        if shape is None:
+            shape = (*codes.shape[:-1], codes.shape[-1] * 8 // format.element.bits)
+        *leading, k = shape
+        for name, part, width in (
+            ("codes", codes, format.code_bytes(k)),
+            ("scales", scales, format.blocks(k)),
+        ):
+            if part.shape != (*leading, width):
+                raise ValueError(
+                    f"{name} of an {format} tensor of shape {tuple(shape)} must have shape "
+                    f"{(*leading, width)}, not {tuple(part.shape)}: row-major bytes, in whole blocks of "
+                    f"{format.block_size}"
+                )
+        _check_scale_bytes(scales, format)
+        return QuantizedTensor(
+            _zero_padding(codes, format, k).contiguous(),
+            KMAJOR_CHUNK.pack(scales.reshape(math.prod(leading), format.blocks(k))),
+            format,
+            shape,
+            as_tensor_scale(tensor_scale, shape, codes.device),
+        )
+
+    @property
+    def shape(self) -> torch.Size:
+        return self._shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self._shape)
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self._shape[:-1])
+
+    @property
+    def format(self) -> Format:
+        return self._format
+
+    @property
+    def device(self) -> torch.device:
+        return self._codes.device
+
+    @property
+    def codes(self) -> torch.Tensor:
+        """uint8 [..., K * bits / 8], the even element in the low bits, zero-padded to whole blocks."""
+        return self._codes
+
+    @property
+    def scales(self) -> torch.Tensor:
+        """uint8, flat, in `layout`, with the padding zeroed."""
+        return self._scales
+
+    @property
+    def layout(self) -> Layout:
+        return KMAJOR_CHUNK
+
+    @property
+    def tensor_scale(self) -> torch.Tensor | None:
+        """float32, of shape [] or one value per row [...]. It multiplies."""
+        return self._tensor_scale
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that this tensor holds."""
+        return sum(
+            part.nbytes for part in (self._codes, self._scales, self._tensor_scale) if part is not None
+        )
+
+    def scale_bytes(self) -> torch.Tensor:
+        """uint8 [..., K / block], row-major."""
+        blocks = self.format.blocks(self.shape[-1])
+        return self.layout.unpack(self.scales, (self.rows, blocks)).view(*self.shape[:-1], blocks)
+
+    def to(self, device: torch.device | str | int) -> "QuantizedTensor":
+        """The same bytes on `device`."""
+        if isinstance(device, torch.dtype):
+            raise TypeError(f"`to` moves a quantized tensor between devices; use dequantize(q, {device})")
+        tensor_scale = None if self.tensor_scale is None else self.tensor_scale.to(device)
+        codes, scales = self.codes.to(device), self.scales.to(device)
+        return QuantizedTensor(codes, scales, self.format, self.shape, tensor_scale)
+
+    def cpu(self) -> "QuantizedTensor":
+        return self.to("cpu")
+
+    def cuda(self) -> "QuantizedTensor":
+        return self.to("cuda")
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.format}, shape={tuple(self.shape)}, device='{self.device}')"
+
+
+def cat(parts: Sequence[QuantizedTensor]) -> QuantizedTensor:
+    """Joins tensors along their first axis, losslessly: each row keeps the tensor scale of its part."""
+    if not parts:
+        raise ValueError("cat needs at least one tensor")
+    first = parts[0]
+    for part in parts:
+        if not isinstance(part, QuantizedTensor):
+            raise TypeError(f"cat joins quantized tensors, not {type(part).__name__}; quantize it first")
+        if part.ndim < 2:
+            raise ValueError(f"cat joins rows, and {part} has no axis before K")
+        if (part.format, part.shape[1:], part.device) != (first.format, first.shape[1:], first.device):
+            raise ValueError(
+                f"cannot join {part} to {first}: they must share a format, a device and all axes but the first"
+            )
+    tensor_scale = None
+    if any(part.tensor_scale is not None for part in parts):
+        one = torch.ones((), dtype=torch.float32, device=first.device)
+        per_part = [one if part.tensor_scale is None else part.tensor_scale for part in parts]
+        tensor_scale = torch.cat([s.expand(part.shape[:-1]) for s, part in zip(per_part, parts, strict=True)])
+    codes = torch.cat([part.codes for part in parts])
+    scales = first.layout.pack(torch.cat([part.scale_bytes() for part in parts]).flatten(0, -2))
+    return QuantizedTensor(codes, scales, first.format, (codes.shape[0], *first.shape[1:]), tensor_scale)
+
+
+def as_tensor_scale(
+    value: TensorScale, shape: Sequence[int], device: torch.device, least: float = 0.0
+) -> torch.Tensor | None:
+    """`value` as float32 on `device`, of shape [] or `shape[:-1]`.
+
+    A value on the host must be finite, positive and no less than `least`. One on a GPU is not read, since
+    that would wait for the GPU.
+    """
+    if value is None:
+        return None
+    if isinstance(value, int | float):
+        scale = torch.tensor(float(value), dtype=torch.float32, device="cpu")
+    elif isinstance(value, torch.Tensor) and value.dtype in (torch.float32, torch.bfloat16, torch.float16):
+        scale = value.detach().float()
+    else:
+        kind = value.dtype if isinstance(value, torch.Tensor) else type(value).__name__
+        raise TypeError(f"tensor_scale must be a number or a torch.float32 tensor, not {kind}")
+    rows = tuple(shape[:-1])
+    if scale.numel() == 1:
+        scale = scale.reshape(())
+    elif scale.shape in (rows, (*rows, 1), (math.prod(rows),)):
+        scale = scale.reshape(rows).contiguous()
+    else:
+        raise ValueError(f"tensor_scale must hold one value or one per row, {rows}, not {tuple(scale.shape)}")
+    if scale.device.type != "cpu":
+        if scale.device != device:
+            raise ValueError(f"tensor_scale is on {scale.device} and its tensor on {device}; move it there")
+        return scale
+    bad = scale[~(scale.isfinite() & (scale > 0) & (scale >= least))]
+    if bad.numel():
+        bound = f"at least {least:.3g}" if least else "positive"
+        raise ValueError(f"tensor_scale must be finite and {bound} in float32, not {bad[0].item()}")
+    if scale.ndim == 0:
+        # Unlike a copy from the host, a fill does not wait for the GPU and can be captured in a graph.
+        return torch.full((), scale.item(), dtype=torch.float32, device=device)
+    return scale.to(device, copy=True)
+
+
+def _as_bytes(part: torch.Tensor, name: str, aliases: tuple[torch.dtype, ...]) -> torch.Tensor:
+    if not isinstance(part, torch.Tensor) or part.dtype not in (torch.uint8, *aliases):
+        kind = part.dtype if isinstance(part, torch.Tensor) else type(part).__name__
+        raise TypeError(f"{name} must be torch.uint8 or {' or '.join(map(str, aliases))}, not {kind}")
+    if part.ndim == 0:
+        raise ValueError(f"{name} must have at least one axis")
+    return part.detach().view(torch.uint8)
+
+
+def _check_scale_bytes(scales: torch.Tensor, format: Format) -> None:
+    if scales.numel() == 0 or (scales.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return
+    largest = int(scales.max())
+    if largest >= len(format.scale.values):
+        raise ValueError(
+            f"{format} scales are unsigned {format.scale.name}; byte {largest:#x} has a sign bit"
+        )
+
+
+def _zero_padding(codes: torch.Tensor, format: Format, k: int) -> torch.Tensor:
+    """Kernels multiply whole blocks, so whatever lies past K has to be zero."""
+    if k % format.block_size == 0:
+        return codes
+    elements = unpack_codes(codes, format.element.bits)
+    elements[..., k:] = 0
+    return pack_codes(elements, format.element.bits)
