@@ -1,0 +1,122 @@
+"""A compiled `T.prim_func`: something to inspect anywhere, and to call where its GPU is."""
+
+import json
+import shlex
+from collections.abc import Callable
+from dataclasses import astuple
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from .cache import Files, cached
+from .launcher import kernel_signatures, load_launcher
+from .lowering import PrimFunc, host_module, lower, name_of, pass_configs
+from .nvcc import Resources, compile_cubin, disassemble, find_nvcc
+from .targets import arch_of_device, get_arch
+
+
+class Kernel:
+    """Call it with one argument for each parameter of `func`, outputs included.
+
+    It runs on its tensors' device and that device's current stream, and can be captured in a CUDA graph.
+    Shapes, strides and dtypes are checked. Alignment is the caller's to keep, as is a grid that is not empty.
+    """
+
+    def __init__(self, func: PrimFunc, arch: str, files: Files) -> None:
+        self.func = func
+        self.arch = arch
+        self.name = name_of(func)
+        self.source = files["kernel.cu"].decode()
+        self.binary = files["kernel.cubin"]
+        self.resources = Resources(*json.loads(files["resources.json"]))
+        self._files = files
+        self._launch: Callable[..., Any] = self._first_launch
+
+    @cached_property
+    def sass(self) -> str:
+        return disassemble(self.binary)
+
+    def load(self) -> None:
+        """Builds and loads the host code now, which the first call would otherwise do."""
+        _ = self._launcher
+
+    def __call__(self, *args: Any) -> None:
+        self._launch(*args)
+
+    def __repr__(self) -> str:
+        return f"Kernel({self.name!r}, {self.arch!r}, {self.resources})"
+
+    @cached_property
+    def _launcher(self) -> Callable[..., Any]:
+        host_source = self._files["launcher.cc"].decode()
+        return load_launcher(self.name, host_source, self._files["signatures"], self.binary)
+
+    def _first_launch(self, *args: Any) -> None:
+        self._launch_on_own_device(*args)
+        # With one GPU, every later call is for the device that has just been checked.
+        self._launch = self._launcher if torch.cuda.device_count() == 1 else self._launch_on_own_device
+
+    def _launch_on_own_device(self, *args: Any) -> None:
+        for arg in args:
+            if isinstance(arg, torch.Tensor):
+                index = arg.get_device()
+                break
+        else:
+            raise TypeError(f"{self.name} takes CUDA tensors, and got none")
+        if not arg.is_cuda:
+            raise ValueError(
+                f"{self.name} takes CUDA tensors, not one on '{arg.device}'; move it with .cuda()"
+            )
+        if arch_of_device(index) != self.arch:
+            raise RuntimeError(
+                f"{self.name} was compiled for {self.arch} and cuda:{index} is {arch_of_device(index)}; "
+                "compile it for that architecture"
+            )
+        if index == torch.cuda.current_device():
+            self._launcher(*args)
+        else:
+            # TileLang's host code makes the tensors' device current and leaves it so.
+            with torch.cuda.device(index):
+                self._launcher(*args)
+
+
+def compile_kernel(func: PrimFunc, arch: str) -> Kernel:
+    """Compiles `func` with the pass configs and flags that it carries, or finds it on disk. Needs no GPU.
+
+    Finding it still takes milliseconds, so keep the result.
+    """
+    inputs = [name_of(func), get_arch(arch).name, find_nvcc(arch).version, func.script(show_meta=True)]
+    return Kernel(func, arch, cached(inputs, lambda: _build(func, arch)))
+
+
+def _build(func: PrimFunc, arch: str) -> Files:
+    lowered = lower(func, arch)
+    cubin, static = compile_cubin(lowered.source, arch, _nvcc_flags(func))
+    resources = Resources(
+        registers=max(used.registers for used in static.values()),
+        spill_bytes=max(used.spill_bytes for used in static.values()),
+        shared_bytes=max(static[each.name].shared_bytes + each.shared_bytes for each in lowered.launches),
+    )
+    get_arch(arch).check_shared_bytes(resources.shared_bytes, name_of(func))
+    host = host_module(func, lowered)
+    return {
+        "kernel.cu": lowered.source.encode(),
+        "kernel.cubin": cubin,
+        "resources.json": json.dumps(astuple(resources)).encode(),
+        "launcher.cc": host.inspect_source().encode(),
+        "signatures": kernel_signatures(host, lowered.runtime_mod),
+    }
+
+
+def _nvcc_flags(func: PrimFunc) -> list[str]:
+    """The function's own flags, and those that its pass configs stand for."""
+    configs, flags = pass_configs(func), []
+    for given in (configs.get("tl.device_compile_flags", ()), func.attrs.get("tilelang_compile_flags", ())):
+        for line in [given] if isinstance(given, str) else given:
+            flags += shlex.split(line)
+    if configs.get("tl.enable_fast_math"):
+        flags.append("--use_fast_math")
+    if (level := configs.get("tl.ptxas_register_usage_level")) is not None:
+        flags.append(f"-Xptxas=--register-usage-level={int(level)}")
+    return flags

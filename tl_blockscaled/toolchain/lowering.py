@@ -1,0 +1,125 @@
+"""A `T.prim_func` to CUDA source and the TIR on either side of the launch."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from .targets import get_arch
+
+PrimFunc = Any
+Extent = Any
+"""An int, or a TIR expression of the function's dynamic sizes."""
+
+_MAX_GRID = (2**31 - 1, 65_535, 65_535)
+
+# TileLang's passes share state between threads.
+_LOCK = threading.RLock()
+
+
+@dataclass(frozen=True)
+class Launch:
+    """How one `T.Kernel` is launched. Sizes are (x, y, z)."""
+
+    name: str
+    grid: tuple[Extent, ...]
+    block: tuple[int, ...]
+    cluster: tuple[int, ...]
+    shared_bytes: int
+    """Dynamic shared memory."""
+
+
+@dataclass(frozen=True, eq=False)
+class Lowered:
+    arch: str
+    source: str = field(repr=False)
+    launches: tuple[Launch, ...]
+    device_mod: Any = field(repr=False)
+    host_mod: Any = field(repr=False)
+    runtime_mod: Any = field(repr=False)
+    """TVM's CUDA module, which knows each kernel's signature but holds no binary."""
+
+    @property
+    def shared_bytes(self) -> int:
+        """Dynamic shared memory, of the kernel that takes most."""
+        return max(launch.shared_bytes for launch in self.launches)
+
+
+def lower(func: PrimFunc, arch: str) -> Lowered:
+    """Lowers `func` with the pass configs that it carries. Refuses what `arch` could not launch."""
+    from tilelang.engine.lower import device_codegen_without_compile, lower_to_host_device_ir
+
+    with _backend(func, arch) as context:
+        host_mod, device_mod, *_ = lower_to_host_device_ir(func, context)
+        launches = tuple(_launch_of(kernel) for kernel in device_mod.functions.values())
+        if not launches:
+            raise ValueError(f"{name_of(func)} launches nothing; put its body in `with T.Kernel(...)`")
+        for launch in launches:
+            _check_limits(launch, arch)
+        runtime_mod = device_codegen_without_compile(device_mod, context)
+    return Lowered(arch, runtime_mod.inspect_source(), launches, device_mod, host_mod, runtime_mod)
+
+
+def host_module(func: PrimFunc, lowered: Lowered) -> Any:
+    """TVM's C module that checks arguments, encodes TMA descriptors and launches."""
+    from tilelang.engine.lower import host_codegen
+
+    with _backend(func, lowered.arch) as context:
+        return host_codegen(lowered.host_mod, context)
+
+
+def name_of(func: PrimFunc) -> str:
+    check_prim_func(func)
+    return str(func.attrs["global_symbol"])
+
+
+def pass_configs(func: PrimFunc) -> dict[str, Any]:
+    return {str(key): value for key, value in func.attrs.get("tilelang_pass_configs", {}).items()}
+
+
+def check_prim_func(func: PrimFunc) -> None:
+    from tilelang import tvm
+
+    if not isinstance(func, tvm.tirx.PrimFunc):
+        raise TypeError(
+            f"expected a T.prim_func, not {type(func).__name__}; "
+            "a @tilelang.jit function gives one through .get_tir(...)"
+        )
+
+
+@contextmanager
+def _backend(func: PrimFunc, arch: str) -> Iterator[Any]:
+    from tilelang import tvm
+    from tilelang.backend.module import create_backend_context
+
+    check_prim_func(func)
+    target = tvm.target.Target({"kind": "cuda", "arch": get_arch(arch).name})
+    with _LOCK, tvm.transform.PassContext(opt_level=3, config=pass_configs(func)), target:
+        yield create_backend_context(target, None, "tvm_ffi")
+
+
+def _launch_of(kernel: PrimFunc) -> Launch:
+    from tilelang import tvm
+
+    def sizes(index: str) -> tuple[Extent, ...]:
+        extents = (kernel.attrs["thread_extent"].get(f"{index}.{axis}", 1) for axis in "xyz")
+        return tuple(int(extent) if isinstance(extent, tvm.tirx.IntImm) else extent for extent in extents)
+
+    return Launch(
+        name=str(kernel.attrs["global_symbol"]),
+        grid=sizes("blockIdx"),
+        block=sizes("threadIdx"),
+        cluster=tuple(int(size) for size in kernel.attrs.get("cluster_dims", (1, 1, 1))),
+        shared_bytes=int(kernel.attrs.get("dyn_shared_memory_buf", 0)),
+    )
+
+
+def _check_limits(launch: Launch, arch: str) -> None:
+    get_arch(arch).check_shared_bytes(launch.shared_bytes, launch.name)
+    for axis, extent, limit in zip("xyz", launch.grid, _MAX_GRID, strict=True):
+        if isinstance(extent, int) and extent > limit:
+            raise ValueError(
+                f"{launch.name} has {extent:,} blocks along grid.{axis}, where CUDA allows {limit:,}; "
+                "put the long axis first in T.Kernel"
+            )

@@ -1,0 +1,131 @@
+"""NVIDIA's command-line tools: finding them, compiling and disassembling."""
+
+import importlib.metadata
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from .targets import get_arch
+
+_NVCC_WHEELS = "'cuda-toolkit[nvcc,nvvm,crt,cudart,cccl]==13.0.*'"
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What a kernel takes of an SM. For a function that launches several, the most that any takes."""
+
+    registers: int
+    """Per thread."""
+    spill_bytes: int
+    """Stored to local memory for want of registers, per thread."""
+    shared_bytes: int
+    """Static and dynamic, per block."""
+
+
+@dataclass(frozen=True)
+class Nvcc:
+    path: str
+    version: tuple[int, ...]
+
+
+@cache
+def find_nvcc(arch: str) -> Nvcc:
+    """The first nvcc that is new enough for `arch`."""
+    needed, too_old = get_arch(arch).first_cuda, []
+    for path in _candidates("nvcc"):
+        match = re.search(r"\bV(\d+)\.(\d+)\.(\d+)", run([path, "--version"]))
+        version = tuple(map(int, match.groups())) if match else ()
+        if version >= needed:
+            return Nvcc(path, version)
+        too_old.append(path)
+    found = f"{too_old[0]} is older" if too_old else "there is none in CUDA_HOME or on PATH"
+    raise RuntimeError(
+        f"compiling for {arch} needs nvcc {needed[0]}.{needed[1]} or newer, and {found}; "
+        f"install the CUDA toolkit, or NVIDIA's wheels: pip install {_NVCC_WHEELS}"
+    )
+
+
+def find_cxx() -> str:
+    for name in filter(None, (os.environ.get("CXX"), "g++", "clang++", "c++")):
+        if path := shutil.which(name):
+            return path
+    raise RuntimeError("compiling a kernel needs a C++ compiler; install g++, or name one in CXX")
+
+
+def compile_cubin(source: str, arch: str, flags: Sequence[str]) -> tuple[bytes, dict[str, Resources]]:
+    """The binary, and what each kernel in it takes, counting only static shared memory."""
+    from tilelang.env import CUTLASS_INCLUDE_DIR, TILELANG_TEMPLATE_PATH
+
+    command = [find_nvcc(arch).path, f"-ccbin={find_cxx()}", "--cubin", f"-arch={arch}", "-O3", "-std=c++20"]
+    command += ["-lineinfo", "-Xptxas=-v", *flags, f"-I{TILELANG_TEMPLATE_PATH}", f"-I{CUTLASS_INCLUDE_DIR}"]
+    with tempfile.TemporaryDirectory() as folder:
+        source_file, cubin = Path(folder, "kernel.cu"), Path(folder, "kernel.cubin")
+        source_file.write_text(source, encoding="utf-8")
+        log = run([*command, "-o", str(cubin), str(source_file)])
+        return cubin.read_bytes(), _parse_resources(log)
+
+
+def disassemble(cubin: bytes) -> str:
+    cuobjdump, nvdisasm = _find_tool("cuobjdump"), _find_tool("nvdisasm")
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "kernel.cubin")
+        path.write_bytes(cubin)
+        return run([cuobjdump, "--dump-sass", str(path)], NVDISASM_PATH=os.path.dirname(nvdisasm))
+
+
+def run(command: Sequence[str], **environment: str) -> str:
+    """Everything that the command prints."""
+    done = subprocess.run(
+        command,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        env=os.environ | environment,
+        encoding="utf-8",
+        errors="replace",
+    )
+    if done.returncode:
+        raise RuntimeError(f"{command[0]} failed with status {done.returncode}:\n{done.stdout}")
+    return done.stdout
+
+
+def _find_tool(name: str) -> str:
+    for path in _candidates(name):
+        return path
+    raise RuntimeError(
+        f"reading SASS needs {name}, and there is none in CUDA_HOME or on PATH; "
+        "install the CUDA toolkit, or NVIDIA's wheels: pip install nvidia-cuda-cuobjdump nvidia-cuda-nvdisasm"
+    )
+
+
+def _candidates(name: str) -> Iterator[str]:
+    """Every copy of a tool, the user's own choice first."""
+    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
+    places = [home and os.path.join(home, "bin", name), name, _in_wheel(name), f"/usr/local/cuda/bin/{name}"]
+    return (path for place in places if place and (path := shutil.which(place)))
+
+
+def _in_wheel(name: str) -> str | None:
+    try:
+        files = importlib.metadata.files(f"nvidia-cuda-{name}") or []
+    except importlib.metadata.PackageNotFoundError:
+        return None
+    return next((str(file.locate()) for file in files if file.name == name), None)
+
+
+def _parse_resources(log: str) -> dict[str, Resources]:
+    def count(unit: str, report: str) -> int:
+        return max(map(int, re.findall(rf"(\d+) {unit}", report)), default=0)
+
+    _, *parts = re.split(r"Compiling entry function '(\w+)'", log)
+    return {
+        name: Resources(
+            count("registers", report), count("bytes spill stores", report), count("bytes smem", report)
+        )
+        for name, report in zip(parts[::2], parts[1::2], strict=True)
+    }

@@ -1,0 +1,84 @@
+"""The GPU architectures that kernels are built for. Elsewhere an architecture is just its name."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+
+
+@dataclass(frozen=True)
+class Arch:
+    name: str
+    capability: tuple[int, int]
+    shared_bytes: int
+    """The most shared memory that one block can have."""
+    first_cuda: tuple[int, int]
+    """The oldest CUDA release that builds our kernels for it."""
+    converts_e2m1: bool
+    """Whether one instruction rounds float32 to e2m1."""
+
+    def check_shared_bytes(self, needed: int, what: str) -> None:
+        if needed > self.shared_bytes:
+            raise ValueError(
+                f"{what} needs {needed:,} bytes of shared memory and {self.name} gives a block "
+                f"{self.shared_bytes:,}; use fewer stages or a smaller tile"
+            )
+
+
+ARCHS = {
+    arch.name: arch
+    for arch in (
+        Arch("sm_90a", (9, 0), shared_bytes=232_448, first_cuda=(12, 3), converts_e2m1=False),
+        Arch("sm_120a", (12, 0), shared_bytes=101_376, first_cuda=(12, 8), converts_e2m1=True),
+        Arch("sm_121a", (12, 1), shared_bytes=101_376, first_cuda=(12, 9), converts_e2m1=True),
+    )
+}
+
+
+def get_arch(name: str) -> Arch:
+    if not isinstance(name, str):
+        raise TypeError(f"an architecture is a name such as 'sm_120a', not {name!r}")
+    if name in ARCHS:
+        return ARCHS[name]
+    specific = name.removesuffix("f") + "a"
+    if specific in ARCHS:
+        raise ValueError(
+            f"{name!r} does not have all the instructions that these kernels use; write {specific!r}"
+        )
+    raise ValueError(f"unsupported architecture {name!r}; choose from {', '.join(ARCHS)}")
+
+
+def arch_of_capability(capability: tuple[int, int], gpu: str = "this GPU") -> str:
+    """The architecture for a compute capability such as (12, 0)."""
+    for arch in ARCHS.values():
+        if arch.capability == tuple(capability):
+            return arch.name
+    supported = ", ".join("{}.{} ({})".format(*arch.capability, arch.name) for arch in ARCHS.values())
+    raise RuntimeError(
+        f"{gpu} has compute capability {capability[0]}.{capability[1]}, and there are kernels only for "
+        f"{supported}; use such a GPU, or move the tensors to the CPU with .cpu()"
+    )
+
+
+def arch_of_device(device: torch.device | str | int) -> str:
+    """The architecture of a CUDA device."""
+    if not isinstance(device, int):
+        device = device if isinstance(device, torch.device) else torch.device(device)
+        if device.type != "cuda":
+            raise ValueError(
+                f"there are no kernels for '{device}' tensors; move them to the CPU or an NVIDIA GPU"
+            )
+        device = torch.cuda.current_device() if device.index is None else device.index
+    return _arch_of_gpu(device)
+
+
+@cache
+def _arch_of_gpu(index: int) -> str:
+    # PyTorch calls AMD's GPUs "cuda" too, and some report the capabilities 9.0 and 12.0.
+    if torch.version.hip is not None:
+        raise RuntimeError(
+            "this PyTorch is built for ROCm, and there are no kernels for AMD GPUs; "
+            "move the tensors to the CPU with .cpu()"
+        )
+    gpu = f"cuda:{index} ({torch.cuda.get_device_name(index)})"
+    return arch_of_capability(torch.cuda.get_device_capability(index), gpu)
