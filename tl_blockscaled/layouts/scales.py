@@ -1,5 +1,7 @@
 """Orders in which block scales are stored. `col` counts scales along K, not elements."""
 
+from dataclasses import replace
+
 from .layout import Digit, Layout
 
 KMAJOR_CHUNK = Layout(
@@ -14,3 +16,6 @@ KMAJOR_CHUNK = Layout(
     ),
 )
 """Chunks of 128 rows by 4 scales, 512 bytes each, running along K first: cuBLAS's and CUTLASS's order."""
+
+STAGED_CHUNK = replace(KMAJOR_CHUNK, name="staged_chunk")
+"""One tile's scales in shared memory: the chunks that it touches, end to end, so a bulk copy stages them."""

@@ -1,0 +1,57 @@
+"""Which lane of a warp holds which element of a matrix."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from ..layouts import Digit, Index, Layout
+
+_AXES = ("row", "col")
+
+
+@dataclass(frozen=True)
+class LaneMap:
+    """A matrix dealt out to the lanes of a warp, each element to exactly one.
+
+    `lane` and `element` are mixed-radix numbers made of digits of "row" and "col", most significant first.
+    Elements count through a lane's registers from the least significant bits. Queries take ints, tensors or
+    TIR expressions.
+    """
+
+    lane: tuple[Digit, ...]
+    element: tuple[Digit, ...]
+
+    def __post_init__(self) -> None:
+        self._layout.size(self.shape)  # Building the layout refuses digits that overlap or leave a gap.
+
+    @cached_property
+    def shape(self) -> tuple[int, ...]:
+        digits = self.lane + self.element
+        return tuple(_count(tuple(digit for digit in digits if digit.axis == axis)) for axis in _AXES)
+
+    @property
+    def lanes(self) -> int:
+        return _count(self.lane)
+
+    @property
+    def elements(self) -> int:
+        """Elements in each lane."""
+        return _count(self.element)
+
+    def position(self, lane: Index, element: Index) -> tuple[Index, ...]:
+        """The row and column of a lane's nth element."""
+        return self._layout.index(lane * self.elements + element, self.shape)
+
+    def owner(self, row: Index, col: Index) -> tuple[Index, Index]:
+        """The inverse of `position`: a lane, and an element of that lane."""
+        offset = self._layout.offset((row, col), self.shape)
+        return offset // self.elements, offset % self.elements
+
+    @cached_property
+    def _layout(self) -> Layout:
+        whole = tuple(Digit(axis, extent) for axis, extent in zip(_AXES, self.shape, strict=True))
+        return Layout("lane map", _AXES, whole + self.lane + self.element)
+
+
+def _count(digits: tuple[Digit, ...]) -> int:
+    return math.prod(digit.size or 1 for digit in digits)

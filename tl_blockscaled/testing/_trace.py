@@ -1,0 +1,192 @@
+"""Runs a kernel's index arithmetic, following each register from shared memory to the MMAs that read it.
+
+The facts about instructions are stated here anew, so that a check of a tile does not lean on its atom.
+"""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ._syntax import TYPE_BYTES, Expression, SourceError, Statement, parse_expression, parse_kernel
+from ._values import Integers, Loaded, Pointer, Value, constant, evaluate, integers
+
+_WARP = 32
+_WORD = 4
+_MMA = "tl::sm120_mma_sync_blockscaled"
+_MMA_REGISTERS = (4, 2)
+
+_LDMATRIX = re.compile(r"tl::ptx_ldmatrix_x([124])\(")
+_WAIT = re.compile(r"\.wait\(|__syncthreads\(|__sync_thread_partial")
+_FOR = re.compile(r"for \(\w+ (\w+) = (.+); \1 < (.+); \+\+\1\) \{")
+_IF = re.compile(r"if \((.+)\) \{")
+_BUFFER = re.compile(r"\b(\w+) (\w+)\[\d*\];$|^(void)\* (\w+) =")
+_SCALAR = re.compile(r"\w+ (\w+) = (.+);")
+_ASSIGNMENT = re.compile(r"((\w+)(\[.*?\])?) = (.+);")
+
+
+@dataclass(frozen=True)
+class MmaOperand:
+    register: int
+    word: int
+    byte_id: int
+    thread_id: int
+    codes: tuple[Loaded, ...]
+    scales: Loaded
+
+
+@dataclass(frozen=True)
+class Mma:
+    line: int
+    accumulator: tuple[str, int]
+    a: MmaOperand
+    b: MmaOperand
+
+
+def trace(source: str, values: Mapping[str, int]) -> list[list[Mma]]:
+    """The MMAs that one block runs, in turns. The first load after a wait starts a turn."""
+    kernel, threads = parse_kernel(source)
+    tracer = _Tracer(kernel, threads, values)
+    tracer.run(kernel.body)
+    return [turn for turn in tracer.turns if turn]
+
+
+class _Tracer:
+    def __init__(self, kernel: Statement, threads: int, values: Mapping[str, int]) -> None:
+        self.turns: list[list[Mma]] = [[]]
+        self._waited = False
+        self._threads = np.arange(threads)
+        self._names: dict[str, Value | str] = {f"blockIdx.{axis}": 0 for axis in "xyz"} | dict(values)
+        self._registers: dict[tuple[str, int], tuple[Integers, Loaded]] = {}
+        texts = [statement.text for statement in kernel.walk()]
+        self._mutable = {match[2] for text in texts if (match := _ASSIGNMENT.fullmatch(text))}
+        self._mma_names = {name for text in texts if _MMA in text for name in re.findall(r"\w+", text)}
+        self._operand_buffers: set[str] = set()
+
+    def run(self, statements: list[Statement]) -> None:
+        for statement in statements:
+            try:
+                self._run(statement)
+            except SourceError as error:
+                if str(error).startswith("line "):
+                    raise
+                raise SourceError(f"line {statement.line}: {error}, in `{statement.text[:160]}`") from None
+
+    def _run(self, statement: Statement) -> None:
+        text = statement.text
+        if text.endswith("{"):
+            self._run_block(statement)
+        elif text.startswith(_MMA):
+            self._mma(statement.line, parse_expression(text.removesuffix(";")).operands)
+        elif match := _LDMATRIX.match(text):
+            self._ldmatrix(int(match[1]), *parse_expression(text.removesuffix(";")).operands)
+        elif _WAIT.search(text):
+            self._waited = True
+        elif match := _BUFFER.search(text):
+            element, name = filter(None, match.groups())
+            self._names[name] = Pointer(name, 0, TYPE_BYTES.get(element, 0))
+            if name in self._mma_names and element != "float":
+                self._operand_buffers.add(name)
+        elif (match := _SCALAR.fullmatch(text)) and match[1] not in self._mutable:
+            self._names[match[1]] = match[2]  # Parsed if it is ever needed: many are floats or vectors.
+        elif (match := _ASSIGNMENT.fullmatch(text)) and match[2] in self._operand_buffers:
+            destination = self._loaded(parse_expression(match[1])).address
+            self._write(destination, 0, self._loaded(parse_expression(match[4])))
+
+    def _run_block(self, block: Statement) -> None:
+        if not any(self._matters(statement.text) for statement in block.walk()):
+            return
+        if match := _FOR.fullmatch(block.text):
+            start, stop = (self._constant(parse_expression(match[i]), "a loop bound") for i in (2, 3))
+            for index in range(start, stop):
+                self._names[match[1]] = index
+                self.run(block.body)
+        elif match := _IF.fullmatch(block.text):
+            everyone, taken = self._threads, self._per_thread(self._value(parse_expression(match[1]))) != 0
+            for self._threads, branch in ((everyone[taken], block.body), (everyone[~taken], block.otherwise)):
+                if len(self._threads):
+                    self.run(branch)
+            self._threads = everyone
+        elif block.text == "{":
+            self.run(block.body)
+        else:
+            raise SourceError("cannot follow this kind of block")
+
+    def _matters(self, text: str) -> bool:
+        assignment = _ASSIGNMENT.fullmatch(text)
+        writes_operand = assignment is not None and assignment[2] in self._operand_buffers
+        return writes_operand or text.startswith(_MMA) or _LDMATRIX.match(text) is not None
+
+    def _ldmatrix(self, matrices: int, source: Expression, destination: Expression) -> None:
+        """Lanes 8r to 8r + 7 address the rows of register r's matrix. Each row feeds four lanes."""
+        self._check_whole_warps()
+        rows, lane = self._pointer(source), np.arange(_WARP)
+        by_warp = self._per_thread(rows.offset).reshape(-1, _WARP)
+        for register in range(matrices):
+            offset = by_warp[:, 8 * register + lane // 4] + _WORD * (lane % 4)
+            self._write(self._pointer(destination), register, Loaded(replace(rows, offset=offset.ravel())))
+
+    def _mma(self, line: int, arguments: tuple[Expression, ...]) -> None:
+        self._check_whole_warps()
+        if len(arguments) != 10:
+            raise SourceError(f"the MMA takes 10 arguments, not {len(arguments)}")
+        written, read = (self._register(self._pointer(arguments[i])) for i in (0, 3))
+        if written != read:
+            raise SourceError("the MMA adds to {}[{}] and writes {}[{}]".format(*read, *written))
+        operands = []
+        for side, count in enumerate(_MMA_REGISTERS):
+            buffer, first = self._register(self._pointer(arguments[1 + side]))
+            word = self._register(self._loaded(arguments[4 + side]).address)
+            byte_id, thread_id = (self._constant(arguments[i + 2 * side], "a selector") for i in (6, 7))
+            codes = tuple(self._read((buffer, first + index)) for index in range(count))
+            operands.append(MmaOperand(first, word[1], byte_id, thread_id, codes, self._read(word)))
+        self.turns[-1].append(Mma(line, written, *operands))
+
+    def _write(self, first: Pointer, index: int, value: Loaded) -> None:
+        if self._waited:
+            self.turns.append([])
+            self._waited = False
+        buffer, register = self._register(first)
+        address = replace(value.address, offset=self._per_thread(value.address.offset))
+        self._registers[buffer, register + index] = self._threads, replace(value, address=address)
+
+    def _read(self, register: tuple[str, int]) -> Loaded:
+        threads, value = self._registers.get(register, ((), None))
+        if value is None or not np.array_equal(threads, self._threads):
+            raise SourceError("{}[{}] is read, but these threads have not loaded it".format(*register))
+        return value
+
+    def _register(self, pointer: Pointer) -> tuple[str, int]:
+        return pointer.buffer, constant(pointer.offset, f"an index into {pointer.buffer}") // _WORD
+
+    def _check_whole_warps(self) -> None:
+        if (np.bincount(self._threads // _WARP) % _WARP).any():
+            raise SourceError("only part of a warp runs this warp-wide instruction")
+
+    def _value(self, expression: Expression) -> Value:
+        return evaluate(expression, self._look_up)
+
+    def _look_up(self, name: str) -> Value:
+        if name == "threadIdx.x":
+            return self._threads
+        if name not in self._names:
+            raise SourceError(f"the value of {name} is unknown; give it as values={{{name!r}: ...}}")
+        value = self._names[name]
+        return self._value(parse_expression(value)) if isinstance(value, str) else value
+
+    def _per_thread(self, value: Value) -> Integers:
+        return np.broadcast_to(integers(value), self._threads.shape)
+
+    def _constant(self, expression: Expression, what: str) -> int:
+        return constant(self._value(expression), what)
+
+    def _pointer(self, expression: Expression) -> Pointer:
+        if not isinstance(value := self._value(expression), Pointer):
+            raise SourceError("expected a pointer")
+        return value
+
+    def _loaded(self, expression: Expression) -> Loaded:
+        if not isinstance(value := self._value(expression), Loaded):
+            raise SourceError("expected a word that is read from a buffer")
+        return value

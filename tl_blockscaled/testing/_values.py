@@ -1,0 +1,105 @@
+"""Evaluates a C++ expression for many threads at once."""
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ._syntax import TYPE_BYTES, Expression, SourceError
+
+Integers = Any
+"""One integer, or an array with one for each thread."""
+
+
+@dataclass(frozen=True, eq=False)
+class Pointer:
+    buffer: str
+    offset: Integers
+    """In bytes."""
+    element_bytes: int
+
+
+@dataclass(frozen=True, eq=False)
+class Loaded:
+    """Whatever lies at `address`, less the bits that `mask` clears."""
+
+    address: Pointer
+    mask: Integers = -1
+
+
+Value = Integers | Pointer | Loaded
+
+_UNARY: dict[str, Callable[..., Integers]] = {"-": operator.neg, "~": operator.invert, "!": np.logical_not}
+_BINARY: dict[str, Callable[..., Integers]] = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "/": lambda a, b: (a - np.fmod(a, b)) // b,  # C rounds towards zero.
+    "%": np.fmod,
+    "<<": operator.lshift,
+    ">>": operator.rshift,
+    "&": operator.and_,
+    "|": operator.or_,
+    "^": operator.xor,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+    "==": operator.eq,
+    "!=": operator.ne,
+    "&&": np.logical_and,
+    "||": np.logical_or,
+}
+_FUNCTIONS: dict[str, Callable[..., Integers]] = {"min": np.minimum, "max": np.maximum}
+
+
+def evaluate(expression: Expression, look_up: Callable[[str], Value]) -> Value:
+    operands = [evaluate(operand, look_up) for operand in expression.operands]
+    match expression.kind, expression.text, operands:
+        case "number", digits, _:
+            return int(digits, 0)
+        case "name", name, _:
+            return look_up(name)
+        case "cast", name, [Pointer() as pointer] if name.endswith("*"):
+            return replace(pointer, element_bytes=TYPE_BYTES[name[:-1]])
+        case "cast", name, [value] if name in TYPE_BYTES:
+            narrow = f"{'u' if name.startswith('u') else 'i'}{TYPE_BYTES[name]}"
+            return np.asarray(integers(value)).astype(narrow).astype(np.int64)
+        case "index", _, [Pointer() as pointer, index]:
+            return Loaded(_advance(pointer, index))
+        case "unary", "*", [Pointer() as pointer]:
+            return Loaded(pointer)
+        case "unary", "&", [Loaded(address)]:
+            return address
+        case "binary", "+", [Pointer() as pointer, index]:
+            return _advance(pointer, index)
+        case "binary", "&", [Loaded(address, mask), other]:
+            return Loaded(address, mask & integers(other))
+        case "select", _, _:
+            return np.where(*map(integers, operands))
+    function = {"unary": _UNARY, "binary": _BINARY, "call": _FUNCTIONS}.get(expression.kind, {})
+    if expression.text not in function:
+        raise SourceError(f"cannot evaluate the {expression.kind} {expression.text!r} on these operands")
+    return np.asarray(function[expression.text](*map(integers, operands)), dtype=np.int64)
+
+
+def integers(value: Value) -> Integers:
+    if isinstance(value, Loaded):
+        raise SourceError(f"an integer depends on the contents of {value.address.buffer}")
+    if isinstance(value, Pointer):
+        raise SourceError(f"expected an integer and found a pointer into {value.buffer}")
+    return value
+
+
+def constant(value: Value, what: str) -> int:
+    """`value`, which has to be the same in every thread."""
+    each = np.ravel(integers(value))
+    if (each != each[0]).any():
+        raise SourceError(f"{what} differs between threads")
+    return int(each[0])
+
+
+def _advance(pointer: Pointer, elements: Value) -> Pointer:
+    return replace(pointer, offset=pointer.offset + integers(elements) * pointer.element_bytes)

@@ -1,0 +1,81 @@
+"""Reads the selector contract back out of generated CUDA."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+from ..tiling import Issue, OperandUse
+from ..toolchain import Kernel, Lowered
+from ._syntax import SourceError
+from ._trace import Mma, MmaOperand, trace
+from ._values import Loaded
+
+
+def parse_issues(program: Lowered | Kernel | str, values: Mapping[str, int] | None = None) -> list[Issue]:
+    """The MMAs of one turn of a kernel's main loop, to compare with `Tile.issues()`.
+
+    Every address is evaluated for every thread of the first block, in every turn. A turn that differs from
+    the first by more than its stage's place in shared memory is a `SourceError`. `values` gives dynamic sizes
+    that a loop or an address needs, or another block: `{"m": 300, "blockIdx.x": 2}`.
+    """
+    if not isinstance(program, Lowered | Kernel | str):
+        raise TypeError(f"expected CUDA source or lower(func, arch), not {type(program).__name__}")
+    turns = trace(program if isinstance(program, str) else program.source, values or {})
+    if not turns:
+        raise SourceError("the kernel runs no block-scaled MMA")
+    first = _issues(turns[0], turns[0])
+    for number, turn in enumerate(turns[1:], 1):
+        if len(turn) != len(first):
+            raise SourceError(f"line {turn[0].line}: turn {number} has {len(turn)} MMAs, not {len(first)}")
+        for mma, issue, expected in zip(turn, _issues(turn, turns[0]), first, strict=True):
+            if issue != expected:
+                raise SourceError(
+                    f"line {mma.line}: this MMA or its loads differ between turns 0 and {number}"
+                )
+    return first
+
+
+def _issues(turn: list[Mma], first_turn: list[Mma]) -> list[Issue]:
+    _check_buffers(turn)
+    a_stage, b_stage = _stage(turn[0].a, first_turn[0].a), _stage(turn[0].b, first_turn[0].b)
+    issues = []
+    steps: Counter[tuple[str, int]] = Counter()
+    for mma in turn:
+        issues.append(
+            Issue(steps[mma.accumulator], mma.accumulator[1], _use(mma.a, *a_stage), _use(mma.b, *b_stage))
+        )
+        steps[mma.accumulator] += 1
+    return issues
+
+
+def _stage(operand: MmaOperand, first: MmaOperand) -> tuple[int, int]:
+    """How far the codes and the scales of a turn lie beyond those of the first."""
+    return (
+        operand.codes[0].address.offset[0] - first.codes[0].address.offset[0],
+        operand.scales.address.offset[0] - first.scales.address.offset[0],
+    )
+
+
+def _use(operand: MmaOperand, codes_stage: int, scales_stage: int) -> OperandUse:
+    return OperandUse(
+        operand.register,
+        operand.word,
+        operand.byte_id,
+        operand.thread_id,
+        code_offsets=tuple(_offsets(register, codes_stage) for register in operand.codes),
+        scale_offsets=_offsets(operand.scales, scales_stage),
+    )
+
+
+def _offsets(loaded: Loaded, stage: int) -> tuple[int, ...]:
+    return tuple((loaded.address.offset - stage).tolist())
+
+
+def _check_buffers(turn: list[Mma]) -> None:
+    """Offsets alone would not show a read of the wrong buffer."""
+    roles: dict[str, str] = {}
+    for mma in turn:
+        for side, operand in (("A", mma.a), ("B", mma.b)):
+            for part, loaded in (*(("codes", codes) for codes in operand.codes), ("scales", operand.scales)):
+                buffer, role = loaded.address.buffer, f"{side}'s {part}"
+                if roles.setdefault(buffer, role) != role:
+                    raise SourceError(f"line {mma.line}: {buffer} supplies both {roles[buffer]} and {role}")

@@ -1,0 +1,7 @@
+"""How atoms cover a thread block, and the selector contract that follows."""
+
+from .issue import Issue, OperandUse
+from .operand import TileOperand
+from .tile import Tile
+
+__all__ = ["Issue", "OperandUse", "Tile", "TileOperand"]

@@ -1,0 +1,113 @@
+"""Where the rows of A or of B lie in shared memory, and which thread reads what."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from ..atoms import AtomOperand
+from ..atoms.atom import REGISTER_BYTES
+from ..layouts import STAGED_CHUNK, Digit, Index
+from .issue import OperandUse
+
+LOAD_REGISTERS = 4
+"""Registers that one ldmatrix fills. Each is a matrix of its own."""
+
+_MATRIX_ROWS = 8
+_MATRIX_ROW_BYTES = 16
+_BANK_LINE_BYTES = 128
+
+
+@dataclass(frozen=True)
+class TileOperand:
+    """One side of a tile. Methods that take a `thread` accept ints and TIR expressions."""
+
+    atom: AtomOperand
+    rows: int
+    k: int
+    warp: Digit
+    """The digit of a thread's index that says which share of the rows its warp takes."""
+
+    @property
+    def warp_rows(self) -> int:
+        return self.rows // (self.warp.size or 1)
+
+    @property
+    def atoms(self) -> int:
+        """Atoms that cover a warp's rows."""
+        return self.warp_rows // self.atom.rows
+
+    @property
+    def registers(self) -> int:
+        """Registers of codes that a lane holds for one K step."""
+        return self.atoms * self.atom.registers
+
+    @property
+    def words(self) -> int:
+        """Scale words that a lane holds for one K step."""
+        return math.ceil(self.warp_rows / self.atom.scales.shape[0])
+
+    @property
+    def codes_shape(self) -> tuple[int, int]:
+        """Rows and bytes of the staged codes."""
+        return self.rows, self.atom.format.code_bytes(self.k)
+
+    @property
+    def scales_shape(self) -> tuple[int, ...]:
+        """Rows and blocks of the staged scales. A tile shorter than a chunk stages the whole chunk."""
+        return STAGED_CHUNK.padded_shape((self.rows, self.atom.format.blocks(self.k)))
+
+    @property
+    def stage_bytes(self) -> int:
+        return math.prod(self.codes_shape) + math.prod(self.scales_shape)
+
+    def load_position(self, thread: Index, step: int, register: int) -> tuple[Index, Index]:
+        """The row and byte whose address `thread` gives to the ldmatrix that starts at `register`."""
+        lane = thread % self.atom.codes.lanes
+        first_reader = lane % _MATRIX_ROWS * (_MATRIX_ROW_BYTES // REGISTER_BYTES)
+        return self._code_position(thread, first_reader, step, register + lane // _MATRIX_ROWS)
+
+    def scale_offset(self, thread: Index, step: int, word: int, block: Index = 0) -> Index:
+        """The byte offset in the staged scales of a thread's `word`, in the tile numbered `block`."""
+        word_rows, word_blocks = self.atom.scales.shape
+        row, col = self.atom.scales.position(thread % self.atom.scales.lanes, 0)
+        # Lanes that no selector names would reach past the warp's rows; they repeat its first rows.
+        row = self._first_row(thread) + (word * word_rows + row) % self.warp_rows
+        row += block * self.rows % self.scales_shape[0]
+        col += self.first_block(step) // word_blocks * word_blocks
+        return STAGED_CHUNK.offset((row, col), self.scales_shape)
+
+    def first_block(self, step: int) -> int:
+        """The first column of scales that a K step uses."""
+        return self.atom.format.blocks(step * self.atom.k)
+
+    def use(self, index: int, step: int, threads: int) -> OperandUse:
+        """What an issue on a warp's atom number `index` takes of this operand."""
+        word_rows, word_blocks = self.atom.scales.shape
+        word, row = divmod(index * self.atom.rows, word_rows)
+        registers = range(index * self.atom.registers, (index + 1) * self.atom.registers)
+        return OperandUse(
+            registers[0],
+            word,
+            *self.atom.selectors(row, self.first_block(step) % word_blocks),
+            code_offsets=tuple(self._code_offsets(step, register, threads) for register in registers),
+            scale_offsets=tuple(self.scale_offset(torch.arange(threads), step, word).tolist()),
+        )
+
+    def _first_row(self, thread: Index) -> Index:
+        return self.warp.of(thread) * self.warp_rows
+
+    def _code_position(self, thread: Index, lane: Index, step: int, register: Index) -> tuple[Index, Index]:
+        """The row and byte that belong in a register of `lane`, in the warp of `thread`."""
+        index, element = register // self.atom.registers, register % self.atom.registers
+        row, k = self.atom.codes.position(lane, element * self.atom.elements_per_register)
+        byte = (step * self.atom.k + k) * self.atom.format.element.bits // 8
+        return self._first_row(thread) + index * self.atom.rows + row, byte
+
+    def _code_offsets(self, step: int, register: int, threads: int) -> tuple[int, ...]:
+        """Where TileLang's swizzle, which is TMA's, puts that register of each thread."""
+        thread = torch.arange(threads)
+        row, byte = self._code_position(thread, thread % self.atom.codes.lanes, step, register)
+        span = math.gcd(self.codes_shape[1], _BANK_LINE_BYTES)
+        offset = (byte // span * self.rows + row) * span + byte % span
+        return tuple((offset ^ offset // _BANK_LINE_BYTES * _MATRIX_ROW_BYTES % span).tolist())
