@@ -9,8 +9,8 @@ import torch
 
 Rounding = Literal["nearest", "ceil"]
 
-_FLOAT32_MANTISSA_BITS = 23
-_FLOAT32_BIAS = 127
+FLOAT32_MANTISSA_BITS = 23
+FLOAT32_BIAS = 127
 
 
 @dataclass(frozen=True, repr=False)
@@ -74,9 +74,9 @@ class Minifloat:
             raise ValueError(f"rounding must be 'nearest' or 'ceil', not {rounding!r}")
         x = x.float()
         magnitude = (x.abs() if self.signed else x).nan_to_num(0.0).clamp_(0.0, self.max)
-        lowest_binade = _FLOAT32_BIAS + 1 - self.bias
-        binade = magnitude.clamp(min=self.min_normal).view(torch.int32) >> _FLOAT32_MANTISSA_BITS
-        step = ((binade - self.mantissa_bits) << _FLOAT32_MANTISSA_BITS).view(torch.float32)
+        lowest_binade = FLOAT32_BIAS + 1 - self.bias
+        binade = magnitude.clamp(min=self.min_normal).view(torch.int32) >> FLOAT32_MANTISSA_BITS
+        step = ((binade - self.mantissa_bits) << FLOAT32_MANTISSA_BITS).view(torch.float32)
         steps = magnitude.div_(step)
         steps = steps.round_() if rounding == "nearest" else steps.ceil_()
         # A normal value's implicit one, and any carry out of the mantissa, add to the exponent field.

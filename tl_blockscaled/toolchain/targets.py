@@ -5,6 +5,9 @@ from functools import cache
 
 import torch
 
+VECTOR_BYTES = 16
+"""The widest load or store of one thread on all of them, and the alignment that it needs."""
+
 
 @dataclass(frozen=True)
 class Arch:
