@@ -6,7 +6,7 @@ from typing import Any
 import tilelang.language as T
 
 from ..tiling import Issue, Tile
-from ..tiling.tile import PREFETCH_DEPTH
+from ..tiling.tile import PREFETCH_DEPTH, WARPGROUP_THREADS
 from .operand import Operand, RegisterOperand, SharedOperand, named
 
 
@@ -24,6 +24,9 @@ class BlockMma:
         threads = math.prod(T.get_thread_extents())
         if threads != self.tile.threads:
             raise ValueError(f"this tile needs T.Kernel(..., threads={self.tile.threads}), not {threads}")
+        if threads % WARPGROUP_THREADS:
+            # Warp specialisation would hand registers over with setmaxnreg, which takes whole warpgroups.
+            T.evaluate(T.no_set_max_nreg())
         shape = (self.tile.m, self.tile.n)
         acc = named("acc", T.alloc_fragment(shape, "float32"))
         # The loop's layout becomes the fragment's. One from T.annotate_layout would stay on the first

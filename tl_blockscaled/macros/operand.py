@@ -13,7 +13,7 @@ from tvm.tirx import IntImm
 from ..atoms.atom import REGISTER_BYTES
 from ..layouts import KMAJOR_CHUNK, STAGED_CHUNK, Index
 from ..tiling import TileOperand
-from ..tiling.operand import LOAD_REGISTERS
+from ..tiling.operand import LOAD_REGISTERS, MATRIX_ROW_BYTES
 
 _CHUNK_WORDS = math.prod(KMAJOR_CHUNK.tile) // REGISTER_BYTES
 _TMA_ROW_ALIGNMENT = 16
@@ -48,19 +48,19 @@ class SharedOperand:
         chunks = STAGED_CHUNK.tiles(tile.scales_shape)
         self.scales = named(f"sf{operand.name}_shared", T.alloc_shared((*chunks, _CHUNK_WORDS), "uint32"))
         T.annotate_layout({self.codes: make_swizzled_layout(self.codes)})
-        self._source: _Source | None = None
+        self.source: _Source | None = None
 
     def load(self, codes: Any, scales: Any, block: Index, k_tile: Index) -> None:
         """Stages tile [block, k_tile] of a quantized matrix. What lies past its edges counts as zero."""
         tile, format = self.operand.tile, self.operand.tile.atom.format
         rows, row_bytes = self._check_parameters(codes, scales)
         blocks = row_bytes // format.block_bytes
-        self._source = _Source(block, k_tile, blocks)
+        self.source = _Source(block, k_tile, blocks)
         # Seen as a grid of chunks, a tile that overhangs K gets zeros rather than the next rows' scales.
         chunks = T.Tensor((*KMAJOR_CHUNK.tiles((rows, blocks)), _CHUNK_WORDS), "uint32", scales.data)
         first_chunk = block * tile.rows // KMAJOR_CHUNK.tile[0], k_tile * self.scales.shape[1]
         # Rows that TMA cannot address go by cp.async, and their scales with them: one pipeline, one kind.
-        disable_tma = row_bytes % _TMA_ROW_ALIGNMENT != 0
+        disable_tma = not tma_can_load(row_bytes)
         _copy(codes[block * tile.rows, k_tile * tile.codes_shape[1]], self.codes, disable_tma)
         _copy(chunks[*first_chunk, 0], self.scales, disable_tma)
 
@@ -94,13 +94,14 @@ class RegisterOperand:
         self.words = named(f"sf{name}_local{slot}", T.alloc_local((self._tile.words,), "uint32"))
 
     def load(self, step: int) -> None:
-        thread, source = T.get_thread_binding(), self._shared._source
+        thread, source = T.get_thread_binding(), self._shared.source
         if source is None:
             raise ValueError(f"operand {self._shared.operand.name} is multiplied before its `load`")
         for register in range(0, self._tile.registers, LOAD_REGISTERS):
             row = self._shared.codes[self._tile.load_position(thread, step, register)]
             into = T.access_ptr(self.codes[register], "w", extent=LOAD_REGISTERS)
-            T.evaluate(T.ptx_ldmatrix(T.bool(False), LOAD_REGISTERS, T.access_ptr(row, "r", extent=16), into))
+            address = T.access_ptr(row, "r", extent=MATRIX_ROW_BYTES)
+            T.evaluate(T.ptx_ldmatrix(T.bool(False), LOAD_REGISTERS, address, into))
         for word in range(self._tile.words):
             offset = self._tile.scale_offset(thread, step, word, source.block) // REGISTER_BYTES
             chunk, columns = offset // _CHUNK_WORDS, self._shared.scales.shape[1]
@@ -123,6 +124,10 @@ class _Source:
         if valid == 0 or tile.first_block(step) // REGISTER_BYTES != last_block // REGISTER_BYTES:
             return word
         return word & T.Select(self.k_tile == last_tile, T.uint32((1 << 8 * valid) - 1), T.uint32(0xFFFFFFFF))
+
+
+def tma_can_load(row_bytes: int) -> bool:
+    return row_bytes % _TMA_ROW_ALIGNMENT == 0
 
 
 def named(name: str, buffer: Any) -> Any:

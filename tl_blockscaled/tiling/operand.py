@@ -13,8 +13,8 @@ from .issue import OperandUse
 LOAD_REGISTERS = 4
 """Registers that one ldmatrix fills. Each is a matrix of its own."""
 
+MATRIX_ROW_BYTES = 16
 _MATRIX_ROWS = 8
-_MATRIX_ROW_BYTES = 16
 _BANK_LINE_BYTES = 128
 
 
@@ -64,7 +64,7 @@ class TileOperand:
     def load_position(self, thread: Index, step: int, register: int) -> tuple[Index, Index]:
         """The row and byte whose address `thread` gives to the ldmatrix that starts at `register`."""
         lane = thread % self.atom.codes.lanes
-        first_reader = lane % _MATRIX_ROWS * (_MATRIX_ROW_BYTES // REGISTER_BYTES)
+        first_reader = lane % _MATRIX_ROWS * (MATRIX_ROW_BYTES // REGISTER_BYTES)
         return self._code_position(thread, first_reader, step, register + lane // _MATRIX_ROWS)
 
     def scale_offset(self, thread: Index, step: int, word: int, block: Index = 0) -> Index:
@@ -110,4 +110,4 @@ class TileOperand:
         row, byte = self._code_position(thread, thread % self.atom.codes.lanes, step, register)
         span = math.gcd(self.codes_shape[1], _BANK_LINE_BYTES)
         offset = (byte // span * self.rows + row) * span + byte % span
-        return tuple((offset ^ offset // _BANK_LINE_BYTES * _MATRIX_ROW_BYTES % span).tolist())
+        return tuple((offset ^ offset // _BANK_LINE_BYTES * MATRIX_ROW_BYTES % span).tolist())

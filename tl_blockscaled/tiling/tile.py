@@ -17,8 +17,12 @@ Order = Literal["row_major", "serpentine"]
 PREFETCH_DEPTH = 2
 """K steps whose operands are in registers at once."""
 
-_MAX_THREADS = 1024
-_MAX_REGISTERS = 255
+WARPGROUP_THREADS = 128
+
+# Warp specialisation adds a warpgroup of its own to the block, to do the loading.
+_MAX_THREADS = 1024 - WARPGROUP_THREADS
+_MAX_THREAD_REGISTERS = 255
+_MAX_BLOCK_REGISTERS = 65_536
 
 
 @dataclass(frozen=True)
@@ -30,7 +34,7 @@ class Tile:
     """
 
     atom: Atom
-    shape: tuple[int, int, int] = (128, 128, 256)
+    shape: tuple[int, int, int]
     warps: tuple[int, int] = (2, 2)
     stages: int = 2
     order: Order = "row_major"
@@ -117,7 +121,7 @@ class Tile:
             raise ValueError(f"order must be one of {get_args(Order)}, not {self.order!r}")
         if self.threads > _MAX_THREADS:
             raise ValueError(
-                f"warps={self.warps} is {self.threads} threads, and a block has at most {_MAX_THREADS}: "
+                f"warps={self.warps} is {self.threads} threads, and a tile has at most {_MAX_THREADS}: "
                 f"use {_MAX_THREADS // self.atom.lanes} warps or fewer"
             )
 
@@ -138,15 +142,16 @@ class Tile:
         if self.shared_bytes > limit:
             most = limit * self.stages // self.shared_bytes
             raise ValueError(
-                f"stages={self.stages} of a {name} tile take {self.shared_bytes:,} bytes of shared memory, and "
-                f"a block has {limit:,}; use {f'stages={most} or ' if most else ''}a smaller tile"
+                f"stages={self.stages} of a {name} tile take {self.shared_bytes:,} bytes of shared memory, "
+                f"and a block has {limit:,}; use {f'stages={most} or ' if most else ''}a smaller tile"
             )
         operands = sum(side.registers + side.words for side in (self.a, self.b))
         registers = self.accumulators + min(PREFETCH_DEPTH, self.steps) * operands
-        if registers > _MAX_REGISTERS:
+        available = min(_MAX_THREAD_REGISTERS, _MAX_BLOCK_REGISTERS // self.threads)
+        if registers > available:
             raise ValueError(
                 f"a {name} tile on warps={self.warps} takes {registers} registers in each thread, which has "
-                f"{_MAX_REGISTERS}; use more warps or a smaller tile"
+                f"{available}; use more warps or a smaller tile"
             )
 
 

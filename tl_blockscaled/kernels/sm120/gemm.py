@@ -1,6 +1,6 @@
 """The full-tile GEMM: one thread block for each tile of the output."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import tilelang.language as T
@@ -8,6 +8,7 @@ import tilelang.language as T
 from ...atoms import find_atom
 from ...formats import NVFP4
 from ...macros import BlockMma
+from ...macros.operand import tma_can_load
 from ...tiling import Tile
 from ..epilogue import Epilogue
 
@@ -19,18 +20,29 @@ class GemmConfig:
     n: int
     k: int
     m: int | None = None
-    epilogue: Epilogue = Epilogue()
-    tile: Tile = Tile(find_atom("sm_120a", NVFP4, NVFP4))
+    epilogue: Epilogue = field(default_factory=Epilogue)
+    tile: Tile | None = None
 
     def __post_init__(self) -> None:
         for name, extent in (("n", self.n), ("k", self.k), ("m", 1 if self.m is None else self.m)):
             if not isinstance(extent, int) or extent <= 0:
                 raise ValueError(f"{name} must be a positive int, not {extent!r}")
 
+    @property
+    def uses_tma(self) -> bool:
+        """False where rows are too odd for TMA. They go by cp.async, which is as exact but slower."""
+        return tma_can_load(NVFP4.code_bytes(self.k))
+
+    @property
+    def chosen_tile(self) -> Tile:
+        """`tile`, or else the full tile. With cp.async's addresses to hold, four warps of it would spill."""
+        warps = (2, 2) if self.uses_tma else (4, 2)
+        return self.tile or Tile(find_atom("sm_120a", NVFP4, NVFP4), (128, 128, 256), warps)
+
 
 def gemm(config: GemmConfig) -> Any:
-    """The `T.prim_func`. Its codes and scales must start on 16-byte boundaries, and so must `out`."""
-    tile, epilogue, n, k = config.tile, config.epilogue, config.n, config.k
+    """The `T.prim_func`. Its tensors must be contiguous, and start on 16-byte boundaries."""
+    tile, epilogue, n, k = config.chosen_tile, config.epilogue, config.n, config.k
     m = T.dynamic("m") if config.m is None else config.m
     mma = BlockMma(tile)
 
