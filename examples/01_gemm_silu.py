@@ -8,7 +8,7 @@ from tl_blockscaled.macros import BlockMma
 from tl_blockscaled.testing import lower, parse_issues
 from tl_blockscaled.tiling import Tile
 
-M, N, K = 1000, 1536, 576
+M, N, K = 1000, 4096, 4096
 
 tile = Tile(find_atom("sm_120a", NVFP4, NVFP4), shape=(128, 128, 256), warps=(2, 2))
 mma = BlockMma(tile)

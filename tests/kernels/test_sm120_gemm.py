@@ -21,7 +21,7 @@ ATOM = find_atom("sm_120a", NVFP4, NVFP4)
 OMMA = "OMMA.SF.16864.F32.E2M1.E2M1.UE4M3.4X"
 
 SQUARE = GemmConfig(n=4096, k=4096)
-TAILS = GemmConfig(n=129, k=608, epilogue=Epilogue("float32", "scalar", "per_row", "float16"))
+TAILS = GemmConfig(n=129, k=608, epilogue=Epilogue("float32", "per_row", "per_row", "float16"))
 ODD_ROWS = GemmConfig(n=33, k=1040, epilogue=Epilogue("float16", "per_row", "scalar", "bfloat16"))
 SHORT = GemmConfig(n=96, k=464, m=200, tile=Tile(ATOM, (64, 32, 128), (2, 2), stages=3, order="serpentine"))
 TALL = GemmConfig(n=257, k=128, m=2**24 + 1, tile=Tile(ATOM, (256, 64, 64), (4, 2)))
@@ -97,6 +97,17 @@ def test_each_sum_is_stored_in_its_place_and_nothing_else_is(name, block, rows):
     assert stored.any()
     assert np.array_equal(offsets, row * config.n + column)
     assert "(int64_t)((int)blockIdx.x)" in index
+
+
+def test_each_sum_meets_the_scales_and_bias_of_its_own_row_and_column():
+    source = lowered(TAILS).source
+    held = sm120.check_issues(parse_issues(source), TAILS.chosen_tile.shape)
+    (threads, registers), (row, column) = np.array(list(held)).T, np.array(list(held.values())).T
+    register = re.search(r"acc\[(\w+)\] = .*w_scale", source)[1]
+    names = {"threadIdx.x": threads + 128, "blockIdx.x": 0, register: registers, "m": 100}
+    for name, expected in (("a_scale", row.clip(max=99)), ("w_scale", column), ("bias", column)):
+        index = re.search(rf"\b{name}\[(.*?)\]", source)[1]
+        assert np.array_equal(evaluate(parse_expression(index), names.get), expected)
 
 
 def test_more_than_65535_tiles_of_rows_fit_the_grid():

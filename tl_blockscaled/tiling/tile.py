@@ -34,7 +34,7 @@ class Tile:
     """
 
     atom: Atom
-    shape: tuple[int, int, int]
+    shape: tuple[int, int, int] = (128, 128, 256)
     warps: tuple[int, int] = (2, 2)
     stages: int = 2
     order: Order = "row_major"

@@ -37,7 +37,7 @@ class GemmConfig:
     def chosen_tile(self) -> Tile:
         """`tile`, or else the full tile. With cp.async's addresses to hold, four warps of it would spill."""
         warps = (2, 2) if self.uses_tma else (4, 2)
-        return self.tile or Tile(find_atom("sm_120a", NVFP4, NVFP4), (128, 128, 256), warps)
+        return self.tile or Tile(find_atom("sm_120a", NVFP4, NVFP4), warps=warps)
 
 
 def gemm(config: GemmConfig) -> Any:
@@ -67,9 +67,10 @@ def gemm(config: GemmConfig) -> Any:
                 w.load(w_codes, w_scales, bn, ko)
                 mma(a, w, acc)
             for i, j in T.Parallel(tile.m, tile.n):
-                acc[i, j] = epilogue.apply(
-                    acc[i, j], bm * tile.m + i, bn * tile.n + j, a_scale, w_scale, bias
-                )
+                # Unlike guarded loads, clamped ones are shared along a row or column, and so spill nothing.
+                row = T.min(bm * tile.m + i, m - 1)
+                col = T.min(bn * tile.n + j, n - 1)
+                acc[i, j] = epilogue.apply(acc[i, j], row, col, a_scale, w_scale, bias)
             T.copy(acc, out[bm * tile.m, bn * tile.n])
 
     return sm120_gemm
