@@ -136,6 +136,11 @@ class QuantizedTensor:
     def cuda(self) -> "QuantizedTensor":
         return self.to("cuda")
 
+    def __reduce__(self) -> tuple[object, tuple[object, ...]]:
+        # What gets saved is the row-major form, whichever layout or repack this tensor is in.
+        parts = (self.codes, self.scale_bytes(), self.format.name, self.tensor_scale, tuple(self.shape))
+        return QuantizedTensor.from_parts, parts
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.format}, shape={tuple(self.shape)}, device='{self.device}')"
 

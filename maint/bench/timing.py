@@ -1,0 +1,65 @@
+"""The one timer for us and every peer: CUDA graphs, replayed in alternating short bursts."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+import torch
+
+Call = Callable[[int], torch.Tensor]
+"""Runs once on the nth of its copies of the data, counted modulo their number."""
+
+ROTATED_BYTES = 256 << 20
+"""Five times an H100's L2, so that no call finds its weights there."""
+
+_REST_SECONDS = 0.02
+_LONG_BURST_US = 1500
+
+
+def copies_for(nbytes: int) -> int:
+    return min(64, max(2, -(-ROTATED_BYTES // nbytes)))
+
+
+class Burst:
+    """`calls` calls in one graph. `last` is the output of the last of them."""
+
+    def __init__(self, call: Call, calls: int) -> None:
+        call(0)
+        torch.cuda.synchronize()
+        self._graph, self._calls = torch.cuda.CUDAGraph(), calls
+        with torch.cuda.graph(self._graph):
+            for index in range(calls - 1):
+                call(index)
+            self.last = call(calls - 1)
+
+    def microseconds(self) -> float:
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        # The first replay keeps the GPU busy while the timed one is launched.
+        self._graph.replay()
+        start.record()
+        self._graph.replay()
+        end.record()
+        end.synchronize()
+        elapsed = start.elapsed_time(end) * 1e3
+        # Without a rest, whoever comes next would be timed at the power limit.
+        if elapsed > _LONG_BURST_US:
+            time.sleep(_REST_SECONDS)
+        return elapsed / self._calls
+
+
+def race(bursts: Mapping[str, Burst], rounds: int = 7) -> dict[str, float]:
+    """Each contender's median microseconds per call."""
+    laps = [{name: burst.microseconds() for name, burst in bursts.items()} for _ in range(rounds)]
+    return {name: statistics.median(lap[name] for lap in laps) for name in bursts}
+
+
+def host_microseconds(call: Call, calls: int = 500) -> float:
+    """What an eager call costs the CPU, as long as the GPU keeps up."""
+    call(0)
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(calls):
+        call(0)
+    elapsed = time.perf_counter() - start
+    torch.cuda.synchronize()
+    return elapsed / calls * 1e6

@@ -1,0 +1,28 @@
+"""The places where `linear` runs. Tests give CPU tensors and get a CPU tensor back."""
+
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+import tl_blockscaled as bs
+
+
+@dataclass(frozen=True)
+class Backend:
+    device: str
+    prepared: bool = False
+
+    def linear(self, a, w, bias=None, out_dtype=torch.float32):
+        a, w = a.to(self.device), w.to(self.device)
+        bias = None if bias is None else bias.to(self.device)
+        if self.prepared:
+            w = bs.prepare(w, a.format if isinstance(a, bs.QuantizedTensor) else a.dtype, bias, out_dtype)
+        return bs.linear(a, w, bias, out_dtype).cpu()
+
+
+BACKENDS = [
+    pytest.param(Backend("cpu"), id="cpu"),
+    pytest.param(Backend("cuda"), id="gpu", marks=pytest.mark.gpu),
+    pytest.param(Backend("cuda", prepared=True), id="prepared", marks=pytest.mark.gpu),
+]

@@ -1,0 +1,1 @@
+"""The wgmma GEMM and the repack that feeds it."""

@@ -1,0 +1,117 @@
+"""From wgmma's accumulators to the output matrix.
+
+Four accumulators are a quad: two adjacent channels x two adjacent tokens. A lane's quads lie 8 tokens apart
+within a fragment, and its fragments one strip apart.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import tilelang.language as T
+
+from ...layouts.strips import STRIP_ROWS
+from ...macros.decode import DECODED_UNIT
+from ...macros.instructions import load_cluster, store_shared
+from ..epilogue import Epilogue
+from .tile import WgmmaTile
+
+_CONSUMER_BARRIER = 1
+
+
+@dataclass(frozen=True)
+class TileOutput:
+    tile: WgmmaTile
+    epilogue: Epilogue
+    n: int
+
+    @T.inline
+    def load_operands(self, channel: Any, w_scale: Any, bias: Any) -> tuple[Any, Any]:
+        """The lane's tensor scales and biases, read early so that the main loop hides the latency."""
+        scales = T.alloc_local((2 * self.tile.fragments,), "float32")
+        biases = T.alloc_local((2 * self.tile.fragments,), self.epilogue.bias or "float32")
+        for i in T.unroll(2 * self.tile.fragments):
+            column = T.min(channel + i // 2 * STRIP_ROWS + i % 2, self.n - 1)
+            if self.epilogue.w_scale is not None:
+                scales[i] = w_scale[column if self.epilogue.w_scale == "per_row" else 0] * DECODED_UNIT
+            else:
+                scales[i] = DECODED_UNIT
+            if self.epilogue.bias is not None:
+                biases[i] = bias[column]
+        return scales, biases
+
+    @T.inline
+    def store(self, acc: Any, Y: Any, token: Any, channel: Any, a_scale: Any, operands: Any) -> None:
+        for quad in T.unroll(self.tile.tokens // 8):
+            self._store_quads(acc, quad, Y, token + 8 * quad, channel, a_scale, operands)
+
+    @T.inline
+    def reduce_and_store(
+        self, acc: Any, scratch: Any, rank: Any, Y: Any, token: Any, channel: Any, a_scale: Any, operands: Any
+    ) -> None:
+        """Each block of the cluster adds up a share of the tile, in the order of the ranks."""
+        tile, quads = self.tile, self.tile.tokens // 8
+        shares = -(-quads // tile.split_k)
+        parts = T.alloc_local((shares, tile.fragments, tile.split_k, 4), "float32")
+        total = T.alloc_local((tile.fragments, shares, 4), "float32")
+        thread = T.get_thread_binding()
+        # Other consumers may still be reading the tokens that `scratch` holds.
+        T.sync_threads(_CONSUMER_BARRIER, tile.consumer_threads)
+        for quad in T.unroll(quads):
+            for fragment in T.unroll(tile.fragments):
+                store_shared(scratch, self._scratch_offset(quad, fragment, thread), acc[fragment, quad, 0])
+        T.cluster_sync()
+        for share in T.unroll(shares):
+            quad = T.min(share * tile.split_k + rank, quads - 1)
+            for fragment in T.unroll(tile.fragments):
+                for source in T.unroll(tile.split_k):
+                    load_cluster(
+                        scratch,
+                        self._scratch_offset(quad, fragment, thread),
+                        source,
+                        parts[share, fragment, source, 0],
+                    )
+                for i in T.unroll(4):
+                    total[fragment, share, i] = parts[share, fragment, 0, i]
+                    for source in T.unroll(1, tile.split_k):
+                        total[fragment, share, i] += parts[share, fragment, source, i]
+        # No block may exit while another still reads its shared memory.
+        T.cluster_arrive()
+        for share in T.unroll(shares):
+            quad = share * tile.split_k + rank
+            if quad < quads:
+                self._store_quads(total, share, Y, token + 8 * quad, channel, a_scale, operands)
+        T.cluster_wait()
+
+    def _scratch_offset(self, quad: Any, fragment: Any, thread: Any) -> Any:
+        return ((quad * self.tile.fragments + fragment) * self.tile.consumer_threads + thread) * 16
+
+    @T.inline
+    def _store_quads(
+        self, sums: Any, quad: Any, Y: Any, token: Any, channel: Any, a_scale: Any, operands: Any
+    ) -> None:
+        """One quad of each fragment."""
+        pair = T.alloc_local((2,), self.epilogue.out_dtype)
+        token_scale = T.alloc_local((1,), "float32")
+        staged = replace(self.epilogue, w_scale="per_row")
+        for i in T.unroll(2):
+            if token + i < Y.shape[0]:
+                if self.epilogue.a_scale is not None:
+                    token_scale[0] = a_scale[token + i if self.epilogue.a_scale == "per_row" else 0]
+                for fragment in T.unroll(self.tile.fragments):
+                    for j in T.unroll(2):
+                        pair[j] = staged.apply(
+                            sums[fragment, quad, 2 * j + i], 0, 2 * fragment + j, token_scale, *operands
+                        )
+                    self._store_pair(pair, Y, T.int64(token + i), channel + fragment * STRIP_ROWS)
+
+    @T.inline
+    def _store_pair(self, pair: Any, Y: Any, row: Any, column: Any) -> None:
+        if self.n % 2:
+            for j in T.unroll(2):
+                if column + j < self.n:
+                    Y[row, column + j] = pair[j]
+        elif self.n % self.tile.channels == 0 or column < self.n:
+            if self.epilogue.out_dtype == "float32":
+                T.stg64(Y[row, column], T.reinterpret(pair[0:2], "uint32x2"))
+            else:
+                T.stg32(Y[row, column], T.reinterpret(pair[0:2], "uint32"))

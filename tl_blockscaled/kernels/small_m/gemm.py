@@ -1,0 +1,163 @@
+"""16-bit activations x NVFP4 weights for a few tokens, where reading the weights is the whole cost.
+
+Weights go from global memory straight to registers, and take the 16-row side of `mma.sync`. A block owns a
+few strips of rows for all of K. Its warps take turns along K, and add their sums in a fixed order at the end.
+"""
+
+from typing import Any
+
+import tilelang.language as T
+
+from ...formats import NVFP4
+from ...layouts.strips import RECORD_K, STRIP_CODES, STRIP_ROWS
+from ...macros import instructions
+from ...macros.decode import DECODED_UNIT, DECODERS
+from ...macros.instructions import spread_half
+from ..decoding import MMA_TYPES, OWN_SYNCHRONISATION, DecodingGemm
+from .tile import SmallMTile
+from .weights import RowMajorWeights, StripWeights
+
+
+def small_m_gemm(problem: DecodingGemm, tile: SmallMTile, repacked: bool) -> Any:
+    """(A, W, SFW, a_scale, w_scale, bias, Y), with W as strips if `repacked`."""
+    m, n, k, epilogue = problem.rows(), problem.n, problem.k, problem.epilogue
+    weights = (StripWeights if repacked else RowMajorWeights)(n, k)
+    decoder, mma_type = DECODERS[problem.dtype], MMA_TYPES[problem.dtype]
+    strips, steps = STRIP_CODES.tiles((n, k))
+    channel_tiles, groups, threads = -(-strips // tile.strips), tile.tokens // 8, 32 * tile.warps
+    ahead = min(tile.prefetch_steps, steps)
+
+    @T.macro
+    def load(A: Any, W: Any, SFW: Any, held: Any, slot: int, origin: Any, step: Any) -> None:
+        (codes, scales, tokens), (first_token, first_strip, g, q) = held, origin
+        for strip in T.unroll(tile.strips):
+            source = T.int64(
+                T.min(first_strip + strip, strips - 1) if strips % tile.strips else first_strip + strip
+            )
+            weights.load(W, SFW, source, step, g, q, codes, scales, slot * tile.strips + strip)
+        column = step * RECORD_K + q * NVFP4.block_size
+        inside = None if k % RECORD_K == 0 else column < k
+        for group in T.unroll(groups):
+            token = T.int64(T.min(first_token + 8 * group + g, m - 1))
+            for half in (0, 1):
+                tokens[slot * groups + group, 4 * half : 4 * half + 4] = T.ldg128(
+                    A[token, column + 8 * half], inside
+                )
+
+    @T.macro
+    def multiply(held: Any, slot: int, q: Any, acc: Any) -> None:
+        codes, scales, tokens = held
+        a, b = T.alloc_local((4,), "uint32"), T.alloc_local((2,), "uint32")
+        factors = T.alloc_local((tile.strips,), "uint32")
+        for strip in T.unroll(tile.strips):
+            low, high = [weights.scale_word(scales[slot * tile.strips + strip, half]) for half in (0, 1)]
+            factors[strip] = decoder.scales(low, high, q, 4 + q)
+        for mma in (0, 1, 2, 3):
+            for strip in T.unroll(tile.strips):
+                for register in (0, 1, 2, 3):
+                    word, bits = weights.a_register(mma, register)
+                    factor = spread_half(factors[strip], register % 2)
+                    a[register] = decoder.weights(codes[slot * tile.strips + strip, word], bits, factor)
+                for group in T.unroll(groups):
+                    for register in (0, 1):
+                        b[register] = weights.b_register(
+                            [tokens[slot * groups + group, i] for i in range(8)], mma, register
+                        )
+                    T.ptx_mma(
+                        "float32",
+                        "m16n8k16",
+                        "row",
+                        "col",
+                        mma_type,
+                        mma_type,
+                        "fp32",
+                        a.data,
+                        0,
+                        b.data,
+                        0,
+                        acc.data,
+                        (strip * groups + group) * 4,
+                        T.bool(False),
+                    )
+
+    @T.prim_func
+    def small_m(
+        A: T.Tensor((m, k), problem.dtype),
+        W: weights.codes_param(),
+        SFW: weights.scales_param(),
+        a_scale: epilogue.a_scale_param(m),
+        w_scale: epilogue.w_scale_param(n),
+        bias: epilogue.bias_param(n),
+        Y: epilogue.out_param(m, n),
+    ) -> None:
+        T.annotate_pass_configs(OWN_SYNCHRONISATION)
+        with T.Kernel(channel_tiles * T.ceildiv(m, tile.tokens), threads=threads) as block:
+            T.import_source(instructions.SOURCE)
+            T.annotate_min_blocks_per_sm(tile.blocks_per_sm)
+            codes = T.alloc_local((tile.depth * tile.strips, 4), "uint32")
+            scales = T.alloc_local((tile.depth * tile.strips, 2), "uint32")
+            tokens = T.alloc_local((tile.depth * groups, 8), "uint32")
+            acc = T.alloc_local((tile.strips, groups, 4), "float32")
+            total = T.alloc_local((1,), "float32")
+            # Four floats of padding keep a warp's stores in different banks.
+            partial = T.alloc_shared((tile.warps, tile.tokens, tile.channels + 4), "float32")
+
+            thread = T.get_thread_binding()
+            warp, g, q = thread // 32, thread % 32 // 4, thread % 4
+            first_token, first_strip = (
+                block // channel_tiles * tile.tokens,
+                block % channel_tiles * tile.strips,
+            )
+            held, origin = (codes, scales, tokens), (first_token, first_strip, g, q)
+
+            stream = thread % weights.prefetch_streams
+            prefetched = first_strip + thread // weights.prefetch_streams
+            prefetches = prefetched < T.min(first_strip + tile.strips, strips)
+            if ahead and prefetches:
+                weights.prefetch(W, SFW, prefetched, stream, 0, ahead)
+            problem.wait_for_inputs()
+
+            T.clear(acc)
+            for slot in tuple(range(tile.depth)):
+                if warp + slot * tile.warps < steps:
+                    load(A, W, SFW, held, slot, origin, warp + slot * tile.warps)
+            stride = tile.depth * tile.warps
+            for turn in T.unroll(T.ceildiv(steps, stride), unroll_factor=1):
+                if tile.rolling and prefetches and ahead + turn * stride < steps:
+                    weights.prefetch(
+                        W,
+                        SFW,
+                        prefetched,
+                        stream,
+                        ahead + turn * stride,
+                        T.min(stride, steps - ahead - turn * stride),
+                    )
+                for slot in tuple(range(tile.depth)):
+                    step = turn * stride + slot * tile.warps + warp
+                    if step < steps:
+                        multiply(held, slot, q, acc)
+                    if step + stride < steps:
+                        load(A, W, SFW, held, slot, origin, step + stride)
+
+            for strip in T.unroll(tile.strips):
+                for token in T.unroll(2 * groups):
+                    for row in T.unroll(2):
+                        partial[
+                            warp, 8 * (token // 2) + 2 * q + token % 2, STRIP_ROWS * strip + 2 * g + row
+                        ] = acc[strip, token // 2, 2 * row + token % 2]
+            T.sync_threads()
+            for batch in T.unroll(T.ceildiv(tile.tokens * tile.channels, threads)):
+                token, channel = (
+                    (batch * threads + thread) // tile.channels,
+                    (batch * threads + thread) % tile.channels,
+                )
+                row, column = first_token + token, first_strip * STRIP_ROWS + channel
+                if token < tile.tokens and row < m and column < n:
+                    total[0] = partial[0, token, channel]
+                    for other in T.unroll(1, tile.warps):
+                        total[0] += partial[other, token, channel]
+                    Y[T.int64(row), column] = epilogue.apply(
+                        total[0] * DECODED_UNIT, row, column, a_scale, w_scale, bias
+                    )
+
+    return small_m

@@ -1,0 +1,81 @@
+"""Single NVIDIA instructions that TileLang does not offer."""
+
+from typing import Any
+
+import tilelang.language as T
+
+SOURCE = r"""
+__device__ __forceinline__ unsigned bs_prmt(unsigned low, unsigned high, unsigned selector) {
+  unsigned d;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(d) : "r"(low), "r"(high), "r"(selector));
+  return d;
+}
+__device__ __forceinline__ unsigned bs_mul_bfloat16x2(unsigned a, unsigned b) {
+  unsigned d;
+  asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(d) : "r"(a), "r"(b));
+  return d;
+}
+__device__ __forceinline__ unsigned bs_mul_float16x2(unsigned a, unsigned b) {
+  unsigned d;
+  asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(d) : "r"(a), "r"(b));
+  return d;
+}
+template <int half> __device__ __forceinline__ unsigned bs_spread_half(unsigned pair) {
+  unsigned short halves[2];
+  unsigned d;
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
+  asm("mov.b32 %0, {%1, %1};" : "=r"(d) : "h"(halves[half]));
+  return d;
+}
+__device__ __forceinline__ void bs_prefetch_l2(const void* address, unsigned bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" : : "l"(address), "r"(bytes));
+}
+__device__ __forceinline__ void bs_store_shared(const void* base, unsigned offset, const float* v) {
+  asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};"
+      : : "r"((unsigned)__cvta_generic_to_shared(base) + offset), "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3])
+      : "memory");
+}
+__device__ __forceinline__ void bs_load_cluster(const void* base, unsigned offset, unsigned rank, float* v) {
+  unsigned address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;"
+      : "=r"(address) : "r"((unsigned)__cvta_generic_to_shared(base)), "r"(rank));
+  asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
+      : "=f"(v[0]), "=f"(v[1]), "=f"(v[2]), "=f"(v[3]) : "r"(address + offset) : "memory");
+}
+"""
+"""A kernel that uses this module passes this to `T.import_source`."""
+
+
+def permute_bytes(low: Any, high: Any, selector: Any) -> Any:
+    """Four of the eight bytes, one per nibble of `selector`. A nibble's bit 3 spreads that byte's sign."""
+    return T.call_pure_extern("uint32", "bs_prmt", low, high, selector)
+
+
+def multiply_pairs(a: Any, b: Any, dtype: str) -> Any:
+    """The products of two pairs of 16-bit floats, subnormals included."""
+    return T.call_pure_extern("uint32", f"bs_mul_{dtype}x2", a, b)
+
+
+def spread_half(pair: Any, half: int) -> Any:
+    """One half of a word in both halves. As an operand of `multiply_pairs` it costs no instruction."""
+    return T.call_pure_extern("uint32", f"bs_spread_half<{half}>", pair)
+
+
+def prefetch_l2(first: Any, size: Any) -> Any:
+    """Starts `size` bytes from the element `first` on their way to L2. Both are multiples of 16 bytes.
+
+    L2 is coherent, so this is safe even while an earlier kernel may still write those bytes.
+    """
+    return T.call_extern("handle", "bs_prefetch_l2", T.access_ptr(first, "r"), size)
+
+
+def store_shared(buffer: Any, offset: Any, values: Any) -> Any:
+    """Four floats, from the element `values` on, to a byte offset in a shared buffer of any type and layout."""
+    source = T.access_ptr(values, "r", 4)
+    return T.call_extern("handle", "bs_store_shared", buffer.access_ptr("r"), offset, source)
+
+
+def load_cluster(buffer: Any, offset: Any, rank: Any, values: Any) -> Any:
+    """Four floats that block `rank` of this cluster wrote with `store_shared`."""
+    target = T.access_ptr(values, "w", 4)
+    return T.call_extern("handle", "bs_load_cluster", buffer.access_ptr("r"), offset, rank, target)
