@@ -157,7 +157,8 @@ def cat(parts: Sequence[QuantizedTensor]) -> QuantizedTensor:
             raise ValueError(f"cat joins rows, and {part} has no axis before K")
         if (part.format, part.shape[1:], part.device) != (first.format, first.shape[1:], first.device):
             raise ValueError(
-                f"cannot join {part} to {first}: they must share a format, a device and all axes but the first"
+                f"cannot join {part} to {first}: "
+                "they must share a format, a device and all axes but the first"
             )
     tensor_scale = None
     if any(part.tensor_scale is not None for part in parts):

@@ -86,7 +86,8 @@ def summarise(rows: Sequence[dict[str, Any]], names: Sequence[str]) -> None:
         line = f"{name}: largest error {max(row['error'][name] for row in both):.1e}"
         ratios = [(row["m"], row["microseconds"][name] / row["microseconds"]["ours"]) for row in both]
         if name != "ours":
-            line += f"; its time over ours {statistics.geometric_mean(r for _, r in ratios):.2f} in geometric mean"
+            mean = statistics.geometric_mean(ratio for _, ratio in ratios)
+            line += f"; its time over ours {mean:.2f} in geometric mean"
             if small := [ratio for m, ratio in ratios if m <= 16]:
                 line += f", {statistics.geometric_mean(small):.2f} for M up to 16"
             line += f", {min(r for _, r in ratios):.2f} at least"

@@ -1,6 +1,6 @@
 """Weights in the order that kernels which decode in registers read them: strips of 16 rows.
 
-A strip is a run of records along K. A record holds 16 rows x 64 elements: 512 bytes of codes, then 64 of scales.
+A strip is a run of records along K. A record is 16 rows x 64 elements: 512 bytes of codes, then 64 of scales.
 """
 
 from .layout import Digit, Layout
@@ -30,7 +30,10 @@ STRIP_SCALES = Layout(
     axes=("row", "col"),
     digits=(Digit("row", 16), Digit("col", 4), Digit("row", 1, 16), Digit("col", 1, 4)),
 )
-"""Scale bytes. Each word is one row's four scales in a record."""
+"""Scale bytes. Each word is one row's four scales in a record.
+
+A NaN scale has its sign bit set too, which a byte permute can spread over a wider exponent.
+"""
 
 STRIP_ROWS, RECORD_K = STRIP_CODES.tile
 RECORD_CODE_WORDS = STRIP_CODES.size(STRIP_CODES.tile) // 8
@@ -43,6 +46,3 @@ NIBBLE_BITS: CodeBits = ((0, 1, 2, 3), (4, 5, 6, 7), (8, 9, 10, 11), (12, 13, 14
 
 STRIP_BITS: CodeBits = ((6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (13, 14, 10, 11))
 """Three codes lie one shift from their place in a bfloat16. The fourth takes the bits that are left."""
-
-STRIP_NAN_SCALE = 0xFF
-"""Strips set the sign bit of a NaN scale, which a byte permute can spread over a wider exponent."""

@@ -70,7 +70,7 @@ def prefetch_l2(first: Any, size: Any) -> Any:
 
 
 def store_shared(buffer: Any, offset: Any, values: Any) -> Any:
-    """Four floats, from the element `values` on, to a byte offset in a shared buffer of any type and layout."""
+    """Four floats, from the element `values` on, to a byte offset in any shared buffer."""
     source = T.access_ptr(values, "r", 4)
     return T.call_extern("handle", "bs_store_shared", buffer.access_ptr("r"), offset, source)
 

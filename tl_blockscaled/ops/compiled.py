@@ -44,7 +44,7 @@ class Gemm:
         return self._kernel.resources
 
     def __call__(self, a: Activations, w: QuantizedTensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-        """Operands whose bias or tensor scales differ in kind from those compiled for get a sibling kernel."""
+        """Another kind of bias or tensor scale than was compiled for gets a sibling kernel."""
         check_operands(a, w, bias, self._out_dtype)
         problem, m = self._problem, math.prod(a.shape[:-1])
         if kind_of(a) != problem.activations:

@@ -13,10 +13,7 @@ from .operands import ActivationKind, Activations, aligned, dtype_name, kind_of,
 from .plan import AnyTile, Problem, build
 from .quantize import expand
 from .repacked import RepackedTensor, repack
-from .target import Target
-
-MAX_EXTENT = 2**31 - 2**16
-"""Kernels count rows and columns in 32 bits, and round them up to tiles. Offsets have 64."""
+from .target import Target, check_extents
 
 FLOAT32_TERMS = 3
 """bfloat16 values whose sum is a float32."""
@@ -42,9 +39,9 @@ def multiply(
     if isinstance(a, torch.Tensor):
         tokens, a_scale = (_as_matrix(a, m, problem.k),), None
     elif problem.is_block_scaled:
-        tokens, a_scale = (aligned(a.codes.view(m, -1)), a.scales), a.tensor_scale  # type: ignore[assignment]
+        tokens, a_scale = (aligned(a.codes.reshape(m, -1)), a.scales), a.tensor_scale  # type: ignore[assignment]
     else:
-        tokens, a_scale = (expand(a, problem.operand_dtype),), a.tensor_scale
+        tokens, a_scale = (expand(a, problem.operand_dtype, target),), a.tensor_scale
 
     if isinstance(w, RepackedTensor) and problem.repacked:
         weights: tuple[Any, Any] = w.strips, None
@@ -115,11 +112,7 @@ def _kernel(
     description: tuple[Any, ...], m: int, tile: AnyTile | None, static_m: int | None
 ) -> tuple[Problem, AnyTile, Any]:
     problem = make_problem(*description)
-    if max(m, problem.n, problem.k) > MAX_EXTENT:
-        raise ValueError(
-            f"on a GPU, M, N and K are each at most {MAX_EXTENT:,}, not {m:,}, {problem.n:,} and {problem.k:,}; "
-            "split the product"
-        )
+    check_extents(M=m, N=problem.n, K=problem.k)
     tile = tile or problem.tile(m)
     return problem, tile, build(problem, tile, static_m)
 

@@ -19,20 +19,24 @@ def linear(
     w: QuantizedTensor,
     bias: torch.Tensor | None = None,
     out_dtype: torch.dtype = torch.bfloat16,
+    *,
+    emulate: str | None = None,
 ) -> torch.Tensor:
     """`a @ w.T + bias`, for activations [..., K], quantized or plain, and quantized weights [N, K].
 
     No operand is rounded. Sums, tensor scales and bias are float32, rounded once to `out_dtype`, and the same
     inputs give the same bits on every run. Gradients flow to plain activations and to the bias.
+
+    `emulate` names an architecture, such as "sm_120a", whose own kernel is to run where the tensors are.
     """
     check_operands(a, w, bias, out_dtype)
     if (
         getattr(a, "requires_grad", False) or (bias is not None and bias.requires_grad)
     ) and torch.is_grad_enabled():
-        return _WithGradients.apply(a, w, bias, out_dtype)
-    if w.device.type == "cpu":
+        return _WithGradients.apply(a, w, bias, out_dtype, emulate)
+    if w.device.type == "cpu" and emulate is None:
         return reference.linear(a, w, bias, out_dtype)
-    target, m = target_of(w.device), math.prod(a.shape[:-1])
+    target, m = target_of(w.device, emulate), math.prod(a.shape[:-1])
     if m == 0 or 0 in w.shape:
         out = torch.zeros((*a.shape[:-1], w.shape[0]), dtype=out_dtype, device=w.device)
         return out if bias is None else out.copy_(bias)
@@ -50,14 +54,19 @@ def launching() -> ModuleType:
 class _WithGradients(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, a: Activations, w: QuantizedTensor, bias: torch.Tensor | None, out_dtype: torch.dtype
+        ctx: Any,
+        a: Activations,
+        w: QuantizedTensor,
+        bias: torch.Tensor | None,
+        out_dtype: torch.dtype,
+        emulate: str | None,
     ) -> torch.Tensor:
         ctx.w = w
-        return linear(a, w, bias, out_dtype)
+        return linear(a, w, bias, out_dtype, emulate=emulate)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         grad = grad.float()
         of_a = grad @ dequantize(ctx.w) if ctx.needs_input_grad[0] else None
         of_bias = grad.reshape(-1, grad.shape[-1]).sum(0) if ctx.needs_input_grad[2] else None
-        return of_a, None, of_bias, None
+        return of_a, None, of_bias, None, None

@@ -4,6 +4,7 @@ import torch
 
 from ..formats import FORMATS, Format
 from ..tensor import QuantizedTensor
+from ..toolchain.targets import VECTOR_BYTES
 
 Activations = torch.Tensor | QuantizedTensor
 ActivationKind = torch.dtype | Format
@@ -11,8 +12,6 @@ ActivationKind = torch.dtype | Format
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _FLOAT_NAMES = "torch.bfloat16, torch.float16 or torch.float32"
 _SHORT_NAMES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-
-_ALIGNMENT = 16
 
 
 def check_operands(
@@ -28,7 +27,8 @@ def check_operands(
             raise TypeError("activations must be a dense tensor, not a sparse or nested one; make them dense")
     elif not isinstance(a, QuantizedTensor):
         raise TypeError(
-            f"activations must be a torch.Tensor or a QuantizedTensor, not {type(a).__name__}; use torch.as_tensor"
+            f"activations must be a torch.Tensor or a QuantizedTensor, not {type(a).__name__}; "
+            "use torch.as_tensor"
         )
     if a.shape[-1:] != w.shape[1:]:
         raise ValueError(
@@ -72,7 +72,7 @@ def check_float_dtype(dtype: torch.dtype, name: str) -> None:
 def activation_kind(kind: str | ActivationKind) -> ActivationKind:
     """A dtype or format, from itself or a name such as "bf16", "float16" or "nvfp4"."""
     if isinstance(kind, Format) or kind in FLOAT_DTYPES:
-        return kind  # type: ignore[return-value]
+        return kind
     names: dict[str, ActivationKind] = {**_SHORT_NAMES, **{dtype_name(d): d for d in FLOAT_DTYPES}, **FORMATS}
     if not isinstance(kind, str) or kind.lower() not in names:
         raise ValueError(
@@ -96,7 +96,7 @@ def padded_k(q: QuantizedTensor) -> int:
 
 
 def is_aligned(x: torch.Tensor) -> bool:
-    return x.is_contiguous() and x.data_ptr() % _ALIGNMENT == 0
+    return x.is_contiguous() and x.data_ptr() % VECTOR_BYTES == 0
 
 
 def aligned(x: torch.Tensor) -> torch.Tensor:

@@ -43,7 +43,7 @@ def prepare(
     sample = quantize(a, kind) if isinstance(kind, Format) else a
     problem = launch.problem_of(target, sample, w, bias, out_dtype)
     if isinstance(sample, QuantizedTensor) and not problem.is_block_scaled:
-        expand(sample, problem.operand_dtype)
+        expand(sample, problem.operand_dtype, target)
     # Most of a build is nvcc, which runs outside the interpreter.
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda tile: launch.build(problem, tile, None), problem.tiles()))

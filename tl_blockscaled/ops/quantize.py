@@ -1,6 +1,7 @@
 """`quantize` and `dequantize`: PyTorch on the CPU, a kernel on a GPU, and the same bytes from both."""
 
 import math
+from collections.abc import Callable
 from functools import cache, lru_cache
 
 import torch
@@ -9,18 +10,20 @@ from .. import reference
 from ..formats import MIN_TENSOR_SCALE, Format, get_format
 from ..layouts import KMAJOR_CHUNK
 from ..tensor import QuantizedTensor, TensorScale, as_tensor_scale
-from ..toolchain import Kernel, arch_of_device, compile_kernel
 from ..toolchain.targets import VECTOR_BYTES
+from .operands import FLOAT_DTYPES, dtype_name
+from .target import Target, check_extents, target_of
 
-_INPUT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-_OUTPUT_DTYPES = (*_INPUT_DTYPES, torch.float64)
-
-_MAX_EXTENT = 2**31 - 2**16
-"""Kernels count rows and columns in 32 bits, and round them up to tiles. Offsets have 64."""
+_OUTPUT_DTYPES = (*FLOAT_DTYPES, torch.float64)
 
 
 def quantize(
-    x: torch.Tensor, format: str | Format, rule: str | None = None, tensor_scale: TensorScale = None
+    x: torch.Tensor,
+    format: str | Format,
+    rule: str | None = None,
+    tensor_scale: TensorScale = None,
+    *,
+    emulate: str | None = None,
 ) -> QuantizedTensor:
     """Quantizes `x`, of shape [..., K] and any strides, in blocks along K. It never waits for the GPU.
 
@@ -29,14 +32,16 @@ def quantize(
 
     A block that holds NaN or Inf gets the NaN scale. So do the rows of a tensor scale that is on the GPU and
     is not finite and positive; on the host, such a scale is refused.
+
+    `emulate` names an architecture, such as "sm_120a", whose own kernel is to run where `x` is.
     """
     format = get_format(format)
     rule = format.resolve_rule(rule)
     _check_input(x)
-    if not x.is_cpu:
-        arch = arch_of_device(x.device)
+    if not x.is_cpu or emulate is not None:
+        target = target_of(x.device, emulate)
         if x.numel():
-            return _quantize_with_kernels(x, format, rule, tensor_scale, arch)
+            return _quantize_with_kernels(x, format, rule, tensor_scale, target)
     return reference.quantize(x, format, rule, _checked(tensor_scale, x))
 
 
@@ -48,28 +53,28 @@ def dequantize(q: QuantizedTensor, dtype: torch.dtype = torch.float32) -> torch.
         raise TypeError(f"dequantize gives {_one_of(_OUTPUT_DTYPES)}, not {dtype!r}")
     if q.device.type == "cpu":
         return reference.dequantize(q, dtype)
-    return _dequantize_with_kernel(q, dtype, arch_of_device(q.device))
+    return _dequantize_with_kernel(q, dtype, target_of(q.device))
 
 
-def expand(q: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
+def expand(q: QuantizedTensor, dtype: torch.dtype, target: Target) -> torch.Tensor:
     """element x block scale, without the tensor scale: [rows, K padded to whole blocks]. Exact in 16 bits."""
     format, k = q.format, q.shape[-1]
     codes = q.codes.reshape(q.rows, format.code_bytes(k))
     shape = (q.rows, format.blocks(k) * format.block_size)
-    return dequantize(QuantizedTensor(codes, q.scales, format, shape), dtype)
+    return _dequantize_with_kernel(QuantizedTensor(codes, q.scales, format, shape), dtype, target)
 
 
 def _quantize_with_kernels(
-    x: torch.Tensor, format: Format, rule: str, tensor_scale: TensorScale, arch: str
+    x: torch.Tensor, format: Format, rule: str, tensor_scale: TensorScale, target: Target
 ) -> QuantizedTensor:
     *leading, k = x.shape
     rows, device = math.prod(leading), x.device
-    _check_extents(rows, k)
+    check_extents(rows=rows, K=k)
     matrix = x.detach().reshape(rows, k)
     if matrix.stride(1) != 1:
         matrix = matrix.contiguous()
     row_starts = matrix.data_ptr() | matrix.stride(0) * matrix.itemsize
-    variant = (format, x.dtype, row_starts % VECTOR_BYTES == 0 and k % format.block_size == 0, arch)
+    variant = (format, x.dtype, row_starts % VECTOR_BYTES == 0 and k % format.block_size == 0, target)
 
     number, scale_shape = 0.0, torch.Size()
     if tensor_scale is None:
@@ -92,39 +97,47 @@ def _quantize_with_kernels(
     return QuantizedTensor(codes.view(*leading, -1), scales, format, x.shape, used.view(scale_shape))
 
 
-def _dequantize_with_kernel(q: QuantizedTensor, dtype: torch.dtype, arch: str) -> torch.Tensor:
+def _dequantize_with_kernel(q: QuantizedTensor, dtype: torch.dtype, target: Target) -> torch.Tensor:
     rows, k = q.rows, q.shape[-1]
-    _check_extents(rows, k)
+    check_extents(rows=rows, K=k)
     out = torch.empty((rows, k), dtype=dtype, device=q.device)
     if out.numel():
         codes = q.codes.reshape(rows, -1)
         if codes.data_ptr() % VECTOR_BYTES:
             codes = codes.clone()
         tensor_scales = None if q.tensor_scale is None else q.tensor_scale.view(-1)
-        kernel = _dequantizer(q.format, dtype, k % q.format.block_size == 0, tensor_scales is not None, arch)
+        kernel = _dequantizer(
+            q.format, dtype, k % q.format.block_size == 0, tensor_scales is not None, target
+        )
         kernel(codes, q.scales, tensor_scales, out)
     return out.view(q.shape)
 
 
 @cache
-def _quantizer(format: Format, dtype: torch.dtype, aligned: bool, arch: str, rule: str) -> Kernel:
+def _quantizer(
+    format: Format, dtype: torch.dtype, aligned: bool, target: Target, rule: str
+) -> Callable[..., None]:
     from ..kernels.quantize import Input, quantize_kernel
 
-    return compile_kernel(quantize_kernel(Input(format, _name(dtype), aligned), rule, arch), arch)
+    return target.build(quantize_kernel(Input(format, dtype_name(dtype), aligned), rule, target.arch))
 
 
 @cache
-def _tensor_scale_finder(format: Format, dtype: torch.dtype, aligned: bool, arch: str) -> Kernel:
+def _tensor_scale_finder(
+    format: Format, dtype: torch.dtype, aligned: bool, target: Target
+) -> Callable[..., None]:
     from ..kernels.quantize import Input, tensor_scale_kernel
 
-    return compile_kernel(tensor_scale_kernel(Input(format, _name(dtype), aligned)), arch)
+    return target.build(tensor_scale_kernel(Input(format, dtype_name(dtype), aligned)))
 
 
 @cache
-def _dequantizer(format: Format, dtype: torch.dtype, aligned: bool, scaled: bool, arch: str) -> Kernel:
+def _dequantizer(
+    format: Format, dtype: torch.dtype, aligned: bool, scaled: bool, target: Target
+) -> Callable[..., None]:
     from ..kernels.dequantize import Output, dequantize_kernel
 
-    return compile_kernel(dequantize_kernel(Output(format, _name(dtype), aligned, scaled)), arch)
+    return target.build(dequantize_kernel(Output(format, dtype_name(dtype), aligned, scaled)))
 
 
 @lru_cache(maxsize=4096)
@@ -147,25 +160,13 @@ def _check_input(x: torch.Tensor) -> None:
     if not isinstance(x, torch.Tensor):
         way_out = "dequantize it first" if isinstance(x, QuantizedTensor) else "use torch.as_tensor"
         raise TypeError(f"quantize takes a torch.Tensor, not {type(x).__name__}; {way_out}")
-    if x.dtype not in _INPUT_DTYPES:
-        raise TypeError(f"quantize takes {_one_of(_INPUT_DTYPES)}, not {x.dtype}; convert it with .float()")
+    if x.dtype not in FLOAT_DTYPES:
+        raise TypeError(f"quantize takes {_one_of(FLOAT_DTYPES)}, not {x.dtype}; convert it with .float()")
     if x.layout != torch.strided or x.is_nested:
         raise TypeError("quantize takes a dense tensor, not a sparse or nested one; make it dense first")
     if x.ndim == 0:
         raise ValueError("quantize needs an axis to cut into blocks; reshape a scalar with .view(1)")
 
 
-def _check_extents(rows: int, k: int) -> None:
-    if max(rows, k) > _MAX_EXTENT:
-        raise ValueError(
-            f"on a GPU, rows and K are each at most {_MAX_EXTENT:,}, not {rows:,} and {k:,}; "
-            "reshape or split the tensor"
-        )
-
-
 def _one_of(dtypes: tuple[torch.dtype, ...]) -> str:
     return f"{', '.join(map(str, dtypes[:-1]))} or {dtypes[-1]}"
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")

@@ -1,7 +1,7 @@
 """Where a kernel is to run, and the one place that turns a `T.prim_func` into something to call."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -12,24 +12,43 @@ from ..toolchain import arch_of_device, compile_kernel, get_arch
 _TYPICAL_SM_COUNTS = {"sm_90a": 132, "sm_120a": 170, "sm_121a": 48}
 """An H100 SXM, an RTX 5090 and a GB10: what tiles are chosen for when the card is not at hand."""
 
+_MAX_EXTENT = 2**31 - 2**16
+"""Kernels count rows and columns in 32 bits, and round them up to tiles. Offsets have 64."""
+
 
 @dataclass(frozen=True)
 class Target:
     arch: str
     sm_count: int
+    emulated: bool = False
 
     @property
     def has_wgmma(self) -> bool:
         return self.arch == "sm_90a"
 
     def build(self, func: Any) -> Callable[..., None]:
+        if self.emulated:
+            from .. import emulate
+
+            return emulate.build(func, self.arch)
         kernel = compile_kernel(func, self.arch)
         kernel.load()
         return kernel
 
 
+def check_extents(**extents: int) -> None:
+    for name, extent in extents.items():
+        if extent > _MAX_EXTENT:
+            raise ValueError(
+                f"in a kernel, {name} is at most {_MAX_EXTENT:,}, not {extent:,}; reshape or split the tensor"
+            )
+
+
 @cache
-def target_of(device: torch.device) -> Target:
+def target_of(device: torch.device, emulate: str | None = None) -> Target:
+    """The GPU `device`, or a typical one of the architecture that `device` is to emulate."""
+    if emulate is not None:
+        return replace(typical_target(emulate), emulated=True)
     return Target(arch_of_device(device), torch.cuda.get_device_properties(device).multi_processor_count)
 
 

@@ -126,7 +126,7 @@ def wgmma_gemm(problem: DecodingGemm, tile: WgmmaTile, sm_count: int) -> Any:
     def consume_stage(
         shared: Any, descriptor: Any, ring: Any, is_first: Any, warp: Any, lane: Any, a: Any, acc: Any
     ) -> None:
-        tokens, weights, full, empty = shared
+        _, weights, full, empty = shared
         codes = T.alloc_local((tile.fragments, 4), "uint32")
         factors = T.alloc_local((tile.fragments, 2, 2), "uint32")
         stage = ring[0]
@@ -177,13 +177,13 @@ def wgmma_gemm(problem: DecodingGemm, tile: WgmmaTile, sm_count: int) -> Any:
 
     @T.prim_func
     def wgmma(
-        A: T.Tensor((m, k), problem.dtype),
-        W: T.Tensor((strips, records, RECORD_WORDS), "uint32"),
-        SFW: T.Tensor((1,), "float32"),
-        a_scale: epilogue.a_scale_param(m),
-        w_scale: epilogue.w_scale_param(n),
-        bias: epilogue.bias_param(n),
-        Y: epilogue.out_param(m, n),
+        A: T.Tensor((m, k), problem.dtype),  # type: ignore[valid-type]
+        W: T.Tensor((strips, records, RECORD_WORDS), "uint32"),  # type: ignore[valid-type]
+        SFW: T.Tensor((1,), "float32"),  # type: ignore[valid-type]
+        a_scale: epilogue.a_scale_param(m),  # type: ignore[valid-type]
+        w_scale: epilogue.w_scale_param(n),  # type: ignore[valid-type]
+        bias: epilogue.bias_param(n),  # type: ignore[valid-type]
+        Y: epilogue.out_param(m, n),  # type: ignore[valid-type]
     ) -> None:
         T.annotate_pass_configs(OWN_SYNCHRONISATION)
         with T.Kernel(

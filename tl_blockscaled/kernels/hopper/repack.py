@@ -41,9 +41,9 @@ def repack_kernel(n: int, k: int) -> Any:
 
     @T.prim_func
     def repack(
-        W: source.codes_param(),
-        SFW: source.scales_param(),
-        Strips: T.Tensor((strips, records, RECORD_WORDS), "uint32"),
+        W: source.codes_param(),  # type: ignore[valid-type]
+        SFW: source.scales_param(),  # type: ignore[valid-type]
+        Strips: T.Tensor((strips, records, RECORD_WORDS), "uint32"),  # type: ignore[valid-type]
     ) -> None:
         T.annotate_pass_configs(OWN_SYNCHRONISATION)
         with T.Kernel(T.ceildiv(strips * records, _WARPS), threads=32 * _WARPS) as block:

@@ -82,13 +82,13 @@ def small_m_gemm(problem: DecodingGemm, tile: SmallMTile, repacked: bool) -> Any
 
     @T.prim_func
     def small_m(
-        A: T.Tensor((m, k), problem.dtype),
-        W: weights.codes_param(),
-        SFW: weights.scales_param(),
-        a_scale: epilogue.a_scale_param(m),
-        w_scale: epilogue.w_scale_param(n),
-        bias: epilogue.bias_param(n),
-        Y: epilogue.out_param(m, n),
+        A: T.Tensor((m, k), problem.dtype),  # type: ignore[valid-type]
+        W: weights.codes_param(),  # type: ignore[valid-type]
+        SFW: weights.scales_param(),  # type: ignore[valid-type]
+        a_scale: epilogue.a_scale_param(m),  # type: ignore[valid-type]
+        w_scale: epilogue.w_scale_param(n),  # type: ignore[valid-type]
+        bias: epilogue.bias_param(n),  # type: ignore[valid-type]
+        Y: epilogue.out_param(m, n),  # type: ignore[valid-type]
     ) -> None:
         T.annotate_pass_configs(OWN_SYNCHRONISATION)
         with T.Kernel(channel_tiles * T.ceildiv(m, tile.tokens), threads=threads) as block:
