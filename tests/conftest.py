@@ -1,0 +1,51 @@
+"""Tests marked `gpu` are deselected where they cannot run. Every other test runs: a skip is a failure."""
+
+from functools import cache
+
+import pytest
+import torch
+
+from tl_blockscaled.toolchain import arch_of_device
+
+
+@cache
+def why_no_gpu():
+    if not torch.cuda.is_available():
+        return "PyTorch finds no CUDA GPU"
+    try:
+        arch_of_device("cuda")
+    except RuntimeError as error:
+        return str(error)
+    return None
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    if why_no_gpu():
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("gpu")])
+        items[:] = [item for item in items if not item.get_closest_marker("gpu")]
+
+
+def pytest_terminal_summary(terminalreporter):
+    if reason := why_no_gpu():
+        terminalreporter.write_line(f"Tests marked gpu did not run: {reason}.")
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport():
+    return fail_if_skipped((yield))
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_make_collect_report():
+    return fail_if_skipped((yield))
+
+
+def fail_if_skipped(report):
+    if report.skipped:
+        # pytest does not count a failure that is still marked as expected.
+        expected = vars(report).pop("wasxfail", None)
+        reason = report.longrepr[-1] if expected is None else f"Expected to fail: {expected}"
+        report.outcome = "failed"
+        report.longrepr = f"{reason}\nA skip fails the run. If the test needs a GPU, mark it `gpu`."
+    return report
