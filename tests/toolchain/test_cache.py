@@ -1,0 +1,94 @@
+import multiprocessing
+import time
+
+import pytest
+
+from tl_blockscaled.toolchain.cache import cached
+
+FILES = {"kernel.cubin": bytes(range(256)) * 64}
+
+
+class Build:
+    """Counts its runs in a file, so that those of other processes count too."""
+
+    def __init__(self, log):
+        self.log = log
+
+    def __call__(self):
+        with self.log.open("a") as log:
+            log.write("x")
+        return FILES
+
+    @property
+    def runs(self):
+        return len(self.log.read_text())
+
+
+@pytest.fixture
+def build(tmp_path, monkeypatch):
+    import tilelang  # noqa: F401  (before any fork, so that it is imported once)
+
+    monkeypatch.setenv("TILELANG_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.delenv("TILELANG_DISABLE_CACHE", raising=False)
+    return Build(tmp_path / "log")
+
+
+def test_only_new_inputs_are_built(build):
+    assert [cached([key], build) for key in ("a", "a", "b", "a")] == [FILES] * 4
+    assert build.runs == 2
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_eight_processes_build_once(build):
+    context = multiprocessing.get_context("fork")
+    start = context.Barrier(8)
+
+    def slow_build():
+        time.sleep(0.2)
+        return build()
+
+    def race():
+        start.wait(60)
+        assert cached(["a"], slow_build) == FILES
+
+    processes = [context.Process(target=race, daemon=True) for _ in range(8)]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join(60)
+    assert [process.exitcode for process in processes] == [0] * 8
+    assert build.runs == 1
+
+
+DAMAGE = {
+    "empty": lambda content: b"",
+    "truncated": lambda content: content[: len(content) // 2],
+    "one bit": lambda content: content[:999] + bytes([content[999] ^ 1]) + content[1000:],
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_entry_is_rebuilt(build, tmp_path, damage):
+    cached(["a"], build)
+    (entry,) = tmp_path.rglob("*.zip")
+    entry.write_bytes(DAMAGE[damage](entry.read_bytes()))
+    assert cached(["a"], build) == cached(["a"], build) == FILES
+    assert build.runs == 2
+
+
+def test_a_failed_build_leaves_no_entry_and_no_lock(build):
+    with pytest.raises(ZeroDivisionError):
+        cached(["a"], lambda: 1 / 0)
+    assert cached(["a"], build) == FILES
+
+
+def test_a_folder_that_cannot_be_written_is_a_warning(build, tmp_path):
+    (tmp_path / "cache").touch()
+    with pytest.warns(UserWarning, match="set TILELANG_CACHE_DIR"):
+        assert cached(["a"], build) == FILES
+
+
+def test_tilelangs_switch_turns_it_off(build, tmp_path, monkeypatch):
+    monkeypatch.setenv("TILELANG_DISABLE_CACHE", "1")
+    assert cached(["a"], build) == cached(["a"], build) == FILES
+    assert (build.runs, list(tmp_path.rglob("*.zip"))) == (2, [])
