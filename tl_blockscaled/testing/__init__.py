@@ -2,7 +2,9 @@
 
 from ..toolchain import lower
 from ._syntax import SourceError
+from .drawing import draw
 from .issues import parse_issues
+from .picture import Picture
 from .sass import count_opcodes, main_loop
 
-__all__ = ["SourceError", "count_opcodes", "lower", "main_loop", "parse_issues"]
+__all__ = ["Picture", "SourceError", "count_opcodes", "draw", "lower", "main_loop", "parse_issues"]
