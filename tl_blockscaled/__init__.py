@@ -1,7 +1,7 @@
 """Block-scaled quantizers and GEMMs, written in TileLang."""
 
 from . import layouts
-from .formats import NVFP4, Format
+from .formats import FP8, INT4, MXFP4, MXFP6_E2M3, MXFP6_E3M2, MXFP8, MXFP8_E5M2, NVFP4, Format
 from .ops.compiled import Gemm, compile_gemm
 from .ops.explain import explain
 from .ops.linear import linear
@@ -10,6 +10,13 @@ from .ops.quantize import dequantize, quantize
 from .tensor import QuantizedTensor, cat
 
 __all__ = [
+    "FP8",
+    "INT4",
+    "MXFP4",
+    "MXFP6_E2M3",
+    "MXFP6_E3M2",
+    "MXFP8",
+    "MXFP8_E5M2",
     "NVFP4",
     "Format",
     "Gemm",

@@ -5,10 +5,18 @@ from collections.abc import Sequence
 
 import torch
 
-from .formats import Format, get_format, pack_codes, unpack_codes
-from .layouts import KMAJOR_CHUNK, Layout
+from .formats import INT4, FloatScale, Format, GroupSize, get_format
+from .formats.parts import as_codes, as_scales, check_shapes, with_fitting_group, zero_padding
+from .layouts import KMAJOR_CHUNK, Digit, Layout
 
 TensorScale = torch.Tensor | float | None
+
+_ROW_MAJOR = Layout("row_major", axes=("row", "col"), digits=(Digit("row"), Digit("col")))
+
+
+def scale_layout(format: Format) -> Layout:
+    """Scale bytes lie as the tensor cores read them. No instruction takes float scales."""
+    return _ROW_MAJOR if isinstance(format.scale, FloatScale) else KMAJOR_CHUNK
 
 
 class QuantizedTensor:
@@ -39,33 +47,28 @@ class QuantizedTensor:
         format: str | Format,
         tensor_scale: TensorScale = None,
         shape: Sequence[int] | None = None,
+        group_size: GroupSize = None,
     ) -> "QuantizedTensor":
-        """A tensor from packed codes [..., K * bits / 8] and row-major scale bytes [..., K / block].
+        """A tensor from packed codes [..., K * bits / 8] and row-major scales [..., K / block].
 
-        `shape` is needed only where K does not fill its last block.
+        Scales are bytes, or floats for int4 and fp8. `shape` is needed only where K does not fill its last
+        block. int4 takes its scale type from `scales`, and its group size too unless that is given.
         """
-        format = get_format(format)
-        codes = _as_bytes(codes, "codes", (torch.int8, torch.float4_e2m1fn_x2))
-        scales = _as_bytes(scales, "scales", (torch.float8_e4m3fn,))
-        if codes.device != scales.device:
-            raise ValueError(f"codes are on {codes.device} and scales on {scales.device}; move them together")
+        format = get_format(format, group_size)
+        format.check_tensor_scale(tensor_scale)
+        codes = as_codes(codes, format)
         if shape is None:
             shape = (*codes.shape[:-1], codes.shape[-1] * 8 // format.element.bits)
+        if isinstance(scales, torch.Tensor) and codes.device != scales.device:
+            raise ValueError(f"codes are on {codes.device} and scales on {scales.device}; move them together")
+        format, scales = as_scales(scales, format, shape)
+        if format.name == INT4.name and format.block_size == INT4.block_size and group_size is None:
+            format = with_fitting_group(format, codes, scales, shape)
+        check_shapes(codes, scales, format, shape)
         *leading, k = shape
-        for name, part, width in (
-            ("codes", codes, format.code_bytes(k)),
-            ("scales", scales, format.blocks(k)),
-        ):
-            if part.shape != (*leading, width):
-                raise ValueError(
-                    f"{name} of an {format} tensor of shape {tuple(shape)} must have shape "
-                    f"{(*leading, width)}, not {tuple(part.shape)}: row-major bytes, in whole blocks of "
-                    f"{format.block_size}"
-                )
-        _check_scale_bytes(scales, format)
         return QuantizedTensor(
-            _zero_padding(codes, format, k).contiguous(),
-            KMAJOR_CHUNK.pack(scales.reshape(math.prod(leading), format.blocks(k))),
+            zero_padding(codes, format, k).contiguous(),
+            scale_layout(format).pack(scales.reshape(math.prod(leading), format.blocks(k))),
             format,
             shape,
             as_tensor_scale(tensor_scale, shape, codes.device),
@@ -93,17 +96,17 @@ class QuantizedTensor:
 
     @property
     def codes(self) -> torch.Tensor:
-        """uint8 [..., K * bits / 8], the even element in the low bits, zero-padded to whole blocks."""
+        """uint8 [..., K * bits / 8], the first element in the low bits, zero-padded to whole blocks."""
         return self._codes
 
     @property
     def scales(self) -> torch.Tensor:
-        """uint8, flat, in `layout`, with the padding zeroed."""
+        """Flat, in `layout`, with the padding zeroed: uint8, or floats for int4 and fp8."""
         return self._scales
 
     @property
     def layout(self) -> Layout:
-        return KMAJOR_CHUNK
+        return scale_layout(self._format)
 
     @property
     def tensor_scale(self) -> torch.Tensor | None:
@@ -118,9 +121,13 @@ class QuantizedTensor:
         )
 
     def scale_bytes(self) -> torch.Tensor:
-        """uint8 [..., K / block], row-major."""
+        """[..., K / block], row-major, as `from_parts` takes them: uint8, or floats for int4 and fp8."""
         blocks = self.format.blocks(self.shape[-1])
         return self.layout.unpack(self.scales, (self.rows, blocks)).view(*self.shape[:-1], blocks)
+
+    def scale_values(self) -> torch.Tensor:
+        """float32 [..., K / block]: the number that each block's elements are multiplied by."""
+        return self.format.scale.decode(self.scale_bytes())
 
     def to(self, device: torch.device | str | int) -> "QuantizedTensor":
         """The same bytes on `device`."""
@@ -139,10 +146,11 @@ class QuantizedTensor:
     def __reduce__(self) -> tuple[object, tuple[object, ...]]:
         # What gets saved is the row-major form, whichever layout or repack this tensor is in.
         parts = (self.codes, self.scale_bytes(), self.format.name, self.tensor_scale, tuple(self.shape))
-        return QuantizedTensor.from_parts, parts
+        return QuantizedTensor.from_parts, (*parts, self.format.group_size)
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.format}, shape={tuple(self.shape)}, device='{self.device}')"
+        format = f"{self.format}{self.format.variant}"
+        return f"{type(self).__name__}({format}, shape={tuple(self.shape)}, device='{self.device}')"
 
 
 def cat(parts: Sequence[QuantizedTensor]) -> QuantizedTensor:
@@ -206,31 +214,3 @@ def as_tensor_scale(
         # Unlike a copy from the host, a fill does not wait for the GPU and can be captured in a graph.
         return torch.full((), scale.item(), dtype=torch.float32, device=device)
     return scale.to(device, copy=True)
-
-
-def _as_bytes(part: torch.Tensor, name: str, aliases: tuple[torch.dtype, ...]) -> torch.Tensor:
-    if not isinstance(part, torch.Tensor) or part.dtype not in (torch.uint8, *aliases):
-        kind = part.dtype if isinstance(part, torch.Tensor) else type(part).__name__
-        raise TypeError(f"{name} must be torch.uint8 or {' or '.join(map(str, aliases))}, not {kind}")
-    if part.ndim == 0:
-        raise ValueError(f"{name} must have at least one axis")
-    return part.detach().view(torch.uint8)
-
-
-def _check_scale_bytes(scales: torch.Tensor, format: Format) -> None:
-    if scales.numel() == 0 or (scales.is_cuda and torch.cuda.is_current_stream_capturing()):
-        return
-    largest = int(scales.max())
-    if largest >= len(format.scale.values):
-        raise ValueError(
-            f"{format} scales are unsigned {format.scale.name}; byte {largest:#x} has a sign bit"
-        )
-
-
-def _zero_padding(codes: torch.Tensor, format: Format, k: int) -> torch.Tensor:
-    """Kernels multiply whole blocks, so whatever lies past K has to be zero."""
-    if k % format.block_size == 0:
-        return codes
-    elements = unpack_codes(codes, format.element.bits)
-    elements[..., k:] = 0
-    return pack_codes(elements, format.element.bits)

@@ -1,17 +1,59 @@
 """What the bits mean: element types, scale types and the formats made of them."""
 
-from .format import FORMATS, MIN_TENSOR_SCALE, NVFP4, Format, get_format
-from .minifloat import E2M1, UE4M3, Minifloat
+from .format import (
+    FORMATS,
+    FP8,
+    GROUP_SIZES,
+    INT4,
+    MIN_TENSOR_SCALE,
+    MXFP4,
+    MXFP6_E2M3,
+    MXFP6_E3M2,
+    MXFP8,
+    MXFP8_E5M2,
+    NVFP4,
+    Element,
+    Format,
+    GroupSize,
+    Scale,
+    get_format,
+)
+from .integer import I4, Integer
+from .minifloat import E2M1, E2M3, E3M2, E4M3, E5M2, UE4M3, Minifloat
 from .packing import pack_codes, unpack_codes
+from .scales import BFLOAT16, FLOAT16, FLOAT32, UE8M0, FloatScale, PowerOfTwo
 
 __all__ = [
+    "BFLOAT16",
     "E2M1",
+    "E2M3",
+    "E3M2",
+    "E4M3",
+    "E5M2",
+    "FLOAT16",
+    "FLOAT32",
     "FORMATS",
+    "FP8",
+    "GROUP_SIZES",
+    "I4",
+    "INT4",
     "MIN_TENSOR_SCALE",
+    "MXFP4",
+    "MXFP6_E2M3",
+    "MXFP6_E3M2",
+    "MXFP8",
+    "MXFP8_E5M2",
     "NVFP4",
     "UE4M3",
+    "UE8M0",
+    "Element",
+    "FloatScale",
     "Format",
+    "GroupSize",
+    "Integer",
     "Minifloat",
+    "PowerOfTwo",
+    "Scale",
     "get_format",
     "pack_codes",
     "unpack_codes",

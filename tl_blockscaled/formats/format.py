@@ -1,11 +1,27 @@
 """Block-scaled formats: value = element x block scale x tensor scale."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal
 
-from .minifloat import E2M1, UE4M3, Minifloat
+import torch
+
+from .integer import I4, Integer
+from .minifloat import E2M1, E2M3, E3M2, E4M3, E5M2, UE4M3, Minifloat
+from .packing import codes_per_group
+from .scales import BFLOAT16, FLOAT16, FLOAT32, UE8M0, FloatScale, PowerOfTwo
+
+Element = Minifloat | Integer
+Scale = Minifloat | PowerOfTwo | FloatScale
+GroupSize = int | Literal["row"] | None
 
 MIN_TENSOR_SCALE = 2.0**-120
 """The least tensor scale to quantize with. Below it, 1 / (tensor scale x block scale) overflows float32."""
+
+GROUP_SIZES: tuple[GroupSize, ...] = (128, 64, 32, "row")
+"""int4's. The first is the default."""
+
+_ROW = 0
+_INT4_SCALES = {scale.dtype: scale for scale in (BFLOAT16, FLOAT16)}
 
 
 @dataclass(frozen=True, repr=False)
@@ -13,18 +29,38 @@ class Format:
     """What the bits of a quantized tensor mean. A format knows no layout and no GPU."""
 
     name: str
-    element: Minifloat
-    scale: Minifloat
+    element: Element
+    scale: Scale
     block_size: int
-    """Consecutive elements of a row that share one scale."""
+    """Consecutive elements of a row that share one scale, or 0 where the whole row does."""
     rules: tuple[str, ...]
     """The ways to choose a block's scale. The first is the default."""
 
     def __repr__(self) -> str:
-        return self.name.upper()
+        return self.name.upper() + self.variant
 
     def __str__(self) -> str:
         return self.name
+
+    @property
+    def variant(self) -> str:
+        """Empty, or what sets this format apart from the one that its name alone means."""
+        usual = FORMATS.get(self.name, self) == self
+        return "" if usual else f"(group_size={self.group_size!r}, scale_dtype={self.scale.dtype})"
+
+    @property
+    def per_row(self) -> bool:
+        """Whether a whole row is one block."""
+        return self.block_size == _ROW
+
+    @property
+    def group_size(self) -> GroupSize:
+        return "row" if self.per_row else self.block_size
+
+    @property
+    def has_tensor_scale(self) -> bool:
+        """Only a minifloat has too little range to scale every tensor by itself."""
+        return isinstance(self.scale, Minifloat)
 
     @property
     def max(self) -> float:
@@ -37,10 +73,17 @@ class Format:
 
     def blocks(self, k: int) -> int:
         """Scales in a row of `k` elements. The last block is padded with zeros."""
-        return (k + self.block_size - 1) // self.block_size
+        return 1 if self.per_row else (k + self.block_size - 1) // self.block_size
+
+    def padded(self, k: int) -> int:
+        """Codes in a row of `k` elements: whole blocks, or whole bytes where the row is the block."""
+        unit = self.block_size or codes_per_group(self.element.bits)
+        return (k + unit - 1) // unit * unit
 
     def code_bytes(self, k: int) -> int:
         """Bytes of codes in a row of `k` elements."""
+        if self.per_row:
+            return self.padded(k) * self.element.bits // 8
         return self.blocks(k) * self.block_bytes
 
     def resolve_rule(self, rule: str | None) -> str:
@@ -50,18 +93,58 @@ class Format:
             raise ValueError(f"{self} has no scale rule {rule!r}; choose from {', '.join(self.rules)}")
         return rule
 
+    def check_tensor_scale(self, tensor_scale: object) -> None:
+        if tensor_scale is not None and not self.has_tensor_scale:
+            raise ValueError(f"{self} has no tensor scale; leave tensor_scale out, or use nvfp4")
 
-NVFP4 = Format("nvfp4", element=E2M1, scale=UE4M3, block_size=16, rules=("nearest", "ceil"))
 
-FORMATS = {format.name: format for format in (NVFP4,)}
+NVFP4 = Format("nvfp4", E2M1, UE4M3, block_size=16, rules=("nearest", "ceil", "search"))
+MXFP4 = Format("mxfp4", E2M1, UE8M0, block_size=32, rules=("even", "floor", "ceil", "search"))
+MXFP8 = Format("mxfp8", E4M3, UE8M0, block_size=32, rules=("ceil", "floor", "even", "search"))
+MXFP8_E5M2 = replace(MXFP8, name="mxfp8_e5m2", element=E5M2)
+MXFP6_E2M3 = replace(MXFP8, name="mxfp6_e2m3", element=E2M3)
+MXFP6_E3M2 = replace(MXFP8, name="mxfp6_e3m2", element=E3M2)
+FP8 = Format("fp8", E4M3, FLOAT32, block_size=_ROW, rules=("nearest",))
+INT4 = Format("int4", I4, BFLOAT16, block_size=128, rules=("nearest",))
+
+FORMATS = {
+    format.name: format for format in (NVFP4, MXFP4, MXFP6_E2M3, MXFP6_E3M2, MXFP8, MXFP8_E5M2, FP8, INT4)
+}
 
 
-def get_format(format: str | Format) -> Format:
-    """The format of that name, or the format itself."""
-    if isinstance(format, Format):
-        return format
-    if not isinstance(format, str):
+def get_format(
+    format: str | Format, group_size: GroupSize = None, scale_dtype: torch.dtype | None = None
+) -> Format:
+    """The format of that name, or the format itself. Only int4 has a choice of group size and scale type."""
+    if isinstance(format, str):
+        if format.lower() not in FORMATS:
+            raise ValueError(f"unknown format {format!r}; choose from {', '.join(FORMATS)}")
+        format = FORMATS[format.lower()]
+    elif not isinstance(format, Format):
         raise TypeError(f"a format is a name such as 'nvfp4' or a Format, not {format!r}")
-    if format.lower() not in FORMATS:
-        raise ValueError(f"unknown format {format!r}; choose from {', '.join(FORMATS)}")
-    return FORMATS[format.lower()]
+    if group_size is not None:
+        # GPTQ's and AutoRound's configs spell a whole row as -1.
+        format = _with_group_size(format, "row" if group_size == -1 else group_size)
+    return format if scale_dtype is None else _with_scale_dtype(format, scale_dtype)
+
+
+def _with_group_size(format: Format, group_size: int | Literal["row"]) -> Format:
+    if group_size == format.group_size:
+        return format
+    if format.name != INT4.name:
+        raise ValueError(
+            f"{format} has a fixed group size, {format.group_size!r}; leave group_size out, or use int4"
+        )
+    if group_size not in GROUP_SIZES:
+        raise ValueError(f"int4's group_size is one of {GROUP_SIZES}, not {group_size!r}")
+    return replace(format, block_size=_ROW if group_size == "row" else int(group_size))
+
+
+def _with_scale_dtype(format: Format, dtype: torch.dtype) -> Format:
+    if dtype == format.scale.dtype:
+        return format
+    if format.name != INT4.name:
+        raise ValueError(f"{format} scales are always {format.scale.name}; leave scale_dtype out")
+    if dtype not in _INT4_SCALES:
+        raise TypeError(f"int4's scale_dtype is {' or '.join(map(str, _INT4_SCALES))}, not {dtype!r}")
+    return replace(format, scale=_INT4_SCALES[dtype])

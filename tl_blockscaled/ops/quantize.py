@@ -7,7 +7,7 @@ from functools import cache, lru_cache
 import torch
 
 from .. import reference
-from ..formats import MIN_TENSOR_SCALE, Format, get_format
+from ..formats import GROUP_SIZES, INT4, MIN_TENSOR_SCALE, Format, GroupSize, get_format
 from ..layouts import KMAJOR_CHUNK
 from ..tensor import QuantizedTensor, TensorScale, as_tensor_scale
 from ..toolchain.targets import VECTOR_BYTES
@@ -23,12 +23,17 @@ def quantize(
     rule: str | None = None,
     tensor_scale: TensorScale = None,
     *,
+    group_size: GroupSize = None,
+    scale_dtype: torch.dtype | None = None,
     emulate: str | None = None,
 ) -> QuantizedTensor:
     """Quantizes `x`, of shape [..., K] and any strides, in blocks along K. It never waits for the GPU.
 
-    `rule` chooses block scales: see `Format.rules`. `tensor_scale` is a number, or a tensor of one value or
-    one per row; by default it comes from the largest finite magnitude in `x`, which takes a second pass.
+    `rule` chooses block scales: see `Format.rules`. NVFP4's `tensor_scale` is a number, or a tensor of one
+    value or one per row; by default it comes from the largest finite magnitude in `x`, in a second pass.
+
+    int4 has a `group_size` of 32, 64, 128 or "row", and a `scale_dtype`: by default torch.float16 if `x` is,
+    and otherwise torch.bfloat16.
 
     A block that holds NaN or Inf gets the NaN scale. So do the rows of a tensor scale that is on the GPU and
     is not finite and positive; on the host, such a scale is refused.
@@ -37,7 +42,9 @@ def quantize(
     """
     format = get_format(format)
     rule = format.resolve_rule(rule)
+    format.check_tensor_scale(tensor_scale)
     _check_input(x)
+    format = _variant(format, x, group_size, scale_dtype)
     if not x.is_cpu or emulate is not None:
         target = target_of(x.device, emulate)
         if x.numel():
@@ -62,6 +69,17 @@ def expand(q: QuantizedTensor, dtype: torch.dtype, target: Target) -> torch.Tens
     codes = q.codes.reshape(q.rows, format.code_bytes(k))
     shape = (q.rows, format.blocks(k) * format.block_size)
     return _dequantize_with_kernel(QuantizedTensor(codes, q.scales, format, shape), dtype, target)
+
+
+def _variant(
+    format: Format, x: torch.Tensor, group_size: GroupSize, scale_dtype: torch.dtype | None
+) -> Format:
+    if format.name == INT4.name:
+        if scale_dtype is None and x.dtype == torch.float16:
+            scale_dtype = x.dtype
+        if group_size == x.shape[-1] and group_size not in GROUP_SIZES:
+            group_size = "row"
+    return get_format(format, group_size, scale_dtype)
 
 
 def _quantize_with_kernels(

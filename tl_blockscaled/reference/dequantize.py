@@ -8,24 +8,32 @@ from .chunks import row_chunks
 
 
 class BlockScaledRows:
-    """Decodes a tensor's rows on demand, without the tensor scale: those values are exact in float32."""
+    """Decodes a tensor's rows on demand, without `row_scales`. They are exact unless they overflow."""
 
-    def __init__(self, q: QuantizedTensor) -> None:
+    def __init__(self, q: QuantizedTensor, dtype: torch.dtype = torch.float32) -> None:
         self._format, self._k = q.format, q.shape[-1]
         self._codes = q.codes.reshape(q.rows, q.format.code_bytes(self._k))
         self._scales = q.scale_bytes().view(q.rows, q.format.blocks(self._k))
+        # Where no code straddles two bytes, one look-up decodes a whole byte.
+        self._whole_bytes = 8 % q.format.element.bits == 0
         every_byte = torch.arange(256, dtype=torch.uint8, device=q.device)[:, None]
-        self._byte_values = q.format.element.decode(unpack_codes(every_byte, q.format.element.bits))
+        codes = unpack_codes(every_byte, q.format.element.bits) if self._whole_bytes else every_byte
+        self._table = q.format.element.decode(codes).to(dtype)
 
     def __getitem__(self, rows: slice) -> torch.Tensor:
-        scales = self._format.scale.decode(self._scales[rows])
-        elements = torch.nn.functional.embedding(self._codes[rows].int(), self._byte_values)
-        blocks = elements.view(*scales.shape, self._format.block_size).mul_(scales[..., None])
-        return blocks.flatten(1)[:, : self._k]
+        format, codes = self._format, self._codes[rows]
+        keys = codes if self._whole_bytes else unpack_codes(codes, format.element.bits)
+        values = torch.nn.functional.embedding(keys.int(), self._table).flatten(1)
+        if not format.per_row:
+            scales = format.scale.decode(self._scales[rows])
+            values.view(*scales.shape, format.block_size).mul_(scales[..., None])
+        return values[:, : self._k]
 
 
 def row_scales(q: QuantizedTensor) -> torch.Tensor:
-    """The tensor scale of each row, float32 [rows]."""
+    """What multiplies each whole row, float32 [rows]: the tensor scale, or the scale of its only block."""
+    if q.format.per_row:
+        return q.scale_values().view(q.rows)
     if q.tensor_scale is None:
         return torch.ones(q.rows, dtype=torch.float32, device=q.device)
     return q.tensor_scale.expand(q.shape[:-1]).reshape(q.rows)
@@ -33,7 +41,7 @@ def row_scales(q: QuantizedTensor) -> torch.Tensor:
 
 def dequantize(q: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
     """(element x block scale) x tensor scale, in float32 (float64 if that is `dtype`), rounded to `dtype`."""
-    values, scales = BlockScaledRows(q), row_scales(q).to(torch.promote_types(dtype, torch.float32))
+    values, scales = BlockScaledRows(q, torch.promote_types(dtype, torch.float32)), row_scales(q)
     out = torch.empty((q.rows, q.shape[-1]), dtype=dtype, device=q.device)
     for chunk in row_chunks(*out.shape):
         out[chunk] = values[chunk] * scales[chunk, None]

@@ -1,0 +1,45 @@
+"""Signed integers, stored with an offset as GPTQ, AutoRound and compressed-tensors store them."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+from .minifloat import look_up
+
+
+@dataclass(frozen=True, repr=False)
+class Integer:
+    """The value of a code is `code - zero_code`."""
+
+    name: str
+    bits: int
+
+    def __repr__(self) -> str:
+        return f"I{self.bits}"
+
+    @property
+    def zero_code(self) -> int:
+        return 1 << self.bits - 1
+
+    @property
+    def max(self) -> float:
+        """The largest magnitude, which only the most negative value has."""
+        return float(self.zero_code)
+
+    @cached_property
+    def values(self) -> tuple[float, ...]:
+        """What each code means, in code order."""
+        return tuple(float(code - self.zero_code) for code in range(1 << self.bits))
+
+    def decode(self, codes: torch.Tensor) -> torch.Tensor:
+        """The float32 value of each uint8 code. A byte that is no code of this type is NaN."""
+        return look_up(self.name, self.values, codes)
+
+    def encode(self, x: torch.Tensor) -> torch.Tensor:
+        """The uint8 code of each value: to nearest with ties to even, saturating. NaN becomes zero."""
+        whole = x.float().nan_to_num(0.0).clamp_(self.values[0], self.values[-1]).round_()
+        return whole.add_(self.zero_code).to(torch.uint8)
+
+
+I4 = Integer("int4", bits=4)

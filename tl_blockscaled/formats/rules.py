@@ -1,0 +1,25 @@
+"""The constants of the scale rules, which the reference and the kernels share."""
+
+from .format import Format
+from .minifloat import FLOAT32_MANTISSA_BITS, Minifloat
+
+_SEARCH_TOP_SCALE = 256.0
+"""Leaves the largest block room for the codes that `search` tries above it."""
+
+
+def search_offsets(format: Format) -> range:
+    """The scale codes that `search` tries, about NVFP4's `nearest` or MX's `floor`."""
+    return range(-2, 7) if format.has_tensor_scale else range(-1, 2)
+
+
+def tensor_scale_target(format: Format, rule: str) -> float:
+    """What a computed tensor scale brings the tensor's largest magnitude to."""
+    return format.element.max * _SEARCH_TOP_SCALE if rule == "search" else format.max
+
+
+def exponent_carry(element: Minifloat, rule: str) -> int:
+    """An MX rule: added to the bits of a block's largest float32, it carries where the scale must double."""
+    binade = 1 << FLOAT32_MANTISSA_BITS
+    if rule == "ceil":
+        return 2 * binade - 1 - int(element.max / 2**element.max_exponent * binade)
+    return binade >> element.mantissa_bits + 1 if rule == "even" else 0

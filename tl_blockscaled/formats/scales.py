@@ -1,0 +1,88 @@
+"""The scale types that are no minifloat: a bare exponent, and PyTorch's own floats."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+from .minifloat import FLOAT32_BIAS, FLOAT32_MANTISSA_BITS, Rounding, check_rounding, look_up
+
+
+@dataclass(frozen=True, repr=False)
+class PowerOfTwo:
+    """A byte that is a float32's exponent field. It has no sign and no zero."""
+
+    name: str
+    bits = 8
+    nan_code = 0xFF
+    max_code = 0xFE
+    dtype = torch.uint8
+
+    def __repr__(self) -> str:
+        return self.name.upper()
+
+    @property
+    def max(self) -> float:
+        return self.values[self.max_code]
+
+    @cached_property
+    def values(self) -> tuple[float, ...]:
+        """What each code means, in code order."""
+        return (*(2.0 ** (code - FLOAT32_BIAS) for code in range(self.nan_code)), math.nan)
+
+    def decode(self, codes: torch.Tensor) -> torch.Tensor:
+        """The float32 value of each uint8 code."""
+        return look_up(self.name, self.values, codes)
+
+    def encode(self, x: torch.Tensor, rounding: Rounding = "nearest") -> torch.Tensor:
+        """The uint8 code of each value: to nearest with ties up, or up with "ceil". Both ends saturate."""
+        check_rounding(rounding)
+        x = x.float()
+        carry = 1 << FLOAT32_MANTISSA_BITS - 1 if rounding == "nearest" else (1 << FLOAT32_MANTISSA_BITS) - 1
+        codes = x.nan_to_num(0.0).clamp_(0.0, self.max).view(torch.int32) + carry >> FLOAT32_MANTISSA_BITS
+        # The least value is subnormal in float32, where the carry does not find the boundary.
+        least = x < 1.5 * self.values[0] if rounding == "nearest" else x <= self.values[0]
+        return codes.masked_fill_(least, 0).masked_fill_(x.isnan(), self.nan_code).byte()
+
+
+@dataclass(frozen=True, repr=False)
+class FloatScale:
+    """A scale that is stored as a PyTorch float, and so is its own code. It may be negative."""
+
+    dtype: torch.dtype
+
+    def __repr__(self) -> str:
+        return self.name.upper()
+
+    @property
+    def name(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+    @property
+    def bits(self) -> int:
+        return 8 * self.dtype.itemsize
+
+    @property
+    def max(self) -> float:
+        return torch.finfo(self.dtype).max
+
+    @property
+    def nan_code(self) -> int:
+        """The bits of the one NaN that every back end writes."""
+        return (1 << self.bits - 1) - 1
+
+    def decode(self, scales: torch.Tensor) -> torch.Tensor:
+        return scales.float()
+
+    def encode(self, x: torch.Tensor) -> torch.Tensor:
+        """Each value to nearest with ties to even, saturating."""
+        scales = x.float().clamp(-self.max, self.max).to(self.dtype)
+        scales.view(getattr(torch, f"int{self.bits}")).masked_fill_(x.isnan(), self.nan_code)
+        return scales
+
+
+UE8M0 = PowerOfTwo("ue8m0")
+FLOAT16 = FloatScale(torch.float16)
+BFLOAT16 = FloatScale(torch.bfloat16)
+FLOAT32 = FloatScale(torch.float32)

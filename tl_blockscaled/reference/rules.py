@@ -1,0 +1,99 @@
+"""The scale rules in plain PyTorch: one function for each type of scale. All arithmetic is float32."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from ..formats import UE4M3, UE8M0, FloatScale, Format, Integer, Minifloat
+from ..formats.minifloat import FLOAT32_MANTISSA_BITS
+from ..formats.rules import exponent_carry, search_offsets
+
+
+class ScaledBlocks(NamedTuple):
+    scales: torch.Tensor
+    """[rows, blocks], as stored."""
+    elements: torch.Tensor
+    """[rows, blocks, block size], yet to be rounded."""
+    empty: torch.Tensor
+    """The blocks that get zero codes, whatever `elements` says."""
+
+
+def scale_blocks(
+    blocks: torch.Tensor, format: Format, rule: str, tensor_scale: torch.Tensor | None
+) -> ScaledBlocks:
+    """Chooses a scale for each of [rows, blocks, block size]. A tensor scale is [rows, 1]."""
+    largest = blocks.abs().amax(-1)
+    largest.masked_fill_(largest.isinf(), math.nan)
+    if tensor_scale is not None:
+        return _under_tensor_scale(blocks, largest, format, rule, tensor_scale)
+    if isinstance(format.scale, FloatScale):
+        return _by_floats(blocks, largest, format, format.scale)
+    return _by_powers_of_two(blocks, largest, format, rule)
+
+
+def divide(x: torch.Tensor, divisor: float) -> torch.Tensor:
+    # On a GPU, PyTorch multiplies by the reciprocal of a Python number, which rounds twice.
+    return x / x.new_full((), divisor)
+
+
+def _under_tensor_scale(
+    blocks: torch.Tensor, largest: torch.Tensor, format: Format, rule: str, tensor_scale: torch.Tensor
+) -> ScaledBlocks:
+    wanted = divide(largest, format.element.max) / tensor_scale
+    if rule == "ceil":
+        scales = UE4M3.encode(wanted, "ceil")
+        elements = blocks / (UE4M3.decode(scales) * tensor_scale)[..., None]
+    else:
+        scales, inverse = UE4M3.encode(wanted.clamp(min=UE4M3.min_normal)), tensor_scale.reciprocal()
+        if rule == "search":
+            best = _search(blocks * inverse[..., None], format, scales, UE4M3.max_code, UE4M3.decode)
+            scales = scales.where(largest.isnan(), best)
+        elements = blocks * (inverse / UE4M3.decode(scales))[..., None]
+    return ScaledBlocks(scales, elements, ~(largest > 0) | (scales == 0))
+
+
+def _by_powers_of_two(blocks: torch.Tensor, largest: torch.Tensor, format: Format, rule: str) -> ScaledBlocks:
+    assert isinstance(format.element, Minifloat)
+    bits = largest.nan_to_num(0.0).view(torch.int32) + exponent_carry(format.element, rule)
+    scales = ((bits >> FLOAT32_MANTISSA_BITS) - format.element.max_exponent).clamp_(min=0).byte()
+    if rule == "search":
+        # In units of the first guess, no squared error leaves float32's range.
+        unit = UE8M0.decode(scales)
+        scales = _search(
+            blocks / unit[..., None], format, scales, UE8M0.max_code, lambda codes: UE8M0.decode(codes) / unit
+        )
+    scales.masked_fill_(largest.isnan(), UE8M0.nan_code)
+    return ScaledBlocks(scales, blocks / UE8M0.decode(scales)[..., None], ~(largest > 0))
+
+
+def _by_floats(blocks: torch.Tensor, largest: torch.Tensor, format: Format, kind: FloatScale) -> ScaledBlocks:
+    wanted = divide(largest, format.element.max)
+    if isinstance(format.element, Integer):
+        # Only the negative side reaches `max`. Where both signs have the largest magnitude, plus gets it.
+        wanted = wanted.where(blocks.amax(-1) < largest, -wanted)
+    scales = kind.encode(wanted)
+    vanished = scales == 0
+    scales.masked_fill_(vanished, 1)
+    return ScaledBlocks(scales, blocks / kind.decode(scales)[..., None], vanished | largest.isnan())
+
+
+def _search(
+    blocks: torch.Tensor,
+    format: Format,
+    first: torch.Tensor,
+    max_code: int,
+    scale_of: Callable[[torch.Tensor], torch.Tensor],
+) -> torch.Tensor:
+    """The code near `first` whose scale leaves the least squared error, and of equals the least."""
+    assert isinstance(format.element, Minifloat)
+    magnitudes, least = blocks.abs(), blocks.new_full(first.shape, math.inf)
+    best = first
+    for offset in search_offsets(format):
+        codes = (first.int() + offset).clamp_(0, max_code).byte()
+        scale = scale_of(codes)[..., None]
+        rounded = format.element.round_magnitude(magnitudes * scale.reciprocal())
+        error = rounded.mul_(scale).sub_(magnitudes).square_().sum(-1)
+        best, least = codes.where(error < least, best), error.fmin(least)
+    return best
