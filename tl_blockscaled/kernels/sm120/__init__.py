@@ -1,5 +1,5 @@
 """Kernels for SM120 and SM121, whose tensor cores apply block scales themselves."""
 
-from .gemm import GemmConfig, gemm
+from .gemm import GemmConfig, gemm, supports
 
-__all__ = ["GemmConfig", "gemm"]
+__all__ = ["GemmConfig", "gemm", "supports"]

@@ -5,12 +5,17 @@ from typing import Any
 
 import tilelang.language as T
 
-from ...atoms import find_atom
-from ...formats import NVFP4
+from ...atoms import ATOMS, find_atom
+from ...formats import NVFP4, Format
 from ...macros import BlockMma
 from ...macros.operand import tma_can_load
 from ...tiling import Tile
 from ..epilogue import Epilogue
+
+
+def supports(a: Format, w: Format) -> bool:
+    """Whether these tensor cores multiply the two formats as they are."""
+    return any((atom.a.format, atom.b.format) == (a, w) for atom in ATOMS)
 
 
 @dataclass(frozen=True)
@@ -22,6 +27,8 @@ class GemmConfig:
     m: int | None = None
     epilogue: Epilogue = field(default_factory=Epilogue)
     tile: Tile | None = None
+    a: Format = NVFP4
+    w: Format = NVFP4
 
     def __post_init__(self) -> None:
         for name, extent in (("n", self.n), ("k", self.k), ("m", 1 if self.m is None else self.m)):
@@ -37,7 +44,7 @@ class GemmConfig:
     def chosen_tile(self) -> Tile:
         """`tile`, or else the full tile. With cp.async's addresses to hold, four warps of it would spill."""
         warps = (2, 2) if self.uses_tma else (4, 2)
-        return self.tile or Tile(find_atom("sm_120a", NVFP4, NVFP4), warps=warps)
+        return self.tile or Tile(find_atom("sm_120a", self.a, self.w), warps=warps)
 
 
 def gemm(config: GemmConfig) -> Any:
