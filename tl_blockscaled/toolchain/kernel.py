@@ -11,7 +11,7 @@ import torch
 
 from .cache import Files, cached
 from .launcher import kernel_signatures, load_launcher
-from .lowering import PrimFunc, host_module, lower, name_of, pass_configs
+from .lowering import Lowered, PrimFunc, host_module, lower, name_of, pass_configs
 from .nvcc import Resources, compile_cubin, disassemble, find_nvcc
 from .targets import arch_of_device, get_arch
 
@@ -92,7 +92,12 @@ def compile_kernel(func: PrimFunc, arch: str) -> Kernel:
 
 def _build(func: PrimFunc, arch: str) -> Files:
     lowered = lower(func, arch)
-    cubin, static = compile_cubin(lowered.source, arch, _nvcc_flags(func))
+    return build_files(func, lowered, lowered.source, arch)
+
+
+def build_files(func: PrimFunc, lowered: Lowered, source: str, arch: str) -> Files:
+    """What a `Kernel` is made from. `source` has the kernels of `lowered`, and is compiled for `arch`."""
+    cubin, static = compile_cubin(source, arch, nvcc_flags(func))
     resources = Resources(
         registers=max(used.registers for used in static.values()),
         spill_bytes=max(used.spill_bytes for used in static.values()),
@@ -101,7 +106,7 @@ def _build(func: PrimFunc, arch: str) -> Files:
     get_arch(arch).check_shared_bytes(resources.shared_bytes, name_of(func))
     host = host_module(func, lowered)
     return {
-        "kernel.cu": lowered.source.encode(),
+        "kernel.cu": source.encode(),
         "kernel.cubin": cubin,
         "resources.json": json.dumps(astuple(resources)).encode(),
         "launcher.cc": host.inspect_source().encode(),
@@ -109,7 +114,7 @@ def _build(func: PrimFunc, arch: str) -> Files:
     }
 
 
-def _nvcc_flags(func: PrimFunc) -> list[str]:
+def nvcc_flags(func: PrimFunc) -> list[str]:
     """The function's own flags, and those that its pass configs stand for."""
     configs, flags = pass_configs(func), []
     for given in (configs.get("tl.device_compile_flags", ()), func.attrs.get("tilelang_compile_flags", ())):

@@ -1,0 +1,74 @@
+// What a kernel built for the CPU can ask of the runtime.
+#pragma once
+#include "../models/types.h"
+
+namespace emu {
+
+enum class Space { generic, global, shared };
+enum class Shuffle { idx, up, down, bfly };
+enum class Combine { add, min, max, bit_and, bit_or, bit_xor, exch, cas };
+
+struct Index {
+  unsigned x, y, z;
+};
+
+void at(int line);
+[[noreturn]] void trap(const char *what);
+void poison(void *local, Reg bytes);
+
+void *dynamic_shared();
+void *static_shared(const char *name, int site, Reg bytes, Reg alignment);
+unsigned to_shared(const void *pointer);
+void *from_shared(Reg address);
+
+void load(Space space, Reg address, int bytes, int count, Reg *values, bool polls);
+void store(Space space, Reg address, int bytes, int count, const Reg *values);
+// Gives the old value. `type` is s32 for any signed integer, u8 for any unsigned one, or a float.
+Reg atomic(Space space, Reg address, Combine how, Type type, int bytes, Reg value, Reg swap);
+void prefetch(Reg address, Reg bytes);
+
+int lane_index();
+int warp_index();
+void sync_warp(Reg mask);
+bool elect(Reg mask);
+Reg ballot(Reg mask, bool vote);
+Reg shuffle(Shuffle mode, Reg mask, Reg value, int selector, int width);
+Reg reduce_warp(Combine how, bool is_signed, Reg mask, Reg value);
+void ldmatrix(int count, bool transposed, int element_bits, Reg *values, Reg address);
+void stmatrix(int count, bool transposed, Reg address, const Reg *values);
+void mma(const Mma &shape, const MmaLane &lane);
+
+// No `threads` means all that have not exited. Gives how many voted.
+int barrier(unsigned id, unsigned threads, bool waits, bool vote);
+void mbarrier_init(Reg address, unsigned count);
+void mbarrier_expect(Reg address, unsigned bytes);
+Reg mbarrier_arrive(Reg address, unsigned count);
+bool mbarrier_try_wait(Reg address, Reg parity);
+
+void cp_async(Reg to, Reg from, unsigned bytes, unsigned valid);
+void cp_async_commit();
+void cp_async_wait(unsigned groups_left);
+void cp_async_arrive(Reg mbarrier, bool counted);
+void bulk_load(Reg to, Reg from, unsigned bytes, Reg mbarrier);
+void bulk_store(Reg to, Reg from, unsigned bytes);
+// `box` is a tensor map's address and `rank` coordinates.
+void tensor_load(int rank, Reg to, const Reg *box, Reg mbarrier);
+void tensor_store(int rank, const Reg *box, Reg from);
+void bulk_commit();
+void bulk_wait(unsigned groups_left);
+
+double decode(Type type, Reg code);
+Reg encode(Type type, double value, Rounding rounding, int modifiers);
+Reg convert(Type to, Type from, Rounding rounding, int modifiers, Reg value);
+Reg convert_two(Type to, Type from, Rounding rounding, int modifiers, Reg high, Reg low);
+Reg convert_pair(Type to, Type from, Rounding rounding, int modifiers, Reg pair);
+Reg convert_to_integer(Type from, Rounding rounding, double least, double most, Reg value);
+Reg compute(Operation operation, Type type, int count, Rounding rounding, int modifiers, Reg a, Reg b, Reg c);
+Reg prmt(Reg low, Reg high, Reg selector);
+Reg lop3(Reg a, Reg b, Reg c, Reg table);
+
+// Each kernel's build defines it.
+void enter(int kernel, char *arguments);
+constexpr int ARGUMENT_BYTES = 128;
+
+}  // namespace emu

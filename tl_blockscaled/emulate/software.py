@@ -1,0 +1,71 @@
+"""Builds one GPU's source for an older GPU, with software for the instructions which that one lacks."""
+
+import re
+import tempfile
+from pathlib import Path
+
+from ..toolchain import Kernel, compile_kernel, get_arch, lower
+from ..toolchain.cache import Files, cached
+from ..toolchain.kernel import build_files, nvcc_flags
+from ..toolchain.lowering import PrimFunc, name_of
+from ..toolchain.nvcc import find_cxx, find_nvcc, run
+from . import ptx
+from .assembly import Asm, replace_asm
+from .executable import block_scale_defines
+from .sources import ROOT, fingerprint
+
+_NEWER_HEADERS = ("instruction/mma_block_scale.h",)
+"""TileLang's wrappers of instructions that may be missing. They are written out, to show their asm."""
+_HIDDEN = "emu_hidden "
+
+
+def compile_with_software(func: PrimFunc, arch: str, gpu_arch: str, edited: str | None) -> Kernel:
+    if arch == gpu_arch and edited is None:
+        return compile_kernel(func, arch)
+
+    def build() -> Files:
+        lowered = lower(func, arch)
+        source = with_software(edited or lowered.source, arch, gpu_arch, nvcc_flags(func))
+        return build_files(func, lowered, source, gpu_arch)
+
+    # No key of a real build has this many parts, and TileLang's own cache is never asked.
+    inputs = ["software instructions", fingerprint(), arch, get_arch(gpu_arch).name, edited]
+    inputs += [name_of(func), str(find_nvcc(gpu_arch).version), func.script(show_meta=True)]
+    return Kernel(func, gpu_arch, cached(inputs, build))
+
+
+def with_software(source: str, arch: str, gpu_arch: str, flags: list[str]) -> str:
+    capability = get_arch(gpu_arch).capability
+    if capability[0] == get_arch(arch).capability[0]:
+        return source
+
+    def replacement(asm: Asm) -> str | None:
+        if any(opcode.startswith("setmaxnreg") for opcode in asm.opcodes):
+            return ""
+        if not any(found[0].since > capability for found in map(ptx.find, asm.opcodes) if found):
+            return None
+        # On a GPU the shape is a template's argument, so that its loops are compiled for it.
+        return re.sub(r"emu::mma\(\{(.*?)\}, ", r"emu::mma<\1>(", asm.translate(ptx.translate))
+
+    # Register counts are tuned for the real instruction. Asking for more than a block was given would hang.
+    source = re.sub(r"tl::warpgroup_reg_(de)?alloc<\d+>\(\);", "", source)
+    text = replace_asm(_expanded(source, arch, flags), replacement).replace(_HIDDEN, "#")
+    return f'#include <stdint.h>\n#include "{ROOT / "models/software.cuh"}"\n{text}'
+
+
+def _expanded(source: str, arch: str, flags: list[str]) -> str:
+    """With its own macros and conditions resolved as for `arch`. Includes are left for nvcc."""
+    from tilelang.env import TILELANG_TEMPLATE_PATH
+
+    for name in _NEWER_HEADERS:
+        path = Path(TILELANG_TEMPLATE_PATH, "tl_templates/cuda", name)
+        header = path.read_text(encoding="utf-8").replace("#pragma once", "")
+        header = header.replace('#include "', f'#include "{path.parent}/')
+        source = source.replace(f"#include <tl_templates/cuda/{name}>", header)
+    major, minor = get_arch(arch).capability
+    defines = [f"-D__CUDA_ARCH__={100 * major + 10 * minor}", *block_scale_defines(arch)]
+    defines += [flag for flag in flags if flag.startswith("-D")]
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "kernel.cc")
+        path.write_text(re.sub(r"#\s*(?=include\b)", _HIDDEN, source), encoding="utf-8")
+        return run([find_cxx(), "-std=c++20", "-w", "-E", "-P", *defines, str(path)])
