@@ -1,174 +1,108 @@
-"""The quantizer, and the pass that finds its tensor scale. No size is compiled in."""
+"""The quantizer of blocks, and the pass that finds a tensor scale. No size is compiled in."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import tilelang.language as T
 
-from ..formats import Format
-from ..layouts import KMAJOR_CHUNK
-from ..macros.minifloat import WORD_BITS
+from ..macros.bits import WARP_LANES
 from ..macros.quantize import SOURCE, hold_tensor_scale, largest_finite, quantize_block, tensor_scale_for
-from ..toolchain.targets import VECTOR_BYTES
-from .walk import Walk, first_item
-
-_WARP = 32
-_VECTOR_WORDS = VECTOR_BYTES // 4
-
-
-@dataclass(frozen=True)
-class Input:
-    """What is compiled in about the matrix to quantize. Its rows may be any distance apart."""
-
-    format: Format
-    dtype: str
-    aligned: bool
-    """Every row starts on a multiple of `VECTOR_BYTES` and fills its last block."""
-    walk: Walk = Walk(run=8, items=4, threads=128)
-
-    @property
-    def held_dtype(self) -> str:
-        """The type in which elements wait in registers."""
-        return self.dtype if self.aligned else "float32"
-
-    @property
-    def per_word(self) -> int:
-        return WORD_BITS // T.dtype(self.held_dtype).bits
-
-    @property
-    def block_words(self) -> int:
-        return self.format.block_size // self.per_word
+from ..tensor import scale_layout
+from .pieces import Input, load_pieces, scales_type, store_codes, stored_scale, widen_piece
+from .walk import first_item, wide
 
 
 def quantize_kernel(input: Input, rule: str, arch: str) -> Any:
     """Writes `Codes`, all of `Scales`, and the tensor scales that it used to `Used`.
 
     A positive `number` is the tensor scale. Otherwise `Given` holds one, or one per row; it may be `Used`.
+    For a format without a tensor scale, both are None.
     """
-    format, walk = input.format, input.walk
-    matrix, (rows, blocks) = _matrix(input)
-    shape, code_words = (rows, blocks), format.block_bytes // 4
-    code_bytes, tensor_scales = T.dynamic("code_bytes"), T.dynamic("tensor_scales")
-    scale_bytes = T.dynamic("scale_bytes", "int64")
+    format, walk, layout = input.format, input.walk, scale_layout(input.format)
+    matrix, (rows, pieces) = input.matrix()
+    lanes = format.block_size // walk.width
+    if walk.run % lanes or walk.run * walk.items % (lanes * layout.tile[1]):
+        raise ValueError(f"{walk} splits a block of {format!r}, or a chunk of its scales; lengthen its run")
+    shape = (rows, pieces // lanes)
+    scale_rows, scale_columns = layout.padded_shape(shape)
+    code_bytes, given_scales, used_scales = map(T.dynamic, ("code_bytes", "given_scales", "used_scales"))
 
     @T.prim_func
     def quantize(
         X: matrix,  # type: ignore[valid-type]
         number: T.float32,
-        Given: T.Tensor((tensor_scales,), "float32"),  # type: ignore[valid-type]
-        Used: T.Tensor((tensor_scales,), "float32"),  # type: ignore[valid-type]
+        Given: T.Tensor((given_scales,), "float32"),  # type: ignore[valid-type]
+        Used: T.Tensor((used_scales,), "float32"),  # type: ignore[valid-type]
         Codes: T.Tensor((rows, code_bytes), "uint8"),  # type: ignore[valid-type]
-        Scales: T.Tensor((scale_bytes,), "uint8"),  # type: ignore[valid-type]
+        Scales: scales_type(format),  # type: ignore[valid-type]
     ) -> None:
         T.annotate_pass_configs({"tl.disable_safe_memory_legalize": True})
-        with T.Kernel(walk.grid(shape), threads=walk.threads) as block:
+        with T.Kernel(walk.grid((rows, pieces)), threads=walk.threads) as block:
             T.import_source(SOURCE)
-            held = T.alloc_local((walk.items * input.block_words,), "uint32")
-            values = T.alloc_local((format.block_size,), "float32")
-            words = T.alloc_local((code_words,), "uint32")
+            held, values = input.alloc()
+            words = T.alloc_local((input.code_words,), "uint32")
             scales = T.alloc_local((walk.items,), "uint32")
-            given = T.alloc_var("float32")
-            row, first = first_item(walk, block, shape)
-            for item in T.unroll(walk.items):
-                scales[item] = 0
+            given, place = T.alloc_var("float32"), T.alloc_var("int64")
+            row, first = first_item(walk, block, (rows, pieces))
             T.pdl_sync()
             T.pdl_trigger()
-            if row < rows:
-                given = T.if_then_else(number > 0, number, Given[T.if_then_else(tensor_scales > 1, row, 0)])
-                _load_blocks(input, X, row, first, held)
-                tensor_scale = hold_tensor_scale(given)
-                for item in T.unroll(walk.items):
-                    col = first + item * walk.run
-                    if col < blocks:
-                        _widen(input, held, item, values)
-                        scales[item] = quantize_block(format, rule, arch, values, tensor_scale, words)
-                        T.stg64(Codes[row, col * format.block_bytes], words[T.Ramp(0, 1, code_words)])
-                if first == 0 and row < tensor_scales:
-                    Used[row] = given
+            if format.has_tensor_scale:
+                own = T.if_then_else(row < T.min(rows, given_scales), row, 0)
+                given = T.if_then_else(number > 0, number, Given[own])
+            load_pieces(input, X, row, first, held)
+            tensor_scale = hold_tensor_scale(given) if format.has_tensor_scale else None
             for item in T.unroll(walk.items):
-                col = first + item * walk.run
-                if col < KMAJOR_CHUNK.padded_shape(shape)[1]:
-                    Scales[KMAJOR_CHUNK.offset((row, col), shape)] = T.cast(scales[item], "uint8")
+                inside = row < rows and first + item * walk.run < pieces
+                scales[item] = 0
+                # Lanes that share blocks can only skip their work as a whole warp.
+                if inside if lanes == 1 else T.any_sync(inside) != 0:
+                    widen_piece(input, held, item, values)
+                    code = quantize_block(format, rule, arch, values, tensor_scale, words)
+                    if inside:
+                        scales[item] = code
+                        store_codes(input, words, Codes, row, first, item)
+            if format.has_tensor_scale and first == 0 and row < used_scales:
+                Used[row] = given
+            if first % lanes == 0 and row < scale_rows:
+                place = layout.offset((wide(row), first // lanes), shape)
+                for item in T.unroll(walk.items):
+                    # An item's columns lie in other digits than the first's, so their offsets add.
+                    step = item * (walk.run // lanes)
+                    if first // lanes + step < scale_columns:
+                        Scales[place + layout.offset((0, step), shape)] = stored_scale(format, scales[item])
 
     return quantize
 
 
-def tensor_scale_kernel(input: Input) -> Any:
-    """Raises the one value in `Scale` to the tensor scale that `X` needs."""
-    format, walk = input.format, input.walk
-    matrix, (rows, blocks) = _matrix(input)
-    warps = walk.threads // _WARP
+def tensor_scale_kernel(input: Input, target: float) -> Any:
+    """Raises the one value in `Scale` to the tensor scale that puts the largest of `X` on `target`."""
+    walk, (matrix, shape) = input.walk, input.matrix()
+    warps = walk.threads // WARP_LANES
 
     @T.prim_func
     def find_tensor_scale(X: matrix, Scale: T.Tensor((1,), "float32")) -> None:  # type: ignore[valid-type]
         T.annotate_pass_configs({"tl.disable_safe_memory_legalize": True})
-        with T.Kernel(walk.grid((rows, blocks)), threads=walk.threads) as block:
-            held = T.alloc_local((walk.items * input.block_words,), "uint32")
-            values = T.alloc_local((format.block_size,), "float32")
+        with T.Kernel(walk.grid(shape), threads=walk.threads) as block:
+            held, values = input.alloc()
             largest = T.alloc_var("float32")
             largest_of_warp = T.alloc_shared((warps,), "float32")
             thread = T.get_thread_binding()
-            row, first = first_item(walk, block, (rows, blocks))
+            row, first = first_item(walk, block, shape)
             largest = 0
             T.pdl_sync()
             T.pdl_trigger()
-            if row < rows:
-                _load_blocks(input, X, row, first, held)
-                for item in T.unroll(walk.items):
-                    if first + item * walk.run < blocks:
-                        _widen(input, held, item, values)
-                        largest = T.max(largest, largest_finite(values))
+            load_pieces(input, X, row, first, held)
+            for item in T.unroll(walk.items):
+                widen_piece(input, held, item, values)
+                largest = T.max(largest, largest_finite(values))
             largest = T.warp_reduce_max(largest)
-            if thread % _WARP == 0:
-                largest_of_warp[thread // _WARP] = largest
+            if thread % WARP_LANES == 0:
+                largest_of_warp[thread // WARP_LANES] = largest
             T.sync_threads()
             if thread == 0:
                 for warp in T.unroll(warps):
                     largest = T.max(largest, largest_of_warp[warp])
                 # Positive floats are ordered as their bits are, and only integers have an atomic maximum.
-                bits = T.reinterpret(tensor_scale_for(format, largest), "int32")
+                bits = T.reinterpret(tensor_scale_for(largest, target), "int32")
                 T.atomic_max(T.view(Scale, dtype="int32")[0], bits)
 
     return find_tensor_scale
-
-
-def _matrix(input: Input) -> tuple[Any, tuple[Any, Any]]:
-    """The input's type, and its shape in blocks."""
-    rows, k, stride = T.dynamic("rows"), T.dynamic("k"), T.dynamic("stride", "int64")
-    return T.StridedTensor((rows, k), (stride, 1), input.dtype), (rows, input.format.blocks(k))
-
-
-@T.macro
-def _load_blocks(input: Input, X: Any, row: Any, first: Any, held: Any) -> None:
-    """Starts the loads of all of a thread's blocks before any is used."""
-    size, k = input.format.block_size, X.shape[1]
-    for item in T.unroll(input.walk.items):
-        col = first + item * input.walk.run
-        if col < input.format.blocks(k):
-            if input.aligned:
-                for vector in T.unroll(input.block_words // _VECTOR_WORDS):
-                    word = vector * _VECTOR_WORDS
-                    loaded = T.ldg128(X[row, col * size + word * input.per_word])
-                    held[T.Ramp(item * input.block_words + word, 1, _VECTOR_WORDS)] = loaded
-            else:
-                for i in T.unroll(size):
-                    value = T.if_then_else(col * size + i < k, T.cast(X[row, col * size + i], "float32"), 0.0)
-                    held[item * size + i] = T.reinterpret(value, "uint32")
-
-
-@T.macro
-def _widen(input: Input, held: Any, item: Any, values: Any) -> None:
-    for word in T.unroll(input.block_words):
-        _store_widened(input.held_dtype, held[item * input.block_words + word], values, word * input.per_word)
-
-
-def _store_widened(dtype: str, word: Any, values: Any, first: Any) -> None:
-    if dtype == "float16":
-        halves = [T.reinterpret(T.cast(half, "uint16"), dtype) for half in (word, word >> 16)]
-        elements = [T.cast(half, "float32") for half in halves]
-    else:
-        # A cast of the upper bfloat16 would take two instructions.
-        parts = [word << 16, word & T.uint32(0xFFFF0000)] if dtype == "bfloat16" else [word]
-        elements = [T.reinterpret(part, "float32") for part in parts]
-    for position, element in enumerate(elements):
-        T.buffer_store(values, element, [first + position])

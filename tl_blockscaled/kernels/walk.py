@@ -1,6 +1,6 @@
 """How the threads of an elementwise kernel share a matrix whose sizes are known only at launch."""
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any
 
 import tilelang.language as T
@@ -18,6 +18,12 @@ class Walk:
     """Consecutive columns that consecutive threads take, and so the distance between a thread's items."""
     items: int
     threads: int
+    width: int = 16
+    """Elements in a column."""
+
+    def __post_init__(self) -> None:
+        if any(size < 1 or size & size - 1 for size in astuple(self)):
+            raise ValueError(f"the sizes of a walk are powers of two, unlike those of {self}")
 
     @property
     def layout(self) -> Layout:
@@ -55,3 +61,8 @@ def first_item(walk: Walk, block: Any, shape: tuple[Any, Any]) -> Any:
     row = T.cast(tile // across, "int32") * _ROWS + in_tile[0]
     col = T.cast(tile % across, "int32") * (walk.run * walk.items) + in_tile[1]
     return row, col
+
+
+def wide(index: Any) -> Any:
+    """In 64 bits. Once a part of an offset has them, TileLang no longer widens the other parts itself."""
+    return T.cast(index, "int64")

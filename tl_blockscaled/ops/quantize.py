@@ -1,18 +1,13 @@
 """`quantize` and `dequantize`: PyTorch on the CPU, a kernel on a GPU, and the same bytes from both."""
 
-import math
-from collections.abc import Callable
-from functools import cache, lru_cache
-
 import torch
 
 from .. import reference
-from ..formats import GROUP_SIZES, INT4, MIN_TENSOR_SCALE, Format, GroupSize, get_format
-from ..layouts import KMAJOR_CHUNK
-from ..tensor import QuantizedTensor, TensorScale, as_tensor_scale
-from ..toolchain.targets import VECTOR_BYTES
-from .operands import FLOAT_DTYPES, dtype_name
-from .target import Target, check_extents, target_of
+from ..formats import GROUP_SIZES, INT4, Format, GroupSize, get_format
+from ..tensor import QuantizedTensor, TensorScale
+from .operands import FLOAT_DTYPES
+from .quantize_launch import checked_tensor_scale, decode_with_kernel, quantize_with_kernels
+from .target import Target, target_of
 
 _OUTPUT_DTYPES = (*FLOAT_DTYPES, torch.float64)
 
@@ -48,27 +43,34 @@ def quantize(
     if not x.is_cpu or emulate is not None:
         target = target_of(x.device, emulate)
         if x.numel():
-            return _quantize_with_kernels(x, format, rule, tensor_scale, target)
-    return reference.quantize(x, format, rule, _checked(tensor_scale, x))
+            return quantize_with_kernels(x, format, rule, tensor_scale, target)
+    return reference.quantize(x, format, rule, checked_tensor_scale(tensor_scale, x))
 
 
-def dequantize(q: QuantizedTensor, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+def dequantize(
+    q: QuantizedTensor, dtype: torch.dtype = torch.float32, *, emulate: str | None = None
+) -> torch.Tensor:
     """(element x block scale) x tensor scale in float32, rounded once to `dtype`. In float64 it is exact."""
     if not isinstance(q, QuantizedTensor):
         raise TypeError(f"dequantize takes a QuantizedTensor, not {type(q).__name__}")
     if dtype not in _OUTPUT_DTYPES:
         raise TypeError(f"dequantize gives {_one_of(_OUTPUT_DTYPES)}, not {dtype!r}")
-    if q.device.type == "cpu":
+    if q.device.type == "cpu" and emulate is None:
         return reference.dequantize(q, dtype)
-    return _dequantize_with_kernel(q, dtype, target_of(q.device))
+    target = target_of(q.device, emulate)
+    return decode_with_kernel(q, q.scales, q.tensor_scale, q.shape[-1], dtype, target).view(q.shape)
 
 
-def expand(q: QuantizedTensor, dtype: torch.dtype, target: Target) -> torch.Tensor:
-    """element x block scale, without the tensor scale: [rows, K padded to whole blocks]. Exact in 16 bits."""
-    format, k = q.format, q.shape[-1]
-    codes = q.codes.reshape(q.rows, format.code_bytes(k))
-    shape = (q.rows, format.blocks(k) * format.block_size)
-    return _dequantize_with_kernel(QuantizedTensor(codes, q.scales, format, shape), dtype, target)
+def expand(
+    q: QuantizedTensor, dtype: torch.dtype, target: Target, k: int | None = None, scaled: bool = True
+) -> torch.Tensor:
+    """element x block scale, without the tensor scale: [rows, k], zero-padded, by default to whole blocks.
+
+    That is exact in both 16-bit types for NVFP4; in bfloat16 for MX, within bfloat16's range; in float32
+    for int4; and in float64 for fp8. If not `scaled` it gives bare elements, which both 16-bit types hold.
+    """
+    k = q.format.padded(q.shape[-1]) if k is None else k
+    return decode_with_kernel(q, q.scales if scaled else None, None, k, dtype, target)
 
 
 def _variant(
@@ -80,98 +82,6 @@ def _variant(
         if group_size == x.shape[-1] and group_size not in GROUP_SIZES:
             group_size = "row"
     return get_format(format, group_size, scale_dtype)
-
-
-def _quantize_with_kernels(
-    x: torch.Tensor, format: Format, rule: str, tensor_scale: TensorScale, target: Target
-) -> QuantizedTensor:
-    *leading, k = x.shape
-    rows, device = math.prod(leading), x.device
-    check_extents(rows=rows, K=k)
-    matrix = x.detach().reshape(rows, k)
-    if matrix.stride(1) != 1:
-        matrix = matrix.contiguous()
-    row_starts = matrix.data_ptr() | matrix.stride(0) * matrix.itemsize
-    variant = (format, x.dtype, row_starts % VECTOR_BYTES == 0 and k % format.block_size == 0, target)
-
-    number, scale_shape = 0.0, torch.Size()
-    if tensor_scale is None:
-        given = used = torch.full((1,), MIN_TENSOR_SCALE, dtype=torch.float32, device=device)
-        _tensor_scale_finder(*variant)(matrix, given)
-    elif isinstance(tensor_scale, int | float):
-        # As an argument, a number costs no launch of its own.
-        number = _checked_number(tensor_scale)
-        given = used = torch.empty(1, dtype=torch.float32, device=device)
-    else:
-        checked = _checked(tensor_scale, x)
-        assert checked is not None
-        # The kernel copies it, so that the caller may go on to change theirs.
-        given, scale_shape = checked.view(-1), checked.shape
-        used = torch.empty_like(given)
-
-    codes = torch.empty((rows, format.code_bytes(k)), dtype=torch.uint8, device=device)
-    scales = torch.empty(_scale_bytes(rows, format.blocks(k)), dtype=torch.uint8, device=device)
-    _quantizer(*variant, rule)(matrix, number, given, used, codes, scales)
-    return QuantizedTensor(codes.view(*leading, -1), scales, format, x.shape, used.view(scale_shape))
-
-
-def _dequantize_with_kernel(q: QuantizedTensor, dtype: torch.dtype, target: Target) -> torch.Tensor:
-    rows, k = q.rows, q.shape[-1]
-    check_extents(rows=rows, K=k)
-    out = torch.empty((rows, k), dtype=dtype, device=q.device)
-    if out.numel():
-        codes = q.codes.reshape(rows, -1)
-        if codes.data_ptr() % VECTOR_BYTES:
-            codes = codes.clone()
-        tensor_scales = None if q.tensor_scale is None else q.tensor_scale.view(-1)
-        kernel = _dequantizer(
-            q.format, dtype, k % q.format.block_size == 0, tensor_scales is not None, target
-        )
-        kernel(codes, q.scales, tensor_scales, out)
-    return out.view(q.shape)
-
-
-@cache
-def _quantizer(
-    format: Format, dtype: torch.dtype, aligned: bool, target: Target, rule: str
-) -> Callable[..., None]:
-    from ..kernels.quantize import Input, quantize_kernel
-
-    return target.build(quantize_kernel(Input(format, dtype_name(dtype), aligned), rule, target.arch))
-
-
-@cache
-def _tensor_scale_finder(
-    format: Format, dtype: torch.dtype, aligned: bool, target: Target
-) -> Callable[..., None]:
-    from ..kernels.quantize import Input, tensor_scale_kernel
-
-    return target.build(tensor_scale_kernel(Input(format, dtype_name(dtype), aligned)))
-
-
-@cache
-def _dequantizer(
-    format: Format, dtype: torch.dtype, aligned: bool, scaled: bool, target: Target
-) -> Callable[..., None]:
-    from ..kernels.dequantize import Output, dequantize_kernel
-
-    return target.build(dequantize_kernel(Output(format, dtype_name(dtype), aligned, scaled)))
-
-
-@lru_cache(maxsize=4096)
-def _scale_bytes(rows: int, blocks: int) -> int:
-    return KMAJOR_CHUNK.size((rows, blocks))
-
-
-def _checked(tensor_scale: TensorScale, x: torch.Tensor) -> torch.Tensor | None:
-    return as_tensor_scale(tensor_scale, x.shape, x.device, least=MIN_TENSOR_SCALE)
-
-
-@lru_cache(maxsize=4096)
-def _checked_number(tensor_scale: float) -> float:
-    checked = as_tensor_scale(tensor_scale, (), torch.device("cpu"), least=MIN_TENSOR_SCALE)
-    assert checked is not None
-    return checked.item()
 
 
 def _check_input(x: torch.Tensor) -> None:

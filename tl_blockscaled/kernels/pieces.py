@@ -1,0 +1,126 @@
+"""How the quantizers read a matrix and write its codes: in pieces of a row, one to a thread at a time."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import tilelang.language as T
+
+from ..formats import FloatScale, Format
+from ..macros.bits import WORD_BITS
+from ..macros.codes import widen
+from ..toolchain.targets import VECTOR_BYTES
+from .walk import Walk, wide
+
+_VECTOR_WORDS = VECTOR_BYTES // 4
+
+_CHUNK_WALK = Walk(run=8, items=4, threads=128)
+"""A warp takes four rows, whose scales share a sector of a K-major chunk."""
+_ROW_MAJOR_WALK = replace(_CHUNK_WALK, run=32)
+
+
+@dataclass(frozen=True)
+class Input:
+    """What is compiled in about the matrix to quantize. Its rows may be any distance apart."""
+
+    format: Format
+    dtype: str
+    aligned: bool
+    """Every row starts on a multiple of `VECTOR_BYTES` and fills its last piece."""
+    chosen_walk: Walk | None = None
+
+    @property
+    def walk(self) -> Walk:
+        usual = _ROW_MAJOR_WALK if isinstance(self.format.scale, FloatScale) else _CHUNK_WALK
+        return self.chosen_walk or usual
+
+    @property
+    def held_dtype(self) -> str:
+        """The type in which elements wait in registers."""
+        return self.dtype if self.aligned else "float32"
+
+    @property
+    def per_word(self) -> int:
+        return WORD_BITS // T.dtype(self.held_dtype).bits
+
+    @property
+    def held_words(self) -> int:
+        return self.walk.width // self.per_word
+
+    @property
+    def code_words(self) -> int:
+        words, rest = divmod(self.walk.width * self.format.element.bits, WORD_BITS)
+        if rest:
+            raise ValueError(f"{self.walk.width} codes of {self.format} do not fill whole words")
+        return words
+
+    def matrix(self) -> tuple[Any, tuple[Any, Any]]:
+        """The input's type, and its shape in pieces, padded to whole blocks."""
+        rows, k, stride = T.dynamic("rows"), T.dynamic("k"), T.dynamic("stride", "int64")
+        pieces = T.ceildiv(self.format.padded(k), self.walk.width)
+        return T.StridedTensor((rows, k), (stride, 1), self.dtype), (rows, pieces)
+
+    def alloc(self) -> tuple[Any, Any]:
+        """Locals for all of a thread's pieces as loaded, and for one as float32."""
+        held = T.alloc_local((self.walk.items * self.held_words,), "uint32")
+        return held, T.alloc_local((self.walk.width,), "float32")
+
+
+@T.macro
+def load_pieces(input: Input, X: Any, row: Any, first: Any, held: Any) -> None:
+    """Starts the loads of all of a thread's pieces before any is used. Outside the matrix lie zeros."""
+    walk, (rows, k) = input.walk, X.shape
+    start = wide(first) * walk.width
+    left = T.Select(row < rows, k - first * walk.width, 0)
+    for item in T.unroll(walk.items):
+        step = item * walk.run * walk.width
+        if input.aligned:
+            for vector in T.unroll(input.held_words // _VECTOR_WORDS):
+                word = vector * _VECTOR_WORDS
+                loaded = T.ldg128(X[row, start + (step + word * input.per_word)], step < left)
+                held[T.Ramp(item * input.held_words + word, 1, _VECTOR_WORDS)] = loaded
+        else:
+            for i in T.unroll(walk.width):
+                value = T.if_then_else(step + i < left, T.cast(X[row, start + (step + i)], "float32"), 0.0)
+                held[item * walk.width + i] = T.reinterpret(value, "uint32")
+
+
+def widen_piece(input: Input, held: Any, item: Any, values: Any) -> None:
+    for word in range(input.held_words):
+        for position, value in enumerate(widen(input.held_dtype, held[item * input.held_words + word])):
+            T.buffer_store(values, value, [word * input.per_word + position])
+
+
+@T.macro
+def store_codes(input: Input, words: Any, Codes: Any, row: Any, first: Any, item: Any) -> None:
+    count = input.code_words
+    start = wide(first) * (4 * count) + item * input.walk.run * 4 * count
+    if count == 3:
+        # Twelve bytes start on a multiple of eight in even pieces, and end on one in odd pieces.
+        pair, odd = T.alloc_local((2,), "uint32"), first % 2
+        for i in T.unroll(2):
+            pair[i] = T.Select(odd == 1, words[i + 1], words[i])
+        T.stg64(Codes[wide(row), start + 4 * odd], pair[T.Ramp(0, 1, 2)])
+        T.stg32(Codes[wide(row), start + 8 - 8 * odd], T.Select(odd == 1, words[0], words[2]))
+    elif count == 1:
+        T.stg32(Codes[wide(row), start], words[0])
+    else:
+        getattr(T, f"stg{count * WORD_BITS}")(Codes[wide(row), start], words[T.Ramp(0, 1, count)])
+
+
+def scales_type(format: Format) -> Any:
+    """The type of the parameter that takes `QuantizedTensor.scales`."""
+    return T.Tensor((T.dynamic("scale_count", "int64"),), _scale_dtype(format))
+
+
+def stored_scale(format: Format, code: Any) -> Any:
+    """An element of `scales_type` with these bits."""
+    return T.reinterpret(T.cast(code, f"uint{8 * format.scale.dtype.itemsize}"), _scale_dtype(format))
+
+
+def scale_code(format: Format, stored: Any) -> Any:
+    """The inverse of `stored_scale`."""
+    return T.cast(T.reinterpret(stored, f"uint{8 * format.scale.dtype.itemsize}"), "uint32")
+
+
+def _scale_dtype(format: Format) -> str:
+    return format.scale.name if isinstance(format.scale, FloatScale) else "uint8"

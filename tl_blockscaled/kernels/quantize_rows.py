@@ -1,0 +1,69 @@
+"""The quantizer of formats whose block is a whole row. No size is compiled in."""
+
+from typing import Any
+
+import tilelang.language as T
+
+from ..macros.bits import WARP_LANES, fold_lanes
+from ..macros.quantize import SOURCE, choose_scale, encode_values, peak_of
+from .pieces import Input, load_pieces, scales_type, store_codes, stored_scale, widen_piece
+
+
+def quantize_rows_kernel(input: Input, rule: str, arch: str) -> Any:
+    """Writes `Scales`, and `Codes` in whole pieces. `walk.run` threads share a row.
+
+    They hold a span of `walk.run * walk.items` pieces in registers, and read a row that fits only once.
+    """
+    format, walk = input.format, input.walk
+    matrix, (rows, pieces) = input.matrix()
+    span, block_rows, row_warps = walk.run * walk.items, walk.threads // walk.run, walk.run // WARP_LANES
+    spans, code_bytes = T.ceildiv(pieces, span), T.dynamic("code_bytes")
+
+    @T.prim_func
+    def quantize_rows(
+        X: matrix,  # type: ignore[valid-type]
+        Codes: T.Tensor((rows, code_bytes), "uint8"),  # type: ignore[valid-type]
+        Scales: scales_type(format),  # type: ignore[valid-type]
+    ) -> None:
+        T.annotate_pass_configs({"tl.disable_safe_memory_legalize": True})
+        with T.Kernel(T.ceildiv(rows, block_rows), threads=walk.threads) as block:
+            T.import_source(SOURCE)
+            held, values = input.alloc()
+            words = T.alloc_local((input.code_words,), "uint32")
+            peak, row, first = T.alloc_var("uint32"), T.alloc_var("int32"), T.alloc_var("int32")
+            thread = T.get_thread_binding()
+            row = block * block_rows + thread // walk.run
+            first = thread % walk.run - span
+            peak = 0
+            T.pdl_sync()
+            T.pdl_trigger()
+            for _ in T.serial(spans):
+                first += span
+                load_pieces(input, X, row, first, held)
+                for item in T.unroll(walk.items):
+                    widen_piece(input, held, item, values)
+                    peak = T.max(peak, peak_of(format, values))
+            peak = fold_lanes(T.max, peak, min(walk.run, WARP_LANES))
+            if row_warps > 1:
+                peak_of_warp = T.alloc_shared((block_rows * row_warps,), "uint32")
+                if thread % WARP_LANES == 0:
+                    peak_of_warp[thread // WARP_LANES] = peak
+                T.sync_threads()
+                for warp in T.unroll(row_warps):
+                    peak = T.max(peak, peak_of_warp[thread // walk.run * row_warps + warp])
+            if row < rows:
+                scale = choose_scale(format, rule, peak)
+                if thread % walk.run == 0:
+                    Scales[row] = stored_scale(format, scale.code)
+                # Backwards, since the last span is still in registers and those before it in the cache.
+                for turn in T.serial(spans):
+                    if turn > 0:
+                        first -= span
+                        load_pieces(input, X, row, first, held)
+                    for item in T.unroll(walk.items):
+                        if first + item * walk.run < pieces:
+                            widen_piece(input, held, item, values)
+                            encode_values(format, arch, values, scale, words)
+                            store_codes(input, words, Codes, row, first, item)
+
+    return quantize_rows

@@ -1,0 +1,170 @@
+"""The scale rules of `reference.rules` as TIR, with the same arithmetic bit for bit."""
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import tilelang.language as T
+
+from ..formats import UE4M3, FloatScale, Format, Integer, Minifloat
+from ..formats.minifloat import FLOAT32_BIAS, FLOAT32_MANTISSA_BITS
+from ..formats.rules import exponent_carry, search_offsets
+from .bits import as_bits, as_float, elements_of, fold, fold_lanes, is_finite, variable
+from .codes import decode_scale
+from .minifloat import decode_finite, encode_normal, encode_up, round_magnitude
+
+SOURCE = r"""
+__device__ __forceinline__ float bs_max_or_nan(float a, float b) {
+  float d;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(d) : "f"(a), "f"(b));
+  return d;
+}
+"""
+
+_MODERATE = 2.0**60
+"""Quotients and remainders of numbers between this and its reciprocal stay within float32's range."""
+
+
+@dataclass(frozen=True)
+class BlockScale:
+    """A block's scale, and how it turns the block's values into elements."""
+
+    code: Any
+    """The scale's bits, in a uint32."""
+    keep: Any
+    """All ones, or zero for a block of zero codes. The compiler would make a choice a branch per word."""
+    factor: Any
+    """Multiplies the values; or, where the rule divides them, the reciprocal of `divisor`."""
+    divisor: Any = None
+    moderate: Any = None
+    """Whether a division may go through `factor`."""
+
+
+def peak_of(format: Format, values: Any) -> Any:
+    """All that a rule but `search` needs to know of a float32 local, as a uint32. `T.max` joins two peaks.
+
+    It is the bits of the largest magnitude or of NaN; for integers, then a bit that is set if it is positive.
+    """
+    largest = variable(fold(_max_or_nan, [T.abs(value) for value in elements_of(values)]))
+    if not isinstance(format.element, Integer):
+        return as_bits(largest)
+    return as_bits(largest) << 1 | T.cast(fold(T.max, elements_of(values)) == largest, "uint32")
+
+
+def choose_scale(
+    format: Format, rule: str, peak: Any, values: Any = None, tensor_scale: Any = None, lanes: int = 1
+) -> BlockScale:
+    """For a block with this peak. `search` also reads the `values` that each of `lanes` lanes holds."""
+    if format.has_tensor_scale:
+        return _under_tensor_scale(format, rule, as_float(peak), values, tensor_scale, lanes)
+    if isinstance(format.scale, FloatScale):
+        return _by_float(format, format.scale, peak)
+    return _by_power_of_two(format, rule, as_float(peak), values, lanes)
+
+
+def _under_tensor_scale(
+    format: Format, rule: str, largest: Any, values: Any, tensor_scale: Any, lanes: int
+) -> BlockScale:
+    scale, inverse = elements_of(tensor_scale)
+    wanted = T.ieee_fdiv(T.ieee_fdiv(largest, T.float32(format.element.max)), scale)
+    capped = variable(T.min(wanted, T.float32(UE4M3.max)))
+    usable = is_finite(largest) & is_finite(scale)
+    if rule == "ceil":
+        code = variable(encode_up(UE4M3, capped))
+        divisor = T.ieee_mul(decode_finite(UE4M3, code), scale)
+        return _dividing(_code_and_mask(format, code, usable, code != 0), divisor, largest)
+    code = variable(encode_normal(UE4M3, T.max(capped, T.float32(UE4M3.min_normal)), "nearest"))
+    if rule == "search":
+
+        def candidate(offset: Any) -> tuple[Any, Any]:
+            nearby = T.cast(T.min(T.cast(code, "int32") + offset, UE4M3.max_code), "uint32")
+            return nearby, decode_finite(UE4M3, nearby)
+
+        code = _search(format, _magnitudes(values, inverse), code, candidate, lanes)
+    factor = variable(T.ieee_fdiv(inverse, decode_finite(UE4M3, code)))
+    return BlockScale(*_code_and_mask(format, code, usable, largest != 0), factor)
+
+
+def _by_power_of_two(format: Format, rule: str, largest: Any, values: Any, lanes: int) -> BlockScale:
+    assert isinstance(format.element, Minifloat)
+    exponent = as_bits(largest) + exponent_carry(format.element, rule) >> FLOAT32_MANTISSA_BITS
+    code = variable(T.max(T.cast(exponent, "int32") - format.element.max_exponent, 0))
+    if rule == "search":
+        # In units of the first guess, no squared error leaves float32's range.
+        def candidate(offset: Any) -> tuple[Any, Any]:
+            nearby = T.max(code + offset, 0)
+            return nearby, _power_of_two(nearby - code)
+
+        code = _search(
+            format, _magnitudes(values, _power_of_two(FLOAT32_BIAS - code)), code, candidate, lanes
+        )
+    stored = _code_and_mask(format, T.cast(code, "uint32"), is_finite(largest), largest != 0)
+    return BlockScale(*stored, variable(_power_of_two(FLOAT32_BIAS - code)))
+
+
+def _by_float(format: Format, kind: FloatScale, peak: Any) -> BlockScale:
+    signed = isinstance(format.element, Integer)
+    largest = as_float(peak >> 1 if signed else peak)
+    wanted = T.min(T.ieee_fdiv(largest, T.float32(format.element.max)), T.float32(kind.max))
+    magnitude = variable(_float_bits(kind, wanted))
+    code = magnitude | (peak & 1) << kind.bits - 1 if signed else magnitude
+    code = variable(T.Select(magnitude != 0, code, _float_bits(kind, T.float32(1))))
+    stored = _code_and_mask(format, code, is_finite(largest), magnitude != 0)
+    return _dividing(stored, decode_scale(kind, code), largest)
+
+
+@T.macro
+def _search(
+    format: Format, magnitudes: Sequence[Any], first: Any, candidate: Callable[[Any], Any], lanes: int
+) -> Any:
+    """The code near `first` whose scale leaves the least squared error, and of equals the least."""
+    best, least = T.alloc_var(first.dtype), T.alloc_var("float32")
+    best = first
+    least = T.infinity("float32")
+    offsets = search_offsets(format)
+    for turn in T.serial(len(offsets)):
+        code, scale = candidate(offsets.start + turn)
+        error = fold_lanes(operator.add, _squared_error(format, magnitudes, variable(scale)), lanes)
+        best = T.Select(error < least, code, best)
+        least = T.min(error, least)
+    return best
+
+
+def _squared_error(format: Format, magnitudes: Sequence[Any], scale: Any) -> Any:
+    """An element times a scale is exact, so scales that give the same values give the very same error."""
+    assert isinstance(format.element, Minifloat)
+    reciprocal, total = variable(T.ieee_frcp(scale)), T.float32(0)
+    for magnitude in magnitudes:
+        rounded = round_magnitude(format.element, T.ieee_mul(magnitude, reciprocal))
+        miss = variable(T.ieee_fmaf(rounded, scale, -magnitude))
+        total = T.ieee_fmaf(miss, miss, total)
+    return total
+
+
+def _code_and_mask(format: Format, code: Any, usable: Any, nonzero: Any) -> tuple[Any, Any]:
+    stored = T.Select(usable, code, T.uint32(format.scale.nan_code))
+    return variable(stored), variable(T.Select(usable & nonzero, T.uint32(0xFFFFFFFF), T.uint32(0)))
+
+
+def _dividing(code_and_mask: tuple[Any, Any], divisor: Any, largest: Any) -> BlockScale:
+    divisor = variable(divisor)
+    moderate = (T.abs(divisor) > 1 / _MODERATE) & (T.max(T.abs(divisor), largest) < _MODERATE)
+    return BlockScale(*code_and_mask, variable(T.ieee_frcp(divisor)), divisor, moderate)
+
+
+def _magnitudes(values: Any, factor: Any) -> list[Any]:
+    return [variable(T.ieee_mul(T.abs(value), factor)) for value in elements_of(values)]
+
+
+def _power_of_two(exponent: Any) -> Any:
+    return as_float(exponent + FLOAT32_BIAS << FLOAT32_MANTISSA_BITS)
+
+
+def _float_bits(kind: FloatScale, value: Any) -> Any:
+    return T.cast(T.reinterpret(T.cast(value, kind.name), f"uint{kind.bits}"), "uint32")
+
+
+def _max_or_nan(a: Any, b: Any) -> Any:
+    """`T.max` drops a NaN."""
+    return T.call_pure_extern("float32", "bs_max_or_nan", a, b)
