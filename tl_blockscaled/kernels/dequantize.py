@@ -124,5 +124,5 @@ def _decode_item(
         codes = [variable(T.cast(half, "uint32")) for half in (both, both >> 32)]
     scale = variable(decode_scale(format.scale, scale_bits)) if output.block_scaled else T.float32(1)
     for i, element in enumerate(decode_words(format.element, codes, output.walk.width)):
-        value = T.ieee_mul(T.cast(element, product_dtype), T.cast(scale, product_dtype))
+        value = T.cast(element, product_dtype) * T.cast(scale, product_dtype)
         T.buffer_store(vector, T.cast(value * tensor_scale, output.dtype), [i])

@@ -49,8 +49,8 @@ class Input:
     @property
     def code_words(self) -> int:
         words, rest = divmod(self.walk.width * self.format.element.bits, WORD_BITS)
-        if rest:
-            raise ValueError(f"{self.walk.width} codes of {self.format} do not fill whole words")
+        if rest or words > _VECTOR_WORDS:
+            raise ValueError(f"{self.walk.width} codes of {self.format} are not one to four whole words")
         return words
 
     def matrix(self) -> tuple[Any, tuple[Any, Any]]:

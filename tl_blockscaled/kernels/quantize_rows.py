@@ -15,6 +15,8 @@ def quantize_rows_kernel(input: Input, rule: str, arch: str) -> Any:
     They hold a span of `walk.run * walk.items` pieces in registers, and read a row that fits only once.
     """
     format, walk = input.format, input.walk
+    if walk.run > walk.threads:
+        raise ValueError(f"{walk} spreads a row over more threads than a block has; shorten its run")
     matrix, (rows, pieces) = input.matrix()
     span, block_rows, row_warps = walk.run * walk.items, walk.threads // walk.run, walk.run // WARP_LANES
     spans, code_bytes = T.ceildiv(pieces, span), T.dynamic("code_bytes")
