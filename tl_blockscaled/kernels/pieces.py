@@ -28,6 +28,10 @@ class Input:
     """Every row starts on a multiple of `VECTOR_BYTES` and fills its last piece."""
     chosen_walk: Walk | None = None
 
+    def __post_init__(self) -> None:
+        if self.walk.width * self.format.element.bits % WORD_BITS or self.code_words > _VECTOR_WORDS:
+            raise ValueError(f"{self.walk.width} codes of {self.format} are not one to four whole words")
+
     @property
     def walk(self) -> Walk:
         usual = _ROW_MAJOR_WALK if isinstance(self.format.scale, FloatScale) else _CHUNK_WALK
@@ -48,10 +52,7 @@ class Input:
 
     @property
     def code_words(self) -> int:
-        words, rest = divmod(self.walk.width * self.format.element.bits, WORD_BITS)
-        if rest or words > _VECTOR_WORDS:
-            raise ValueError(f"{self.walk.width} codes of {self.format} are not one to four whole words")
-        return words
+        return self.walk.width * self.format.element.bits // WORD_BITS
 
     def matrix(self) -> tuple[Any, tuple[Any, Any]]:
         """The input's type, and its shape in pieces, padded to whole blocks."""
