@@ -1,158 +1,109 @@
-"""Times the quantizer beside a device copy, and NVFP4 x bf16 beside cuBLAS and the peers that are installed.
-
-python -m maint.bench [--shapes 8192x8192 ...] [--m 1 16 ...] [--contenders ours cublas ...] [--json FILE]
-"""
+"""Times `linear` beside cuBLAS and the peers that are installed, and checks the results that it timed."""
 
 import argparse
 import contextlib
+import importlib.metadata
+import itertools
 import json
 import multiprocessing
-import statistics
 import sys
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
 import tl_blockscaled as bs
 
-from .contenders import CONTENDERS, fill_caches, installed, random_weights
-from .timing import Burst, copies_for, host_microseconds, race
-
-SHAPES = ((8192, 8192), (6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
-TOKENS = (1, 16, 64, 256, 1024, 4096)
-QUANTIZED_SHAPE = (16384, 8192)
-
-_MAX_ERROR = 5e-3
-"""Rounding the output to bfloat16 gives 1.7e-3, and rounding the weights too 2.4e-3."""
+from .cases import SHAPES, TOKENS, Case, parse_shape, relative_error, values
+from .contenders import CONTENDERS, OURS, fill_caches, installed
+from .report import Row, markdown_row, summary
+from .timing import Burst, burst_length, host_microseconds, race
 
 
-def time_quantizer() -> dict[str, float]:
-    x = torch.randn(QUANTIZED_SHAPE, device="cuda", dtype=torch.bfloat16)
-    q, copy, few = bs.quantize(x, "nvfp4"), torch.empty_like(x), x[:16].clone()
-    bursts = {
-        "copy": Burst(lambda _: copy.copy_(x), 8),
-        "given": Burst(lambda _: bs.quantize(x, "nvfp4", tensor_scale=q.tensor_scale).codes, 8),
-        "computed": Burst(lambda _: bs.quantize(x, "nvfp4").codes, 8),
-        "16 rows": Burst(lambda _: bs.quantize(few, "nvfp4", tensor_scale=q.tensor_scale).codes, 64),
-    }
-    times = race(bursts)
-    expected = bs.quantize(x[-256:].cpu(), "nvfp4", tensor_scale=q.tensor_scale.cpu()).codes
-    if not all(torch.equal(bursts[name].last[-256:].cpu(), expected) for name in ("given", "computed")):
-        sys.exit("the quantizer's bytes differ from the CPU's")
-    copy_rate, rate = 2 * x.nbytes / times["copy"] / 1e6, (x.nbytes + q.nbytes) / times["given"] / 1e6
-    print(
-        f"quantize {QUANTIZED_SHAPE} bf16, given its tensor scale: {times['given']:.1f} us, {rate:.2f} TB/s, "
-        f"{rate / copy_rate:.3f} of a copy's {copy_rate:.2f}\n"
-        f"  computing its tensor scale: {times['computed']:.1f} us; 16 rows, given: {times['16 rows']:.2f} us"
-    )
-    return times
-
-
-def time_gemms(n: int, k: int, ms: Sequence[int], names: Sequence[str]) -> Iterator[dict[str, Any]]:
-    w = random_weights(n, k)
-    dense, multiplies = bs.dequantize(w), {}
+def time_gemms(case: Case, n: int, k: int, ms: Sequence[int], names: Sequence[str]) -> Iterator[Row]:
+    w, binds = case.random_weights(n, k), {}
     for name in names:
         with reported(name):
-            multiplies[name] = CONTENDERS[name](w, ms)
+            if bind := CONTENDERS[name](case, w, ms):
+                binds[name] = bind
     for m in ms:
-        x = torch.randn(m, k, device="cuda", dtype=torch.bfloat16)
-        calls = copies_for(w.codes.nbytes) * 4 if m <= 256 else min(copies_for(w.codes.nbytes), 7)
-        bursts = {}
-        for name, multiply in multiplies.items():
-            with reported(f"{name} at M = {m}"):
-                bursts[name] = Burst(partial(multiply, x), calls)
-        times, sample = race(bursts), slice(None, None, max(1, m // 256))
-        expected = x[sample].double() @ dense.double().T
-        errors = {
-            name: float((b.last[sample] - expected).norm() / expected.norm()) for name, b in bursts.items()
-        }
-        cells = (
-            "-" if name not in times else f"{times[name]:.1f}" if errors[name] < _MAX_ERROR else "WRONG"
-            for name in names
-        )
-        print(table_row([f"{n}x{k}", str(m), *cells]), flush=True)
-        yield {"n": n, "k": k, "m": m, "microseconds": times, "error": errors}
+        a, bursts = case.random_activations(m, k), {}
+        for name, bind in binds.items():
+            with reported(name):
+                bursts[name] = Burst(bind(a), burst_length(m, w.codes.nbytes))
+        times, operands = race(bursts), (values(a), values(w))
+        errors = {name: relative_error(burst.last, *operands) for name, burst in bursts.items()}
+        for name in [name for name, error in errors.items() if not error < case.max_error]:
+            with reported(name):
+                del times[name]
+                raise ArithmeticError(f"its error on {case}, {m}x{n}x{k} is {errors[name]:.1e}")
+        yield Row(case=str(case), n=n, k=k, m=m, microseconds=times, error=errors)
 
 
-def summarise(rows: Sequence[dict[str, Any]], names: Sequence[str]) -> None:
-    for name in names:
-        both = [row for row in rows if all(row["error"].get(each, 1) < _MAX_ERROR for each in (name, "ours"))]
-        if not both:
-            continue
-        line = f"{name}: largest error {max(row['error'][name] for row in both):.1e}"
-        ratios = [(row["m"], row["microseconds"][name] / row["microseconds"]["ours"]) for row in both]
-        if name != "ours":
-            mean = statistics.geometric_mean(ratio for _, ratio in ratios)
-            line += f"; its time over ours {mean:.2f} in geometric mean"
-            if small := [ratio for m, ratio in ratios if m <= 16]:
-                line += f", {statistics.geometric_mean(small):.2f} for M up to 16"
-            line += f", {min(r for _, r in ratios):.2f} at least"
-        print(line)
+def time_host(case: Case, n: int, k: int) -> float:
+    w = bs.prepare(case.random_weights(n, k), case.activations, round_weights=case.round_weights)
+    a = case.random_activations(1, k)
+    return host_microseconds(lambda _: bs.linear(a, w, fast_accumulation=case.fast_accumulation))
 
 
 @contextlib.contextmanager
-def reported(what: str) -> Iterator[None]:
+def reported(name: str) -> Iterator[None]:
     """A peer that fails is named and left out, and the rest are still timed."""
     try:
         yield
     except Exception as error:
-        print(f"{what} failed: {type(error).__name__}: {str(error)[-300:]}", file=sys.stderr)
+        if name in OURS:
+            raise
+        print(f"{name} failed: {type(error).__name__}: {str(error)[-300:]}", file=sys.stderr)
 
 
-def table_row(cells: Sequence[str]) -> str:
-    return "| " + " | ".join(f"{cell:>10}" for cell in cells) + " |"
-
-
-def shape(text: str) -> tuple[int, int]:
-    n, k = map(int, text.split("x"))
-    return n, k
+def versions(names: Sequence[str]) -> dict[str, str]:
+    found = {"torch": torch.__version__, "CUDA": str(torch.version.cuda)}
+    distributions = importlib.metadata.packages_distributions()
+    for module in ("tilelang", *names):
+        for distribution in distributions.get(module, [])[:1]:
+            found[module] = importlib.metadata.version(distribution)
+    return found
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("python -m maint.bench", description=__doc__.splitlines()[0])
-    parser.add_argument("--shapes", nargs="+", type=shape, default=SHAPES, metavar="NxK")
+    parser = argparse.ArgumentParser("python -m maint.bench", description=__doc__)
+    parser.add_argument(
+        "--cases", nargs="+", type=Case.parse, default=[Case("nvfp4", "bf16")], metavar="WEIGHTS:ACTIVATIONS"
+    )
+    parser.add_argument("--shapes", nargs="+", type=parse_shape, default=SHAPES, metavar="NxK")
     parser.add_argument("--m", nargs="+", type=int, default=TOKENS)
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=installed())
     parser.add_argument("--json", type=Path, help="also write every figure there")
     args = parser.parse_args()
     if not torch.cuda.is_available():
         sys.exit("the benchmark needs a CUDA GPU, and a build of PyTorch that sees it")
+    names, card, found = args.contenders, torch.cuda.get_device_name(), versions(args.contenders)
 
-    # Autotuners would take the others' kernels for noise of their own, so GemLite warms up alone.
-    compiled = [name for name in args.contenders if name not in ("cublas", "gemlite")]
+    # An autotuner would take the others' kernels for noise of its own, so GemLite warms up alone.
+    compiled = [name for name in names if name not in ("cublas", "gemlite")]
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-        for name in compiled:
-            for n, k in args.shapes:
-                pool.submit(fill_caches, name, n, k, args.m)
+        for name, case, (n, k) in itertools.product(compiled, args.cases, args.shapes):
+            pool.submit(fill_caches, name, case, n, k, args.m)
 
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
-    quantizer = time_quantizer()
-    w, x = (
-        bs.prepare(random_weights(*args.shapes[0])),
-        torch.ones(1, args.shapes[0][1], device="cuda").bfloat16(),
-    )
-    host = host_microseconds(lambda _: bs.linear(x, w))
-    print(f"an eager linear call takes the host {host:.1f} us\n")
-    print(
-        table_row(["N x K", "M", *args.contenders]),
-        table_row(["---:"] * (2 + len(args.contenders))),
-        sep="\n",
-    )
-    rows = [row for n, k in args.shapes for row in time_gemms(n, k, args.m, args.contenders)]
-    summarise(rows, args.contenders)
-    if args.json:
-        figures = {"card": torch.cuda.get_device_name(), "quantizer": quantizer, "host": host, "gemms": rows}
-        args.json.write_text(json.dumps(figures, indent=1))
-    if any(
-        not row["error"].get(name, 1) < _MAX_ERROR
-        for row in rows
-        for name in {"ours", "unprepared"} & {*args.contenders}
-    ):
-        sys.exit("one of our own results was wrong or missing")
+    print(", ".join([card, *(f"{name} {version}" for name, version in found.items())]))
+    rows, host = [], {}
+    for case in args.cases:
+        host[str(case)] = time_host(case, *args.shapes[0])
+        print(f"\n{case}, in microseconds. An eager call takes the host {host[str(case)]:.1f}.\n")
+        print(markdown_row(["N x K", "M", *names]), markdown_row(["---:"] * (2 + len(names))), sep="\n")
+        for n, k in args.shapes:
+            for row in time_gemms(case, n, k, args.m, names):
+                cells = (
+                    f"{row['microseconds'][name]:.1f}" if name in row["microseconds"] else ""
+                    for name in names
+                )
+                print(markdown_row([f"{n}x{k}", str(row["m"]), *cells]), flush=True)
+                rows.append(row)
+        print("", *summary([row for row in rows if row["case"] == str(case)]), sep="\n")
+        if args.json:
+            args.json.write_text(json.dumps({"card": card, "versions": found, "host": host, "gemms": rows}))
 
 
 if __name__ == "__main__":

@@ -1,106 +1,153 @@
-"""Everyone who multiplies bfloat16 activations by the same NVFP4 weights, each with its own heuristics."""
+"""Everyone who multiplies the same operands, each with its own heuristics."""
 
 import contextlib
 import importlib.util
 import json
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 
 import tl_blockscaled as bs
+from tl_blockscaled.ops.launch import Call, multiply
+from tl_blockscaled.ops.operands import Activations
+from tl_blockscaled.ops.target import target_of
 
-from .timing import copies_for
+from . import timing
+from .cases import Case, values
 
-Multiply = Callable[[torch.Tensor, int], torch.Tensor]
-"""Activations times the nth copy of the weights."""
+Bind = Callable[[Activations], timing.Call]
+"""From activations, their product with the nth copy of the weights."""
 
-Contender = Callable[[bs.QuantizedTensor, Sequence[int]], Multiply]
-"""Does its once-per-weight work, knowing which M will come."""
+Contender = Callable[[Case, bs.QuantizedTensor, Sequence[int]], Bind | None]
+"""Does its once-per-weight work, knowing which M will come. None if it has no kernel for the case."""
+
+_HUMMING_WEIGHTS = {
+    "nvfp4": {"dtype": "float4e2m1", "group_size": 16, "scale_dtype": "float8e4m3", "scale_2_type": "tensor"},
+    "mxfp4": {"dtype": "float4e2m1", "group_size": 32, "scale_dtype": "float8e8m0"},
+    "int4": {"dtype": "int4", "group_size": 128},
+}
+_HUMMING_SCALES = {"nvfp4": torch.float8_e4m3fn, "mxfp4": torch.float8_e8m0fnu, "int4": torch.bfloat16}
+_HUMMING_INPUTS = {"bf16": "bfloat16", "fp8": "float8e4m3"}
 
 
-def random_weights(n: int, k: int) -> bs.QuantizedTensor:
-    torch.manual_seed(0)
-    return bs.quantize(torch.randn(n, k, device="cuda") * 0.02, "nvfp4")
-
-
-def _clones(w: bs.QuantizedTensor) -> list[bs.QuantizedTensor]:
+def clones(w: bs.QuantizedTensor) -> list[bs.QuantizedTensor]:
     parts = w.scale_bytes(), w.format, w.tensor_scale
-    return [bs.QuantizedTensor.from_parts(w.codes.clone(), *parts) for _ in range(copies_for(w.codes.nbytes))]
+    return [
+        bs.QuantizedTensor.from_parts(w.codes.clone(), *parts)
+        for _ in range(timing.copies_for(w.codes.nbytes))
+    ]
 
 
-def ours(w: bs.QuantizedTensor, ms: Sequence[int]) -> Multiply:
-    weights = [bs.prepare(clone) for clone in _clones(w)]
-    return lambda x, index: bs.linear(x, weights[index % len(weights)])
+def _prepared(case: Case, w: bs.QuantizedTensor) -> list[bs.QuantizedTensor]:
+    options = {"fast_accumulation": case.fast_accumulation, "round_weights": case.round_weights}
+    return [bs.prepare(clone, case.activations, **options) for clone in clones(w)]
 
 
-def unprepared(w: bs.QuantizedTensor, ms: Sequence[int]) -> Multiply:
-    weights = _clones(w)
-    return lambda x, index: bs.linear(x, weights[index % len(weights)])
+def _linear(case: Case, weights: Sequence[bs.QuantizedTensor]) -> Bind:
+    fast = case.fast_accumulation
+    return lambda a: lambda index: bs.linear(a, weights[index % len(weights)], fast_accumulation=fast)
 
 
-def cublas(w: bs.QuantizedTensor, ms: Sequence[int]) -> Multiply:
+def ours(case: Case, w: bs.QuantizedTensor, ms: Sequence[int]) -> Bind:
+    return _linear(case, _prepared(case, w))
+
+
+def unprepared(case: Case, w: bs.QuantizedTensor, ms: Sequence[int]) -> Bind:
+    return _linear(case, clones(w))
+
+
+def serial(case: Case, w: bs.QuantizedTensor, ms: Sequence[int]) -> Bind:
+    """Ours without dependent launch."""
+    weights, target = _prepared(case, w), replace(target_of(w.device), dependent_launch=False)
+
+    def bind(a: Activations) -> timing.Call:
+        call = Call.of(target, a, weights[0], None, torch.bfloat16, case.fast_accumulation)
+        return lambda index: multiply(call, a, weights[index % len(weights)], None)
+
+    return bind
+
+
+def cublas(case: Case, w: bs.QuantizedTensor, ms: Sequence[int]) -> Bind:
+    """In bfloat16, whatever the case."""
     dense = bs.dequantize(w, torch.bfloat16)
-    weights = [dense.clone() for _ in range(copies_for(dense.nbytes))]
-    return lambda x, index: x @ weights[index % len(weights)].T
+    weights = [dense.clone() for _ in range(timing.copies_for(dense.nbytes))]
+
+    def bind(a: Activations) -> timing.Call:
+        x = values(a).bfloat16()
+        return lambda index: x @ weights[index % len(weights)].T
+
+    return bind
 
 
-def humming(w: bs.QuantizedTensor, ms: Sequence[int]) -> Multiply:
+def humming(case: Case, w: bs.QuantizedTensor, ms: Sequence[int]) -> Bind | None:
+    if case.weights not in _HUMMING_WEIGHTS or case.activations not in _HUMMING_INPUTS or case.round_weights:
+        return None
     from humming.forward import humming_forward
     from humming.layer import HummingLayer
     from humming.tune import get_heuristics_config
 
-    scheme = {"dtype": "float4e2m1", "group_size": 16, "scale_dtype": "float8e4m3", "scale_2_type": "tensor"}
     layer = HummingLayer(
         shape_n=w.shape[0],
         shape_k=w.shape[1],
-        weight_config=scheme,
-        input_config={"dtype": "bfloat16"},
+        weight_config=dict(_HUMMING_WEIGHTS[case.weights]),
+        input_config={"dtype": _HUMMING_INPUTS[case.activations]},
         torch_dtype=torch.bfloat16,
     ).cuda()
     stored = {
         "weight": w.codes.view(torch.int32),
-        "weight_scale": w.scale_bytes().view(torch.float8_e4m3fn),
-        "weight_scale_2": w.tensor_scale.view(1),
+        "weight_scale": w.scale_bytes().view(_HUMMING_SCALES[case.weights]),
     }
+    if w.tensor_scale is not None:
+        stored["weight_scale_2"] = w.tensor_scale.view(1)
     layer.load_from_tensors({name: part.clone() for name, part in stored.items()})
     layer.transform()
     # It compiles every row of its table, so leave out the ranges of M that are not timed.
-    table = get_heuristics_config(layer.humming_config)
-    tuning = json.dumps([row for row in table if any(row[0] < m <= row[1] for m in ms)])
-    shared = {"weight_scale_2": layer.weight_scale_2, "locks": layer.locks, "tuning_config": tuning}
+    table = [
+        row for row in get_heuristics_config(layer.humming_config) if any(row[0] < m <= row[1] for m in ms)
+    ]
+    shared = {name: getattr(layer, name, None) for name in ("weight_scale_2", "zero_point", "locks")}
+    shared["tuning_config"] = json.dumps(table)
     weights = [
         {"weight": layer.weight.data.clone(), "weight_scale": layer.weight_scale.data.clone(), **shared}
-        for _ in range(copies_for(w.codes.nbytes))
+        for _ in range(timing.copies_for(w.codes.nbytes))
     ]
-    return lambda x, index: humming_forward(layer.humming_config, inputs=x, **weights[index % len(weights)])
+
+    def bind(a: Activations) -> timing.Call:
+        inputs = {"inputs": a}
+        if isinstance(a, bs.QuantizedTensor):
+            inputs = {"inputs": a.codes.view(torch.float8_e4m3fn), "input_scale": a.scale_values()}
+        return lambda index: humming_forward(layer.humming_config, **inputs, **weights[index % len(weights)])
+
+    return bind
 
 
-def gemlite(w: bs.QuantizedTensor, ms: Sequence[int]) -> Multiply:
+def gemlite(case: Case, w: bs.QuantizedTensor, ms: Sequence[int]) -> Bind | None:
+    if case != Case("nvfp4", "bf16"):
+        return None
     from gemlite.helper import A16W4_NVFP
 
     maker = A16W4_NVFP(device=str(w.device), dtype=torch.bfloat16)
     layers = [
         maker.from_packed_weights(clone.codes, scales=clone.scale_bytes(), meta_scale=1 / w.tensor_scale)
-        for clone in _clones(w)
+        for clone in clones(w)
     ]
-    return lambda x, index: layers[index % len(layers)](x)
+    return lambda a: lambda index: layers[index % len(layers)](a)
 
 
-CONTENDERS: dict[str, Contender] = {
-    each.__name__: each for each in (ours, unprepared, cublas, humming, gemlite)
-}
+OURS: dict[str, Contender] = {each.__name__: each for each in (ours, serial, unprepared)}
+CONTENDERS = OURS | {each.__name__: each for each in (cublas, humming, gemlite)}
 
 
 def installed() -> list[str]:
-    return [
-        name for name in CONTENDERS if name not in ("humming", "gemlite") or importlib.util.find_spec(name)
-    ]
+    return ["ours", "cublas", *(name for name in ("humming", "gemlite") if importlib.util.find_spec(name))]
 
 
-def fill_caches(name: str, n: int, k: int, ms: Sequence[int]) -> None:
+def fill_caches(name: str, case: Case, n: int, k: int, ms: Sequence[int]) -> None:
     """Runs in a process of its own, so that everyone compiles at once. Failures show again when timed."""
     with contextlib.suppress(Exception):
-        multiply = CONTENDERS[name](random_weights(n, k), ms)
-        for m in ms:
-            multiply(torch.zeros(m, k, device="cuda", dtype=torch.bfloat16), 0)
+        if bind := CONTENDERS[name](case, case.random_weights(n, k), ms):
+            for m in ms:
+                bind(case.random_activations(m, k))(0)
         torch.cuda.synchronize()
+    torch.cuda.empty_cache()

@@ -3,8 +3,11 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from typing import TypeVar
 
 import torch
+
+Name = TypeVar("Name")
 
 Call = Callable[[int], torch.Tensor]
 """Runs once on the nth of its copies of the data, counted modulo their number."""
@@ -18,6 +21,11 @@ _LONG_BURST_US = 1500
 
 def copies_for(nbytes: int) -> int:
     return min(64, max(2, -(-ROTATED_BYTES // nbytes)))
+
+
+def burst_length(m: int, nbytes: int) -> int:
+    """GEMMs in a burst, on weights of `nbytes`. Many large ones would reach the power limit."""
+    return 4 * copies_for(nbytes) if m <= 256 else min(copies_for(nbytes), 7)
 
 
 class Burst:
@@ -47,7 +55,7 @@ class Burst:
         return elapsed / self._calls
 
 
-def race(bursts: Mapping[str, Burst], rounds: int = 7) -> dict[str, float]:
+def race(bursts: Mapping[Name, Burst], rounds: int = 7) -> dict[Name, float]:
     """Each contender's median microseconds per call."""
     laps = [{name: burst.microseconds() for name, burst in bursts.items()} for _ in range(rounds)]
     return {name: statistics.median(lap[name] for lap in laps) for name in bursts}

@@ -12,13 +12,14 @@ import tl_blockscaled as bs
 class Backend:
     device: str
     prepared: bool = False
+    emulate: str | None = None
 
     def linear(self, a, w, bias=None, out_dtype=torch.float32):
         a, w = a.to(self.device), w.to(self.device)
         bias = None if bias is None else bias.to(self.device)
         if self.prepared:
             w = bs.prepare(w, a.format if isinstance(a, bs.QuantizedTensor) else a.dtype, bias, out_dtype)
-        return bs.linear(a, w, bias, out_dtype).cpu()
+        return bs.linear(a, w, bias, out_dtype, emulate=self.emulate).cpu()
 
 
 BACKENDS = [

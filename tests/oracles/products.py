@@ -5,6 +5,8 @@ import numpy as np
 import torch
 
 import tl_blockscaled as bs
+from tests.oracles import rules
+from tl_blockscaled.formats import get_format
 
 ELEMENTS = torch.from_numpy(np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(np.float64))
 SCALES = torch.from_numpy(np.arange(128, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float64))
@@ -45,3 +47,23 @@ def values_of(q):
     codes = torch.stack([packed & 15, packed >> 4], -1).flatten(-2)
     tensor_scale = None if q.tensor_scale is None else q.tensor_scale.cpu()
     return operand(codes, q.scale_bytes().cpu(), tensor_scale, q.shape[-1])[1]
+
+
+def exact_in(format, rows, k, seed):
+    """An operand of any format, and its float64 values. Even an FP8 tensor core sums 128 products exactly."""
+    format, generator = get_format(format), np.random.default_rng(seed)
+    bits, blocks = format.element.bits, (rows, format.blocks(k))
+    if bits == 4:
+        codes = generator.integers(16, size=(rows, format.padded(k)), dtype=np.uint8)
+    else:
+        values = generator.integers(-2, 3, size=(rows, format.padded(k)))
+        codes = values.astype(rules.ELEMENTS[format.name]).view(np.uint8)
+    exponents = torch.from_numpy(generator.integers(-1, 1, size=blocks) + np.arange(rows)[:, None] % 3)
+    if format.name in ("int4", "fp8"):
+        signs = torch.from_numpy(generator.choice([1, -1 if format.name == "int4" else 1], size=blocks))
+        scales = (signs * 2.0**exponents).to(format.scale.dtype)
+    else:
+        scales = (0x38 + 8 * exponents if format.name == "nvfp4" else 127 + exponents).byte()
+    packed = np.packbits((codes[..., None] >> np.arange(bits) & 1).reshape(rows, -1), -1, bitorder="little")
+    q = bs.QuantizedTensor.from_parts(torch.from_numpy(packed), scales, format, shape=(rows, k))
+    return q, torch.from_numpy(rules.values_of(q))

@@ -1,48 +1,116 @@
-"""Weights in the order that kernels which decode in registers read them: strips of 16 rows.
+"""4-bit weights in the order that kernels which decode in registers read them: strips of 16 rows.
 
-A strip is a run of records along K. A record is 16 rows x 64 elements: 512 bytes of codes, then 64 of scales.
+A strip is a run of records along K. A record is 16 rows x 64 elements: 512 bytes of codes, then its scales.
+A lane holds an MMA tile's rows g and g + 8. They stand for the adjacent rows 2g and 2g + 1 of the strip, so
+that the lane's results are adjacent too.
 """
 
-from .layout import Digit, Layout
+from dataclasses import dataclass
 
-STRIP_CODES = Layout(
-    "strip_codes",
+from .layout import Digit, Index, Layout
+
+STRIP_ROWS, RECORD_K = 16, 64
+RECORD_CODE_WORDS = STRIP_ROWS * RECORD_K // 8
+
+FOLDED_TOP = 30
+"""The folded byte of a row's largest MX scale: a float16's top exponent. Zero blocks have byte 0."""
+
+_RECORD = (Digit("row", STRIP_ROWS), Digit("k", RECORD_K))
+_LANE_ROWS, _OWN_ROWS = Digit("row", 2, 8), Digit("row", 1, 2)
+
+PAIR_CODES = Layout(
+    "pair_codes",
     axes=("row", "k"),
     digits=(
-        Digit("row", 16),
-        Digit("k", 64),
+        *_RECORD,
         Digit("k", 16, 4),
-        Digit("row", 2, 8),
+        _LANE_ROWS,
         Digit("k", 2, 4),
         Digit("k", 1, 2),
         Digit("k", 8, 2),
-        Digit("row", 1, 2),
+        _OWN_ROWS,
     ),
 )
-"""4-bit codes. Each word is one lane's A fragment of a 16x16 MMA tile, and each 32 words are a whole tile.
+"""For 16-bit MMAs. Each word is one lane's A fragment of a 16x16 tile, and each 32 words are a whole tile."""
 
-A lane holds the tile's rows g and g + 8. They stand for the adjacent rows 2g and 2g + 1, so that the lane's
-results are adjacent too.
-"""
-
-STRIP_SCALES = Layout(
-    "strip_scales",
-    axes=("row", "col"),
-    digits=(Digit("row", 16), Digit("col", 4), Digit("row", 1, 16), Digit("col", 1, 4)),
+QUAD_CODES = Layout(
+    "quad_codes",
+    axes=("row", "k"),
+    digits=(
+        *_RECORD,
+        Digit("k", 32, 2),
+        _OWN_ROWS,
+        _LANE_ROWS,
+        Digit("k", 4, 4),
+        Digit("k", 16, 2),
+        Digit("k", 1, 4),
+    ),
 )
-"""Scale bytes. Each word is one row's four scales in a record.
+"""For 8-bit MMAs. Each word is what a lane holds of one row of a 16x32 tile."""
 
-A NaN scale has its sign bit set too, which a byte permute can spread over a wider exponent.
-"""
+CodeBits = tuple[tuple[int, ...], ...]
+"""For each of the eight codes in a word, where its four bits lie, lowest first."""
 
-STRIP_ROWS, RECORD_K = STRIP_CODES.tile
-RECORD_CODE_WORDS = STRIP_CODES.size(STRIP_CODES.tile) // 8
-RECORD_WORDS = RECORD_CODE_WORDS + STRIP_SCALES.size(STRIP_SCALES.tile) // 4
+NIBBLES: CodeBits = tuple(tuple(range(4 * code, 4 * code + 4)) for code in range(8))
 
-CodeBits = tuple[tuple[int, int, int, int], ...]
-"""For each of the four codes in 16 bits, where its bits lie: mantissa, low exponent, high exponent, sign."""
+INTERLEAVED: CodeBits = tuple(
+    tuple(half + bit for bit in bits)
+    for half in (0, 16)
+    for bits in ((6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (13, 14, 10, 11))
+)
+"""In each half, three e2m1 codes lie one shift from their place in a bfloat16. The fourth takes the rest."""
 
-NIBBLE_BITS: CodeBits = ((0, 1, 2, 3), (4, 5, 6, 7), (8, 9, 10, 11), (12, 13, 14, 15))
+SIGNS_BY_BYTE: CodeBits = tuple(
+    (*bits[:3], 8 * (code % 4) + (7 if code < 4 else 3)) for code, bits in enumerate(NIBBLES)
+)
+"""e2m1 magnitudes are a byte permute's selectors. Signs lie in the byte that their code becomes."""
 
-STRIP_BITS: CodeBits = ((6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (13, 14, 10, 11))
-"""Three codes lie one shift from their place in a bfloat16. The fourth takes the bits that are left."""
+
+@dataclass(frozen=True)
+class Strips:
+    """Storage of uint32 [strips, records, `record_words`]."""
+
+    codes: Layout
+    bits: CodeBits
+    block: int
+    """Elements of a row that share a scale, or 0 where the strips hold no scales."""
+    scale_size: int = 1
+    """Bytes in a scale."""
+
+    @property
+    def span(self) -> int:
+        """Records that share scales, and hold an equal part of them each."""
+        return max(1, self.block // RECORD_K)
+
+    @property
+    def row_scale_bytes(self) -> int:
+        """Of one row in one span."""
+        return self.span * RECORD_K // self.block * self.scale_size if self.block else 0
+
+    @property
+    def lane_scale_words(self) -> int:
+        return 2 * self.row_scale_bytes // 4
+
+    @property
+    def record_words(self) -> int:
+        return RECORD_CODE_WORDS + STRIP_ROWS * self.row_scale_bytes // 4 // self.span
+
+    @property
+    def scales(self) -> Layout:
+        """Scale bytes, in the order that follows the codes from record to record."""
+        within = (Digit("row", 1, STRIP_ROWS), Digit("byte", 1, self.row_scale_bytes))
+        return Layout(
+            "strip_scales", ("row", "byte"), (_RECORD[0], Digit("byte", self.row_scale_bytes), *within)
+        )
+
+    def shape(self, n: int, k: int) -> tuple[int, int, int]:
+        strips, records = self.codes.tiles((n, k))
+        return strips, -(-records // self.span) * self.span, self.record_words
+
+    def scale_word(self, record: Index, row: Index) -> tuple[Index, Index]:
+        """The record and word at which the scales of `row` in `record` start. Those of `row + 1` follow."""
+        word = self.scales.offset((row, 0), self.scales.tile) // 4
+        if self.span == 1:
+            return record, RECORD_CODE_WORDS + word
+        each = self.record_words - RECORD_CODE_WORDS
+        return record - record % self.span + word // each, RECORD_CODE_WORDS + word % each

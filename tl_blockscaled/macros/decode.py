@@ -1,10 +1,11 @@
-"""NVFP4 to 16-bit floats in registers, exactly, for tensor cores that have no block scales.
+"""4-bit codes to pairs of 16-bit floats in registers, exactly, for tensor cores that have no block scales.
 
 An e2m1 code's bits, dropped into the low end of a wider exponent, are already that float's encoding of the
 same value times a power of two, subnormals included. The block scale is decoded alike, carries most of the
-missing power, and one multiply joins the two. The rest, `DECODED_UNIT`, is left to the epilogue.
+missing power, and one multiply joins the two. The rest, `Decoding.unit`, is left to the epilogue.
 """
 
+import math
 import operator
 from collections import defaultdict
 from collections.abc import Sequence
@@ -13,53 +14,75 @@ from functools import reduce
 from typing import Any
 
 import tilelang.language as T
+import torch
 
-from ..formats import E2M1, UE4M3
-from .instructions import multiply_pairs, permute_bytes
-
-DECODED_UNIT = 2.0**7
-"""What a decoded weight must be multiplied by. Folding it into a scale of 448 would overflow."""
+from ..formats import E2M1, NVFP4, UE4M3
+from ..layouts.strips import FOLDED_TOP
+from ..tiling.decoding import Decoding
+from .instructions import fma_pairs, max_pairs, multiply_pairs, permute_bytes
 
 
 @dataclass(frozen=True)
-class Decoder:
-    """Makes pairs of `dtype`, each pair in a uint32."""
+class PairDecoder:
+    """Makes pairs of the decoding's operand type, each pair in a uint32."""
 
-    dtype: str
-    mantissa_bits: int
+    decoding: Decoding
+
+    @property
+    def mantissa_bits(self) -> int:
+        return round(-math.log2(torch.finfo(self.decoding.operand).eps))
 
     @property
     def bias(self) -> int:
         return (1 << 14 - self.mantissa_bits) - 1
 
-    def elements(self, word: Any, bits: Sequence[int]) -> Any:
-        """The code at `bits` of each half of `word`, before its scale."""
-        lowest = self.mantissa_bits - E2M1.mantissa_bits
-        return move_bits(word, bits, (lowest, lowest + 1, lowest + 2, 15))
-
     def scales(self, low: Any, high: Any, first: Any, second: Any, same_row: bool = False) -> Any:
-        """Bytes `first` and `second` of two scale words, as factors for `elements`. NaN is byte 0xFF.
+        """Bytes `first` and `second` of two scale words, as factors for `weights`. NaN is byte 0xFF.
 
-        A NaN in `first` spills into `second`. Within one row that is harmless, as its sums are NaN anyway.
+        With `same_row`, a NaN in `first` may spill into `second`, whose sums are NaN anyway.
         """
         sign_extended = permute_bytes(low, high, first * 0x11 + second * 0x1100 + 0x8080)
+        if self.decoding.format == NVFP4:
+            return self._minifloat_scales(sign_extended, same_row)
+        exponents = sign_extended << self.mantissa_bits
+        if self.decoding.folded:
+            return exponents + self._power(self.bias - FOLDED_TOP)
+        # As exponents, ue8m0's least value and its NaN would be zero and infinity.
+        exponents &= _in_both_halves(0xFF << self.mantissa_bits)
+        at_least = max_pairs(exponents, _in_both_halves(1 << self.mantissa_bits - 1), self.decoding.operand)
+        return fma_pairs(exponents, T.uint32(0), at_least, self.decoding.operand)
+
+    def weights(self, word: Any, bits: Sequence[int], scales: Any) -> Any:
+        """The e2m1 code at `bits` of each half of `word`, times its block scale, over the unit."""
+        lowest = self.mantissa_bits - E2M1.mantissa_bits
+        elements = move_bits(word, bits, (lowest, lowest + 1, lowest + 2, 15))
+        if self.decoding.format != NVFP4 and not self.decoding.folded:
+            # Such a scale may take all of the exponent's range, which leaves none for the missing power.
+            elements = self._times_power(elements, self.bias - E2M1.bias)
+        return multiply_pairs(elements, scales, self.decoding.operand)
+
+    def integers(self, word: Any, bits: Sequence[int]) -> Any:
+        """The int4 code at `bits` of each half of `word`. From 2^mantissa_bits up, a mantissa counts ones."""
+        base = self._power(self.mantissa_bits)
+        raised = move_bits(word, bits, range(4)) | base
+        return fma_pairs(raised, self._power(0), base | _in_both_halves(0x8008), self.decoding.operand)
+
+    def _minifloat_scales(self, sign_extended: Any, same_row: bool) -> Any:
         shift = self.mantissa_bits - UE4M3.mantissa_bits
         pair = sign_extended << shift
         if not same_row:
             pair &= _in_both_halves(0xFFFF << shift & 0xFFFF)
-        missing = (self.bias - UE4M3.bias) + (self.bias - E2M1.bias) - 7
-        while missing:
-            power = min(missing, self.bias)
-            pair = multiply_pairs(pair, _in_both_halves(self.bias + power << self.mantissa_bits), self.dtype)
-            missing -= power
+        missing = 2 * self.bias - UE4M3.bias - E2M1.bias - round(math.log2(self.decoding.unit))
+        return self._times_power(pair, missing)
+
+    def _times_power(self, pair: Any, exponent: int) -> Any:
+        while exponent:
+            step = min(exponent, self.bias)
+            pair, exponent = multiply_pairs(pair, self._power(step), self.decoding.operand), exponent - step
         return pair
 
-    def weights(self, word: Any, bits: Sequence[int], scales: Any) -> Any:
-        """element x block scale / DECODED_UNIT."""
-        return multiply_pairs(self.elements(word, bits), scales, self.dtype)
-
-
-DECODERS = {decoder.dtype: decoder for decoder in (Decoder("bfloat16", 7), Decoder("float16", 10))}
+    def _power(self, exponent: int) -> Any:
+        return _in_both_halves(self.bias + exponent << self.mantissa_bits)
 
 
 def mark_nan_scales(word: Any) -> Any:

@@ -1,23 +1,35 @@
 """Single NVIDIA instructions that TileLang does not offer."""
 
+from string import Template
 from typing import Any
 
 import tilelang.language as T
+import torch
 
-SOURCE = r"""
+_PAIR_TYPES = {torch.bfloat16: "bf16x2", torch.float16: "f16x2"}
+
+_PAIR_SOURCE = Template(r"""
+__device__ __forceinline__ unsigned bs_mul_$type(unsigned a, unsigned b) {
+  unsigned d;
+  asm("mul.rn.$type %0, %1, %2;" : "=r"(d) : "r"(a), "r"(b));
+  return d;
+}
+__device__ __forceinline__ unsigned bs_max_$type(unsigned a, unsigned b) {
+  unsigned d;
+  asm("max.$type %0, %1, %2;" : "=r"(d) : "r"(a), "r"(b));
+  return d;
+}
+__device__ __forceinline__ unsigned bs_fma_$type(unsigned a, unsigned b, unsigned c) {
+  unsigned d;
+  asm("fma.rn.$type %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
+  return d;
+}
+""")
+
+_OTHER_SOURCE = r"""
 __device__ __forceinline__ unsigned bs_prmt(unsigned low, unsigned high, unsigned selector) {
   unsigned d;
   asm("prmt.b32 %0, %1, %2, %3;" : "=r"(d) : "r"(low), "r"(high), "r"(selector));
-  return d;
-}
-__device__ __forceinline__ unsigned bs_mul_bfloat16x2(unsigned a, unsigned b) {
-  unsigned d;
-  asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(d) : "r"(a), "r"(b));
-  return d;
-}
-__device__ __forceinline__ unsigned bs_mul_float16x2(unsigned a, unsigned b) {
-  unsigned d;
-  asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(d) : "r"(a), "r"(b));
   return d;
 }
 template <int half> __device__ __forceinline__ unsigned bs_spread_half(unsigned pair) {
@@ -26,6 +38,12 @@ template <int half> __device__ __forceinline__ unsigned bs_spread_half(unsigned 
   asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
   asm("mov.b32 %0, {%1, %1};" : "=r"(d) : "h"(halves[half]));
   return d;
+}
+__device__ __forceinline__ void bs_barrier_sync(unsigned id, unsigned threads) {
+  asm volatile("bar.sync %0, %1;" : : "r"(id), "r"(threads) : "memory");
+}
+__device__ __forceinline__ void bs_barrier_arrive(unsigned id, unsigned threads) {
+  asm volatile("bar.arrive %0, %1;" : : "r"(id), "r"(threads) : "memory");
 }
 __device__ __forceinline__ void bs_prefetch_l2(const void* address, unsigned bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" : : "l"(address), "r"(bytes));
@@ -43,6 +61,8 @@ __device__ __forceinline__ void bs_load_cluster(const void* base, unsigned offse
       : "=f"(v[0]), "=f"(v[1]), "=f"(v[2]), "=f"(v[3]) : "r"(address + offset) : "memory");
 }
 """
+
+SOURCE = _OTHER_SOURCE + "".join(_PAIR_SOURCE.substitute(type=name) for name in _PAIR_TYPES.values())
 """A kernel that uses this module passes this to `T.import_source`."""
 
 
@@ -51,14 +71,32 @@ def permute_bytes(low: Any, high: Any, selector: Any) -> Any:
     return T.call_pure_extern("uint32", "bs_prmt", low, high, selector)
 
 
-def multiply_pairs(a: Any, b: Any, dtype: str) -> Any:
+def multiply_pairs(a: Any, b: Any, dtype: torch.dtype) -> Any:
     """The products of two pairs of 16-bit floats, subnormals included."""
-    return T.call_pure_extern("uint32", f"bs_mul_{dtype}x2", a, b)
+    return T.call_pure_extern("uint32", f"bs_mul_{_PAIR_TYPES[dtype]}", a, b)
+
+
+def fma_pairs(a: Any, b: Any, c: Any, dtype: torch.dtype) -> Any:
+    return T.call_pure_extern("uint32", f"bs_fma_{_PAIR_TYPES[dtype]}", a, b, c)
+
+
+def max_pairs(a: Any, b: Any, dtype: torch.dtype) -> Any:
+    return T.call_pure_extern("uint32", f"bs_max_{_PAIR_TYPES[dtype]}", a, b)
 
 
 def spread_half(pair: Any, half: int) -> Any:
     """One half of a word in both halves. As an operand of `multiply_pairs` it costs no instruction."""
     return T.call_pure_extern("uint32", f"bs_spread_half<{half}>", pair)
+
+
+def barrier_sync(barrier: Any, threads: int) -> Any:
+    """Waits at a named barrier, whose number need not be a constant, until `threads` have come to it."""
+    return T.call_extern("handle", "bs_barrier_sync", barrier, threads)
+
+
+def barrier_arrive(barrier: Any, threads: int) -> Any:
+    """Counts among those `threads` without waiting."""
+    return T.call_extern("handle", "bs_barrier_arrive", barrier, threads)
 
 
 def prefetch_l2(first: Any, size: Any) -> Any:

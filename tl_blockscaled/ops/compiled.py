@@ -7,9 +7,11 @@ import torch
 
 from ..formats import Format, get_format
 from ..tensor import QuantizedTensor
+from ..tiling.decoding import Decoding
 from ..toolchain import Resources, arch_of_device, compile_kernel
 from .linear import launching, linear
-from .operands import Activations, activation_kind, check_float_dtype, check_operands, kind_of
+from .operands import Activations, activation_kind, check_float_dtype, check_operands, check_rounding, kind_of
+from .repacked import best_decoding
 from .target import target_of, typical_target
 
 _TYPICAL_M = 4096
@@ -19,8 +21,8 @@ _TYPICAL_M = 4096
 class Gemm:
     """A compiled GEMM. Inspect it anywhere; on its GPU, call it like `linear`."""
 
-    def __init__(self, problem: Any, k: int, m: int | None, out_dtype: torch.dtype) -> None:
-        self._problem, self._k, self._m, self._out_dtype = problem, k, m, out_dtype
+    def __init__(self, call: Any, m: int | None) -> None:
+        self._call, self._m, problem = call, m, call.problem
         self.arch: str = problem.target.arch
         self.tile = problem.tile(m or _TYPICAL_M)
         self.func = problem.prim_func(self.tile, m)
@@ -44,12 +46,16 @@ class Gemm:
         return self._kernel.resources
 
     def __call__(self, a: Activations, w: QuantizedTensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-        """Another kind of bias or tensor scale than was compiled for gets a sibling kernel."""
-        check_operands(a, w, bias, self._out_dtype)
-        problem, m = self._problem, math.prod(a.shape[:-1])
-        if kind_of(a) != problem.activations:
-            raise TypeError(f"{self} cannot take {kind_of(a)} activations; compile another, or use linear")
-        if w.shape != (problem.n, self._k) or self._m not in (None, m):
+        """Another kind of bias, tensor scale or repack than was compiled for gets a sibling kernel."""
+        compiled = self._call
+        check_operands(a, w, bias, compiled.out_dtype)
+        m = math.prod(a.shape[:-1])
+        if (kind_of(a), w.format) != (compiled.activations, compiled.weights):
+            raise TypeError(
+                f"{self} cannot take {kind_of(a)!r} activations and {w.format!r} weights; "
+                "compile another, or use linear"
+            )
+        if w.shape != (compiled.n, compiled.k) or self._m not in (None, m):
             raise ValueError(
                 f"{self} cannot take M = {m} and weights {tuple(w.shape)}; compile another, or use linear"
             )
@@ -58,12 +64,15 @@ class Gemm:
                 f"{self} cannot run on '{w.device}'; move the tensors to such a GPU, or use linear"
             )
         if m == 0:
-            return linear(a, w, bias, self._out_dtype)
-        return launching().multiply(problem.target, a, w, bias, self._out_dtype, self.tile, self._m)
+            return linear(a, w, bias, compiled.out_dtype)
+        launch = launching()
+        call = launch.Call.of(compiled.target, a, w, bias, compiled.out_dtype, compiled.fast_accumulation)
+        return launch.multiply(call, a, w, bias, self.tile if call.route == compiled.route else None, self._m)
 
     def __repr__(self) -> str:
-        problem = self._problem
-        return f"Gemm(m={self._m}, n={problem.n}, k={self._k}, a={problem.activations}, arch={self.arch!r})"
+        call = self._call
+        operands = f"a={call.activations!r}, w={call.weights!r}"
+        return f"Gemm(m={self._m}, n={call.n}, k={call.k}, {operands}, arch={self.arch!r})"
 
 
 def compile_gemm(
@@ -75,26 +84,35 @@ def compile_gemm(
     arch: str | None = None,
     out_dtype: torch.dtype = torch.bfloat16,
     bias: torch.dtype | None = None,
+    *,
+    fast_accumulation: bool = False,
+    round_weights: bool = False,
 ) -> Gemm:
-    """The kernel for `[m, k] @ [n, k].T`, with one tensor scale on each quantized operand. Needs no GPU.
+    """The kernel for `[m, k] @ [n, k].T`, for weights as `prepare` leaves them. Needs no GPU.
 
     With no `m`, it serves every M. With no `arch`, it is for the current GPU. `bias` is the bias's dtype.
+    An NVFP4 operand has one tensor scale. The last two arguments are as for `prepare`.
     """
     for name, extent in (("n", n), ("k", k), ("m", 1 if m is None else m)):
         if not isinstance(extent, int) or isinstance(extent, bool) or extent < 1:
             raise ValueError(f"{name} must be a positive int, not {extent!r}")
     kind, format = activation_kind(a), get_format(w)
-    if kind is torch.float32:
-        raise TypeError(
-            "no one kernel takes float32 activations; compile for 'bf16' or 'fp16', or use linear"
-        )
+    check_rounding(round_weights, kind)
     check_float_dtype(out_dtype, "out_dtype")
     if bias is not None:
         check_float_dtype(bias, "bias")
     if arch is None and not torch.cuda.is_available():
         raise RuntimeError("there is no GPU to take the architecture from; name one, as in arch='sm_120a'")
     target = typical_target(arch) if arch else target_of(torch.device("cuda", torch.cuda.current_device()))
-    a_scale = "scalar" if isinstance(kind, Format) else None
-    whole_k = format.blocks(k) * format.block_size
-    problem = launching().make_problem(target, n, whole_k, kind, True, out_dtype, a_scale, "scalar", bias)
-    return Gemm(problem, k, m, out_dtype)
+    can_repack = target.has_wgmma and Decoding.exists_for(format)
+    stored = best_decoding(format, kind, round_weights) if can_repack else None
+    scales = [
+        "scalar" if isinstance(each, Format) and each.has_tensor_scale else None for each in (kind, format)
+    ]
+    call = launching().Call(target, n, k, kind, format, stored, *scales, bias, out_dtype, fast_accumulation)
+    if call.terms > 1:
+        raise TypeError(
+            f"no one kernel takes {kind} activations and {format} weights exactly; "
+            "compile for 'bf16', or use linear"
+        )
+    return Gemm(call, m)

@@ -1,13 +1,18 @@
 """`explain`: what `linear` would run, and why."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
+from ..formats import FP8, NVFP4
 from ..tensor import QuantizedTensor
+from ..tiling.decoding import Decoding
 from .linear import launching
-from .operands import Activations, check_operands, dtype_name, is_aligned, padded_k
+from .operands import Activations, check_operands, dtype_name, is_aligned
+from .repacked import RepackedTensor
 from .target import target_of, typical_target
 
 
@@ -39,6 +44,8 @@ def explain(
     bias: torch.Tensor | None = None,
     out_dtype: torch.dtype = torch.bfloat16,
     arch: str | None = None,
+    *,
+    fast_accumulation: bool = False,
 ) -> Explanation:
     """Which kernel and tile `linear` takes for these operands, and why. It compiles and launches nothing.
 
@@ -53,32 +60,58 @@ def explain(
     if m == 0 or 0 in w.shape:
         return Explanation(target.arch, "no kernel", "none", "there is nothing to multiply")
 
-    launch, steps = launching(), []
-    problem = launch.problem_of(target, a, w, bias, out_dtype)
-    if isinstance(a, QuantizedTensor):
-        if not problem.is_block_scaled:
-            wide = dtype_name(problem.operand_dtype)
-            steps.append(
-                f"activations are expanded exactly to {wide}: only one operand can be decoded in registers"
-            )
-    elif a.dtype == torch.float32:
-        m *= launch.FLOAT32_TERMS
-        steps.append(
-            "float32 activations are split exactly into three bfloat16 terms, at three times the work"
-        )
-    elif a.shape[-1] != padded_k(w):
-        steps.append(
-            f"activations are copied, to pad K = {a.shape[-1]} to whole blocks of {w.format.block_size}"
-        )
-    elif not is_aligned(a):
-        steps.append("activations are copied, as they are not contiguous from a 16-byte boundary")
+    call = launching().Call.of(target, a, w, bias, out_dtype, fast_accumulation)
+    problem, m = call.problem, m * call.terms
     tile = problem.tile(m)
-    if problem.reads_strips(tile) and not problem.repacked:
-        steps.append("weights are repacked on every call; prepare(w) does that once")
-    if not problem.repacked and not is_aligned(w.codes):
-        steps.append(
-            "the weights' codes are copied on every call, as they do not start on a 16-byte boundary"
-        )
     kernel, reason = problem.describe(tile, m)
-    shape = "x".join(map(str, tile.shape)) if problem.is_block_scaled else str(tile)
-    return Explanation(target.arch, kernel, shape, reason, tuple(steps))
+    shape = "x".join(map(str, tile.shape)) if problem.route.is_block_scaled else str(tile)
+    steps = (*_activation_steps(call, a), *_weight_steps(call, w, kernel), *_precision_notes(call, w))
+    return Explanation(target.arch, kernel, shape, reason, steps)
+
+
+def _activation_steps(call: Any, a: Activations) -> Iterator[str]:
+    route, width = call.route, launching().token_width(call.k)
+    if call.terms > 1:
+        terms = {2: "two", 3: "three"}[call.terms]
+        yield f"activations are split exactly into {terms} bfloat16 terms, at {terms} times the work"
+    elif route.tokens != call.activations:
+        yield f"activations are expanded exactly to {dtype_name(route.tokens)} first"
+    elif route.is_block_scaled:
+        return
+    elif call.k != width:
+        yield f"activations are copied, to pad K = {call.k} to {width}"
+    elif not is_aligned(a.codes if isinstance(a, QuantizedTensor) else a):
+        yield "activations are copied, as they are not contiguous from a 16-byte boundary"
+
+
+def _weight_steps(call: Any, w: QuantizedTensor, kernel: str) -> Iterator[str]:
+    route = call.route
+    if route.repacked:
+        return
+    can_repack = call.target.has_wgmma and Decoding.exists_for(w.format)
+    if isinstance(w, RepackedTensor):
+        yield "the weights' repack does not suit these activations, so every call undoes it; prepare again"
+    elif not is_aligned(w.codes):
+        yield "the weights' codes are copied on every call, as they do not start on a 16-byte boundary"
+    if route.decoding is None and not route.is_block_scaled:
+        way_out = "; prepare(w) avoids that" if can_repack else ""
+        yield f"weights are expanded exactly to {dtype_name(route.tokens)} on every call{way_out}"
+    elif kernel.startswith("wgmma"):
+        yield "weights are repacked on every call; prepare(w) does that once"
+
+
+def _precision_notes(call: Any, w: QuantizedTensor) -> Iterator[str]:
+    """Whether FP8 activations reach the FP8 tensor cores, and at what price."""
+    decoding = call.route.decoding
+    if call.activations != FP8 or not call.target.has_wgmma or not Decoding.exists_for(w.format):
+        return
+    if decoding and decoding.is_fp8:
+        if w.format == NVFP4:
+            yield "weights are rounded to e4m3, as prepare was asked to"
+        if decoding.fast_accumulation:
+            yield "sums keep about 13 bits, as fast_accumulation allows"
+    elif isinstance(w, RepackedTensor) and w.suits(FP8, round_weights=True):
+        yield "the FP8 tensor cores are not used: a row's scales lie too far apart for e4m3, or one is NaN"
+    else:
+        rounding = ", round_weights=True" if w.format == NVFP4 else ""
+        yield f"prepare(w, 'fp8'{rounding}) would use the FP8 tensor cores"

@@ -2,145 +2,190 @@
 
 import math
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from ..formats import NVFP4
+from ..formats import FloatScale, Format
+from ..kernels.decoding import token_width
 from ..kernels.epilogue import Epilogue, ScaleKind
+from ..kernels.hopper.tile import WgmmaTile
 from ..tensor import QuantizedTensor
-from .operands import ActivationKind, Activations, aligned, dtype_name, kind_of, padded_k
+from ..tiling.decoding import Decoding
+from .operands import ActivationKind, Activations, aligned, dtype_name, kind_of
 from .plan import AnyTile, Problem, build
 from .quantize import expand
-from .repacked import RepackedTensor, repack
+from .repacked import RepackedTensor, repack_for_one_call
+from .route import Route, count_terms, find_route
 from .target import Target, check_extents
 
-FLOAT32_TERMS = 3
-"""bfloat16 values whose sum is a float32."""
+
+class Call(NamedTuple):
+    """What `linear` was asked, but for M. It is quicker to make and to look up than its `Problem`."""
+
+    target: Target
+    n: int
+    k: int
+    activations: ActivationKind
+    weights: Format
+    stored: Decoding | None
+    a_scale: ScaleKind | None
+    w_scale: ScaleKind | None
+    """Those two are the tensor scales'."""
+    bias: torch.dtype | None
+    out_dtype: torch.dtype
+    fast_accumulation: bool = False
+
+    @staticmethod
+    def of(
+        target: Target,
+        a: Activations,
+        w: QuantizedTensor,
+        bias: torch.Tensor | None,
+        out_dtype: torch.dtype,
+        fast_accumulation: bool = False,
+    ) -> "Call":
+        n, k = w.shape
+        stored = w.decoding if isinstance(w, RepackedTensor) else None
+        scales = _scale_kind(a) if isinstance(a, QuantizedTensor) else None, _scale_kind(w)
+        bias_dtype = None if bias is None else bias.dtype
+        return Call(
+            target, n, k, kind_of(a), w.format, stored, *scales, bias_dtype, out_dtype, fast_accumulation
+        )
+
+    @property
+    def route(self) -> Route:
+        return find_route(self.target, self.activations, self.weights, self.stored, self.fast_accumulation)
+
+    @property
+    def terms(self) -> int:
+        return count_terms(self.activations, self.route)
+
+    @property
+    def problem(self) -> Problem:
+        """Where activations are split into terms, that of the bfloat16 product that stands in for theirs."""
+        if self.terms > 1:
+            return self._replace(activations=torch.bfloat16, bias=None, out_dtype=torch.float32).problem
+        route, kind = self.route, self.activations
+        has_row_scales = self.weights.per_row or (route.decoding is not None and route.decoding.folded)
+        epilogue = Epilogue(
+            dtype_name(self.out_dtype),  # type: ignore[arg-type]
+            "per_row" if isinstance(kind, Format) and kind.per_row else self.a_scale,
+            "per_row" if has_row_scales else self.w_scale,
+            self.bias and dtype_name(self.bias),  # type: ignore[arg-type]
+        )
+        return Problem(self.target, self.n, self.k, route, epilogue)
 
 
 def multiply(
-    target: Target,
+    call: Call,
     a: Activations,
     w: QuantizedTensor,
     bias: torch.Tensor | None,
-    out_dtype: torch.dtype,
     tile: AnyTile | None = None,
     static_m: int | None = None,
 ) -> torch.Tensor:
     """`tile` and `static_m` pin the kernel. By default it is chosen for this many tokens."""
-    if kind_of(a) is torch.float32:
-        assert isinstance(a, torch.Tensor)
-        return _multiply_float32(target, a, w, bias, out_dtype)
-    m = math.prod(a.shape[:-1])
-    problem, tile, kernel = _kernel(_describe(target, a, w, bias, out_dtype), m, tile, static_m)
-    out = torch.empty((*a.shape[:-1], problem.n), dtype=out_dtype, device=w.device)
-
-    if isinstance(a, torch.Tensor):
-        tokens, a_scale = (_as_matrix(a, m, problem.k),), None
-    elif problem.is_block_scaled:
-        tokens, a_scale = (aligned(a.codes.reshape(m, -1)), a.scales), a.tensor_scale  # type: ignore[assignment]
-    else:
-        tokens, a_scale = (expand(a, problem.operand_dtype, target),), a.tensor_scale
-
-    if isinstance(w, RepackedTensor) and problem.repacked:
-        weights: tuple[Any, Any] = w.strips, None
-    elif problem.reads_strips(tile):
-        weights = repack(w, target), None
-    else:
-        weights = aligned(w.codes), w.scales
-
-    if bias is not None:
-        bias = aligned(bias.detach())
+    leading = a.shape[:-1]
+    m = math.prod(leading)
+    found = _kernel(call, m, tile, static_m)
+    if found is None:
+        return _multiply_terms(call, a, w, bias)
+    problem, tile, kernel = found
+    out = torch.empty((m, call.n), dtype=call.out_dtype, device=w.device)
+    *tokens, a_scale = _tokens(problem, a, m)
+    *weights, w_scale = _weights(problem, tile, w)
     kernel(
         *tokens,
         *weights,
         _flat(a_scale),
-        _flat(w.tensor_scale),
-        bias,
-        out if out.ndim == 2 else out.view(m, -1),
+        _flat(w_scale),
+        bias if bias is None else aligned(bias.detach()),
+        out,
     )
-    return out
-
-
-def problem_of(
-    target: Target, a: Activations, w: QuantizedTensor, bias: torch.Tensor | None, out_dtype: torch.dtype
-) -> Problem:
-    return make_problem(*_describe(target, a, w, bias, out_dtype))
-
-
-def make_problem(
-    target: Target,
-    n: int,
-    k: int,
-    activations: ActivationKind,
-    repacked: bool,
-    out_dtype: torch.dtype,
-    a_scale: ScaleKind | None,
-    w_scale: ScaleKind | None,
-    bias: torch.dtype | None,
-) -> Problem:
-    """For float32 activations, that of the bfloat16 product that stands in for theirs."""
-    if activations is torch.float32:
-        activations, out_dtype, bias = torch.bfloat16, torch.float32, None
-    epilogue = Epilogue(dtype_name(out_dtype), a_scale, w_scale, bias and dtype_name(bias))  # type: ignore[arg-type]
-    return Problem(target, n, k, activations, repacked and target.has_wgmma, epilogue)
-
-
-def scale_kind(tensor_scale: torch.Tensor | None) -> ScaleKind | None:
-    return None if tensor_scale is None else "per_row" if tensor_scale.ndim else "scalar"
-
-
-def _describe(
-    target: Target, a: Activations, w: QuantizedTensor, bias: torch.Tensor | None, out_dtype: torch.dtype
-) -> tuple[Any, ...]:
-    """`make_problem`'s arguments, which are quicker to look up than a `Problem` is to make."""
-    a_scale = scale_kind(a.tensor_scale) if isinstance(a, QuantizedTensor) else None
-    operands = (w.shape[0], padded_k(w), kind_of(a), isinstance(w, RepackedTensor))
-    return (
-        target,
-        *operands,
-        out_dtype,
-        a_scale,
-        scale_kind(w.tensor_scale),
-        None if bias is None else bias.dtype,
-    )
+    return out if len(leading) == 1 else out.view(*leading, call.n)
 
 
 @lru_cache(maxsize=1 << 16)
 def _kernel(
-    description: tuple[Any, ...], m: int, tile: AnyTile | None, static_m: int | None
-) -> tuple[Problem, AnyTile, Any]:
-    problem = make_problem(*description)
-    check_extents(M=m, N=problem.n, K=problem.k)
+    call: Call, m: int, tile: AnyTile | None, static_m: int | None
+) -> tuple[Problem, AnyTile, Any] | None:
+    check_extents(M=m, N=call.n, K=call.k)
+    if call.terms > 1:
+        return None
+    problem = call.problem
     tile = tile or problem.tile(m)
     return problem, tile, build(problem, tile, static_m)
 
 
-def _multiply_float32(
-    target: Target, a: torch.Tensor, w: QuantizedTensor, bias: torch.Tensor | None, out_dtype: torch.dtype
+def _tokens(problem: Problem, a: Activations, m: int) -> tuple[torch.Tensor | None, ...]:
+    """The kernel's arguments for the activations, and last what multiplies their rows."""
+    route = problem.route
+    if isinstance(a, torch.Tensor):
+        return _as_matrix(a, m, problem.k), None
+    if route.is_block_scaled:
+        return aligned(a.codes.reshape(m, -1)), a.scales, a.tensor_scale
+    if isinstance(route.tokens, Format):
+        return _as_matrix(a.codes, m, problem.k), a.scales
+    return _expanded(problem, a), _row_scales(a)
+
+
+def _weights(problem: Problem, tile: AnyTile, w: QuantizedTensor) -> tuple[torch.Tensor | None, ...]:
+    """The kernel's two arguments for the weights, and what multiplies their rows."""
+    route = problem.route
+    if isinstance(w, RepackedTensor) and route.repacked:
+        return w.strips, w.table, w.row_scales
+    if isinstance(tile, WgmmaTile):
+        return repack_for_one_call(w, problem.target), None, w.tensor_scale
+    if route.is_block_scaled or route.decoding:
+        return aligned(w.codes), w.scales, w.tensor_scale
+    groups = w.scales if route.scales_groups else None
+    return _expanded(problem, w), groups, _row_scales(w)
+
+
+def _expanded(problem: Problem, q: QuantizedTensor) -> torch.Tensor:
+    """Elements times their block scales, unless those are floats: no operand type holds that product."""
+    assert isinstance(problem.route.tokens, torch.dtype)
+    scaled = not isinstance(q.format.scale, FloatScale)
+    return expand(q, problem.route.tokens, problem.target, token_width(problem.k), scaled)
+
+
+def _multiply_terms(
+    call: Call, a: Activations, w: QuantizedTensor, bias: torch.Tensor | None
 ) -> torch.Tensor:
-    """No tensor core takes float32 whole, but three bfloat16 terms hold all 24 of its bits."""
-    terms, rest = [], a.detach()
-    for _ in range(FLOAT32_TERMS):
+    """For activations that no operand type holds whole, but a few bfloat16 terms do."""
+    if isinstance(a, QuantizedTensor):
+        a = expand(a, torch.float32, call.target, call.k).view(a.shape)
+    terms, rest = [], a.detach().float()
+    for _ in range(call.terms):
         # Cutting bits off, unlike rounding, cannot overflow.
         head = (rest.view(torch.int32) & -(1 << 16)).view(torch.float32).where(~rest.isnan(), math.nan)
         terms.append(head.bfloat16())
         rest = (rest - head).nan_to_num_(0.0)
-    high, middle, low = multiply(target, torch.stack(terms), w, None, torch.float32)
-    total = low + middle + high
-    return (total if bias is None else total + bias.detach()).to(out_dtype)
+    stacked = torch.stack(terms[::-1])
+    first, *others = multiply(Call.of(call.target, stacked, w, None, torch.float32), stacked, w, None)
+    total = sum(others, first)
+    return (total if bias is None else total + bias.detach()).to(call.out_dtype)
 
 
-def _as_matrix(a: torch.Tensor, m: int, k: int) -> torch.Tensor:
-    if a.requires_grad:
-        a = a.detach()
-    if a.ndim != 2:
-        a = a.reshape(m, -1)
-    if a.shape[1] % NVFP4.block_size:
-        a = torch.nn.functional.pad(a, (0, k - a.shape[1]))
-    return aligned(a)
+def _as_matrix(x: torch.Tensor, rows: int, k: int) -> torch.Tensor:
+    if x.requires_grad:
+        x = x.detach()
+    if x.ndim != 2:
+        x = x.reshape(rows, -1)
+    if missing := token_width(k) - x.shape[1]:
+        x = torch.nn.functional.pad(x, (0, missing))
+    return aligned(x)
 
 
-def _flat(tensor_scale: torch.Tensor | None) -> torch.Tensor | None:
-    return None if tensor_scale is None else tensor_scale.view(-1)
+def _scale_kind(q: QuantizedTensor) -> ScaleKind | None:
+    scale = q.tensor_scale
+    return None if scale is None else "per_row" if scale.ndim else "scalar"
+
+
+def _row_scales(q: QuantizedTensor) -> torch.Tensor | None:
+    return q.scales.float() if q.format.per_row else q.tensor_scale
+
+
+def _flat(scale: torch.Tensor | None) -> torch.Tensor | None:
+    return scale if scale is None or scale.ndim == 1 else scale.view(-1)

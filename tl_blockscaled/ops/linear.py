@@ -20,6 +20,7 @@ def linear(
     bias: torch.Tensor | None = None,
     out_dtype: torch.dtype = torch.bfloat16,
     *,
+    fast_accumulation: bool = False,
     emulate: str | None = None,
 ) -> torch.Tensor:
     """`a @ w.T + bias`, for activations [..., K], quantized or plain, and quantized weights [N, K].
@@ -27,20 +28,25 @@ def linear(
     No operand is rounded. Sums, tensor scales and bias are float32, rounded once to `out_dtype`, and the same
     inputs give the same bits on every run. Gradients flow to plain activations and to the bias.
 
+    FP8 tensor cores keep about 13 bits of a sum, so theirs move to float32 every 128 products.
+    `fast_accumulation` lets a kernel skip that.
+
     `emulate` names an architecture, such as "sm_120a", whose own kernel is to run where the tensors are.
     """
     check_operands(a, w, bias, out_dtype)
     if (
         getattr(a, "requires_grad", False) or (bias is not None and bias.requires_grad)
     ) and torch.is_grad_enabled():
-        return _WithGradients.apply(a, w, bias, out_dtype, emulate)
+        options = {"fast_accumulation": fast_accumulation, "emulate": emulate}
+        return _WithGradients.apply(a, w, bias, out_dtype, options)
     if w.device.type == "cpu" and emulate is None:
         return reference.linear(a, w, bias, out_dtype)
     target, m = target_of(w.device, emulate), math.prod(a.shape[:-1])
     if m == 0 or 0 in w.shape:
         out = torch.zeros((*a.shape[:-1], w.shape[0]), dtype=out_dtype, device=w.device)
         return out if bias is None else out.copy_(bias)
-    return launching().multiply(target, a, w, bias, out_dtype)
+    launch = launching()
+    return launch.multiply(launch.Call.of(target, a, w, bias, out_dtype, fast_accumulation), a, w, bias)
 
 
 @cache
@@ -59,10 +65,10 @@ class _WithGradients(torch.autograd.Function):
         w: QuantizedTensor,
         bias: torch.Tensor | None,
         out_dtype: torch.dtype,
-        emulate: str | None,
+        options: dict[str, Any],
     ) -> torch.Tensor:
         ctx.w = w
-        return linear(a, w, bias, out_dtype, emulate=emulate)
+        return linear(a, w, bias, out_dtype, **options)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:

@@ -2,7 +2,7 @@
 
 import torch
 
-from ..formats import FORMATS, Format
+from ..formats import FORMATS, FP8, Format
 from ..tensor import QuantizedTensor
 from ..toolchain.targets import VECTOR_BYTES
 
@@ -69,6 +69,11 @@ def check_float_dtype(dtype: torch.dtype, name: str) -> None:
         raise TypeError(f"{name} must be {_FLOAT_NAMES}, not {dtype!r}")
 
 
+def check_rounding(round_weights: bool, kind: ActivationKind) -> None:
+    if round_weights and kind != FP8:
+        raise ValueError(f"round_weights is for 'fp8' activations, not {kind}; leave it out")
+
+
 def activation_kind(kind: str | ActivationKind) -> ActivationKind:
     """A dtype or format, from itself or a name such as "bf16", "float16" or "nvfp4"."""
     if isinstance(kind, Format) or kind in FLOAT_DTYPES:
@@ -88,11 +93,6 @@ def kind_of(a: Activations) -> ActivationKind:
 def dtype_name(dtype: torch.dtype) -> str:
     """As TileLang spells it."""
     return str(dtype).removeprefix("torch.")
-
-
-def padded_k(q: QuantizedTensor) -> int:
-    """K in whole blocks."""
-    return q.format.blocks(q.shape[-1]) * q.format.block_size
 
 
 def is_aligned(x: torch.Tensor) -> bool:

@@ -9,81 +9,83 @@ import torch
 from ..formats import Format
 from ..kernels import sm120
 from ..kernels.decoding import DecodingGemm
+from ..kernels.dense import DenseTile, dense_gemm
 from ..kernels.epilogue import Epilogue
 from ..kernels.hopper.gemm import wgmma_gemm
 from ..kernels.hopper.tile import WgmmaTile
 from ..kernels.small_m.gemm import small_m_gemm
 from ..kernels.small_m.tile import SmallMTile
 from ..tiling import Tile
-from . import tile_choice
-from .operands import ActivationKind, dtype_name
+from .choice import Shape, choose, is_tuned, menu
+from .route import Route
 from .target import Target
 
-AnyTile = Tile | SmallMTile | WgmmaTile
+AnyTile = Tile | SmallMTile | WgmmaTile | DenseTile
+
+_DENSE_TILES = (DenseTile(16, 64, threads=128, stages=4), DenseTile(128, 128, threads=256, stages=3))
+_MOST_TOKENS_FOR_NARROW_DENSE = 64
 
 
 @dataclass(frozen=True)
 class Problem:
-    """Everything that decides a product's kernels but the number of tokens. K is whole blocks."""
+    """Everything that decides a product's kernels but the number of tokens."""
 
     target: Target
     n: int
     k: int
-    activations: ActivationKind
-    repacked: bool
+    route: Route
     epilogue: Epilogue
 
     @property
-    def is_block_scaled(self) -> bool:
-        """Whether the tensor cores take both operands as they are."""
-        return isinstance(self.activations, Format) and not self.target.has_wgmma
-
-    @property
-    def operand_dtype(self) -> torch.dtype:
-        """What the other kernels decode weights to."""
-        return torch.float16 if self.activations == torch.float16 else torch.bfloat16
+    def shape(self) -> Shape:
+        route, target = self.route, self.target
+        assert route.decoding is not None
+        return Shape(self.n, self.k, route.decoding, route.repacked, target.sm_count, target.has_wgmma)
 
     def tiles(self) -> tuple[AnyTile, ...]:
         """The few tiles that serve every M."""
-        if self.is_block_scaled:
-            return (sm120.GemmConfig(self.n, self.k).chosen_tile,)
-        return tile_choice.menu(self._shape())
+        if self.route.is_block_scaled:
+            return (self._sm120_config().chosen_tile,)
+        return menu(self.shape) if self.route.decoding else _DENSE_TILES
 
     def tile(self, m: int) -> AnyTile:
-        return self.tiles()[0] if self.is_block_scaled else tile_choice.choose(self._shape(), m)
-
-    def reads_strips(self, tile: AnyTile) -> bool:
-        return isinstance(tile, WgmmaTile) or (isinstance(tile, SmallMTile) and self.repacked)
+        if self.route.is_block_scaled:
+            return self._sm120_config(m).chosen_tile
+        return (
+            choose(self.shape, m) if self.route.decoding else _DENSE_TILES[m > _MOST_TOKENS_FOR_NARROW_DENSE]
+        )
 
     def describe(self, tile: AnyTile, m: int) -> tuple[str, str]:
         """The kernel's name, and why it serves M = `m`."""
         if isinstance(tile, Tile):
-            uses_tma = sm120.GemmConfig(self.n, self.k).uses_tma
+            uses_tma = self._sm120_config().uses_tma
             by_tma = "" if uses_tma else "; rows of this K are too odd for TMA, and go by the slower cp.async"
             return "block-scaled full-tile GEMM", f"these tensor cores take both operands as they are{by_tma}"
+        if isinstance(tile, DenseTile):
+            return "dense 16-bit GEMM", f"no kernel decodes these {self.route.weights} weights on the way"
         name = "wgmma GEMM" if isinstance(tile, WgmmaTile) else "small-M mma.sync GEMM"
+        name += f", decoding {self.route.decoding}"
         if not self.target.has_wgmma:
-            return (
-                name,
-                "block-scaled MMAs would round 16-bit activations; this is exact, but slow at large M",
-            )
-        return (
-            name,
-            f"of the {len(self.tiles())} tiles for this N and K, it has the least estimated time at M = {m}",
-        )
+            return name, "block-scaled MMAs would round these activations; this is exact, but slow at large M"
+        best = "measured" if is_tuned(self.shape, m) else "estimated"
+        return name, f"of the {len(self.tiles())} tiles for this N and K, it is {best} fastest at M = {m}"
 
-    def prim_func(self, tile: AnyTile, m: int | None = None, dependent_launch: bool = True) -> Any:
+    def prim_func(self, tile: AnyTile, m: int | None = None) -> Any:
+        route = self.route
         if isinstance(tile, Tile):
-            return sm120.gemm(sm120.GemmConfig(self.n, self.k, m, self.epilogue, tile))
-        gemm = DecodingGemm(
-            self.n, self.k, dtype_name(self.operand_dtype), self.epilogue, m, dependent_launch
-        )
+            return sm120.gemm(self._sm120_config(m, tile))
+        gemm = DecodingGemm(self.n, self.k, self.epilogue, m, self.target.dependent_launch)
+        if isinstance(tile, DenseTile):
+            assert isinstance(route.tokens, torch.dtype)
+            return dense_gemm(gemm, route.tokens, tile, route.weights if route.scales_groups else None)
+        assert route.decoding is not None
         if isinstance(tile, WgmmaTile):
-            return wgmma_gemm(gemm, tile, self.target.sm_count)
-        return small_m_gemm(gemm, tile, self.repacked)
+            return wgmma_gemm(gemm, route.decoding, tile, self.target.sm_count)
+        return small_m_gemm(gemm, route.decoding, tile, route.repacked)
 
-    def _shape(self) -> tile_choice.Shape:
-        return tile_choice.Shape(self.n, self.k, self.target.sm_count, self.target.has_wgmma, self.repacked)
+    def _sm120_config(self, m: int | None = None, tile: Tile | None = None) -> sm120.GemmConfig:
+        assert isinstance(self.route.tokens, Format)
+        return sm120.GemmConfig(self.n, self.k, m, self.epilogue, tile, self.route.tokens, self.route.weights)
 
 
 @cache

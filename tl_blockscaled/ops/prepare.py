@@ -6,9 +6,10 @@ import torch
 
 from ..formats import Format
 from ..tensor import QuantizedTensor
+from ..tiling.decoding import Decoding
 from .linear import launching
-from .operands import activation_kind, check_bias, check_float_dtype, check_weights
-from .quantize import expand, quantize
+from .operands import activation_kind, check_bias, check_float_dtype, check_rounding, check_weights
+from .quantize import quantize
 from .repacked import RepackedTensor
 from .target import target_of
 
@@ -18,33 +19,42 @@ def prepare(
     activations: str | torch.dtype | Format = "bf16",
     bias: torch.Tensor | None = None,
     out_dtype: torch.dtype = torch.bfloat16,
+    *,
+    fast_accumulation: bool = False,
+    round_weights: bool = False,
 ) -> QuantizedTensor:
-    """The same weights, laid out for their GPU, with `linear`'s kernels compiled for every M.
+    """The same weights, laid out for their GPU and these activations, with kernels compiled for every M.
 
     Drop `w` afterwards and there is one copy: the result's `codes` and `scales` undo any repack on demand.
-    The other arguments only say what to compile now; any other call of `linear` compiles on first use.
-    On the CPU there is nothing to do.
+    `bias`, `out_dtype` and `fast_accumulation` only say what to compile now; any other call of `linear`
+    compiles on first use. On the CPU there is nothing to do.
+
+    `round_weights` lets Hopper multiply NVFP4 weights by "fp8" activations on its FP8 tensor cores, which
+    rounds each weight to e4m3 on the way. The stored weights do not change.
     """
     check_weights(w)
     check_bias(bias, w)
     check_float_dtype(out_dtype, "out_dtype")
     kind = activation_kind(activations)
+    check_rounding(round_weights, kind)
     if w.device.type == "cpu":
         return w
     target, launch = target_of(w.device), launching()
     if 0 in w.shape:
         return w
-    if target.has_wgmma and not isinstance(w, RepackedTensor):
-        w = RepackedTensor(w, target)
+    is_ready = isinstance(w, RepackedTensor) and w.suits(kind, round_weights)
+    if target.has_wgmma and Decoding.exists_for(w.format) and not is_ready:
+        w = RepackedTensor(w, kind, round_weights)
 
     a = torch.zeros(
         (1, w.shape[1]), dtype=torch.bfloat16 if isinstance(kind, Format) else kind, device=w.device
     )
     sample = quantize(a, kind) if isinstance(kind, Format) else a
-    problem = launch.problem_of(target, sample, w, bias, out_dtype)
-    if isinstance(sample, QuantizedTensor) and not problem.is_block_scaled:
-        expand(sample, problem.operand_dtype, target)
+    call = launch.Call.of(target, sample, w, bias, out_dtype, fast_accumulation)
+    problem = call.problem
     # Most of a build is nvcc, which runs outside the interpreter.
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda tile: launch.build(problem, tile, None), problem.tiles()))
+    # This builds whatever runs around those kernels.
+    launch.multiply(call, sample, w, bias)
     return w

@@ -5,30 +5,77 @@ from functools import cache
 
 import torch
 
-from ..layouts.strips import RECORD_WORDS, STRIP_CODES
-from ..reference.strips import strip_codes, strip_scale_bytes
+from ..formats import FP8, MXFP4, NVFP4, UE4M3, Format
+from ..reference.folding import fold_scales, unfold_scales
+from ..reference.strips import pack_strips, strip_codes, strip_scale_bytes
 from ..tensor import QuantizedTensor
-from .operands import aligned, padded_k
+from ..tiling.decoding import FP8_OPERAND, Decoding
+from .operands import ActivationKind, aligned
 from .target import Target
+
+_STRIP_NAN = 0xFF
+"""NVFP4's NaN scale in strips for 16-bit MMAs. A byte permute spreads its top bit over a wider exponent."""
+
+
+def best_decoding(format: Format, kind: ActivationKind, round_weights: bool, span: int = 0) -> Decoding:
+    """What to repack for, where the exponents of a row's MX scales differ by `span`."""
+    wanted = [FP8_OPERAND] if kind == FP8 and (format != NVFP4 or round_weights) else []
+    for operand in (*wanted, torch.bfloat16):
+        decoding = Decoding(format, operand, folded=format == MXFP4)
+        if span <= decoding.widest_fold:
+            return decoding
+    return Decoding(format)
 
 
 class RepackedTensor(QuantizedTensor):
     """What `prepare` returns on Hopper. It holds only the strips; `codes` and `scales` undo the repack."""
 
-    def __init__(self, w: QuantizedTensor, target: Target) -> None:
-        self.strips = repack(w, target)
-        super().__init__(self.strips, self.strips.new_empty(0), w.format, w.shape, w.tensor_scale)
+    def __init__(self, w: QuantizedTensor, kind: ActivationKind, round_weights: bool = False) -> None:
+        format, scales = w.format, w.scale_bytes()
+        folded = fold_scales(w) if format == MXFP4 else None
+        self.span = folded.span if folded else 0
+        self.decoding = best_decoding(format, kind, round_weights, self.span)
+        self.row_scales = w.tensor_scale
+        """What a kernel multiplies each row's sums by."""
+        if folded and self.decoding.folded:
+            scales, self.row_scales = folded.scale_bytes, folded.row_scales
+        elif format.per_row:
+            self.row_scales = w.scale_values().view(-1)
+        elif format == NVFP4 and not self.decoding.is_fp8:
+            scales = scales.masked_fill(scales > UE4M3.max_code, _STRIP_NAN)
+        stored = None if format.per_row else scales.view(torch.uint8)
+        self.strips = pack_strips(self.decoding.strips, w.codes, stored)
+        self.table = self.decoding.table().to(w.device) if self.decoding.uses_table else None
+        super().__init__(self.strips, self.strips.new_empty(0), format, w.shape, w.tensor_scale)
 
     @property
     def codes(self) -> torch.Tensor:
-        return strip_codes(self.strips, self.rows, padded_k(self))
+        return strip_codes(
+            self.decoding.strips, self.strips, self.rows, self.format.code_bytes(self.shape[1])
+        )
 
     @property
     def scales(self) -> torch.Tensor:
         return self.layout.pack(self.scale_bytes())
 
+    @property
+    def nbytes(self) -> int:
+        parts = (self.strips, self.row_scales, self.table)
+        return sum(part.nbytes for part in parts if part is not None)
+
     def scale_bytes(self) -> torch.Tensor:
-        return strip_scale_bytes(self.strips, self.rows, padded_k(self))
+        format, layout = self.format, self.decoding.strips
+        if self.row_scales is not None and format.per_row:
+            return format.scale.encode(self.row_scales[:, None])
+        stored = strip_scale_bytes(
+            layout, self.strips, self.rows, format.blocks(self.shape[1]) * layout.scale_size
+        )
+        if self.row_scales is not None and self.decoding.folded:
+            return unfold_scales(stored, self.row_scales)
+        return stored & _STRIP_NAN >> 1 if format == NVFP4 else stored.view(format.scale.dtype)
+
+    def suits(self, kind: ActivationKind, round_weights: bool) -> bool:
+        return self.decoding == best_decoding(self.format, kind, round_weights, self.span)
 
     def to(self, device: torch.device | str | int) -> QuantizedTensor:
         """This tensor if it is there already. Otherwise the portable form, to be prepared again."""
@@ -37,15 +84,15 @@ class RepackedTensor(QuantizedTensor):
         return super().to(device)
 
 
-def repack(w: QuantizedTensor, target: Target) -> torch.Tensor:
-    n, k = w.rows, padded_k(w)
-    strips = torch.empty((*STRIP_CODES.tiles((n, k)), RECORD_WORDS), dtype=torch.uint32, device=w.device)
-    _repacker(n, k, target)(aligned(w.codes), w.scales, strips)
+def repack_for_one_call(w: QuantizedTensor, target: Target) -> torch.Tensor:
+    """Strips for `Decoding(w.format)`, from one kernel and with no wait for the GPU."""
+    strips = torch.empty(Decoding(w.format).strips.shape(*w.shape), dtype=torch.uint32, device=w.device)
+    _repacker(w.format, *w.shape, target)(aligned(w.codes), w.scales, strips)
     return strips
 
 
 @cache
-def _repacker(n: int, k: int, target: Target) -> Callable[..., None]:
+def _repacker(format: Format, n: int, k: int, target: Target) -> Callable[..., None]:
     from ..kernels.hopper.repack import repack_kernel
 
-    return target.build(repack_kernel(n, k))
+    return target.build(repack_kernel(format, n, k))

@@ -21,6 +21,7 @@ class Target:
     arch: str
     sm_count: int
     emulated: bool = False
+    dependent_launch: bool = True
 
     @property
     def has_wgmma(self) -> bool:

@@ -1,26 +1,47 @@
-"""Strips back to row-major codes and scales, in plain PyTorch."""
+"""Row-major codes and scales to strips and back, in plain PyTorch on any device."""
 
 import torch
 
-from ..formats import NVFP4, pack_codes
-from ..layouts.strips import RECORD_CODE_WORDS, STRIP_BITS, STRIP_CODES, STRIP_ROWS, STRIP_SCALES
+from ..formats import pack_codes, unpack_codes
+from ..layouts.strips import RECORD_CODE_WORDS, RECORD_K, STRIP_ROWS, Strips
 from .chunks import row_chunks
 
+_CODE_BITS = 4
+_CHUNK_ELEMENTS = 1 << 22
 
-def strip_codes(strips: torch.Tensor, n: int, k: int) -> torch.Tensor:
-    """uint8 [n, k / 2], where `k` is whole blocks."""
-    halves = torch.arange(1 << 16, dtype=torch.int32, device=strips.device)
-    nibbles = [sum((halves >> source & 1) << bit for bit, source in enumerate(bits)) for bits in STRIP_BITS]
-    table = torch.stack([torch.as_tensor(nibble) for nibble in nibbles], dim=-1).to(torch.uint8)
-    codes = torch.empty((n, NVFP4.code_bytes(k)), dtype=torch.uint8, device=strips.device)
-    for chunk in row_chunks(len(strips), STRIP_ROWS * k):
+
+def pack_strips(layout: Strips, codes: torch.Tensor, scales: torch.Tensor | None) -> torch.Tensor:
+    """From uint8 codes [n, k / 2] and, if the layout holds any, scale bytes [n, ...]."""
+    n, k = len(codes), 2 * codes.shape[1]
+    strips = torch.zeros(layout.shape(n, k), dtype=torch.int32, device=codes.device)
+    positions = torch.tensor(layout.bits, dtype=torch.int32, device=codes.device)
+    for chunk in row_chunks(len(strips), STRIP_ROWS * k, _CHUNK_ELEMENTS):
         rows = codes[chunk.start * STRIP_ROWS : chunk.stop * STRIP_ROWS]
-        stored = strips.view(torch.int16)[chunk, :, : 2 * RECORD_CODE_WORDS].int() & 0xFFFF
-        rows.copy_(pack_codes(STRIP_CODES.unpack(table[stored], (len(rows), k)), NVFP4.element.bits))
+        ordered = layout.codes.pack(unpack_codes(rows, _CODE_BITS)).view(-1, len(positions)).int()
+        placed = [(ordered >> bit & 1) << positions[:, bit] for bit in range(_CODE_BITS)]
+        words = torch.stack(placed).sum((0, 2), dtype=torch.int32)
+        records = layout.codes.tiles((n, k))[1]
+        strips[chunk, :records, :RECORD_CODE_WORDS] = words.view(-1, records, RECORD_CODE_WORDS)
+    if scales is not None:
+        stored = strips[:, :, RECORD_CODE_WORDS:]
+        stored.copy_(layout.scales.pack(scales).view(torch.int32).view(stored.shape))
+    return strips.view(torch.uint32)
+
+
+def strip_codes(layout: Strips, strips: torch.Tensor, n: int, width: int) -> torch.Tensor:
+    """uint8 [n, width]."""
+    codes = torch.empty((n, width), dtype=torch.uint8, device=strips.device)
+    positions = torch.tensor(layout.bits, dtype=torch.int32, device=strips.device)
+    k = strips.shape[1] * RECORD_K
+    for chunk in row_chunks(len(strips), STRIP_ROWS * k, _CHUNK_ELEMENTS):
+        rows = codes[chunk.start * STRIP_ROWS : chunk.stop * STRIP_ROWS]
+        words = strips.view(torch.int32)[chunk, :, :RECORD_CODE_WORDS, None]
+        taken = [(words >> positions[:, bit] & 1) << bit for bit in range(_CODE_BITS)]
+        ordered = torch.stack(taken).sum(0, dtype=torch.uint8)
+        rows.copy_(pack_codes(layout.codes.unpack(ordered, (len(rows), k)), _CODE_BITS)[:, :width])
     return codes
 
 
-def strip_scale_bytes(strips: torch.Tensor, n: int, k: int) -> torch.Tensor:
-    """uint8 [n, k / 16]."""
-    stored = strips.view(torch.uint8)[:, :, 4 * RECORD_CODE_WORDS :]
-    return STRIP_SCALES.unpack(stored, (n, NVFP4.blocks(k))) & (1 << NVFP4.scale.bits) - 1
+def strip_scale_bytes(layout: Strips, strips: torch.Tensor, n: int, width: int) -> torch.Tensor:
+    """uint8 [n, width]."""
+    return layout.scales.unpack(strips.view(torch.uint8)[:, :, 4 * RECORD_CODE_WORDS :], (n, width))

@@ -10,12 +10,10 @@ from typing import Any
 import tilelang.language as T
 
 from ...layouts.strips import STRIP_ROWS
-from ...macros.decode import DECODED_UNIT
 from ...macros.instructions import load_cluster, store_shared
 from ..epilogue import Epilogue
+from .consumer import sync_consumers
 from .tile import WgmmaTile
-
-_CONSUMER_BARRIER = 1
 
 
 @dataclass(frozen=True)
@@ -23,6 +21,8 @@ class TileOutput:
     tile: WgmmaTile
     epilogue: Epilogue
     n: int
+    unit: float
+    """What every sum is multiplied by, beside the epilogue's scales."""
 
     @T.inline
     def load_operands(self, channel: Any, w_scale: Any, bias: Any) -> tuple[Any, Any]:
@@ -32,9 +32,9 @@ class TileOutput:
         for i in T.unroll(2 * self.tile.fragments):
             column = T.min(channel + i // 2 * STRIP_ROWS + i % 2, self.n - 1)
             if self.epilogue.w_scale is not None:
-                scales[i] = w_scale[column if self.epilogue.w_scale == "per_row" else 0] * DECODED_UNIT
+                scales[i] = w_scale[column if self.epilogue.w_scale == "per_row" else 0] * self.unit
             else:
-                scales[i] = DECODED_UNIT
+                scales[i] = self.unit
             if self.epilogue.bias is not None:
                 biases[i] = bias[column]
         return scales, biases
@@ -55,7 +55,7 @@ class TileOutput:
         total = T.alloc_local((tile.fragments, shares, 4), "float32")
         thread = T.get_thread_binding()
         # Other consumers may still be reading the tokens that `scratch` holds.
-        T.sync_threads(_CONSUMER_BARRIER, tile.consumer_threads)
+        sync_consumers(tile)
         for quad in T.unroll(quads):
             for fragment in T.unroll(tile.fragments):
                 store_shared(scratch, self._scratch_offset(quad, fragment, thread), acc[fragment, quad, 0])

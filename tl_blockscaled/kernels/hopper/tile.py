@@ -2,12 +2,21 @@
 
 from dataclasses import dataclass
 
-from ...layouts.strips import RECORD_K, RECORD_WORDS, STRIP_ROWS
+from ...layouts.strips import RECORD_K, STRIP_ROWS
+from ...tiling.decoding import Decoding
+
+SLAB_ROW_BYTES = 128
+"""Tokens are staged in slabs of this much K, the width of the widest swizzle."""
+
+WARPGROUP = 128
+PRODUCER_REGISTERS = 24
 
 _SHARED_BYTES_PER_SM = 228 * 1024
-_SHARED_BYTES_RESERVED = 2048
-"""Per block: the driver's kilobyte, and one for the barriers and alignment."""
+_SHARED_BYTES_RESERVED = 4096
+"""Per block: the driver's kilobyte, and room for barriers, a lookup table and their alignment."""
 _REGISTERS_PER_SM = 64 * 1024
+_MOST_STAGES = 8
+"""With more in flight the first stage only arrives later."""
 
 
 @dataclass(frozen=True)
@@ -21,24 +30,21 @@ class WgmmaTile:
     records: int = 1
     """Records, of 64 elements of K each, in a stage."""
     batch: int = 2
-    """k16 slices that are decoded together and then issued together."""
+    """Instructions along K that are decoded together and then issued together."""
     split_k: int = 1
     blocks_per_sm: int = 1
-    max_stages: int = 8
-    prefetch_records: int = 0
-    """Records of each strip asked into L2 before the previous kernel has ended."""
-
-    def __post_init__(self) -> None:
-        if 4 * self.records % (2 * self.batch):
-            raise ValueError(
-                f"a stage of {self.records} records is no even number of batches of {self.batch}"
-            )
-        if self.stages < 2:
-            raise ValueError(f"{self} leaves shared memory for fewer than two stages")
+    overlap: bool = True
+    """Decode the next batch into registers of its own while the last one runs."""
+    staggered: bool = False
+    """Consumers issue in turn. Left alone they keep in step, and all leave the tensor cores idle at once."""
 
     def __str__(self) -> str:
         split = f", K split {self.split_k} ways" if self.split_k > 1 else ""
-        return f"{self.tokens} tokens x {self.channels} channels x {self.records * RECORD_K}{split}"
+        return f"{self.tokens} tokens x {self.channels} channels x {self.k}{split}"
+
+    @property
+    def k(self) -> int:
+        return self.records * RECORD_K
 
     @property
     def strips(self) -> int:
@@ -50,45 +56,57 @@ class WgmmaTile:
 
     @property
     def consumer_threads(self) -> int:
-        return 128 * self.consumers
+        return WARPGROUP * self.consumers
 
     @property
     def threads(self) -> int:
         """The producer is one warp, but only a whole warpgroup can give up its registers."""
-        return self.consumer_threads + 128
+        return self.consumer_threads + WARPGROUP
 
     @property
     def accumulators(self) -> int:
         return self.fragments * self.tokens // 2
 
     @property
-    def producer_registers(self) -> int:
-        return 40 if self.threads * self.blocks_per_sm <= 384 else 32
+    def operand_buffers(self) -> int:
+        return 2 if self.overlap else 1
+
+    @property
+    def launch_registers(self) -> int:
+        return min(_REGISTERS_PER_SM // (self.threads * self.blocks_per_sm), 255) // 8 * 8
 
     @property
     def consumer_registers(self) -> int:
-        at_launch = min(_REGISTERS_PER_SM // (self.threads * self.blocks_per_sm), 255) // 8 * 8
-        pool = at_launch * (self.consumers + 1) - self.producer_registers
+        pool = self.launch_registers * (self.consumers + 1) - PRODUCER_REGISTERS
         return min(pool // self.consumers // 8 * 8, 248)
 
     @property
-    def token_record_bytes(self) -> int:
-        return self.tokens * RECORD_K * 2
+    def slab_bytes(self) -> int:
+        return self.tokens * SLAB_ROW_BYTES
 
-    @property
-    def stages(self) -> int:
+    def stage_slabs(self, decoding: Decoding) -> int:
+        return self.k * decoding.operand.itemsize // SLAB_ROW_BYTES
+
+    def stages(self, decoding: Decoding) -> int:
         room = _SHARED_BYTES_PER_SM // self.blocks_per_sm - _SHARED_BYTES_RESERVED
-        for stages in range(self.max_stages, 0, -1):
-            weights = stages * self.records * self.strips * RECORD_WORDS * 4
-            if weights + self._token_records(stages) * self.token_record_bytes <= room:
+        for stages in range(_MOST_STAGES, 0, -1):
+            weights = stages * self.records * self.strips * decoding.strips.record_words * 4
+            if weights + self.slabs(decoding, stages) * self.slab_bytes <= room:
                 return stages
         return 0
 
-    @property
-    def token_records(self) -> int:
+    def slabs(self, decoding: Decoding, stages: int) -> int:
         """Room for tokens in shared memory. Partial sums reuse it once the main loop has ended."""
-        return self._token_records(self.stages)
-
-    def _token_records(self, stages: int) -> int:
         partial_sums = self.tokens * self.channels * 4 if self.split_k > 1 else 0
-        return max(stages * self.records, partial_sums // self.token_record_bytes)
+        return max(stages * self.stage_slabs(decoding), partial_sums // self.slab_bytes)
+
+    def check(self, decoding: Decoding) -> None:
+        batch_k = self.batch * decoding.mma_k
+        if self.k % (self.operand_buffers * batch_k):
+            raise ValueError(f"{self} is no multiple of {self.operand_buffers} batches of {batch_k}")
+        if self.k * decoding.operand.itemsize % SLAB_ROW_BYTES or self.records % decoding.strips.span:
+            raise ValueError(f"{self} cuts through a slab of tokens or a group of scales of {decoding}")
+        if (decoding.promotion_k or batch_k) % batch_k:
+            raise ValueError(f"{decoding} needs batches that divide {decoding.promotion_k}, not {batch_k}")
+        if self.stages(decoding) < 2:
+            raise ValueError(f"{self} leaves shared memory for fewer than two stages")

@@ -1,4 +1,4 @@
-"""16-bit activations x NVFP4 weights for a few tokens, where reading the weights is the whole cost.
+"""16-bit activations x e2m1 weights for a few tokens, where reading the weights is the whole cost.
 
 Weights go from global memory straight to registers, and take the 16-row side of `mma.sync`. A block owns a
 few strips of rows for all of K. Its warps take turns along K, and add their sums in a fixed order at the end.
@@ -8,22 +8,22 @@ from typing import Any
 
 import tilelang.language as T
 
-from ...formats import NVFP4
-from ...layouts.strips import RECORD_K, STRIP_CODES, STRIP_ROWS
+from ...layouts.strips import RECORD_K, STRIP_ROWS
 from ...macros import instructions
-from ...macros.decode import DECODED_UNIT, DECODERS
+from ...macros.decode import PairDecoder
 from ...macros.instructions import spread_half
-from ..decoding import MMA_TYPES, OWN_SYNCHRONISATION, DecodingGemm
+from ...tiling.decoding import Decoding
+from ..decoding import MMA_TYPES, OWN_SYNCHRONISATION, TOKEN_TYPES, DecodingGemm
 from .tile import SmallMTile
-from .weights import RowMajorWeights, StripWeights
+from .weights import LANE_K, RowMajorWeights, StripWeights
 
 
-def small_m_gemm(problem: DecodingGemm, tile: SmallMTile, repacked: bool) -> Any:
+def small_m_gemm(problem: DecodingGemm, decoding: Decoding, tile: SmallMTile, repacked: bool) -> Any:
     """(A, W, SFW, a_scale, w_scale, bias, Y), with W as strips if `repacked`."""
-    m, n, k, epilogue = problem.rows(), problem.n, problem.k, problem.epilogue
-    weights = (StripWeights if repacked else RowMajorWeights)(n, k)
-    decoder, mma_type = DECODERS[problem.dtype], MMA_TYPES[problem.dtype]
-    strips, steps = STRIP_CODES.tiles((n, k))
+    m, n, k, epilogue = problem.rows(), problem.n, problem.token_k, problem.epilogue
+    weights = StripWeights(decoding.strips, n, k) if repacked else RowMajorWeights(decoding.format, n, k)
+    decoder, mma_type = PairDecoder(decoding), MMA_TYPES[decoding.operand]
+    strips, steps, _ = decoding.strips.shape(n, k)
     channel_tiles, groups, threads = -(-strips // tile.strips), tile.tokens // 8, 32 * tile.warps
     ahead = min(tile.prefetch_steps, steps)
 
@@ -35,7 +35,7 @@ def small_m_gemm(problem: DecodingGemm, tile: SmallMTile, repacked: bool) -> Any
                 T.min(first_strip + strip, strips - 1) if strips % tile.strips else first_strip + strip
             )
             weights.load(W, SFW, source, step, g, q, codes, scales, slot * tile.strips + strip)
-        column = step * RECORD_K + q * NVFP4.block_size
+        column = step * RECORD_K + q * LANE_K
         inside = None if k % RECORD_K == 0 else column < k
         for group in T.unroll(groups):
             token = T.int64(T.min(first_token + 8 * group + g, m - 1))
@@ -45,13 +45,13 @@ def small_m_gemm(problem: DecodingGemm, tile: SmallMTile, repacked: bool) -> Any
                 )
 
     @T.macro
-    def multiply(held: Any, slot: int, q: Any, acc: Any) -> None:
+    def multiply(held: Any, slot: int, step: Any, q: Any, acc: Any) -> None:
         codes, scales, tokens = held
         a, b = T.alloc_local((4,), "uint32"), T.alloc_local((2,), "uint32")
         factors = T.alloc_local((tile.strips,), "uint32")
         for strip in T.unroll(tile.strips):
-            low, high = [weights.scale_word(scales[slot * tile.strips + strip, half]) for half in (0, 1)]
-            factors[strip] = decoder.scales(low, high, q, 4 + q)
+            low, high = [scales[slot * tile.strips + strip, half] for half in (0, 1)]
+            factors[strip] = decoder.scales(*weights.scales(low, high, step, q))
         for mma in (0, 1, 2, 3):
             for strip in T.unroll(tile.strips):
                 for register in (0, 1, 2, 3):
@@ -82,7 +82,7 @@ def small_m_gemm(problem: DecodingGemm, tile: SmallMTile, repacked: bool) -> Any
 
     @T.prim_func
     def small_m(
-        A: T.Tensor((m, k), problem.dtype),  # type: ignore[valid-type]
+        A: T.Tensor((m, k), TOKEN_TYPES[decoding.operand]),  # type: ignore[valid-type]
         W: weights.codes_param(),  # type: ignore[valid-type]
         SFW: weights.scales_param(),  # type: ignore[valid-type]
         a_scale: epilogue.a_scale_param(m),  # type: ignore[valid-type]
@@ -112,9 +112,8 @@ def small_m_gemm(problem: DecodingGemm, tile: SmallMTile, repacked: bool) -> Any
 
             stream = thread % weights.prefetch_streams
             prefetched = first_strip + thread // weights.prefetch_streams
-            prefetches = prefetched < T.min(first_strip + tile.strips, strips)
-            if ahead and prefetches:
-                weights.prefetch(W, SFW, prefetched, stream, 0, ahead)
+            if ahead and prefetched < T.min(first_strip + tile.strips, strips):
+                weights.prefetch(W, prefetched, stream, ahead)
             problem.wait_for_inputs()
 
             T.clear(acc)
@@ -123,19 +122,10 @@ def small_m_gemm(problem: DecodingGemm, tile: SmallMTile, repacked: bool) -> Any
                     load(A, W, SFW, held, slot, origin, warp + slot * tile.warps)
             stride = tile.depth * tile.warps
             for turn in T.unroll(T.ceildiv(steps, stride), unroll_factor=1):
-                if tile.rolling and prefetches and ahead + turn * stride < steps:
-                    weights.prefetch(
-                        W,
-                        SFW,
-                        prefetched,
-                        stream,
-                        ahead + turn * stride,
-                        T.min(stride, steps - ahead - turn * stride),
-                    )
                 for slot in tuple(range(tile.depth)):
                     step = turn * stride + slot * tile.warps + warp
                     if step < steps:
-                        multiply(held, slot, q, acc)
+                        multiply(held, slot, step, q, acc)
                     if step + stride < steps:
                         load(A, W, SFW, held, slot, origin, step + stride)
 
@@ -157,7 +147,7 @@ def small_m_gemm(problem: DecodingGemm, tile: SmallMTile, repacked: bool) -> Any
                     for other in T.unroll(1, tile.warps):
                         total[0] += partial[other, token, channel]
                     Y[T.int64(row), column] = epilogue.apply(
-                        total[0] * DECODED_UNIT, row, column, a_scale, w_scale, bias
+                        total[0] * decoding.unit, row, column, a_scale, w_scale, bias
                     )
 
     return small_m

@@ -10,13 +10,12 @@ class SmallMTile:
     tokens: int = 8
     """A multiple of 8."""
     strips: int = 4
-    warps: int = 8
+    warps: int = 16
     depth: int = 2
     """Steps of K that each warp has in registers."""
     prefetch_steps: int = 32
     """Steps of K asked into L2 before the previous kernel has ended."""
-    rolling: bool = False
-    blocks_per_sm: int = 2
+    blocks_per_sm: int = 1
 
     @property
     def channels(self) -> int:

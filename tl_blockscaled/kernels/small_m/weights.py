@@ -1,7 +1,8 @@
 """The two ways that the small-M kernel finds its weights: as quantized, or repacked into strips.
 
-Either way a step is 16 rows x 64 elements, and lane (g, q) takes block q of rows 2g and 2g + 1: four words of
-codes and two of scales. An MMA does not mind the order of K, so the activations follow the codes' order.
+Either way a step is 16 rows x 64 elements, and lane (g, q) takes the q-th 16 elements of rows 2g and 2g + 1:
+four words of codes, and two that hold their scales. An MMA does not mind the order of K, so the activations
+follow the codes' order.
 """
 
 from dataclasses import dataclass
@@ -9,26 +10,20 @@ from typing import Any
 
 import tilelang.language as T
 
-from ...formats import NVFP4
+from ...formats import NVFP4, Format
 from ...layouts import KMAJOR_CHUNK
-from ...layouts.strips import (
-    NIBBLE_BITS,
-    RECORD_CODE_WORDS,
-    RECORD_K,
-    RECORD_WORDS,
-    STRIP_BITS,
-    STRIP_CODES,
-    STRIP_ROWS,
-    STRIP_SCALES,
-)
+from ...layouts.strips import NIBBLES, RECORD_K, STRIP_ROWS, Strips
 from ...macros.decode import mark_nan_scales
 from ...macros.instructions import permute_bytes, prefetch_l2
+
+LANE_K = RECORD_K // 4
 
 
 @dataclass(frozen=True)
 class StripWeights:
-    """Records of codes and scales, [strips, steps, words]. The scales parameter is unused."""
+    """The scales parameter is unused."""
 
+    strips: Strips
     n: int
     k: int
 
@@ -36,33 +31,45 @@ class StripWeights:
     """Separate runs of memory in a strip."""
 
     def codes_param(self) -> Any:
-        return T.Tensor((*STRIP_CODES.tiles((self.n, self.k)), RECORD_WORDS), "uint32")
+        return T.Tensor(self.strips.shape(self.n, self.k), "uint32")
 
     def scales_param(self) -> Any:
         return T.Tensor((1,), "float32")
 
+    def code_word(self, g: Any, q: Any) -> Any:
+        return self.strips.codes.offset((2 * g, LANE_K * q), self.strips.codes.tile) // 8
+
     @T.inline
-    def prefetch(self, W: Any, SFW: Any, strip: Any, stream: Any, step: Any, steps: Any) -> None:
-        prefetch_l2(W[strip, step, 0], steps * RECORD_WORDS * 4)
+    def prefetch(self, W: Any, strip: Any, stream: Any, steps: int) -> None:
+        prefetch_l2(W[strip, 0, 0], steps * self.strips.record_words * 4)
 
     @T.inline
     def load(
         self, W: Any, SFW: Any, strip: Any, step: Any, g: Any, q: Any, codes: Any, scales: Any, slot: Any
     ) -> None:
-        code_word = STRIP_CODES.offset((2 * g, NVFP4.block_size * q), STRIP_CODES.tile) // 8
-        scale_word = RECORD_CODE_WORDS + STRIP_SCALES.offset((2 * g, 0), STRIP_SCALES.tile) // 4
-        codes[slot, 0:4] = T.ldg128(W[strip, step, code_word])
-        scales[slot, 0:2] = T.ldg64(W[strip, step, scale_word])
+        codes[slot, 0:4] = T.ldg128(W[strip, step, self.code_word(g, q)])
+        word = self.strips.scale_word(step, 2 * g)[1]
+        if self.strips.lane_scale_words == 2:
+            scales[slot, 0:2] = T.ldg64(W[strip, step, word])
+        else:
+            scales[slot, 0] = T.ldg32(W[strip, step, word])
 
-    def scale_word(self, word: Any) -> Any:
-        return word
+    def scales(self, low: Any, high: Any, step: Any, q: Any) -> tuple[Any, Any, Any, Any]:
+        """Two words, and which of their bytes are the scales of the lane's two rows."""
+        first = LANE_K * q // self.strips.block
+        return (
+            low,
+            high if self.strips.lane_scale_words == 2 else low,
+            first,
+            first + self.strips.row_scale_bytes,
+        )
 
     def a_register(self, mma: int, register: int) -> tuple[int, tuple[int, ...]]:
         """Which of the lane's code words, and which of its bits, make that register of that MMA."""
-        return mma // 2 * 2 + register // 2, STRIP_BITS[mma % 2 * 2 + register % 2]
+        return mma // 2 * 2 + register // 2, self.strips.bits[mma % 2 * 2 + register % 2]
 
     def b_register(self, words: list[Any], mma: int, register: int) -> Any:
-        """The matching pair from the eight words of a token's block."""
+        """The matching pair from the eight words of a token's 16 elements."""
         return words[mma // 2 * 2 + mma % 2 * 4 + register]
 
 
@@ -70,44 +77,46 @@ class StripWeights:
 class RowMajorWeights:
     """A `QuantizedTensor`'s own codes and K-major scales."""
 
+    format: Format
     n: int
     k: int
 
     prefetch_streams = STRIP_ROWS
 
     def codes_param(self) -> Any:
-        return T.Tensor((self.n, NVFP4.code_bytes(self.k)), "uint8")
+        return T.Tensor((self.n, self.format.code_bytes(self.k)), "uint8")
 
     def scales_param(self) -> Any:
-        return T.Tensor((KMAJOR_CHUNK.size((self.n, NVFP4.blocks(self.k))),), "uint8")
+        return T.Tensor((KMAJOR_CHUNK.size((self.n, self.format.blocks(self.k))),), "uint8")
+
+    def first_block(self, step: Any) -> Any:
+        return step * self.format.blocks(RECORD_K)
 
     @T.inline
-    def prefetch(self, W: Any, SFW: Any, strip: Any, stream: Any, step: Any, steps: Any) -> None:
+    def prefetch(self, W: Any, strip: Any, stream: Any, steps: int) -> None:
         if self.k % RECORD_K == 0:
-            row = T.min(strip * STRIP_ROWS + stream, self.n - 1)
-            prefetch_l2(W[row, step * NVFP4.code_bytes(RECORD_K)], steps * NVFP4.code_bytes(RECORD_K))
+            prefetch_l2(W[T.min(strip * STRIP_ROWS + stream, self.n - 1), 0], steps * RECORD_K // 2)
 
     @T.inline
     def load(
         self, W: Any, SFW: Any, strip: Any, step: Any, g: Any, q: Any, codes: Any, scales: Any, slot: Any
     ) -> None:
-        blocks = NVFP4.blocks(self.k)
-        first_block = step * NVFP4.blocks(RECORD_K)
-        inside = None if self.k % RECORD_K == 0 else first_block + q < blocks
+        column, shape = step * RECORD_K + LANE_K * q, (self.n, self.format.blocks(self.k))
+        inside = None if self.k % RECORD_K == 0 else column < self.format.padded(self.k)
         for half in (0, 1):
             row = T.min(strip * STRIP_ROWS + 2 * g + half, self.n - 1)
-            codes[slot, 2 * half : 2 * half + 2] = T.ldg64(
-                W[row, (first_block + q) * NVFP4.block_bytes], inside
-            )
-            scales[slot, half] = T.ldg32(
-                SFW[KMAJOR_CHUNK.offset((row, first_block), (self.n, blocks))], inside
-            )
+            codes[slot, 2 * half : 2 * half + 2] = T.ldg64(W[row, column // 2], inside)
+            word = KMAJOR_CHUNK.offset((row, self.first_block(step) // 4 * 4), shape)
+            scales[slot, half] = T.ldg32(SFW[word], inside)
 
-    def scale_word(self, word: Any) -> Any:
-        return mark_nan_scales(word)
+    def scales(self, low: Any, high: Any, step: Any, q: Any) -> tuple[Any, Any, Any, Any]:
+        if self.format == NVFP4:
+            low, high = mark_nan_scales(low), mark_nan_scales(high)
+        first = self.first_block(step) % 4 + LANE_K * q // self.format.block_size
+        return low, high, first, first + 4
 
     def a_register(self, mma: int, register: int) -> tuple[int, tuple[int, ...]]:
-        return 2 * (register % 2) + register // 2, NIBBLE_BITS[mma]
+        return 2 * (register % 2) + register // 2, NIBBLES[mma]
 
     def b_register(self, words: list[Any], mma: int, register: int) -> Any:
         # The two halves of a word of codes are four elements apart.

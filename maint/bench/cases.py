@@ -1,0 +1,65 @@
+"""What is multiplied: the shapes, and the kinds of weights and activations."""
+
+import argparse
+from dataclasses import dataclass
+
+import torch
+
+import tl_blockscaled as bs
+
+SHAPES = ((8192, 8192), (6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
+TOKENS = (1, 16, 64, 256, 1024, 4096)
+
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Case:
+    weights: str
+    activations: str
+    fast_accumulation: bool = False
+
+    @staticmethod
+    def parse(text: str) -> "Case":
+        match text.split(":"):
+            case [weights, activations]:
+                return Case(weights, activations)
+            case [weights, activations, "fast"]:
+                return Case(weights, activations, fast_accumulation=True)
+        raise argparse.ArgumentTypeError(f"write a case as nvfp4:bf16 or mxfp4:fp8:fast, not {text!r}")
+
+    def __str__(self) -> str:
+        return f"{self.weights}:{self.activations}" + ":fast" * self.fast_accumulation
+
+    @property
+    def round_weights(self) -> bool:
+        return (self.weights, self.activations) == ("nvfp4", "fp8")
+
+    @property
+    def max_error(self) -> float:
+        """A bfloat16 output gives 1.7e-3, and bfloat16 weights too 2.4e-3. e4m3 weights give 1.4e-2."""
+        return 2e-2 if self.round_weights else 6e-3
+
+    def random_weights(self, n: int, k: int) -> bs.QuantizedTensor:
+        torch.manual_seed(0)
+        return bs.quantize((torch.randn(n, k, device="cuda") * 0.02).bfloat16(), self.weights)
+
+    def random_activations(self, m: int, k: int) -> torch.Tensor | bs.QuantizedTensor:
+        x = torch.randn(m, k, device="cuda", dtype=_DTYPES.get(self.activations, torch.bfloat16))
+        return x if self.activations in _DTYPES else bs.quantize(x, self.activations)
+
+
+def parse_shape(text: str) -> tuple[int, int]:
+    n, k = map(int, text.split("x"))
+    return n, k
+
+
+def values(x: torch.Tensor | bs.QuantizedTensor) -> torch.Tensor:
+    return x.float() if isinstance(x, torch.Tensor) else bs.dequantize(x)
+
+
+def relative_error(result: torch.Tensor, a: torch.Tensor, w: torch.Tensor) -> float:
+    """Against float64, on at most about 256 rows."""
+    sample = slice(None, None, max(1, len(a) // 256))
+    expected = a[sample].double() @ w.double().T
+    return float((result[sample] - expected).norm() / expected.norm())

@@ -1,0 +1,45 @@
+"""The repack into strips, which needs no GPU."""
+
+import copy
+
+import pytest
+import torch
+
+import tl_blockscaled as bs
+from tests.formats.cases import assert_same_bytes, normal
+from tl_blockscaled.formats import get_format
+from tl_blockscaled.ops.repacked import RepackedTensor, repack_for_one_call
+from tl_blockscaled.ops.target import target_of
+
+FORMATS = [bs.NVFP4, bs.MXFP4, *(get_format("int4", size) for size in (32, 64, 128, "row"))]
+
+
+@pytest.mark.parametrize("kind", [torch.bfloat16, bs.FP8], ids=str)
+@pytest.mark.parametrize("format", FORMATS, ids=repr)
+@pytest.mark.parametrize("hard", [False, True])
+def test_a_repack_is_undone_and_never_saved(format, kind, hard):
+    x = normal(37, 453)
+    x[3], x[5, 64:192] = 0, 0
+    if hard:
+        x[7, 9], x[8, :32] = torch.nan, 1e-20
+    w = bs.quantize(x, format)
+    repacked = RepackedTensor(w, kind, round_weights=True)
+    assert_same_bytes(repacked, w)
+    assert_same_bytes(saved := copy.deepcopy(repacked), w)
+    assert type(saved) is bs.QuantizedTensor
+
+
+@pytest.mark.parametrize("kind", [torch.bfloat16, bs.FP8], ids=str)
+@pytest.mark.parametrize("format", [bs.NVFP4, bs.MXFP4, bs.INT4], ids=repr)
+def test_a_repack_is_as_small_as_the_weights(format, kind):
+    w = bs.quantize(normal(128, 4096), format)
+    assert RepackedTensor(w, kind, round_weights=True).nbytes <= 1.02 * w.nbytes
+
+
+@pytest.mark.parametrize("format", [bs.NVFP4, bs.MXFP4], ids=repr)
+def test_the_repacking_kernel_agrees_with_pytorch(format):
+    x = normal(48, 480)
+    x[7, 9] = torch.nan
+    w = bs.quantize(x, format)
+    by_kernel = repack_for_one_call(w, target_of(w.device, "sm_90a"))
+    assert torch.equal(by_kernel, RepackedTensor(w, torch.bfloat16).strips)

@@ -1,0 +1,189 @@
+"""A consumer warpgroup's work on one stage: decode a batch, issue it, and retire the one before."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import tilelang.language as T
+
+from ...layouts.strips import RECORD_K
+from ...macros.instructions import barrier_arrive, barrier_sync
+from ...tiling.decoding import Decoding
+from ..decoding import MMA_TYPES
+from .records import RecordReader
+from .ring import Ring
+from .tile import SLAB_ROW_BYTES, WARPGROUP, WgmmaTile
+
+_SWIZZLE_128B = 1
+_DESCRIPTOR_UNIT = 16
+_CONSUMER_BARRIER, _FIRST_TURN_BARRIER = 1, 2
+
+
+@T.macro
+def sync_consumers(tile: WgmmaTile) -> None:
+    barrier_sync(_CONSUMER_BARRIER, tile.consumer_threads)
+
+
+def _warpgroup() -> Any:
+    return T.get_thread_binding() // WARPGROUP
+
+
+@dataclass(frozen=True)
+class Consumer:
+    """Holds one thread's registers. Where sums are promoted, the tensor cores write `partial`, not `acc`."""
+
+    tile: WgmmaTile
+    decoding: Decoding
+    ring: Ring
+    a: Any
+    acc: Any
+    partial: Any
+    group_scales: Any
+    descriptor: Any
+
+    @staticmethod
+    def alloc(tile: WgmmaTile, decoding: Decoding, ring: Ring) -> "Consumer":
+        shape = (tile.fragments, tile.tokens // 8, 4)
+        acc = T.alloc_local(shape, "float32")
+        return Consumer(
+            tile,
+            decoding,
+            ring,
+            a=T.alloc_local((tile.operand_buffers * tile.batch * tile.fragments, 4), "uint32"),
+            acc=acc,
+            partial=acc if decoding.promotion_k is None else T.alloc_local(shape, "float32"),
+            group_scales=T.alloc_local((tile.fragments, 2), "float32"),
+            descriptor=T.alloc_wgmma_desc(),
+        )
+
+    @property
+    def promotes(self) -> bool:
+        return self.partial is not self.acc
+
+    @T.inline
+    def start(self) -> None:
+        T.initialize_wgmma_descriptor(self.descriptor, self.ring.tokens.access_ptr("r"), _SWIZZLE_128B, 1, 64)
+        self.ring.start()
+        if self.tile.staggered and _warpgroup() == self.tile.consumers - 1:
+            self._pass_turn()
+
+    @T.inline
+    def finish(self) -> None:
+        if self.tile.staggered and _warpgroup() == 0:
+            self._await_turn()
+
+    @T.inline
+    def multiply(self, first_step: Any, last_step: Any, table: Any) -> None:
+        """Leaves one tile's sums in `acc`. The last stage is the caller's to release."""
+        T.clear(self.acc)
+        if self.promotes:
+            T.clear(self.partial)
+            T.clear(self.group_scales)
+        T.warpgroup_fence_operand(self.partial, num_regs=self.tile.accumulators)
+        for step in T.serial(first_step, last_step):
+            self._consume_stage(step == first_step, table)
+        self._retire()
+
+    @T.inline
+    def _consume_stage(self, is_first: Any, table: Any) -> None:
+        tile, mma_k, reader = self.tile, self.decoding.mma_k, RecordReader(self.decoding)
+        held = [[reader.alloc() for _ in range(tile.fragments)] for _ in range(tile.records)]
+        stage = self.ring.wait_until_full()
+        for batch in tuple(range(tile.k // (tile.batch * mma_k))):
+            # Each instruction's place in `a`, and its first element of K in the stage.
+            first_slot = batch % tile.operand_buffers * tile.batch
+            mmas = [(first_slot + i, (batch * tile.batch + i) * mma_k) for i in range(tile.batch)]
+            waits_first = self.promotes or not tile.overlap
+            self._read(stage, held, mmas)
+            if tile.overlap:
+                self._decode(held, mmas, table)
+            if waits_first:
+                self._retire()
+                if batch == 0 and not is_first:
+                    self.ring.release_previous()
+            if not tile.overlap:
+                self._decode(held, mmas, table)
+            if self.decoding.scales_sums:
+                record, k = divmod(mmas[0][1], RECORD_K)
+                for fragment in tuple(range(tile.fragments)):
+                    for row in (0, 1):
+                        self.group_scales[fragment, row] = reader.group_scale(held[record][fragment], row, k)
+            self._issue(stage, mmas)
+            if not waits_first:
+                T.warpgroup_wait(1)
+                if batch == 0 and not is_first:
+                    self.ring.release_previous()
+        self.ring.advance()
+
+    @T.inline
+    def _read(self, stage: Any, held: Any, mmas: Any) -> None:
+        thread, fragments = T.get_thread_binding(), self.tile.fragments
+        for record in tuple(k // RECORD_K for _, k in mmas if k % RECORD_K == 0):
+            for fragment in tuple(range(fragments)):
+                strip = thread // 32 * fragments + fragment
+                RecordReader(self.decoding).read(
+                    self.ring.weights, stage, strip, record, thread % 32, held[record][fragment]
+                )
+
+    @T.inline
+    def _decode(self, held: Any, mmas: Any, table: Any) -> None:
+        fragments = self.tile.fragments
+        for slot, k in mmas:
+            for fragment in tuple(range(fragments)):
+                RecordReader(self.decoding).decode(
+                    held[k // RECORD_K][fragment], k % RECORD_K, table, self.a, slot * fragments + fragment
+                )
+
+    @T.inline
+    def _issue(self, stage: Any, mmas: Any) -> None:
+        tile, mma_type = self.tile, MMA_TYPES[self.decoding.operand]
+        T.warpgroup_fence_operand(
+            self.a[mmas[0][0] * tile.fragments, 0], num_regs=tile.batch * tile.fragments * 4
+        )
+        if tile.staggered:
+            self._await_turn()
+        T.warpgroup_arrive()
+        for slot, k in mmas:
+            slab, byte = divmod(k * self.decoding.operand.itemsize, SLAB_ROW_BYTES)
+            for fragment in T.unroll(tile.fragments):
+                T.ptx_wgmma_rs(
+                    "float32",
+                    f"m64n{tile.tokens}k{self.decoding.mma_k}",
+                    True,
+                    mma_type,
+                    mma_type,
+                    "fp32",
+                    self.a.data,
+                    (slot * tile.fragments + fragment) * 4,
+                    self.descriptor.data,
+                    (stage * self.ring.stage_slabs + slab) * (tile.slab_bytes // _DESCRIPTOR_UNIT)
+                    + byte // _DESCRIPTOR_UNIT,
+                    self.partial.data,
+                    fragment * tile.tokens // 2,
+                    0 if self.promotes and slot == mmas[0][0] else 1,
+                    1,
+                    1,
+                )
+        T.warpgroup_commit_batch()
+        if tile.staggered:
+            self._pass_turn()
+
+    @T.inline
+    def _await_turn(self) -> None:
+        barrier_sync(_FIRST_TURN_BARRIER + _warpgroup(), 2 * WARPGROUP)
+
+    @T.inline
+    def _pass_turn(self) -> None:
+        barrier_arrive(_FIRST_TURN_BARRIER + (_warpgroup() + 1) % self.tile.consumers, 2 * WARPGROUP)
+
+    @T.inline
+    def _retire(self) -> None:
+        T.warpgroup_wait(0)
+        T.warpgroup_fence_operand(self.partial, num_regs=self.tile.accumulators)
+        if self.promotes:
+            for fragment in T.unroll(self.tile.fragments):
+                for quad in T.unroll(self.tile.tokens // 8):
+                    for i in (0, 1, 2, 3):
+                        factor = self.group_scales[fragment, i // 2] if self.decoding.scales_sums else 1
+                        self.acc[fragment, quad, i] += self.partial[fragment, quad, i] * factor
+            # Unfenced, those sums could sink below the next wgmma, which would have to wait for them.
+            T.warpgroup_fence_operand(self.acc, num_regs=self.tile.accumulators)

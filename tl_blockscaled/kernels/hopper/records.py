@@ -1,0 +1,83 @@
+"""From a record in shared memory to wgmma's register operand.
+
+A lane reads four words of codes and the scales of its two rows. Register r of an instruction is row r % 2.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import tilelang.language as T
+
+from ...formats import BFLOAT16
+from ...layouts.strips import RECORD_K
+from ...macros.decode import PairDecoder
+from ...macros.instructions import spread_half
+from ...macros.lookup import e2m1_to_e4m3, int4_to_e4m3
+from ...tiling.decoding import Decoding
+
+
+@dataclass(frozen=True)
+class RecordReader:
+    decoding: Decoding
+
+    def alloc(self) -> tuple[Any, Any]:
+        """Registers for one record's codes and scales."""
+        return T.alloc_local((4,), "uint32"), T.alloc_local((2,), "uint32")
+
+    @T.inline
+    def read(self, weights: Any, stage: Any, strip: Any, record: int, lane: Any, held: Any) -> None:
+        (codes, scales), strips = held, self.decoding.strips
+        T.ptx_ldmatrix(
+            T.bool(False),
+            4,
+            T.access_ptr(weights[stage, strip, record, 4 * lane], "r", extent=4),
+            T.access_ptr(codes[0], "w", extent=4),
+        )
+        if strips.block:
+            home, word = strips.scale_word(record, 2 * (lane // 4))
+            if strips.lane_scale_words == 2:
+                scales[0:2] = T.lds64(weights[stage, strip, home, word])
+            else:
+                scales[0] = weights[stage, strip, home, word]
+
+    @T.inline
+    def decode(self, held: Any, k: int, table: Any, a: Any, slot: int) -> None:
+        """The operand of the instruction that starts at element `k` of the record, into `a[slot]`."""
+        for register in (0, 1, 2, 3):
+            if self.decoding.uses_table:
+                entry = T.alloc_local((2,), "uint32")
+                word, byte = self._scale(held, register % 2, k + 16 * (register // 2))
+                entry[0:2] = T.lds64(table[T.cast(word >> 8 * byte & 0xFF, "int32"), 0])
+                a[slot, register] = e2m1_to_e4m3(
+                    self._codes(held, k, register), register // 2, entry[0], entry[1]
+                )
+            else:
+                a[slot, register] = self._register(held, k, table, register)
+
+    def group_scale(self, held: Any, row: int, k: int) -> Any:
+        """The float32 scale of an int4 group."""
+        word, byte = self._scale(held, row, k)
+        if self.decoding.format.scale == BFLOAT16:
+            return T.reinterpret(word & T.uint32(0xFFFF0000) if byte else word << 16, "float32")
+        return T.cast(T.reinterpret(T.cast(word >> 8 * byte, "uint16"), "float16"), "float32")
+
+    def _register(self, held: Any, k: int, table: Any, register: int) -> Any:
+        codes = self._codes(held, k, register)
+        if self.decoding.is_fp8:
+            return int4_to_e4m3(codes, table)[register // 2]
+        decoder, bits = PairDecoder(self.decoding), self.decoding.strips.bits[register]
+        if self.decoding.is_integer:
+            return decoder.integers(codes, bits)
+        # Neighbouring blocks ask for the same pair of factors, which the compiler then makes once.
+        word, byte = self._scale(held, register % 2, k)
+        factors = decoder.scales(word, word, byte & 2, byte | 1, same_row=True)
+        return decoder.weights(codes, bits, spread_half(factors, byte % 2))
+
+    def _codes(self, held: Any, k: int, register: int) -> Any:
+        return held[0][4 * k // RECORD_K + (register % 2 if self.decoding.is_fp8 else 0)]
+
+    def _scale(self, held: Any, row: int, k: int) -> tuple[Any, int]:
+        """The word that holds a scale, and its first byte there."""
+        strips = self.decoding.strips
+        word, byte = divmod(row * strips.row_scale_bytes + k // strips.block * strips.scale_size, 4)
+        return held[1][word], byte

@@ -1,0 +1,65 @@
+"""4-bit codes to e4m3 bytes by table, with byte permutes."""
+
+from typing import Any
+
+import tilelang.language as T
+import torch
+
+from ..formats import E4M3, I4
+from .instructions import permute_bytes
+
+_INT4_BYTES = E4M3.encode(torch.tensor(I4.values, device="cpu"))
+_INT4_TABLE = [T.uint32(word) for word in _INT4_BYTES.view(torch.uint32).tolist()]
+_CONSTANTS = (_INT4_TABLE[0], _INT4_TABLE[2], T.uint32(0x32103210))
+
+
+@T.macro
+def hold_int4_constants() -> Any:
+    """Registers for `int4_to_e4m3` in a hot loop, where the compiler would set them anew for every permute.
+
+    All lanes of a warp call it together: a shuffle hides from the compiler that they hold the same values.
+    """
+    held = T.alloc_local((len(_CONSTANTS),), "uint32")
+    thread = T.cast(T.get_thread_binding(), "uint32")
+    for i, constant in tuple(enumerate(_CONSTANTS)):
+        held[i] = T.shfl_xor(constant ^ thread, 1) ^ thread ^ 1
+    return held
+
+
+def int4_to_e4m3(codes: Any, constants: Any = _CONSTANTS) -> tuple[Any, Any]:
+    """The eight int4 codes of a uint32, lowest nibble first, as two uint32 of four e4m3 bytes. For NVIDIA.
+
+    Both halves of the table are looked up, and a third permute chooses. Letting a code's top bit silence
+    the wrong half would not do: that selector spreads a sign, and the negative half would give NaN.
+    The kernel must pass `macros.instructions.SOURCE` to `T.import_source`.
+    """
+    negative, positive = (constants[0], _INT4_TABLE[1]), (constants[1], _INT4_TABLE[3])
+    within, half = codes & T.uint32(0x77777777), codes >> 1 & T.uint32(0x44444444) | constants[2]
+    low, high = (
+        permute_bytes(permute_bytes(*negative, at), permute_bytes(*positive, at), choice)
+        for at, choice in ((within, half), (_upper_half(within), _upper_half(half)))
+    )
+    return low, high
+
+
+def int4_to_e4m3_amd(codes: Any) -> Any:
+    """Four int4 codes, one in the low nibble of each byte of a uint32, as e4m3 bytes. For AMD."""
+
+    def permute(low: Any, high: Any, selector: Any) -> Any:
+        return T.call_pure_extern("uint32", "__builtin_amdgcn_perm", high, low, selector)
+
+    within, half = codes & T.uint32(0x07070707), codes >> 1 & T.uint32(0x04040404) | T.uint32(0x03020100)
+    negative, positive = (permute(_INT4_TABLE[i], _INT4_TABLE[i + 1], within) for i in (0, 2))
+    return permute(negative, positive, half)
+
+
+def e2m1_to_e4m3(codes: Any, half: int, table_low: Any, table_high: Any) -> Any:
+    """Four of a word's codes, with bits as in `SIGNS_BY_BYTE`, from a table of their eight magnitudes."""
+    within = codes & T.uint32(0x77777777)
+    magnitudes = permute_bytes(table_low, table_high, _upper_half(within) if half else within)
+    return magnitudes | codes << 4 * half & T.uint32(0x80808080)
+
+
+def _upper_half(word: Any) -> Any:
+    # The compiler would move a shift ahead of the mask, and then mask twice.
+    return permute_bytes(word, word, 0x32)

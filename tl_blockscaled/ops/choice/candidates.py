@@ -1,0 +1,75 @@
+"""The tiles worth considering. Each geometry gets the pipeline that was fastest for its like on an H100."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+
+from ...formats import E2M1
+from ...kernels.hopper.tile import WgmmaTile
+from ...kernels.small_m.tile import SmallMTile
+from ...layouts.strips import RECORD_K
+from ...tiling.decoding import Decoding
+
+DecodingTile = SmallMTile | WgmmaTile
+
+_SMALL_M_TILES = (
+    *(SmallMTile(tokens, strips) for tokens in (8, 16) for strips in (1, 2, 3, 4)),
+    SmallMTile(8, 1, prefetch_steps=64, blocks_per_sm=2),
+    SmallMTile(8, 2, warps=8, depth=4, prefetch_steps=0, blocks_per_sm=2),
+    SmallMTile(16, 2, warps=8, prefetch_steps=0, blocks_per_sm=2),
+)
+
+_SPARE_REGISTERS = 28
+"""What a consumer needs beside its accumulators and operands."""
+
+
+@dataclass(frozen=True)
+class Shape:
+    n: int
+    k: int
+    decoding: Decoding
+    repacked: bool
+    sm_count: int
+    has_wgmma: bool
+
+
+@cache
+def candidates(shape: Shape) -> tuple[DecodingTile, ...]:
+    decoding = shape.decoding
+    small = _SMALL_M_TILES if decoding.format.element == E2M1 and not decoding.is_fp8 else ()
+    wgmma = _wgmma_tiles(decoding) if shape.has_wgmma else ()
+    return (*small, *(tile for tile in wgmma if tile.split_k * tile.k <= max(shape.k, tile.k)))
+
+
+def _wgmma_tiles(decoding: Decoding) -> Iterator[WgmmaTile]:
+    sums = 1 if decoding.promotion_k is None else 2
+    for tokens, (consumers, fragments), split_k, blocks in itertools.product(
+        (16, 32, 64, 96, 128, 176, 192, 256), ((1, 1), (2, 1), (3, 1), (2, 2)), (1, 2, 3), (1, 2)
+    ):
+        tile = _pipelined(decoding, tokens, consumers, fragments, split_k, blocks)
+        operands = 4 * tile.operand_buffers * tile.batch * fragments
+        fits = sums * tile.accumulators + operands + _SPARE_REGISTERS <= tile.consumer_registers
+        # ptxas refuses an instruction with more registers than a thread has at launch.
+        fits &= tokens // 2 + _SPARE_REGISTERS <= tile.launch_registers
+        if fits and tile.stages(decoding) >= 3 and (blocks == 1 or consumers * fragments <= 2):
+            yield tile
+
+
+def _pipelined(
+    decoding: Decoding, tokens: int, consumers: int, fragments: int, split_k: int, blocks: int
+) -> WgmmaTile:
+    stage_k = 2 * RECORD_K
+    if decoding.promotion_k is not None:
+        batch_k, is_large = min(decoding.promotion_k, stage_k), tokens > 64
+        overlap = decoding.is_fp8 and 64 < tokens < 192
+        stage_k, staggered = max(stage_k, 2 * batch_k if overlap else 0), is_large and consumers > 1
+    else:
+        batch_k, staggered = (
+            (4 if tokens * fragments <= 128 and fragments == 1 else 2) * decoding.mma_k,
+            False,
+        )
+        overlap = tokens > 64 or fragments > 1 or not decoding.is_fp8
+        stage_k = 2 * batch_k if overlap and (fragments == 1 or decoding.is_fp8) else stage_k
+    records, batch = stage_k // RECORD_K, batch_k // decoding.mma_k
+    return WgmmaTile(tokens, consumers, fragments, records, batch, split_k, blocks, overlap, staggered)

@@ -1,0 +1,34 @@
+"""MXFP4 scales made relative to their row's largest, so that a narrow operand type can hold the weights."""
+
+from dataclasses import dataclass
+
+import torch
+
+from ..formats import E2M1, UE8M0
+from ..layouts.strips import FOLDED_TOP
+from ..tensor import QuantizedTensor
+
+_MAGNITUDES = 0x11 * E2M1.max_code
+
+
+@dataclass(frozen=True)
+class Folded:
+    scale_bytes: torch.Tensor
+    row_scales: torch.Tensor
+    """float32 [rows]."""
+    span: int
+    """The most that the exponents of one row differ by. The bytes mean nothing unless it is below 30."""
+
+
+def fold_scales(w: QuantizedTensor) -> Folded:
+    """Waits for the GPU."""
+    scales = w.scale_bytes()
+    is_zero = (scales == 0) & ((w.codes.reshape(*scales.shape, -1) & _MAGNITUDES).amax(-1) == 0)
+    largest = scales.amax(-1)
+    below = (largest[:, None] - scales).masked_fill_(is_zero, 0)
+    span = below.masked_fill(scales == UE8M0.nan_code, UE8M0.nan_code).max()
+    return Folded((FOLDED_TOP - below).masked_fill_(is_zero, 0), UE8M0.decode(largest), int(span))
+
+
+def unfold_scales(scale_bytes: torch.Tensor, row_scales: torch.Tensor) -> torch.Tensor:
+    return (UE8M0.encode(row_scales)[:, None] + scale_bytes - FOLDED_TOP).masked_fill_(scale_bytes == 0, 0)
