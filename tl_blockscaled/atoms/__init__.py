@@ -1,7 +1,8 @@
 """What one tensor-core instruction does, as data."""
 
-from .atom import Atom, AtomOperand
+from .atom import Atom
 from .lanes import LaneMap
-from .table import ATOMS, find_atom
+from .operand import AtomOperand, OperandType, Scaling
+from .table import ATOMS, find_atom, find_atoms
 
-__all__ = ["ATOMS", "Atom", "AtomOperand", "LaneMap", "find_atom"]
+__all__ = ["ATOMS", "Atom", "AtomOperand", "LaneMap", "OperandType", "Scaling", "find_atom", "find_atoms"]

@@ -38,6 +38,16 @@ class LaneMap:
         """Elements in each lane."""
         return _count(self.element)
 
+    @property
+    def vector_width(self) -> int:
+        """The length of the runs of a lane's elements that lie side by side in a row."""
+        width = 1
+        for digit in reversed(self.element):
+            if (digit.axis, digit.step) != ("col", width):
+                break
+            width *= digit.size or 1
+        return width
+
     def position(self, lane: Index, element: Index) -> tuple[Index, ...]:
         """The row and column of a lane's nth element."""
         return self._layout.index(lane * self.elements + element, self.shape)

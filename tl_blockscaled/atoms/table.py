@@ -1,17 +1,80 @@
-"""Every atom, and the way to look one up."""
+"""Every atom, and the ways to look them up."""
 
-from ..formats import Format, get_format
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from ..formats import FORMATS, Format
+from . import nvidia
 from .atom import Atom
-from .sm120 import NVFP4_M16N8K64
 
-ATOMS = (NVFP4_M16N8K64,)
+OperandName = str | Format | torch.dtype
+
+ATOMS: tuple[Atom, ...] = nvidia.ATOMS
+
+_PLAIN_TYPES = dict.fromkeys(side.type for atom in ATOMS if not atom.is_scaled for side in (atom.a, atom.b))
+# float32 is no name for tf32, which drops 13 of its bits.
+_BY_DTYPE = {type.dtype: type.name for type in _PLAIN_TYPES if type.name != "tf32"}
+_NAMES = (*(type.name for type in _PLAIN_TYPES), *FORMATS)
 
 
-def find_atom(arch: str, a: str | Format, b: str | Format) -> Atom:
-    """The instruction with which `arch` multiplies format `a` by format `b`."""
-    a, b = get_format(a), get_format(b)
-    for atom in ATOMS:
-        if arch in atom.archs and (atom.a.format, atom.b.format) == (a, b):
-            return atom
-    known = "; ".join(f"{atom.a.format} x {atom.b.format} on {' and '.join(atom.archs)}" for atom in ATOMS)
-    raise ValueError(f"no atom multiplies {a} by {b} on {arch!r}; there is {known}")
+def find_atoms(
+    arch: str | None = None,
+    a: OperandName | None = None,
+    b: OperandName | None = None,
+    *,
+    shape: Sequence[int] | None = None,
+    kind: str | None = None,
+) -> tuple[Atom, ...]:
+    """The atoms that match all that is given, which may be none. `shape` is (m, n, k).
+
+    A format such as "mxfp8" means an operand with scales; a type such as "e4m3" or `torch.float16`, without.
+    """
+    a_name, b_name = (None if operand is None else _name_of(operand) for operand in (a, b))
+    return tuple(
+        atom
+        for atom in ATOMS
+        if arch in (None, *atom.archs)
+        and a_name in (None, atom.a.name)
+        and b_name in (None, atom.b.name)
+        and (shape is None or tuple(shape) == atom.shape)
+        and kind in (None, atom.kind)
+    )
+
+
+def find_atom(
+    arch: str, a: OperandName, b: OperandName, *, shape: Sequence[int] | None = None, kind: str | None = None
+) -> Atom:
+    """The instruction with which `arch` multiplies `a` by `b`. Of several, one with the deepest K."""
+    a, b = _name_of(a), _name_of(b)
+    if found := find_atoms(arch, a, b, shape=shape, kind=kind):
+        return found[0]
+    wanted = "".join(f" with {key}={value!r}" for key, value in (("shape", shape), ("kind", kind)) if value)
+    raise ValueError(f"no atom multiplies {a} by {b} on {arch!r}{wanted}; {_nearest(arch, a, b)}")
+
+
+def _nearest(arch: str, a: str, b: str) -> str:
+    if others := find_atoms(arch, a, b):
+        return "there is " + _listed((f"kind={atom.kind!r} at shape={atom.shape}" for atom in others), "and")
+    if others := find_atoms(None, a, b):
+        return f"there is {a} x {b} on " + _listed((name for atom in others for name in atom.archs), "and")
+    if others := find_atoms(arch, a):
+        return f"{a} goes with " + _listed((atom.b.name for atom in others), "or")
+    if others := find_atoms(arch):
+        return "its atoms take " + _listed((atom.a.name for atom in others), "or")
+    return "there are atoms for " + _listed((name for atom in ATOMS for name in atom.archs), "and")
+
+
+def _listed(names: Iterable[str], conjunction: str) -> str:
+    *most, last = dict.fromkeys(names)
+    return f"{', '.join(most)} {conjunction} {last}" if most else last
+
+
+def _name_of(operand: OperandName) -> str:
+    if not isinstance(operand, OperandName):
+        raise TypeError(f"an operand is a Format, a torch.dtype or a name such as 'f16', not {operand!r}")
+    name = str(operand).lower().removeprefix("torch.")
+    name = _BY_DTYPE.get(name, name)
+    if name not in _NAMES:
+        raise ValueError(f"unknown operand type {operand!r}; choose from {', '.join(_NAMES)}")
+    return name

@@ -1,6 +1,8 @@
 """Pieces of kernels, to be used inside a `T.prim_func`."""
 
 from .block_mma import BlockMma
+from .cooperative import CooperativeMma
 from .operand import Operand, SharedOperand
+from .warp_mma import LaneOperand, WarpMma
 
-__all__ = ["BlockMma", "Operand", "SharedOperand"]
+__all__ = ["BlockMma", "CooperativeMma", "LaneOperand", "Operand", "SharedOperand", "WarpMma"]

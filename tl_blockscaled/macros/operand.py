@@ -7,16 +7,16 @@ from typing import Any
 import tilelang.language as T
 from tilelang.layout import make_swizzled_layout
 from tvm.arith import Analyzer
-from tvm.script.ir_builder import IRBuilder
 from tvm.tirx import IntImm
 
-from ..atoms.atom import REGISTER_BYTES
+from ..atoms.operand import REGISTER_BYTES
 from ..layouts import KMAJOR_CHUNK, STAGED_CHUNK, Index
-from ..tiling import TileOperand
-from ..tiling.operand import LOAD_REGISTERS, MATRIX_ROW_BYTES
+from ..tiling import Tile, TileOperand
+from ..tiling.operand import LOAD_REGISTERS
+from . import assembly
+from .buffers import describe, named
 
 _CHUNK_WORDS = math.prod(KMAJOR_CHUNK.tile) // REGISTER_BYTES
-_TMA_ROW_ALIGNMENT = 16
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class Operand:
 
     name: str
     tile: TileOperand
+    whole_tile: Tile
 
     def codes(self, rows: Index, k: int) -> Any:
         """The type of the parameter that takes `QuantizedTensor.codes`."""
@@ -60,14 +61,14 @@ class SharedOperand:
         chunks = T.Tensor((*KMAJOR_CHUNK.tiles((rows, blocks)), _CHUNK_WORDS), "uint32", scales.data)
         first_chunk = block * tile.rows // KMAJOR_CHUNK.tile[0], k_tile * self.scales.shape[1]
         # Rows that TMA cannot address go by cp.async, and their scales with them: one pipeline, one kind.
-        disable_tma = not tma_can_load(row_bytes)
+        disable_tma = not self.operand.whole_tile.uses_tma(blocks * format.block_size)
         _copy(codes[block * tile.rows, k_tile * tile.codes_shape[1]], self.codes, disable_tma)
         _copy(chunks[*first_chunk, 0], self.scales, disable_tma)
 
     def _check_parameters(self, codes: Any, scales: Any) -> tuple[Index, int]:
         name, format = self.operand.name, self.operand.tile.atom.format
         if codes.dtype != "uint8" or len(codes.shape) != 2 or not isinstance(codes.shape[1], IntImm):
-            raise TypeError(f"declare {codes.name} as mma.{name}.codes(rows, k), not {_describe(codes)}")
+            raise TypeError(f"declare {codes.name} as mma.{name}.codes(rows, k), not {describe(codes)}")
         rows, row_bytes = codes.shape[0], int(codes.shape[1])
         if row_bytes % format.block_bytes:
             raise ValueError(f"rows of {codes.name} must be whole {format} blocks, not {row_bytes} bytes")
@@ -79,34 +80,61 @@ class SharedOperand:
         ):
             raise TypeError(
                 f"declare {scales.name} as mma.{name}.scales(rows, k) with the rows and k of {codes.name}, "
-                f"not {_describe(scales)}"
+                f"not {describe(scales)}"
             )
         return rows, row_bytes
 
 
 class RegisterOperand:
-    """A lane's codes and scale words for one K step."""
+    """A lane's codes and scale words for the `depth` K steps that are in registers at once."""
 
-    def __init__(self, shared: SharedOperand, slot: int) -> None:
-        self._shared, self._tile = shared, shared.operand.tile
-        name = shared.operand.name
-        self.codes = named(f"{name}_local{slot}", T.alloc_local((self._tile.registers,), "uint32"))
-        self.words = named(f"sf{name}_local{slot}", T.alloc_local((self._tile.words,), "uint32"))
+    def __init__(self, shared: SharedOperand, depth: int) -> None:
+        name, tile = shared.operand.name, shared.operand.tile
+        if shared.source is None:
+            raise ValueError(f"operand {name} is multiplied before its `load`")
+        self._shared, self._source, self._tile = shared, shared.source, tile
+        word_depth = min(depth, tile.k // tile.atom.k // tile.steps_per_word)
+        self._codes = [_alloc_words(f"{name}_local{slot}", tile.registers) for slot in range(depth)]
+        self._words = [_alloc_words(f"sf{name}_local{slot}", tile.words) for slot in range(word_depth)]
+
+    def codes(self, step: int) -> Any:
+        return self._codes[step % len(self._codes)]
+
+    def words(self, step: int) -> Any:
+        return self._words[step // self._tile.steps_per_word % len(self._words)]
 
     def load(self, step: int) -> None:
-        thread, source = T.get_thread_binding(), self._shared.source
-        if source is None:
-            raise ValueError(f"operand {self._shared.operand.name} is multiplied before its `load`")
+        thread = T.get_thread_binding()
+        if self._tile.atom.is_widened:
+            self._load_widened(thread, step)
+        else:
+            self._load_matrices(thread, step)
+        if step % self._tile.steps_per_word == 0:
+            self._load_words(thread, step)
+
+    def _load_matrices(self, thread: Index, step: int) -> None:
         for register in range(0, self._tile.registers, LOAD_REGISTERS):
             row = self._shared.codes[self._tile.load_position(thread, step, register)]
-            into = T.access_ptr(self.codes[register], "w", extent=LOAD_REGISTERS)
-            address = T.access_ptr(row, "r", extent=MATRIX_ROW_BYTES)
-            T.evaluate(T.ptx_ldmatrix(T.bool(False), LOAD_REGISTERS, address, into))
+            assembly.emit_ldmatrix(row, self.codes(step)[register], LOAD_REGISTERS)
+
+    def _load_widened(self, thread: Index, step: int) -> None:
+        """ldmatrix widens only rows that a sub-byte TMA has padded, which needs K in multiples of 128."""
+        size = self._tile.register_bytes
+        for register in range(self._tile.registers):
+            row, first = self._tile.code_position(thread, step, register)
+            # Codes that do not divide a word may end in the next.
+            ends = (first, first + size - 1) if REGISTER_BYTES % size else (first,)
+            starts = (byte // REGISTER_BYTES * REGISTER_BYTES for byte in ends)
+            words = [T.access_ptr(self._shared.codes[row, start], "r", REGISTER_BYTES) for start in starts]
+            value = assembly.widen(self._tile.atom, words, first % REGISTER_BYTES)
+            T.buffer_store(self.codes(step), value, [register])
+
+    def _load_words(self, thread: Index, step: int) -> None:
         for word in range(self._tile.words):
-            offset = self._tile.scale_offset(thread, step, word, source.block) // REGISTER_BYTES
+            offset = self._tile.scale_offset(thread, step, word, self._source.block) // REGISTER_BYTES
             chunk, columns = offset // _CHUNK_WORDS, self._shared.scales.shape[1]
             value = self._shared.scales[chunk // columns, chunk % columns, offset % _CHUNK_WORDS]
-            T.buffer_store(self.words, source.without_padding(value, self._tile, step), [word])
+            T.buffer_store(self.words(step), self._source.without_padding(value, self._tile, step), [word])
 
 
 @dataclass(frozen=True)
@@ -126,13 +154,8 @@ class _Source:
         return word & T.Select(self.k_tile == last_tile, T.uint32((1 << 8 * valid) - 1), T.uint32(0xFFFFFFFF))
 
 
-def tma_can_load(row_bytes: int) -> bool:
-    return row_bytes % _TMA_ROW_ALIGNMENT == 0
-
-
-def named(name: str, buffer: Any) -> Any:
-    """`buffer`, under a name that generated source will show."""
-    return IRBuilder.name(name, buffer)
+def _alloc_words(name: str, count: int) -> Any:
+    return named(name, T.alloc_local((count,), "uint32"))
 
 
 def _copy(source: Any, destination: Any, disable_tma: bool) -> None:
@@ -143,7 +166,3 @@ def _static_k(k: int) -> int:
     if not isinstance(k, int) or k <= 0:
         raise ValueError(f"k must be a positive int, not {k!r}; only the rows may be dynamic")
     return k
-
-
-def _describe(buffer: Any) -> str:
-    return f"{buffer.dtype} {list(buffer.shape)}"

@@ -10,13 +10,20 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ._syntax import TYPE_BYTES, Expression, SourceError, Statement, parse_expression, parse_kernel
-from ._values import Integers, Loaded, Pointer, Value, constant, evaluate, integers
+from ._values import Integers, Loaded, Pointer, Value, Widened, constant, evaluate, integers
 
 _WARP = 32
 _WORD = 4
-_MMA = "tl::sm120_mma_sync_blockscaled"
 _MMA_REGISTERS = (4, 2)
+_TILELANG_MMA = "tl::sm120_mma_sync_blockscaled"
+_TILELANG_INSTRUCTION = (
+    "mma.sync.aligned.m16n8k64.row.col.kind::mxf4nvf4.block_scale.scale_vec::4X.f32.e2m1.e2m1.f32.ue4m3"
+)
+_WIDENED = {"e2m1": (4, 2), "e2m3": (6, 0), "e3m2": (6, 0)}
+"""The bits and shift of the codes that mxf8f6f4 takes in a byte each."""
 
+_WRAPPER = re.compile(r'void (bs_mma_\w+)\([^)]*\) \{\s*asm volatile\("(\S+\.block_scale\.[^\s"]+)')
+_CALLEE = re.compile(r"[\w:]*")
 _LDMATRIX = re.compile(r"tl::ptx_ldmatrix_x([124])\(")
 _WAIT = re.compile(r"\.wait\(|__syncthreads\(|__sync_thread_partial")
 _FOR = re.compile(r"for \(\w+ (\w+) = (.+); \1 < (.+); \+\+\1\) \{")
@@ -32,8 +39,8 @@ class MmaOperand:
     word: int
     byte_id: int
     thread_id: int
-    codes: tuple[Loaded, ...]
-    scales: Loaded
+    codes: tuple[Loaded | Widened, ...]
+    scales: Loaded | Widened
 
 
 @dataclass(frozen=True)
@@ -42,26 +49,33 @@ class Mma:
     accumulator: tuple[str, int]
     a: MmaOperand
     b: MmaOperand
+    instruction: str
 
 
 def trace(source: str, values: Mapping[str, int]) -> list[list[Mma]]:
     """The MMAs that one block runs, in turns. The first load after a wait starts a turn."""
     kernel, threads = parse_kernel(source)
-    tracer = _Tracer(kernel, threads, values)
+    instructions = {_TILELANG_MMA: _TILELANG_INSTRUCTION, **dict(_WRAPPER.findall(source))}
+    tracer = _Tracer(kernel, threads, values, instructions)
     tracer.run(kernel.body)
     return [turn for turn in tracer.turns if turn]
 
 
 class _Tracer:
-    def __init__(self, kernel: Statement, threads: int, values: Mapping[str, int]) -> None:
+    def __init__(
+        self, kernel: Statement, threads: int, values: Mapping[str, int], instructions: Mapping[str, str]
+    ) -> None:
+        self._instructions = instructions
         self.turns: list[list[Mma]] = [[]]
         self._waited = False
         self._threads = np.arange(threads)
         self._names: dict[str, Value | str] = {f"blockIdx.{axis}": 0 for axis in "xyz"} | dict(values)
-        self._registers: dict[tuple[str, int], tuple[Integers, Loaded]] = {}
+        self._registers: dict[tuple[str, int], tuple[Integers, Loaded | Widened]] = {}
         texts = [statement.text for statement in kernel.walk()]
         self._mutable = {match[2] for text in texts if (match := _ASSIGNMENT.fullmatch(text))}
-        self._mma_names = {name for text in texts if _MMA in text for name in re.findall(r"\w+", text)}
+        self._mma_names = {
+            name for text in texts if self._instruction(text) for name in re.findall(r"\w+", text)
+        }
         self._operand_buffers: set[str] = set()
 
     def run(self, statements: list[Statement]) -> None:
@@ -77,8 +91,8 @@ class _Tracer:
         text = statement.text
         if text.endswith("{"):
             self._run_block(statement)
-        elif text.startswith(_MMA):
-            self._mma(statement.line, parse_expression(text.removesuffix(";")).operands)
+        elif instruction := self._instruction(text):
+            self._mma(statement.line, instruction, parse_expression(text.removesuffix(";")))
         elif match := _LDMATRIX.match(text):
             self._ldmatrix(int(match[1]), *parse_expression(text.removesuffix(";")).operands)
         elif _WAIT.search(text):
@@ -116,7 +130,11 @@ class _Tracer:
     def _matters(self, text: str) -> bool:
         assignment = _ASSIGNMENT.fullmatch(text)
         writes_operand = assignment is not None and assignment[2] in self._operand_buffers
-        return writes_operand or text.startswith(_MMA) or _LDMATRIX.match(text) is not None
+        return writes_operand or bool(self._instruction(text) or _LDMATRIX.match(text))
+
+    def _instruction(self, text: str) -> str | None:
+        """The block-scaled MMA that a statement calls, if any."""
+        return self._instructions.get(_CALLEE.findall(text)[0])
 
     def _ldmatrix(self, matrices: int, source: Expression, destination: Expression) -> None:
         """Lanes 8r to 8r + 7 address the rows of register r's matrix. Each row feeds four lanes."""
@@ -127,10 +145,13 @@ class _Tracer:
             offset = by_warp[:, 8 * register + lane // 4] + _WORD * (lane % 4)
             self._write(self._pointer(destination), register, Loaded(replace(rows, offset=offset.ravel())))
 
-    def _mma(self, line: int, arguments: tuple[Expression, ...]) -> None:
+    def _mma(self, line: int, instruction: str, call: Expression) -> None:
         self._check_whole_warps()
-        if len(arguments) != 10:
-            raise SourceError(f"the MMA takes 10 arguments, not {len(arguments)}")
+        arguments, wanted = call.operands, 10 if call.text == _TILELANG_MMA else 9
+        if len(arguments) != wanted:
+            raise SourceError(f"the MMA takes {wanted} arguments, not {len(arguments)}")
+        if call.text != _TILELANG_MMA:
+            arguments = (*arguments[:3], arguments[0], *arguments[3:])  # It adds in place.
         written, read = (self._register(self._pointer(arguments[i])) for i in (0, 3))
         if written != read:
             raise SourceError("the MMA adds to {}[{}] and writes {}[{}]".format(*read, *written))
@@ -140,10 +161,11 @@ class _Tracer:
             word = self._register(self._loaded(arguments[4 + side]).address)
             byte_id, thread_id = (self._constant(arguments[i + 2 * side], "a selector") for i in (6, 7))
             codes = tuple(self._read((buffer, first + index)) for index in range(count))
+            _check_widening(instruction, side, codes)
             operands.append(MmaOperand(first, word[1], byte_id, thread_id, codes, self._read(word)))
-        self.turns[-1].append(Mma(line, written, *operands))
+        self.turns[-1].append(Mma(line, written, operands[0], operands[1], instruction))
 
-    def _write(self, first: Pointer, index: int, value: Loaded) -> None:
+    def _write(self, first: Pointer, index: int, value: Loaded | Widened) -> None:
         if self._waited:
             self.turns.append([])
             self._waited = False
@@ -151,7 +173,7 @@ class _Tracer:
         address = replace(value.address, offset=self._per_thread(value.address.offset))
         self._registers[buffer, register + index] = self._threads, replace(value, address=address)
 
-    def _read(self, register: tuple[str, int]) -> Loaded:
+    def _read(self, register: tuple[str, int]) -> Loaded | Widened:
         threads, value = self._registers.get(register, ((), None))
         if value is None or not np.array_equal(threads, self._threads):
             raise SourceError("{}[{}] is read, but these threads have not loaded it".format(*register))
@@ -186,7 +208,20 @@ class _Tracer:
             raise SourceError("expected a pointer")
         return value
 
-    def _loaded(self, expression: Expression) -> Loaded:
-        if not isinstance(value := self._value(expression), Loaded):
+    def _loaded(self, expression: Expression) -> Loaded | Widened:
+        if not isinstance(value := self._value(expression), Loaded | Widened):
             raise SourceError("expected a word that is read from a buffer")
         return value
+
+
+def _check_widening(instruction: str, side: int, registers: tuple[Loaded | Widened, ...]) -> None:
+    element = instruction.split(".")[side - 4]
+    wanted = _WIDENED.get(element) if "mxf8f6f4" in instruction else None
+    for codes in registers:
+        if ((codes.bits, codes.shift) if isinstance(codes, Widened) else None) != wanted:
+            how = (
+                "as they lie in memory"
+                if wanted is None
+                else "as {} bits from bit {} of a byte".format(*wanted)
+            )
+            raise SourceError(f"this MMA takes {'AB'[side]}'s {element} codes {how}, and gets them otherwise")

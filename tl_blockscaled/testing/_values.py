@@ -29,7 +29,17 @@ class Loaded:
     mask: Integers = -1
 
 
-Value = Integers | Pointer | Loaded
+@dataclass(frozen=True, eq=False)
+class Widened:
+    """Four codes of `bits` from the bytes `address` to `end`, each `shift` bits up in a byte of its own."""
+
+    address: Pointer
+    end: Pointer
+    bits: int
+    shift: int = 0
+
+
+Value = Integers | Pointer | Loaded | Widened
 
 _UNARY: dict[str, Callable[..., Integers]] = {"-": operator.neg, "~": operator.invert, "!": np.logical_not}
 _BINARY: dict[str, Callable[..., Integers]] = {
@@ -77,6 +87,12 @@ def evaluate(expression: Expression, look_up: Callable[[str], Value]) -> Value:
             return _advance(pointer, index)
         case "binary", "&", [Loaded(address, mask), other]:
             return Loaded(address, mask & integers(other))
+        case "call", "bs_widen4", [Pointer() as word, first]:
+            return _widen(4, word, word, integers(first))
+        case "call", "bs_widen6", [Pointer() as low, Pointer() as high, first] if low.buffer == high.buffer:
+            return _widen(6, low, high, integers(first))
+        case "binary", "<<", [Widened() as codes, shift]:
+            return replace(codes, shift=codes.shift + constant(shift, "a shift of codes"))
         case "select", _, _:
             return np.where(*map(integers, operands))
     function = {"unary": _UNARY, "binary": _BINARY, "call": _FUNCTIONS}.get(expression.kind, {})
@@ -86,7 +102,7 @@ def evaluate(expression: Expression, look_up: Callable[[str], Value]) -> Value:
 
 
 def integers(value: Value) -> Integers:
-    if isinstance(value, Loaded):
+    if isinstance(value, Loaded | Widened):
         raise SourceError(f"an integer depends on the contents of {value.address.buffer}")
     if isinstance(value, Pointer):
         raise SourceError(f"expected an integer and found a pointer into {value.buffer}")
@@ -103,3 +119,9 @@ def constant(value: Value, what: str) -> int:
 
 def _advance(pointer: Pointer, elements: Value) -> Pointer:
     return replace(pointer, offset=pointer.offset + integers(elements) * pointer.element_bytes)
+
+
+def _widen(bits: int, low: Pointer, high: Pointer, first: Integers) -> Widened:
+    last = first + bits // 2 - 1
+    end = np.where(last < 4, low.offset + last, high.offset + last - 4)
+    return Widened(replace(low, offset=low.offset + first), replace(low, offset=end), bits)

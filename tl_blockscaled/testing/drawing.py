@@ -39,13 +39,14 @@ def draw(
         case LaneMap():
             name, sections = f"Lane map, {_size(subject.shape)}", [_lanes("Each cell", subject)]
         case AtomOperand():
-            name = f"{subject.format} operand, {_size(subject.codes.shape)}"
-            sections = [_lanes("Codes: each cell", subject.codes), _scale_lanes("Scales", subject)]
+            name = f"{subject.name} operand, {_size(subject.codes.shape)}"
+            sections = [_lanes("Codes: each cell", subject.codes)]
+            sections += [_scale_lanes("Scales", subject)] if subject.scaling else []
         case Atom():
             name, sections = repr(subject), []
             for side, operand in (("A", subject.a), ("B", subject.b)):
                 sections += [_lanes(f"{side}'s codes: each cell", operand.codes)]
-                sections += [_scale_lanes(f"{side}'s scales", operand)]
+                sections += [_scale_lanes(f"{side}'s scales", operand)] if operand.scaling else []
             sections += [_lanes("C: each cell", subject.c)]
         case Tile():
             name = (

@@ -7,7 +7,7 @@ from ..tiling import Issue, OperandUse
 from ..toolchain import Kernel, Lowered
 from ._syntax import SourceError
 from ._trace import Mma, MmaOperand, trace
-from ._values import Loaded
+from ._values import Pointer, Widened
 
 
 def parse_issues(program: Lowered | Kernel | str, values: Mapping[str, int] | None = None) -> list[Issue]:
@@ -40,9 +40,8 @@ def _issues(turn: list[Mma], first_turn: list[Mma]) -> list[Issue]:
     issues = []
     steps: Counter[tuple[str, int]] = Counter()
     for mma in turn:
-        issues.append(
-            Issue(steps[mma.accumulator], mma.accumulator[1], _use(mma.a, *a_stage), _use(mma.b, *b_stage))
-        )
+        uses = _use(mma.a, *a_stage), _use(mma.b, *b_stage)
+        issues.append(Issue(steps[mma.accumulator], mma.accumulator[1], *uses, mma.instruction))
         steps[mma.accumulator] += 1
     return issues
 
@@ -61,13 +60,16 @@ def _use(operand: MmaOperand, codes_stage: int, scales_stage: int) -> OperandUse
         operand.word,
         operand.byte_id,
         operand.thread_id,
-        code_offsets=tuple(_offsets(register, codes_stage) for register in operand.codes),
-        scale_offsets=_offsets(operand.scales, scales_stage),
+        code_offsets=tuple(_offsets(register.address, codes_stage) for register in operand.codes),
+        scale_offsets=_offsets(operand.scales.address, scales_stage),
+        code_end_offsets=tuple(
+            _offsets(each.end, codes_stage) for each in operand.codes if isinstance(each, Widened)
+        ),
     )
 
 
-def _offsets(loaded: Loaded, stage: int) -> tuple[int, ...]:
-    return tuple((loaded.address.offset - stage).tolist())
+def _offsets(pointer: Pointer, stage: int) -> tuple[int, ...]:
+    return tuple((pointer.offset - stage).tolist())
 
 
 def _check_buffers(turn: list[Mma]) -> None:

@@ -17,6 +17,8 @@ class OperandUse:
     """By register, then by thread: the byte offset in the staged codes, after the bank swizzle."""
     scale_offsets: tuple[int, ...] = field(repr=False)
     """By thread: the byte offset of the word in the staged scales."""
+    code_end_offsets: tuple[tuple[int, ...], ...] = field(default=(), repr=False)
+    """Like `code_offsets`, for the last byte of codes that are widened, which the swizzle may move apart."""
 
 
 @dataclass(frozen=True)
@@ -29,3 +31,5 @@ class Issue:
     """The first of its accumulator registers."""
     a: OperandUse
     b: OperandUse
+    instruction: str = field(default="", repr=False)
+    """Its name in assembly, which says what types it takes the registers for."""

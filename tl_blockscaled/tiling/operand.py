@@ -6,15 +6,13 @@ from dataclasses import dataclass
 import torch
 
 from ..atoms import AtomOperand
-from ..atoms.atom import REGISTER_BYTES
+from ..atoms.operand import MATRIX_ROW_BYTES
 from ..layouts import STAGED_CHUNK, Digit, Index
 from .issue import OperandUse
 
 LOAD_REGISTERS = 4
 """Registers that one ldmatrix fills. Each is a matrix of its own."""
 
-MATRIX_ROW_BYTES = 16
-_MATRIX_ROWS = 8
 _BANK_LINE_BYTES = 128
 
 
@@ -61,11 +59,24 @@ class TileOperand:
     def stage_bytes(self) -> int:
         return math.prod(self.codes_shape) + math.prod(self.scales_shape)
 
+    @property
+    def register_bytes(self) -> int:
+        """Staged bytes that fill one register."""
+        return self.atom.columns(self.atom.elements_per_register)
+
+    @property
+    def steps_per_word(self) -> int:
+        """K steps that share their scale words, and tell them apart by byte id."""
+        return len(self.atom.byte_ids)
+
     def load_position(self, thread: Index, step: int, register: int) -> tuple[Index, Index]:
         """The row and byte whose address `thread` gives to the ldmatrix that starts at `register`."""
-        lane = thread % self.atom.codes.lanes
-        first_reader = lane % _MATRIX_ROWS * (MATRIX_ROW_BYTES // REGISTER_BYTES)
-        return self._code_position(thread, first_reader, step, register + lane // _MATRIX_ROWS)
+        reader, matrix = self.atom.matrix_reader(thread % self.atom.codes.lanes)
+        return self._code_position(thread, reader, step, register + matrix)
+
+    def code_position(self, thread: Index, step: int, register: int) -> tuple[Index, Index]:
+        """The row and first byte of the codes that belong in a register of `thread`."""
+        return self._code_position(thread, thread % self.atom.codes.lanes, step, register)
 
     def scale_offset(self, thread: Index, step: int, word: int, block: Index = 0) -> Index:
         """The byte offset in the staged scales of a thread's `word`, in the tile numbered `block`."""
@@ -86,12 +97,16 @@ class TileOperand:
         word_rows, word_blocks = self.atom.scales.shape
         word, row = divmod(index * self.atom.rows, word_rows)
         registers = range(index * self.atom.registers, (index + 1) * self.atom.registers)
+        ends = registers if self.atom.is_widened else ()
         return OperandUse(
             registers[0],
             word,
             *self.atom.selectors(row, self.first_block(step) % word_blocks),
             code_offsets=tuple(self._code_offsets(step, register, threads) for register in registers),
             scale_offsets=tuple(self.scale_offset(torch.arange(threads), step, word).tolist()),
+            code_end_offsets=tuple(
+                self._code_offsets(step, register, threads, self.register_bytes - 1) for register in ends
+            ),
         )
 
     def _first_row(self, thread: Index) -> Index:
@@ -101,13 +116,13 @@ class TileOperand:
         """The row and byte that belong in a register of `lane`, in the warp of `thread`."""
         index, element = register // self.atom.registers, register % self.atom.registers
         row, k = self.atom.codes.position(lane, element * self.atom.elements_per_register)
-        byte = (step * self.atom.k + k) * self.atom.format.element.bits // 8
+        byte = self.atom.columns(step * self.atom.k + k)
         return self._first_row(thread) + index * self.atom.rows + row, byte
 
-    def _code_offsets(self, step: int, register: int, threads: int) -> tuple[int, ...]:
-        """Where TileLang's swizzle, which is TMA's, puts that register of each thread."""
-        thread = torch.arange(threads)
-        row, byte = self._code_position(thread, thread % self.atom.codes.lanes, step, register)
+    def _code_offsets(self, step: int, register: int, threads: int, skip: int = 0) -> tuple[int, ...]:
+        """Where TileLang's swizzle, which is TMA's, puts byte `skip` of that register's codes."""
+        row, byte = self.code_position(torch.arange(threads), step, register)
+        byte = byte + skip
         span = math.gcd(self.codes_shape[1], _BANK_LINE_BYTES)
         offset = (byte // span * self.rows + row) * span + byte % span
         return tuple((offset ^ offset // _BANK_LINE_BYTES * MATRIX_ROW_BYTES % span).tolist())

@@ -8,9 +8,10 @@ from typing import Literal, get_args
 
 from ..atoms import Atom, AtomOperand
 from ..layouts import STAGED_CHUNK, Digit, Index
-from ..toolchain.targets import get_arch
+from ..toolchain.targets import VECTOR_BYTES, get_arch
 from .issue import Issue
 from .operand import LOAD_REGISTERS, TileOperand
+from .warps import WarpGrid, check_counts, is_count
 
 Order = Literal["row_major", "serpentine"]
 
@@ -23,23 +24,30 @@ WARPGROUP_THREADS = 128
 _MAX_THREADS = 1024 - WARPGROUP_THREADS
 _MAX_THREAD_REGISTERS = 255
 _MAX_BLOCK_REGISTERS = 65_536
+# A pipeline's barriers are few, but the tiles behind them start on such a boundary.
+_BARRIER_BYTES = 1024
+_DEFAULT_STEPS = 4
 
 
 @dataclass(frozen=True)
 class Tile:
     """The M x N x K that a thread block multiplies per turn of its main loop, on a grid of warps.
 
-    Warps are numbered along N first. `stages` is how many turns shared memory has to hold. `order` is
-    "row_major", or CUTLASS's "serpentine": column by column, with M reversed in the odd ones.
+    `shape` is by default 128 x 128 x four atoms. Warps are numbered along N first. `stages` is how many turns
+    shared memory has to hold. `order` is "row_major", or CUTLASS's "serpentine": column by column, with M
+    reversed in the odd ones.
     """
 
     atom: Atom
-    shape: tuple[int, int, int] = (128, 128, 256)
+    shape: tuple[int, int, int] = None  # type: ignore[assignment]
     warps: tuple[int, int] = (2, 2)
     stages: int = 2
     order: Order = "row_major"
 
     def __post_init__(self) -> None:
+        self._check_atom()
+        if self.shape is None:
+            object.__setattr__(self, "shape", (128, 128, _DEFAULT_STEPS * self.atom.k))
         self._check_fields()
         self._check_divides()
         self._check_fits()
@@ -84,24 +92,38 @@ class Tile:
         """Codes and scales of all stages."""
         return self.stages * (self.a.stage_bytes + self.b.stage_bytes)
 
+    @property
+    def most_stages(self) -> int:
+        """How many stages shared memory has room for."""
+        return (self._shared_limit - _BARRIER_BYTES) // (self.a.stage_bytes + self.b.stage_bytes)
+
+    def uses_tma(self, k: int) -> bool:
+        """Whether TMA can address both operands' rows of `k` elements. Otherwise both go by cp.async."""
+        return all(side.format.code_bytes(k) % VECTOR_BYTES == 0 for side in (self.atom.a, self.atom.b))
+
     def issues(self) -> list[Issue]:
         """The selector contract: every MMA of one turn, in program order, as the first block runs it."""
         issues = []
         for step in range(self.steps):
             a = [self.a.use(i, step, self.threads) for i in range(self.a.atoms)]
             b = [self.b.use(j, step, self.threads) for j in range(self.b.atoms)]
-            issues += [Issue(step, self._first_accumulator(i, j), a[i], b[j]) for i, j in self._atom_order()]
+            issues += [
+                Issue(step, self._grid.first_accumulator(i, j), a[i], b[j], self.atom.instruction)
+                for i, j in self._atom_order()
+            ]
         return issues
 
     def accumulator_owner(self, row: Index, col: Index) -> tuple[Index, Index]:
         """The thread, and its accumulator register, that hold [row, col] of the product."""
-        lane, element = self.atom.c.owner(row % self.atom.m, col % self.atom.n)
-        warp = row // self.a.warp_rows * self.a.warp.step + col // self.b.warp_rows * self.b.warp.step
-        i, j = row % self.a.warp_rows // self.atom.m, col % self.b.warp_rows // self.atom.n
-        return warp + lane, self._first_accumulator(i, j) + element
+        return self._grid.c_owner(row, col)
 
-    def _first_accumulator(self, i: Index, j: Index) -> Index:
-        return (i * self.b.atoms + j) * self.atom.c.elements
+    @cached_property
+    def _grid(self) -> WarpGrid:
+        return WarpGrid(self.atom, self.shape, self.warps)
+
+    @property
+    def _shared_limit(self) -> int:
+        return min(get_arch(arch).shared_bytes for arch in self.atom.archs)
 
     def _atom_order(self) -> list[tuple[int, int]]:
         rows, cols = range(self.a.atoms), range(self.b.atoms)
@@ -109,13 +131,16 @@ class Tile:
             return [(i, j) for j in cols for i in (reversed(rows) if j % 2 else rows)]
         return [(i, j) for i in rows for j in cols]
 
-    def _check_fields(self) -> None:
+    def _check_atom(self) -> None:
         if not isinstance(self.atom, Atom):
             raise TypeError(f"a tile is made of an Atom, such as find_atom returns, not {self.atom!r}")
-        for name, value, length in (("shape", self.shape, 3), ("warps", self.warps, 2)):
-            if not isinstance(value, tuple) or len(value) != length or not all(map(_is_count, value)):
-                raise ValueError(f"{name} must be a tuple of {length} positive ints, not {value!r}")
-        if not _is_count(self.stages):
+        if not self.atom.is_scaled:
+            raise ValueError(f"a tile stages block scales, and {self.atom} has none; use CooperativeMma")
+
+    def _check_fields(self) -> None:
+        check_counts("shape", self.shape, 3)
+        check_counts("warps", self.warps, 2)
+        if not is_count(self.stages):
             raise ValueError(f"stages must be a positive int, not {self.stages!r}")
         if self.order not in get_args(Order):
             raise ValueError(f"order must be one of {get_args(Order)}, not {self.order!r}")
@@ -138,12 +163,11 @@ class Tile:
 
     def _check_fits(self) -> None:
         name = "x".join(map(str, self.shape))
-        limit = min(get_arch(arch).shared_bytes for arch in self.atom.archs)
-        if self.shared_bytes > limit:
-            most = limit * self.stages // self.shared_bytes
+        if self.stages > (most := self.most_stages):
             raise ValueError(
                 f"stages={self.stages} of a {name} tile take {self.shared_bytes:,} bytes of shared memory, "
-                f"and a block has {limit:,}; use {f'stages={most} or ' if most else ''}a smaller tile"
+                f"its barriers {_BARRIER_BYTES:,}, and a block has {self._shared_limit:,}; "
+                f"use {f'stages={most} or ' if most else ''}a smaller tile"
             )
         operands = sum(side.registers + side.words for side in (self.a, self.b))
         registers = self.accumulators + min(PREFETCH_DEPTH, self.steps) * operands
@@ -169,7 +193,3 @@ def _check_rows(axis: str, rows: int, warps: int, operand: AtomOperand) -> None:
 
 def _nearest(value: int, choices: Iterable[int]) -> int:
     return min(choices, key=lambda choice: abs(choice - value))
-
-
-def _is_count(value: object) -> bool:
-    return isinstance(value, int) and value > 0

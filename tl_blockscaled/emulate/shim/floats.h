@@ -95,7 +95,9 @@ EMU_HALF_MATH(rint) EMU_HALF_MATH(nearbyint) EMU_HALF_MATH(trunc)
   inline uint __pack_half2(H low, H high) { return low.__x | uint(high.__x) << 16; }
 EMU_CONVERSIONS(half_t, half, half2) EMU_CONVERSIONS(bfloat16_t, bfloat16, bfloat162)
 #define __pack_nv_bfloat162 __pack_half2
-#define __tl_cvt_bf16x2_to_f32x2 __bfloat1622float2
+namespace tl {
+EMU_INLINE float2 __tl_cvt_bf16x2_to_f32x2(nv_bfloat162 both) { return __bfloat1622float2(both); }
+}
 #define CUDART_INF_FP16 half_t(INFINITY)
 #define CUDART_INF_BF16 bfloat16_t(INFINITY)
 #define CUDART_NAN_FP16 half_t(NAN)

@@ -1,50 +1,68 @@
 """The full-tile GEMM: one thread block for each tile of the output."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import tilelang.language as T
 
-from ...atoms import ATOMS, find_atom
-from ...formats import NVFP4, Format
+from ...atoms import find_atom, find_atoms
+from ...formats import NVFP4, Format, get_format
 from ...macros import BlockMma
-from ...macros.operand import tma_can_load
 from ...tiling import Tile
 from ..epilogue import Epilogue
+
+_ARCH = "sm_120a"
+_MAX_STAGES = 4
 
 
 def supports(a: Format, w: Format) -> bool:
     """Whether these tensor cores multiply the two formats as they are."""
-    return any((atom.a.format, atom.b.format) == (a, w) for atom in ATOMS)
+    return bool(find_atoms(_ARCH, a, w))
 
 
 @dataclass(frozen=True)
 class GemmConfig:
-    """`[m, k] @ [n, k].T` on quantized operands. With no `m`, one kernel serves every positive M."""
+    """`[m, k] @ [n, k].T` on quantized operands. With no `m`, one kernel serves every positive M.
+
+    The formats `a` and `w` are by default those of `tile`, or with no tile NVFP4.
+    """
 
     n: int
     k: int
     m: int | None = None
     epilogue: Epilogue = field(default_factory=Epilogue)
     tile: Tile | None = None
-    a: Format = NVFP4
-    w: Format = NVFP4
+    a: Format = None  # type: ignore[assignment]
+    w: Format = None  # type: ignore[assignment]
 
     def __post_init__(self) -> None:
         for name, extent in (("n", self.n), ("k", self.k), ("m", 1 if self.m is None else self.m)):
             if not isinstance(extent, int) or extent <= 0:
                 raise ValueError(f"{name} must be a positive int, not {extent!r}")
+        own = (self.tile.atom.a.format, self.tile.atom.b.format) if self.tile else (NVFP4, NVFP4)
+        for name, default in zip(("a", "w"), own, strict=True):
+            object.__setattr__(self, name, get_format(getattr(self, name) or default))
+        find_atom(_ARCH, self.a, self.w)
+        if self.tile and (self.a, self.w) != own:
+            raise ValueError(
+                f"the tile is made of {self.tile.atom}, which does not take {self.a} x {self.w}; "
+                "leave the tile out, or make it of find_atom(arch, a, w)"
+            )
 
     @property
     def uses_tma(self) -> bool:
         """False where rows are too odd for TMA. They go by cp.async, which is as exact but slower."""
-        return tma_can_load(NVFP4.code_bytes(self.k))
+        return self.chosen_tile.uses_tma(self.k)
 
     @property
     def chosen_tile(self) -> Tile:
-        """`tile`, or else the full tile. With cp.async's addresses to hold, four warps of it would spill."""
-        warps = (2, 2) if self.uses_tma else (4, 2)
-        return self.tile or Tile(find_atom("sm_120a", self.a, self.w), warps=warps)
+        """`tile`, or else the full tile, with as many stages as are of use and fit."""
+        if self.tile:
+            return self.tile
+        tile = Tile(find_atom(_ARCH, self.a, self.w))
+        # Beside cp.async's addresses, or those of codes to widen, four warps' accumulators would spill.
+        roomy = tile.uses_tma(self.k) and not (tile.atom.a.is_widened or tile.atom.b.is_widened)
+        return replace(tile, warps=(2, 2) if roomy else (4, 2), stages=min(tile.most_stages, _MAX_STAGES))
 
 
 def gemm(config: GemmConfig) -> Any:

@@ -1,0 +1,153 @@
+"""A or B of one instruction: its type, its lanes and its scales."""
+
+from dataclasses import dataclass
+
+from ..formats import Format
+from ..layouts import Index
+from .lanes import LaneMap
+
+REGISTER_BYTES = 4
+REGISTER_BITS = 8 * REGISTER_BYTES
+
+MATRIX_ROWS = 8
+MATRIX_ROW_BYTES = 16
+"""ldmatrix fills each register of a warp from a matrix of this many rows and bytes."""
+
+
+@dataclass(frozen=True)
+class OperandType:
+    """How an element lies in memory, and in a register."""
+
+    name: str
+    dtype: str
+    """That of a buffer of such elements. A format's codes are "uint8", and packed where they are narrower."""
+    bits: int
+    slot_bits: int
+    """The room that it takes in a register. What it leaves over must be zero."""
+    shift: int = 0
+    """Where it starts in that room."""
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """How an instruction takes an operand's block scales."""
+
+    format: Format
+    scales: LaneMap
+    lanes_per_thread_id: int
+    """How far one step of the thread id moves the lanes whose words the instruction reads."""
+
+
+@dataclass(frozen=True)
+class AtomOperand:
+    """A or B of an atom. Both are [rows, K]: a row of B is a column of the product.
+
+    Methods that take a `lane` accept ints, tensors and TIR expressions.
+    """
+
+    type: OperandType
+    codes: LaneMap
+    scaling: Scaling | None = None
+
+    @property
+    def name(self) -> str:
+        """What `find_atom` knows it by: its format, or without scales its type."""
+        return self.scaling.format.name if self.scaling else self.type.name
+
+    @property
+    def rows(self) -> int:
+        return self.codes.shape[0]
+
+    @property
+    def k(self) -> int:
+        return self.codes.shape[1]
+
+    @property
+    def elements(self) -> int:
+        """Elements in each lane."""
+        return self.codes.elements
+
+    @property
+    def vector_width(self) -> int:
+        """How many of a lane's elements in a row are neighbours along K."""
+        return self.codes.vector_width
+
+    @property
+    def elements_per_register(self) -> int:
+        return REGISTER_BITS // self.type.slot_bits
+
+    @property
+    def registers(self) -> int:
+        return self.elements // self.elements_per_register
+
+    @property
+    def is_widened(self) -> bool:
+        """Whether a code takes more room in a register than in memory."""
+        return self.type.slot_bits > self.type.bits
+
+    def position(self, lane: Index, element: Index) -> tuple[Index, ...]:
+        """The row and k of a lane's nth element."""
+        return self.codes.position(lane, element)
+
+    def columns(self, k: Index) -> Index:
+        """Items of `type.dtype` that `k` elements take."""
+        return k if self.type.bits >= 8 else k * self.type.bits // 8
+
+    def matrix_column(self, column: Index) -> Index:
+        """Where ldmatrix wants that item of a row: it widens codes from a run at the start of 16 bytes."""
+        if not self.is_widened:
+            return column
+        run = self.columns(MATRIX_ROW_BYTES * 8 // self.type.slot_bits)
+        return column // run * MATRIX_ROW_BYTES + column % run
+
+    def matrix_reader(self, lane: Index) -> tuple[Index, Index]:
+        """The lane and register that get the start of the row whose address `lane` gives to ldmatrix."""
+        return lane % MATRIX_ROWS * (MATRIX_ROW_BYTES // REGISTER_BYTES), lane // MATRIX_ROWS
+
+    @property
+    def format(self) -> Format:
+        return self._scaling.format
+
+    @property
+    def scales(self) -> LaneMap:
+        """The [rows, blocks] of scales that one word in every lane holds: enough for several issues."""
+        return self._scaling.scales
+
+    @property
+    def lanes_per_thread_id(self) -> int:
+        return self._scaling.lanes_per_thread_id
+
+    @property
+    def scale_count(self) -> int:
+        """Scales of each row that one issue reads."""
+        return self.format.blocks(self.k) if self.scaling else 0
+
+    @property
+    def byte_ids(self) -> range:
+        return range(0, self.scales.shape[1], self.scale_count)
+
+    @property
+    def thread_ids(self) -> range:
+        return range(self.scales.shape[0] // self.rows)
+
+    def scale_row(self, lane: Index) -> Index:
+        """The row whose scales `lane` supplies, from the byte id on, to an issue with its thread id."""
+        return self.scales.position(lane, 0)[0] % self.rows
+
+    def scale_thread_id(self, lane: Index) -> Index:
+        """The thread id with which an issue reads the word of `lane`."""
+        return self.scales.position(lane, 0)[0] // self.rows
+
+    def selectors(self, row: int, block: int) -> tuple[int, int]:
+        """The byte id and thread id of an issue whose first scale is [row, block] of `scales`."""
+        lane, byte = self.scales.owner(row, block)
+        return byte, lane // self.lanes_per_thread_id
+
+    @property
+    def _scaling(self) -> Scaling:
+        if self.scaling is None:
+            raise ValueError(
+                f"a plain {self.name} operand has no scales; check `atom.is_scaled`, or find the atom of a "
+                "format such as 'mxfp8'"
+            )
+        return self.scaling

@@ -1,0 +1,162 @@
+"""Emits an atom's instruction, and the loads that widen its codes. Each C++ function is one such step."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import tilelang.language as T
+
+from ..atoms import Atom, AtomOperand, find_atom
+from ..atoms.operand import MATRIX_ROW_BYTES, REGISTER_BYTES
+from ..layouts import Index
+
+_TILELANGS_OWN = find_atom("sm_120a", "nvfp4", "nvfp4")
+_ACCUMULATORS = {"float32": ("float", "f"), "int32": ("int", "r")}
+
+# Four codes, from byte `first` of the words on, to the low bits of a byte each.
+_WIDEN = {
+    4: """
+__device__ __forceinline__ unsigned bs_widen4(const void* word, int first) {
+  const unsigned pairs = __byte_perm(*(const unsigned*)word, 0, 0x4140 + 0x0101 * first);
+  return (pairs | pairs << 4) & 0x0F0F0F0F;
+}""",
+    6: """
+__device__ __forceinline__ unsigned bs_widen6(const void* low, const void* high, int first) {
+  const unsigned dense = __funnelshift_r(*(const unsigned*)low, *(const unsigned*)high, 8 * first);
+  const unsigned pairs = (dense & 0xFFFF) | (dense << 4 & 0xFFFF0000);
+  return (pairs & 0x003F003F) | (pairs << 2 & 0x3F003F00);
+}""",
+}
+
+
+@dataclass(frozen=True)
+class Registers:
+    """The registers of a local buffer or a fragment, from the one numbered `first`."""
+
+    buffer: Any
+    first: int = 0
+
+    @property
+    def address(self) -> Any:
+        return T.handle_add_byte_offset(self.buffer.data, self.first * REGISTER_BYTES)
+
+
+@dataclass(frozen=True)
+class ScaleWord:
+    """An element of a local uint32 buffer, and the selectors that an issue reads it with."""
+
+    word: Any
+    byte_id: Index
+    thread_id: Index
+
+
+def declare_mma(atom: Atom) -> Any:
+    """A context that brings what `emit_mma` and `widen` call. It must hold a statement that is kept."""
+    widths = sorted({side.type.bits for side in (atom.a, atom.b) if side.is_widened})
+    functions = {f"bs_widen{bits}": _WIDEN[bits] for bits in widths}
+    if atom != _TILELANGS_OWN:
+        functions[_mma_name(atom)] = _mma_source(atom)
+    return _importing(functions)
+
+
+def emit_mma(atom: Atom, a: Registers, b: Registers, c: Registers, scales: Sequence[ScaleWord] = ()) -> None:
+    """One issue. `scales` are A's and B's, if the atom has any."""
+    selectors = [selector for scale in scales for selector in (scale.byte_id, scale.thread_id)]
+    if atom == _TILELANGS_OWN:
+        call = T.ptx_mma_block_scale(
+            *(atom.accumulator, atom.shape_name, "row", "col", atom.kind, atom.scale_count),
+            *(atom.a.type.name, atom.b.type.name, atom.a.format.scale.name),
+            *(a.buffer.data, a.first, b.buffer.data, b.first, c.buffer.data, c.first),
+            *(T.access_ptr(scale.word, "r") for scale in scales),
+            *selectors,
+        )
+    else:
+        words = (scale.word for scale in scales)
+        call = T.call_extern("handle", _mma_name(atom), c.address, a.address, b.address, *words, *selectors)
+    T.evaluate(call)
+
+
+def widen(operand: AtomOperand, words: Sequence[Any], first: Index) -> Any:
+    """A register of `operand`, from the packed codes that start at byte `first` of the words at `words`."""
+    register = T.call_extern("uint32", f"bs_widen{operand.type.bits}", *words, first)
+    return register << operand.type.shift if operand.type.shift else register
+
+
+def declare_ldmatrix(operand: AtomOperand) -> Any:
+    """Like `declare_mma`, for `emit_ldmatrix`."""
+    return _importing({_ldmatrix_name(operand): _ldmatrix_source(operand)} if operand.is_widened else {})
+
+
+def emit_ldmatrix(row: Any, into: Any, count: int, transposed: bool = False) -> None:
+    """Fills `count` registers from the element `into` on. `row` is the element that this lane addresses."""
+    T.evaluate(T.ptx_ldmatrix(T.bool(transposed), count, *_ldmatrix_pointers(row, into, count)))
+
+
+def emit_widening_ldmatrix(operand: AtomOperand, row: Any, into: Any) -> None:
+    """Like `emit_ldmatrix`, from rows of 16 packed codes and padding. It leaves each code in the low bits."""
+    pointers = _ldmatrix_pointers(row, into, operand.registers)
+    T.evaluate(T.call_extern("handle", _ldmatrix_name(operand), *pointers))
+
+
+def _ldmatrix_pointers(row: Any, into: Any, count: int) -> tuple[Any, Any]:
+    items = MATRIX_ROW_BYTES * 8 // row.dtype.bits
+    return T.access_ptr(row, "r", extent=items), T.access_ptr(into, "w", extent=count)
+
+
+def _importing(functions: dict[str, str]) -> Any:
+    """`T.import_source` can be called once in a kernel, and that call is left to the kernel's author."""
+    guarded = (
+        f"#ifndef {name.upper()}\n#define {name.upper()}{text}\n#endif\n" for name, text in functions.items()
+    )
+    return T.attr(0, "pragma_import_c", "".join(guarded))
+
+
+def _mma_name(atom: Atom) -> str:
+    return f"bs_mma_{atom.name}"
+
+
+def _mma_source(atom: Atom) -> str:
+    c_type, c_constraint = _ACCUMULATORS[atom.accumulator]
+    outputs = [f'"+{c_constraint}"((({c_type}*)c)[{i}])' for i in range(atom.c.elements)]
+    groups = [
+        [f'"r"(((const unsigned*){name})[{i}])' for i in range(side.registers)]
+        for name, side in (("a", atom.a), ("b", atom.b))
+    ]
+    parameters = "void* c, const void* a, const void* b"
+    if atom.is_scaled:
+        parameters += ", unsigned a_word, unsigned b_word,\n"
+        parameters += "    short a_byte, short a_thread, short b_byte, short b_thread"
+        for name in "ab":
+            groups += [[f'"r"({name}_word)'], [f'"h"({name}_byte)', f'"h"({name}_thread)']]
+    c, a, b, *scales = _placeholders(outputs, *groups)
+    inputs = ",\n        ".join(", ".join(group) for group in groups)
+    return f"""
+__device__ __forceinline__ void {_mma_name(atom)}(
+    {parameters}) {{
+  asm volatile("{atom.instruction} "
+      "{", ".join((c, a, b, c, *scales))};"
+      : {", ".join(outputs)}
+      : {inputs});
+}}"""
+
+
+def _ldmatrix_name(operand: AtomOperand) -> str:
+    return f"bs_ldmatrix_x{operand.registers}_b{operand.type.bits}"
+
+
+def _ldmatrix_source(operand: AtomOperand) -> str:
+    bits, count = operand.type.bits, operand.registers
+    outputs = [f'"=r"(into[{i}])' for i in range(count)]
+    return f"""
+__device__ __forceinline__ void {_ldmatrix_name(operand)}(const void* row, unsigned* into) {{
+  asm volatile("ldmatrix.sync.aligned.m8n16.x{count}.shared.b8x16.b{bits}x16_p{16 * (8 - bits)} "
+      "{_placeholders(outputs)[0]}, [%{count}];"
+      : {", ".join(outputs)}
+      : "r"((unsigned)__cvta_generic_to_shared(row)) : "memory");
+}}"""
+
+
+def _placeholders(*groups: Sequence[str]) -> list[str]:
+    """Each group of asm operands as a vector, such as "{%4, %5}"."""
+    numbers = iter(range(sum(map(len, groups))))
+    return ["{" + ", ".join(f"%{next(numbers)}" for _ in group) + "}" for group in groups]

@@ -1,0 +1,46 @@
+"""Names and checks the buffers that macros allocate or are given."""
+
+import math
+from typing import Any
+
+import tilelang.language as T
+from tvm.script.ir_builder import IRBuilder
+from tvm.tirx import Buffer
+
+
+def named(name: str, buffer: Any) -> Any:
+    """`buffer`, under a name that generated source will show."""
+    return IRBuilder.name(name, buffer)
+
+
+def describe(buffer: Any) -> str:
+    return f"{buffer.dtype} {list(buffer.shape)}"
+
+
+def check_buffer(buffer: Any) -> None:
+    if not isinstance(buffer, Buffer):
+        raise TypeError(f"expected a whole buffer, with the place in it given apart, not {buffer!r}")
+
+
+def check_matrix(buffer: Any, dtype: str | None = None) -> None:
+    check_buffer(buffer)
+    if len(buffer.shape) != 2 or (dtype is not None and buffer.dtype != dtype):
+        wanted = "a matrix" if dtype is None else f"a matrix of {dtype}"
+        raise TypeError(f"{buffer.name} must be {wanted}, not {describe(buffer)}")
+
+
+def check_threads(what: str, needed: int) -> None:
+    threads = math.prod(T.get_thread_extents())
+    if threads != needed:
+        raise ValueError(f"{what} needs T.Kernel(..., threads={needed}), not {threads}")
+
+
+def alloc_fragment(name: str, dtype: str, layout: Any) -> Any:
+    """A fragment of zeros, dealt out to the threads by `layout`."""
+    shape = tuple(map(int, layout.get_input_shape()))
+    fragment = named(name, T.alloc_fragment(shape, dtype))
+    # The loop's layout becomes the fragment's. One from T.annotate_layout would stay on the first
+    # threads when warp specialisation moves the consumers, and every loop over it would vanish.
+    with T.Parallel(*shape, loop_layout=layout) as index:
+        T.buffer_store(fragment, T.cast(0, dtype), index)
+    return fragment

@@ -1,0 +1,199 @@
+"""One instruction at a time, on registers that each lane fills by asking the atom."""
+
+from collections.abc import Callable
+from typing import Any
+
+import tilelang.language as T
+from tvm.tirx import IntImm
+
+from ..atoms import Atom, AtomOperand
+from ..atoms.operand import MATRIX_ROW_BYTES, MATRIX_ROWS
+from ..layouts import Index
+from . import assembly
+from .assembly import Registers, ScaleWord
+from .buffers import check_matrix, named
+
+Selectors = tuple[Index, Index]
+"""A byte id and a thread id."""
+
+
+class WarpMma:
+    """`c += a @ b.T` on one atom, plain or scaled. Use it inside `T.Kernel`, in all lanes of a warp."""
+
+    def __init__(self, atom: Atom) -> None:
+        if not isinstance(atom, Atom):
+            raise TypeError(f"WarpMma takes an Atom, such as find_atom returns, not {atom!r}")
+        self.atom = atom
+        self._accumulators: list[Any] = []
+
+    def lane(self) -> Any:
+        """This thread's place in its warp."""
+        threads, *others = T.get_thread_extents()
+        if threads % self.atom.lanes:
+            raise ValueError(
+                f"this atom needs whole warps: make T.Kernel's threads a multiple of {self.atom.lanes}, "
+                f"not {(threads, *others) if max(others) > 1 else threads}"
+            )
+        return T.get_thread_binding() % self.atom.lanes
+
+    def alloc_a(self) -> "LaneOperand":
+        return LaneOperand("a", self.atom.a, self.lane())
+
+    def alloc_b(self) -> "LaneOperand":
+        return LaneOperand("b", self.atom.b, self.lane())
+
+    def alloc_accumulator(self) -> Any:
+        """A local buffer of zeros. Its item `n` is the sum at `atom.c.position(lane, n)`."""
+        c = named("c_local", T.alloc_local((self.atom.c.elements,), self.atom.accumulator))
+        with assembly.declare_mma(self.atom):
+            T.evaluate(T.clear(c))
+        self._accumulators.append(c)
+        return c
+
+    def __call__(
+        self,
+        a: "LaneOperand",
+        b: "LaneOperand",
+        c: Any,
+        a_selectors: Selectors | None = None,
+        b_selectors: Selectors | None = None,
+    ) -> None:
+        """Selectors are (byte id, thread id), as `atom.a.selectors` gives them, and (0, 0) if left out."""
+        for name, given, operand in (("a", a, self.atom.a), ("b", b, self.atom.b)):
+            if not isinstance(given, LaneOperand) or given.operand != operand:
+                raise TypeError(f"operand {name} must come from this mma.alloc_{name}()")
+        if not any(own.same_as(c) for own in self._accumulators):
+            raise TypeError("the accumulator must come from this mma.alloc_accumulator()")
+        scales = []
+        if self.atom.is_scaled:
+            scales = [a._select(*a_selectors or (0, 0)), b._select(*b_selectors or (0, 0))]
+        elif a_selectors or b_selectors:
+            raise ValueError(f"{self.atom} has no scales to select; leave the selectors out")
+        assembly.emit_mma(self.atom, Registers(a.registers), Registers(b.registers), Registers(c), scales)
+
+    def store(self, c: Any, out: Any, row: Index = 0, col: Index = 0) -> None:
+        """Writes the sums to a matrix of any dtype, from [row, col] on."""
+        check_matrix(out)
+        for n in range(self.atom.c.elements):
+            down, across = self.atom.c.position(self.lane(), n)
+            T.buffer_store(out, T.cast(c[n], out.dtype), [row + down, col + across])
+
+
+class LaneOperand:
+    """A lane's share of A or of B: its uint32 `registers`, and for a scaled atom a word of scales."""
+
+    def __init__(self, name: str, operand: AtomOperand, lane: Any) -> None:
+        self.name, self.operand, self._lane = name, operand, lane
+        self.registers = named(f"{name}_local", T.alloc_local((operand.registers,), "uint32"))
+        with assembly.declare_ldmatrix(operand):
+            T.evaluate(T.clear(self.registers))
+        if operand.scaling:
+            self._scale_word = named(f"sf{name}_local", T.alloc_local((1,), "uint32"))
+            T.evaluate(T.clear(self._scale_word))
+        self._has_scales = False
+
+    def __setitem__(self, n: Index, value: Any) -> None:
+        """Sets the element at `position(lane, n)`: a value of the operand's dtype, or one unpacked code."""
+        type, width = self.operand.type, self.operand.elements_per_register
+        _check_choice("an element's number", n, range(self.operand.elements))
+        bits = _bits_of(T.cast(value, type.dtype))
+        if type.bits < 8:
+            bits = (bits & T.uint32((1 << type.bits) - 1)) << type.shift
+        _insert(self.registers, n // width, n % width, type.slot_bits, bits)
+
+    def set_scale(self, byte: Index, code: Any) -> None:
+        """Sets one byte of the scale word: the code of the scale at `scales.position(lane, byte)`."""
+        _check_choice("a scale's byte", byte, range(self.operand.scales.elements))
+        _insert(self._scale_word, 0, byte, 8, _bits_of(T.cast(code, "uint8")))
+        self._has_scales = True
+
+    def gather(self, element: Callable[[Index, Index], Any]) -> None:
+        """Sets each element to `element(row, k)`, for any order in memory, mask or arithmetic."""
+        for n in range(self.operand.elements):
+            self[n] = element(*self.operand.position(self._lane, n))
+
+    def gather_scales(self, scale: Callable[[Index, Index], Any]) -> None:
+        """Sets each byte of the scale word to `scale(row, block)`, over all of `operand.scales.shape`."""
+        for byte in range(self.operand.scales.elements):
+            self.set_scale(byte, scale(*self.operand.scales.position(self._lane, byte)))
+
+    def read(self, source: Any, row: Index, k: Index) -> Any:
+        """Element [row, k] of a matrix of the operand's dtype, whose codes may be packed."""
+        check_matrix(source, self.operand.type.dtype)
+        bits = self.operand.type.bits
+        if bits >= 8:
+            return source[row, k]
+        window = T.cast(source[row, k * bits // 8], "int32")
+        if 8 % bits:
+            window |= T.cast(source[row, (k * bits + bits - 1) // 8], "int32") << 8
+        return T.cast(window >> k * bits % 8 & (1 << bits) - 1, "uint8")
+
+    def load(self, source: Any, row: Index = 0, k: Index = 0) -> None:
+        """Loads by position from element [row, k] of a matrix in global or shared memory."""
+        self.gather(lambda down, along: self.read(source, row + down, k + along))
+
+    def load_scales(self, source: Any, row: Index = 0, block: Index = 0) -> None:
+        """Loads the word from [row, block] of row-major scale bytes, for every selector. Edges repeat."""
+        check_matrix(source, "uint8")
+        rows, blocks = source.shape
+        self.gather_scales(lambda i, j: source[T.min(row + i, rows - 1), T.min(block + j, blocks - 1)])
+
+    def load_matrix(self, shared: Any, row: Index = 0, k: Index = 0, transposed: bool = False) -> None:
+        """Loads by ldmatrix from element [row, k] of a matrix in shared memory.
+
+        Its columns lie at `operand.matrix_column`. A `transposed` matrix is [K, rows], of 16-bit elements.
+        """
+        operand = self.operand
+        self._check_ldmatrix(shared, row if transposed else k, transposed)
+        reader, register = operand.matrix_reader(self._lane)
+        first = register % operand.registers * operand.elements_per_register
+        if transposed:
+            down, along = operand.position(0, first)
+            address = shared[k + along + self._lane % MATRIX_ROWS, row + down]
+        else:
+            down, along = operand.position(reader, first)
+            address = shared[row + down, operand.matrix_column(operand.columns(k + along))]
+        if not operand.is_widened:
+            assembly.emit_ldmatrix(address, self.registers[0], operand.registers, transposed)
+            return
+        assembly.emit_widening_ldmatrix(operand, address, self.registers[0])
+        for index in range(operand.registers if operand.type.shift else 0):
+            T.buffer_store(self.registers, self.registers[index] << operand.type.shift, [index])
+
+    def _check_ldmatrix(self, shared: Any, start: Index, transposed: bool) -> None:
+        type = self.operand.type
+        check_matrix(shared, type.dtype)
+        if not shared.scope().startswith("shared"):
+            raise TypeError(
+                f"ldmatrix reads shared memory, and {shared.name} is {shared.scope()}; use `load`"
+            )
+        if transposed and type.bits != 16:
+            raise ValueError(f"ldmatrix transposes only 16-bit elements, not {type.name}; use `gather`")
+        run, row_bytes = MATRIX_ROW_BYTES * 8 // type.slot_bits, int(shared.shape[1]) * shared.dtype.bits // 8
+        if row_bytes % MATRIX_ROW_BYTES or (isinstance(start, int | IntImm) and int(start) % run):
+            raise ValueError(
+                f"ldmatrix needs rows of a multiple of {MATRIX_ROW_BYTES} bytes and a start in them at a "
+                f"multiple of {run} elements, not {row_bytes} bytes and element {start}; pad, or use `load`"
+            )
+
+    def _select(self, byte_id: Index, thread_id: Index) -> ScaleWord:
+        if not self._has_scales:
+            raise ValueError(f"operand {self.name} is multiplied before its `load_scales` or `set_scale`")
+        _check_choice(f"{self.name}'s byte id", byte_id, self.operand.byte_ids)
+        _check_choice(f"{self.name}'s thread id", thread_id, self.operand.thread_ids)
+        return ScaleWord(self._scale_word[0], byte_id, thread_id)
+
+
+def _bits_of(value: Any) -> Any:
+    return T.cast(T.reinterpret(value, f"uint{value.dtype.bits}"), "uint32")
+
+
+def _insert(words: Any, word: Index, slot: Index, slot_bits: int, bits: Any) -> None:
+    shift = T.cast(slot * slot_bits, "uint32")
+    others = words[word] & ~(T.uint32((1 << slot_bits) - 1) << shift)
+    T.buffer_store(words, others | bits << shift, [word])
+
+
+def _check_choice(what: str, value: Index, choices: range) -> None:
+    if isinstance(value, int | IntImm) and int(value) not in choices:
+        raise ValueError(f"{what} must be one of {list(choices)}, not {value}")
