@@ -34,7 +34,8 @@ class Burst:
     def __init__(self, call: Call, calls: int) -> None:
         call(0)
         torch.cuda.synchronize()
-        self._graph, self._calls = torch.cuda.CUDAGraph(), calls
+        # A graph holds only the addresses of its inputs, and `call` keeps them alive.
+        self._graph, self._call, self._calls = torch.cuda.CUDAGraph(), call, calls
         with torch.cuda.graph(self._graph):
             for index in range(calls - 1):
                 call(index)

@@ -1,0 +1,62 @@
+"""The cost model and the tuned table."""
+
+import json
+
+import pytest
+import torch
+
+import tl_blockscaled as bs
+from tl_blockscaled.kernels.hopper.tile import WgmmaTile
+from tl_blockscaled.ops.choice import Shape, candidates, choose, menu, microseconds, tuned
+from tl_blockscaled.tiling.decoding import FP8_OPERAND, Decoding
+
+DECODINGS = [
+    Decoding(bs.NVFP4),
+    Decoding(bs.MXFP4, torch.float16, folded=True),
+    Decoding(bs.MXFP4, FP8_OPERAND, folded=True),
+    Decoding(bs.MXFP4, FP8_OPERAND, folded=True, fast_accumulation=True),
+    Decoding(bs.INT4),
+    Decoding(bs.INT4, FP8_OPERAND),
+]
+every_decoding = pytest.mark.parametrize("decoding", DECODINGS, ids=str)
+
+
+def on_h100(n, k, decoding):
+    return Shape(n, k, decoding, repacked=True, sm_count=132, has_wgmma=True)
+
+
+@every_decoding
+@pytest.mark.parametrize(("n", "k"), [(8192, 8192), (2880, 2880), (11008, 5120), (7, 16)])
+def test_a_handful_of_legal_tiles_serves_every_m(decoding, n, k):
+    shape = on_h100(n, k, decoding)
+    chosen = {choose(shape, m) for m in (*range(1, 300), 700, 5000, 10**6)}
+    assert chosen <= set(menu(shape))
+    assert len(menu(shape)) <= 8
+    for tile in candidates(shape):
+        if isinstance(tile, WgmmaTile):
+            tile.check(decoding)
+
+
+@every_decoding
+def test_no_estimate_beats_the_card(decoding):
+    """An H100 reads 3.35 TB/s, and is rated at 989 TFLOP/s in 16 bits and twice that in 8."""
+    shape, flops_per_us = on_h100(7168, 5120, decoding), 989e6 * (1 + decoding.is_fp8)
+    for m in (1, 37, 700, 8192):
+        floor = max(7168 * 5120 / 2 / 3.35e6, 2 * m * 7168 * 5120 / flops_per_us)
+        assert floor < microseconds(shape, choose(shape, m), m) < 2.5 * floor
+
+
+def test_few_channels_are_spread_over_the_sms():
+    tile = choose(on_h100(4096, 16384, DECODINGS[0]), 64)
+    assert 4096 // tile.channels * (64 // tile.tokens) * tile.split_k > 100
+
+
+def test_every_tuned_entry_names_a_tile_that_is_then_chosen():
+    table, seen = json.loads(tuned.TABLE.read_text(encoding="utf-8")), set()
+    for key, winners in table.items():
+        n, k = map(int, key.split()[-1].split("x"))
+        for shape in (on_h100(n, k, decoding) for decoding in DECODINGS):
+            if tuned.key_of(shape) == key:
+                seen.add(key)
+                assert {m: tuned.name_of(choose(shape, int(m))) for m in winners} == winners
+    assert seen == set(table) != set()
