@@ -14,6 +14,8 @@ from statistics import geometric_mean
 import torch
 
 import tl_blockscaled as bs
+from tl_blockscaled.cli._cases import SHAPES, Case, parse_shape, relative_error, values
+from tl_blockscaled.cli._timing import Burst, burst_length, race
 from tl_blockscaled.ops import choice
 from tl_blockscaled.ops.choice import DecodingTile, tuned
 from tl_blockscaled.ops.launch import Call, multiply
@@ -22,9 +24,7 @@ from tl_blockscaled.ops.plan import Problem, build
 from tl_blockscaled.ops.repacked import RepackedTensor
 from tl_blockscaled.ops.target import target_of
 
-from .bench.cases import SHAPES, Case, parse_shape, relative_error, values
 from .bench.contenders import clones
-from .bench.timing import Burst, burst_length, race
 
 CASES = (Case("nvfp4", "bf16"), Case("int4", "fp8"), Case("mxfp4", "fp8", fast_accumulation=True))
 """One for each pipeline in the table. Other formats share their entries."""

@@ -14,11 +14,11 @@ from pathlib import Path
 import torch
 
 import tl_blockscaled as bs
+from tl_blockscaled.cli._cases import SHAPES, TOKENS, Case, parse_shape, relative_error, values
+from tl_blockscaled.cli._timing import Burst, burst_length, host_microseconds, race
 
-from .cases import SHAPES, TOKENS, Case, parse_shape, relative_error, values
 from .contenders import CONTENDERS, OURS, fill_caches, installed
 from .report import Row, markdown_row, summary
-from .timing import Burst, burst_length, host_microseconds, race
 
 
 def time_gemms(case: Case, n: int, k: int, ms: Sequence[int], names: Sequence[str]) -> Iterator[Row]:

@@ -9,12 +9,11 @@ from dataclasses import replace
 import torch
 
 import tl_blockscaled as bs
+from tl_blockscaled.cli import _timing as timing
+from tl_blockscaled.cli._cases import Case, values
 from tl_blockscaled.ops.launch import Call, multiply
 from tl_blockscaled.ops.operands import Activations
 from tl_blockscaled.ops.target import target_of
-
-from . import timing
-from .cases import Case, values
 
 Bind = Callable[[Activations], timing.Call]
 """From activations, their product with the nth copy of the weights."""

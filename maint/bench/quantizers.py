@@ -18,6 +18,7 @@ from typing import Any
 import torch
 
 import tl_blockscaled as bs
+from tl_blockscaled.cli._timing import Burst, race
 from tl_blockscaled.formats import FORMATS, GROUP_SIZES, Format, get_format
 from tl_blockscaled.formats.rules import tensor_scale_target
 from tl_blockscaled.kernels.dequantize import Output, dequantize_kernel
@@ -25,8 +26,6 @@ from tl_blockscaled.kernels.walk import Walk
 from tl_blockscaled.ops.quantize_launch import quantize_with_kernels, quantizer_program, row_walk
 from tl_blockscaled.ops.target import target_of
 from tl_blockscaled.toolchain import arch_of_device, compile_kernel
-
-from .timing import Burst, race
 
 LEAST_SHARE = 0.85
 """Of a copy's bytes per second, for every rule but `search`."""

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
-import tl_blockscaled as bs
+from ..ops.quantize import dequantize, quantize
+from ..tensor import QuantizedTensor
 
 SHAPES = ((8192, 8192), (6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
 TOKENS = (1, 16, 64, 256, 1024, 4096)
@@ -40,13 +41,13 @@ class Case:
         """A bfloat16 output gives 1.7e-3, and bfloat16 weights too 2.4e-3. e4m3 weights give 1.4e-2."""
         return 2e-2 if self.round_weights else 6e-3
 
-    def random_weights(self, n: int, k: int) -> bs.QuantizedTensor:
+    def random_weights(self, n: int, k: int) -> QuantizedTensor:
         torch.manual_seed(0)
-        return bs.quantize((torch.randn(n, k, device="cuda") * 0.02).bfloat16(), self.weights)
+        return quantize((torch.randn(n, k, device="cuda") * 0.02).bfloat16(), self.weights)
 
-    def random_activations(self, m: int, k: int) -> torch.Tensor | bs.QuantizedTensor:
+    def random_activations(self, m: int, k: int) -> torch.Tensor | QuantizedTensor:
         x = torch.randn(m, k, device="cuda", dtype=_DTYPES.get(self.activations, torch.bfloat16))
-        return x if self.activations in _DTYPES else bs.quantize(x, self.activations)
+        return x if self.activations in _DTYPES else quantize(x, self.activations)
 
 
 def parse_shape(text: str) -> tuple[int, int]:
@@ -54,8 +55,8 @@ def parse_shape(text: str) -> tuple[int, int]:
     return n, k
 
 
-def values(x: torch.Tensor | bs.QuantizedTensor) -> torch.Tensor:
-    return x.float() if isinstance(x, torch.Tensor) else bs.dequantize(x)
+def values(x: torch.Tensor | QuantizedTensor) -> torch.Tensor:
+    return x.float() if isinstance(x, torch.Tensor) else dequantize(x)
 
 
 def relative_error(result: torch.Tensor, a: torch.Tensor, w: torch.Tensor) -> float:
