@@ -36,6 +36,10 @@ class Format:
     rules: tuple[str, ...]
     """The ways to choose a block's scale. The first is the default."""
 
+    def __hash__(self) -> int:
+        # Every call of an op hashes its formats, and all their fields would take microseconds.
+        return hash(self.name)
+
     def __repr__(self) -> str:
         return self.name.upper() + self.variant
 

@@ -86,13 +86,13 @@ def multiply(
     static_m: int | None = None,
 ) -> torch.Tensor:
     """`tile` and `static_m` pin the kernel. By default it is chosen for this many tokens."""
-    leading = a.shape[:-1]
+    *leading, _ = a.shape
     m = math.prod(leading)
     found = _kernel(call, m, tile, static_m)
     if found is None:
         return _multiply_terms(call, a, w, bias)
     problem, tile, kernel = found
-    out = torch.empty((m, call.n), dtype=call.out_dtype, device=w.device)
+    out = torch.empty(m, call.n, dtype=call.out_dtype, device=w.device)
     *tokens, a_scale = _tokens(problem, a, m)
     *weights, w_scale = _weights(problem, tile, w)
     kernel(
@@ -173,7 +173,7 @@ def _as_matrix(x: torch.Tensor, rows: int, k: int) -> torch.Tensor:
         x = x.detach()
     if x.ndim != 2:
         x = x.reshape(rows, -1)
-    if missing := token_width(k) - x.shape[1]:
+    if (width := token_width(k)) != k and (missing := width - x.shape[1]):
         x = torch.nn.functional.pad(x, (0, missing))
     return aligned(x)
 

@@ -35,7 +35,7 @@ class RepackedTensor(QuantizedTensor):
         folded = fold_scales(w) if format == MXFP4 else None
         self.span = folded.span if folded else 0
         self.decoding = best_decoding(format, kind, round_weights, self.span)
-        self.row_scales = w.tensor_scale
+        self.row_scales = None if w.tensor_scale is None else w.tensor_scale.view(-1)
         """What a kernel multiplies each row's sums by."""
         if folded and self.decoding.folded:
             scales, self.row_scales = folded.scale_bytes, folded.row_scales
