@@ -57,6 +57,16 @@ def launching() -> ModuleType:
     return launch
 
 
+def linear_gradients(
+    grad: torch.Tensor, w: QuantizedTensor, of_a: bool, of_bias: bool
+) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+    """Those asked for. As in `nn.Linear`, the product is in the dtype of `grad`."""
+    return (
+        grad @ dequantize(w, grad.dtype) if of_a else None,
+        grad.reshape(-1, grad.shape[-1]).sum(0, dtype=torch.float32) if of_bias else None,
+    )
+
+
 class _WithGradients(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -68,11 +78,10 @@ class _WithGradients(torch.autograd.Function):
         options: dict[str, Any],
     ) -> torch.Tensor:
         ctx.w = w
-        return linear(a, w, bias, out_dtype, **options)
+        # Autograd would forbid changing a view in place.
+        return linear(a, w, bias, out_dtype, **options).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        grad = grad.float()
-        of_a = grad @ dequantize(ctx.w) if ctx.needs_input_grad[0] else None
-        of_bias = grad.reshape(-1, grad.shape[-1]).sum(0) if ctx.needs_input_grad[2] else None
+        of_a, of_bias = linear_gradients(grad, ctx.w, ctx.needs_input_grad[0], ctx.needs_input_grad[2])
         return of_a, None, of_bias, None, None

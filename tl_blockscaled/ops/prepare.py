@@ -8,7 +8,14 @@ from ..formats import Format
 from ..tensor import QuantizedTensor
 from ..tiling.decoding import Decoding
 from .linear import launching
-from .operands import activation_kind, check_bias, check_float_dtype, check_rounding, check_weights
+from .operands import (
+    ActivationKind,
+    activation_kind,
+    check_bias,
+    check_float_dtype,
+    check_rounding,
+    check_weights,
+)
 from .quantize import quantize
 from .repacked import RepackedTensor
 from .target import target_of
@@ -42,9 +49,7 @@ def prepare(
     target, launch = target_of(w.device), launching()
     if 0 in w.shape:
         return w
-    is_ready = isinstance(w, RepackedTensor) and w.suits(kind, round_weights)
-    if target.has_wgmma and Decoding.exists_for(w.format) and not is_ready:
-        w = RepackedTensor(w, kind, round_weights)
+    w = lay_out(w, kind, round_weights)
 
     a = torch.zeros(
         (1, w.shape[1]), dtype=torch.bfloat16 if isinstance(kind, Format) else kind, device=w.device
@@ -58,3 +63,11 @@ def prepare(
     # This builds whatever runs around those kernels.
     launch.multiply(call, sample, w, bias)
     return w
+
+
+def lay_out(w: QuantizedTensor, kind: ActivationKind, round_weights: bool = False) -> QuantizedTensor:
+    """The half of `prepare` that compiles nothing."""
+    if w.device.type != "cuda" or 0 in w.shape or not Decoding.exists_for(w.format):
+        return w
+    is_ready = isinstance(w, RepackedTensor) and w.suits(kind, round_weights)
+    return RepackedTensor(w, kind, round_weights) if target_of(w.device).has_wgmma and not is_ready else w
