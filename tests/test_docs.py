@@ -14,6 +14,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from maint.draw_pictures import FOLDER, pictures
+from maint.tables import current_pages
 
 ROOT = Path(__file__).parent.parent
 PAGES = ["README.md", *sorted(str(page.relative_to(ROOT)) for page in ROOT.glob("docs/**/*.md"))]
@@ -80,3 +81,8 @@ def test_the_pictures_are_current():
     kept = {file.name: file.read_text(encoding="utf-8") for file in FOLDER.glob("*.svg")}
     stale = sorted(name for name in drawn | kept if drawn.get(name) != kept.get(name))
     assert not stale, "redraw them with: maint/run python -m maint.draw_pictures"
+
+
+def test_the_tables_of_formats_and_instructions_are_current():
+    for page, text in current_pages().items():
+        assert page.read_text(encoding="utf-8") == text, "run: maint/run python -m maint.tables"

@@ -8,6 +8,7 @@ python -m maint.bench.quantizers [--shape 16384x8192] [--formats mxfp4 ...] [--w
 import argparse
 import json
 import multiprocessing
+import os
 import sys
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -34,6 +35,8 @@ MOST_SEARCH_COST = 8.0
 
 _BLOCK_WALKS = ("8x2x128x16", "8x4x256x16", "32x2x128x16", "32x4x128x16", "16x4x128x8", "32x8x128x8")
 _ROW_WALKS = ("256x2x256x16", "512x1x512x16", "64x8x128x16", "256x4x256x8", "128x8x128x8")
+_MOST_WORKERS = 16
+"""Each takes longer to import TileLang than to compile a kernel."""
 _CALLS = 8
 _CHECKED_ROWS = 128
 _NEAR_TIES = 1e-3
@@ -56,7 +59,7 @@ class Case:
 def cases_of(format: Format, walks: Sequence[Walk] | None) -> list[Case]:
     if walks is not None and not walks:
         walks = [parse_walk(text) for text in (_ROW_WALKS if format.per_row else _BLOCK_WALKS)]
-    tried = (Case(format, format.rules[0], walk) for walk in walks or ())
+    tried = (Case(format, format.rules[0], walk) for walk in walks or () if not format.variant)
     return [*(Case(format, rule) for rule in format.rules), *tried, Case(format, None)]
 
 
@@ -142,7 +145,8 @@ def main() -> None:
         for size in (GROUP_SIZES if name == "int4" else [None])
     ]
     cases = [case for format in formats for case in cases_of(format, args.walks)]
-    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+    workers = min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
+    with ProcessPoolExecutor(workers, mp_context=multiprocessing.get_context("spawn")) as pool:
         jobs = [pool.submit(precompile, case, args.shape[1], arch_of_device("cuda")) for case in cases]
     refusals = {case: job.result() for case, job in zip(cases, jobs, strict=True)}
 

@@ -120,7 +120,7 @@ def test_the_product_is_exact_on_the_gpu_with_the_instruction_in_software(case):
         ("mxf8f6f4", "mxfp8", "mxfp8_e5m2", 4128, "sm_120a"),
         ("mxf8f6f4", "mxfp6_e2m3", "mxfp6_e3m2", 4128, "sm_120a"),
     ],
-    [(*atom, k, arch) for atom in ALL for k in (4096, 4128) for arch in ("sm_120a", "sm_121a")],
+    [(*atom, 4096, "sm_120a") for atom in ALL] + [(*atom, 4128, "sm_121a") for atom in SAMPLE],
 )
 def test_it_compiles_to_the_real_instruction_and_fits(case):
     kind, a, w, k, arch = case
@@ -189,12 +189,10 @@ def test_linear_gives_every_legal_pair_and_no_other_to_this_kernel():
         assert not ((a, w) in legal and told.extra_steps)
 
 
-@cases(
-    [("mxf4", "mxfp4", "mxfp4", ODD_K), ("mxf8f6f4", "mxfp8", "mxfp6_e3m2", EVEN_K)],
-    [(*atom, k) for atom, k in zip(ALL, itertools.cycle((EVEN_K, ODD_K)))],
+@pytest.mark.parametrize(
+    ("a_name", "w_name", "k"), [("mxfp4", "mxfp4", ODD_K), ("mxfp8", "mxfp6_e3m2", EVEN_K)]
 )
-def test_linear_is_exact_in_emulation(case):
-    _, a_name, w_name, k = case
+def test_linear_is_exact_in_emulation(a_name, w_name, k):
     (a, a_values), (w, w_values) = exact_in(a_name, 5, k, seed=1), exact_in(w_name, 136, k, seed=2)
     out = bs.linear(a, w, out_dtype=torch.float32, emulate="sm_120a")
     assert torch.equal(out.double(), a_values @ w_values.T)

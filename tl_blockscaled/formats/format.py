@@ -18,10 +18,10 @@ MIN_TENSOR_SCALE = 2.0**-120
 """The least tensor scale to quantize with. Below it, 1 / (tensor scale x block scale) overflows float32."""
 
 GROUP_SIZES: tuple[GroupSize, ...] = (128, 64, 32, "row")
-"""int4's. The first is the default."""
+INT4_SCALES = (BFLOAT16, FLOAT16)
+"""The choices that int4 has. The first of each is the default."""
 
 _ROW = 0
-_INT4_SCALES = {scale.dtype: scale for scale in (BFLOAT16, FLOAT16)}
 
 
 @dataclass(frozen=True, repr=False)
@@ -149,6 +149,8 @@ def _with_scale_dtype(format: Format, dtype: torch.dtype) -> Format:
         return format
     if format.name != INT4.name:
         raise ValueError(f"{format} scales are always {format.scale.name}; leave scale_dtype out")
-    if dtype not in _INT4_SCALES:
-        raise TypeError(f"int4's scale_dtype is {' or '.join(map(str, _INT4_SCALES))}, not {dtype!r}")
-    return replace(format, scale=_INT4_SCALES[dtype])
+    if FloatScale(dtype) not in INT4_SCALES:
+        raise TypeError(
+            f"int4's scale_dtype is {' or '.join(str(each.dtype) for each in INT4_SCALES)}, not {dtype!r}"
+        )
+    return replace(format, scale=FloatScale(dtype))
