@@ -27,3 +27,5 @@ BACKENDS = [
     pytest.param(Backend("cuda"), id="gpu", marks=pytest.mark.gpu),
     pytest.param(Backend("cuda", prepared=True), id="prepared", marks=pytest.mark.gpu),
 ]
+SM120_IN_EMULATION = pytest.param(Backend("cpu", emulate="sm_120a"), id="sm120")
+"""Each distinct kernel takes a second or two to build, so only a sample of the tests adds this."""

@@ -4,10 +4,11 @@ import pytest
 import torch
 
 import tl_blockscaled as bs
-from tests.ops.backends import BACKENDS
+from tests.ops.backends import BACKENDS, SM120_IN_EMULATION
 from tests.oracles.products import exact_activations, exact_operand, operand
 
 on_every_backend = pytest.mark.parametrize("backend", BACKENDS)
+also_emulated = pytest.mark.parametrize("backend", [*BACKENDS, SM120_IN_EMULATION])
 KINDS = [torch.bfloat16, torch.float16, "nvfp4"]
 
 
@@ -25,7 +26,7 @@ def test_exact_with_tails_everywhere(backend, kind, n, k):
         assert torch.equal(backend.linear(a, w).double(), a_values @ w_values.T)
 
 
-@on_every_backend
+@also_emulated
 @pytest.mark.parametrize("kind", [torch.bfloat16, "nvfp4"], ids=str)
 def test_k_that_does_not_fill_its_last_block(backend, kind):
     w, w_values = exact_operand(33, 453, seed=2, tensor_scale=0.5)
@@ -33,7 +34,7 @@ def test_k_that_does_not_fill_its_last_block(backend, kind):
     assert torch.equal(backend.linear(a, w).double(), a_values @ w_values.T)
 
 
-@on_every_backend
+@also_emulated
 @pytest.mark.parametrize("m", [16, 128])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_every_scale_byte_times_every_code(backend, dtype, m):
@@ -47,7 +48,7 @@ def test_every_scale_byte_times_every_code(backend, dtype, m):
     )
 
 
-@on_every_backend
+@also_emulated
 @pytest.mark.parametrize("m", [5, 70])
 def test_per_row_scales_and_bias_round_once(backend, m):
     n, k = 40, 64
@@ -58,21 +59,21 @@ def test_per_row_scales_and_bias_round_once(backend, m):
     assert torch.equal(backend.linear(a, w, bias, torch.bfloat16), expected)
 
 
-@on_every_backend
+@also_emulated
 def test_tensor_scales_apply_before_narrowing(backend):
     codes, scales = torch.full((8, 64), 7, dtype=torch.uint8), torch.full((8, 4), 0x7E, dtype=torch.uint8)
     q, _ = operand(codes, scales, 2.0**-10)
     assert backend.linear(q, q, out_dtype=torch.float16).unique().tolist() == [441]
 
 
-@on_every_backend
+@also_emulated
 def test_joined_parts_keep_their_tensor_scales(backend):
     codes, scales = torch.full((4, 64), 2, dtype=torch.uint8), torch.full((4, 4), 0x38, dtype=torch.uint8)
     w = bs.cat([operand(codes, scales, 1.0)[0], operand(codes, scales, 1.25)[0]])
     assert backend.linear(torch.ones(1, 64, dtype=torch.bfloat16), w).tolist() == [[64] * 4 + [80] * 4]
 
 
-@on_every_backend
+@also_emulated
 @pytest.mark.parametrize("m", [5, 100])
 def test_poisoned_scale_padding_is_not_read(backend, m):
     a, w = sixes(m, 80), sixes(8, 80)
@@ -81,7 +82,7 @@ def test_poisoned_scale_padding_is_not_read(backend, m):
     assert backend.linear(a, w).unique().tolist() == [2880]
 
 
-@on_every_backend
+@also_emulated
 def test_strided_misaligned_and_batched_activations(backend):
     w, w_values = exact_operand(33, 464, seed=6, tensor_scale=0.5)
     big = exact_activations(torch.bfloat16, 12, 930, seed=7)[0].to(backend.device)
@@ -90,7 +91,7 @@ def test_strided_misaligned_and_batched_activations(backend):
         assert torch.equal(backend.linear(a, w).double(), a.cpu().double() @ w_values.T)
 
 
-@on_every_backend
+@also_emulated
 def test_float32_activations_keep_every_bit(backend):
     codes, scales = 2 * torch.eye(64, dtype=torch.uint8), torch.full((64, 4), 0x38, dtype=torch.uint8)
     identity, _ = operand(codes, scales)
@@ -99,7 +100,7 @@ def test_float32_activations_keep_every_bit(backend):
     assert torch.equal(backend.linear(a, identity), a)
 
 
-@on_every_backend
+@also_emulated
 def test_a_nan_token_stays_in_its_row(backend):
     w, w_values = exact_operand(33, 464, seed=9, tensor_scale=0.5)
     for m in (3, 70):
@@ -110,7 +111,7 @@ def test_a_nan_token_stays_in_its_row(backend):
         )
 
 
-@on_every_backend
+@also_emulated
 @pytest.mark.parametrize(("m", "n", "k"), [(0, 8, 64), (3, 0, 64), (3, 8, 0)])
 def test_nothing_to_do(backend, m, n, k):
     bias = torch.arange(n, dtype=torch.float32)

@@ -14,12 +14,13 @@ from tests.oracles.products import operand
 @dataclass(frozen=True)
 class Backend:
     device: str
+    emulate: str | None = None
 
     def quantize(self, x, rule=None, tensor_scale=None):
-        return bs.quantize(self.place(x), "nvfp4", rule, tensor_scale).cpu()
+        return bs.quantize(self.place(x), "nvfp4", rule, tensor_scale, emulate=self.emulate).cpu()
 
     def dequantize(self, q, dtype=torch.float32):
-        return bs.dequantize(q.to(self.device), dtype).cpu()
+        return bs.dequantize(q.to(self.device), dtype, emulate=self.emulate).cpu()
 
     def place(self, x):
         """`x` on the device with its strides and offset, which `to` would not keep."""
@@ -31,14 +32,13 @@ BACKENDS = [
     pytest.param(Backend("cpu"), id="cpu"),
     pytest.param(Backend("cuda"), id="gpu", marks=pytest.mark.gpu),
 ]
+on_every_backend = pytest.mark.parametrize("backend", BACKENDS)
+also_emulated = pytest.mark.parametrize(
+    "backend", [*BACKENDS, pytest.param(Backend("cpu", "sm_120a"), id="sm120")]
+)
 
 RULES = ("nearest", "ceil")
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-
-
-@pytest.fixture(params=BACKENDS)
-def backend(request):
-    return request.param
 
 
 def varied(*shape, dtype=torch.bfloat16):
@@ -64,6 +64,7 @@ def assert_right_bytes(backend, x, rule="nearest", tensor_scale=None):
     np.testing.assert_array_equal(q.codes.numpy(), codes.reshape(*x.shape[:-1], -1), strict=True)
 
 
+@on_every_backend
 @pytest.mark.parametrize("rule", RULES)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_each_dtype_rule_and_kind_of_tensor_scale(backend, dtype, rule):
@@ -72,6 +73,7 @@ def test_each_dtype_rule_and_kind_of_tensor_scale(backend, dtype, rule):
         assert_right_bytes(backend, x, rule, tensor_scale)
 
 
+@also_emulated
 @pytest.mark.parametrize("rule", RULES)
 def test_every_bfloat16(backend, rule):
     """In order, so that blocks take every scale; and beside a 6, so that elements meet every tie."""
@@ -82,6 +84,7 @@ def test_every_bfloat16(backend, rule):
             assert_right_bytes(backend, x, rule, tensor_scale)
 
 
+@also_emulated
 @pytest.mark.parametrize(
     "shape", [(1,), (16,), (1, 15), (3, 17), (129, 80), (33, 464), (2, 3, 5, 1001)], ids=str
 )
@@ -101,20 +104,24 @@ VIEWS = {
 }
 
 
+@also_emulated
 @pytest.mark.parametrize("view", VIEWS)
 def test_any_strides(backend, view):
     assert_right_bytes(backend, VIEWS[view](varied(3, 48, 128)))
 
 
+@on_every_backend
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
 def test_unaligned_rows_of_other_dtypes(backend, dtype):
     assert_right_bytes(backend, varied(5, 100, dtype=dtype)[:, 1:], "ceil", 0.5)
 
 
+@on_every_backend
 def test_a_tensor_of_more_than_a_million_elements(backend):
     assert_right_bytes(backend, varied(300, 4112), tensor_scale=torch.linspace(0.1, 1, 300))
 
 
+@on_every_backend
 @pytest.mark.parametrize(
     ("dtype", "k"), [*((dtype, 256) for dtype in (*DTYPES, torch.float64)), (DTYPES[0], 251)]
 )
@@ -127,11 +134,13 @@ def test_dequantize_rounds_every_code_and_scale_once(backend, dtype, k):
         torch.testing.assert_close(backend.dequantize(q, dtype), expected, rtol=0, atol=0, equal_nan=True)
 
 
+@also_emulated
 def test_a_subnormal_scale_without_a_tensor_scale(backend):
     q, _ = operand(torch.full((1, 16), 7, dtype=torch.uint8), torch.ones(1, 1, dtype=torch.uint8))
     assert backend.dequantize(q).tolist() == [[0.01171875] * 16]
 
 
+@also_emulated
 def test_scale_padding_is_written(backend, monkeypatch):
     empty = torch.empty
     monkeypatch.setattr(torch, "empty", lambda *args, **kwargs: empty(*args, **kwargs).fill_(0x7F))
@@ -139,6 +148,7 @@ def test_scale_padding_is_written(backend, monkeypatch):
     assert (len(scales), (scales == 0x38).sum(), (scales == 0).sum()) == (1024, 25, 999)
 
 
+@also_emulated
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
 def test_a_bad_value_spoils_only_its_block(backend, bad):
     x = varied(8, 64)
@@ -156,6 +166,7 @@ def test_a_bad_value_spoils_only_its_block(backend, bad):
     assert (q.scale_bytes().tolist(), q.codes.tolist()) == ([[0x7F, 0x38]], [[0] * 8 + [0x77] * 8])
 
 
+@also_emulated
 @pytest.mark.parametrize("rule", RULES)
 @pytest.mark.parametrize("value", [0.0, -0.0, 1e-42])
 def test_zeros_and_tiny_values_stay_finite(backend, rule, value):
@@ -164,12 +175,14 @@ def test_zeros_and_tiny_values_stay_finite(backend, rule, value):
     assert (backend.dequantize(backend.quantize(x, rule)).abs() <= 2 * value).all()
 
 
+@also_emulated
 @pytest.mark.parametrize("rule", RULES)
 def test_a_scale_saturates(backend, rule):
     q = backend.quantize(filled(6000, 1, 16), rule, 1)
     assert (q.scale_bytes().tolist(), backend.dequantize(q).tolist()) == ([[0x7E]], [[2688] * 16])
 
 
+@also_emulated
 @pytest.mark.parametrize("rule", RULES)
 def test_ties_go_to_even(backend, rule):
     ties, rounded = torch.tensor([[0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, 6], [0, 1, 1, 2, 2, 4, 4, 6]])
@@ -177,23 +190,27 @@ def test_ties_go_to_even(backend, rule):
     assert torch.equal(backend.dequantize(q), torch.cat([rounded, -rounded]))
 
 
+@also_emulated
 def test_a_neighbouring_buffer_is_not_read(backend):
     x = torch.cat([filled(6, 4, 64), filled(96, 4, 64)], 1)[:, :64]
     assert (backend.quantize(x, tensor_scale=1).scale_bytes() == 0x38).all()
 
 
+@also_emulated
 def test_no_two_threads_write_one_byte(backend):
     values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
     q = backend.quantize(torch.cat([values, -values]).bfloat16().repeat(130, 37), tensor_scale=1)
     assert q.codes.numpy().tobytes() == bytes.fromhex("1032547698badcfe") * 130 * 37
 
 
+@also_emulated
 @pytest.mark.parametrize(("shape", "codes"), [((0, 64), (0, 32)), ((3, 0), (3, 0)), ((2, 0, 20), (2, 0, 16))])
 def test_nothing_to_do(backend, shape, codes):
     q = backend.quantize(filled(6, *shape))
     assert (q.codes.shape, q.scales.numel(), backend.dequantize(q).shape) == (codes, 0, shape)
 
 
+@also_emulated
 def test_the_result_shares_nothing_with_its_arguments(backend):
     x, scale = filled(6, 2, 16).to(backend.device).requires_grad_(), torch.ones((), device=backend.device)
     q = bs.quantize(x, bs.NVFP4, tensor_scale=scale)
@@ -202,6 +219,7 @@ def test_the_result_shares_nothing_with_its_arguments(backend):
     assert (x == 6).all()
 
 
+@also_emulated
 @pytest.mark.parametrize("bad", [0, -1.0, torch.inf, torch.nan, 1e-40, torch.tensor([1.0, 0.0])], ids=str)
 def test_a_bad_tensor_scale_is_refused_by_name(backend, bad):
     with pytest.raises(ValueError, match="tensor_scale must be finite"):

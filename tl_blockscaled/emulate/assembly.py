@@ -71,7 +71,7 @@ class Asm:
 
     @property
     def opcodes(self) -> list[str]:
-        return [each["opcode"] for each in self._statements() if each["opcode"] not in (None, ".reg")]
+        return [each["opcode"] for each in self._statements() if each["opcode"]]
 
     def translate(self, model: Model) -> str:
         """One C++ statement, short of its semicolon."""
@@ -84,7 +84,7 @@ class Asm:
         for statement in self._statements():
             if statement["label"]:
                 lines.append(f"{self._label(statement['label'])}:;")
-            elif statement["opcode"] != ".reg":
+            elif not statement["opcode"].startswith(".reg."):
                 lines.append(self._instruction(statement, declared, model))
         lines += [
             f"emu::from_register({each}, emu_{number});" for number, (_, each) in enumerate(self.outputs)
@@ -92,12 +92,13 @@ class Asm:
         return f"do {{ {' '.join(lines)} }} while (0)"
 
     def _statements(self) -> Iterator[re.Match[str]]:
-        return _STATEMENT.finditer(re.sub(r"//.*|/\*[\s\S]*?\*/", "", self.text))
+        # Comments go, and so does space between the parts of an opcode.
+        return _STATEMENT.finditer(re.sub(r"//.*|/\*[\s\S]*?\*/|\s+(?=\.[A-Za-z])", "", self.text))
 
     def _declared(self) -> dict[str, str]:
         names = ["_"]
         for statement in self._statements():
-            if statement["opcode"] == ".reg" or (statement["opcode"] or "").startswith(".reg."):
+            if (statement["opcode"] or "").startswith(".reg."):
                 for name, count in re.findall(
                     r"(?<![.\w])%*([A-Za-z_$][\w$]*)(?:<(\d+)>)?", statement["operands"]
                 ):
@@ -109,8 +110,6 @@ class Asm:
 
     def _instruction(self, statement: re.Match[str], declared: dict[str, str], model: Model) -> str:
         opcode = statement["opcode"]
-        if opcode.startswith(".reg."):
-            return ""
         operands = Operands(statement["operands"], lambda text: _value_of(text, declared))
         try:
             jumps = opcode.split(".")[0] == "bra"
