@@ -1,0 +1,183 @@
+"""Runs a small case of each kernel family under compute-sanitizer's memcheck and racecheck, on Hopper.
+
+maint/run python -m maint.sanitize
+
+The SM120 kernels run with software for the instructions that Hopper lacks. Each tool also gets a kernel with
+a planted fault, which it must report: otherwise its silence means nothing.
+"""
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+import tl_blockscaled as bs
+from tl_blockscaled.ops.repacked import RepackedTensor
+from tl_blockscaled.ops.target import target_of
+
+SM120, HOPPER = "sm_120a", "sm_90a"
+PLANTED_REPORTS = {"memcheck": "Invalid __global__ write", "racecheck": "Race reported"}
+
+
+def normal(rows: int, k: int) -> torch.Tensor:
+    return torch.randn(rows, k, generator=torch.Generator().manual_seed(rows)).bfloat16()
+
+
+def emulated_if_on_cpu(device: str) -> str | None:
+    return HOPPER if device == "cpu" else None
+
+
+def sm120_gemm(k: int, device: str) -> None:
+    from tl_blockscaled.testing import assert_matches, distinct_operands
+
+    a, w, expected = distinct_operands(130, 24, k)
+    assert_matches(bs.linear(a.to(device), w.to(device), out_dtype=torch.float32, emulate=SM120), expected)
+
+
+def quantizer(format: str, k: int, arch: str, device: str) -> None:
+    x, emulate = normal(130, k), SM120 if arch == SM120 else emulated_if_on_cpu(device)
+    actual, expected = bs.quantize(x.to(device), format, emulate=emulate).cpu(), bs.quantize(x, format)
+    assert torch.equal(actual.codes, expected.codes)
+    assert torch.equal(actual.scales, expected.scales)
+
+
+def hopper_gemm(
+    tokens: str, weights: str, m: int, family: str, device: str, split_k: bool = False, prepared: bool = True
+) -> None:
+    """By the best tile of the class `family`. Two SMs give each persistent block several tiles."""
+    from tl_blockscaled.ops import choice, launch
+
+    k = 1440
+    a = normal(m, k) if tokens == "bf16" else bs.quantize(normal(m, k), tokens)
+    w = bs.quantize(normal(600, k), weights)
+    expected = bs.linear(a, w, out_dtype=torch.float32)
+    a, w = a.to(device), w.to(device)
+    if prepared:
+        w = RepackedTensor(w, torch.bfloat16 if tokens == "bf16" else a.format)
+    target = target_of(torch.device(device), emulated_if_on_cpu(device))
+    call = launch.Call.of(target, a, w, None, torch.float32)
+    tiles = choice.ranked(call.problem.shape, m) if call.route.decoding else [call.problem.tile(m)]
+    tile = next(
+        each
+        for each in tiles
+        if type(each).__name__ == family and (getattr(each, "split_k", 1) > 1) == split_k
+    )
+    actual = launch.multiply(call._replace(target=replace(target, sm_count=2)), a, w, None, tile).cpu()
+    assert (actual - expected).norm() < (1e-3 if tokens == "fp8" else 1e-5) * expected.norm()
+
+
+def planted(tool: str, device: str) -> None:
+    import tilelang.language as T
+
+    from tl_blockscaled import emulate
+
+    @T.prim_func
+    def reverse(X: T.Tensor((64,), "int32")):
+        with T.Kernel(1, threads=64):
+            staged, thread = T.alloc_shared((64,), "int32"), T.get_thread_binding()
+            staged[thread] = X[thread]
+            T.sync_threads()
+            X[thread] = staged[63 - thread]
+
+    fault = {"memcheck": "__syncthreads(); X[64] = 0;", "racecheck": ""}[tool]
+    kernel = emulate.build(reverse, SM120).edited(lambda source: source.replace("__syncthreads();", fault))
+    kernel(torch.zeros(64, dtype=torch.int32).to(device))
+
+
+Case = Callable[[str], None]
+GROUPS: list[dict[str, Case]] = [
+    {"sm120-gemm-tma": partial(sm120_gemm, 864)},
+    {"sm120-gemm-cp.async": partial(sm120_gemm, 848)},
+    {
+        "sm120-quantize-nvfp4": partial(quantizer, "nvfp4", 528, SM120),
+        "quantize-mxfp4-unaligned": partial(quantizer, "mxfp4", 531, HOPPER),
+        "quantize-int4": partial(quantizer, "int4", 528, HOPPER),
+        "quantize-fp8": partial(quantizer, "fp8", 528, HOPPER),
+    },
+    {
+        "small-m": partial(hopper_gemm, "bf16", "nvfp4", 5, "SmallMTile"),
+        "dequantize-and-dense": partial(hopper_gemm, "bf16", "mxfp8", 70, "DenseTile", prepared=False),
+    },
+    {
+        "repack-and-wgmma": partial(hopper_gemm, "bf16", "nvfp4", 70, "WgmmaTile", prepared=False),
+        "wgmma-split-k": partial(hopper_gemm, "bf16", "nvfp4", 30, "WgmmaTile", split_k=True),
+    },
+    {
+        "wgmma-fp8-int4": partial(hopper_gemm, "fp8", "int4", 90, "WgmmaTile"),
+        "wgmma-fp8-mxfp4": partial(hopper_gemm, "fp8", "mxfp4", 30, "WgmmaTile"),
+    },
+]
+"""The cases of a group share a process, as starting one under a tool takes longer than they do."""
+CASES = {name: case for group in GROUPS for name, case in group.items()}
+PLANTED = {f"planted-{tool}": partial(planted, tool) for tool in PLANTED_REPORTS}
+
+
+def run_cases(names: Sequence[str], tool: str | None, seconds: int) -> tuple[int, str]:
+    command = [sys.executable, "-u", "-m", "maint.sanitize", "--cases", *names]
+    if tool:
+        # PyTorch probes the driver with calls that are meant to fail.
+        options = ["--error-exitcode", "1", "--print-limit", "6", "--report-api-errors", "no"]
+        command = ["compute-sanitizer", "--tool", tool, *options, *command]
+    # From PyTorch's pool, a write past one tensor would land in memory that counts as allocated.
+    environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "OMP_NUM_THREADS": "1"}
+    done = subprocess.run(
+        ["timeout", "-k", "2", str(seconds), *command],
+        env=environment,
+        text=True,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+    )
+    return done.returncode, done.stdout
+
+
+def sanitize(seconds: int) -> bool:
+    """Prints the log of each run that went wrong, and then a verdict on every run."""
+    start = time.monotonic()
+    groups = [list(group) for group in GROUPS]
+    runs = [(names, tool) for tool in PLANTED_REPORTS for names in (*groups, [f"planted-{tool}"])]
+    with ThreadPoolExecutor(len(CASES | PLANTED)) as pool:
+        # Building first keeps the compilers out from under the tools.
+        list(pool.map(lambda name: run_cases([name], None, seconds), CASES | PLANTED))
+        built = time.monotonic()
+        results = list(pool.map(lambda run: run_cases(*run, seconds), runs))
+    verdicts = []
+    for (names, tool), (status, log) in zip(runs, results, strict=True):
+        # A race that is only a warning leaves the status at 0.
+        is_planted, reported = names[0] in PLANTED, PLANTED_REPORTS[tool] in log
+        good = reported if is_planted else status == 0 and not reported
+        verdict = f"FAILED with status {status}" if not good else "reported" if is_planted else "clean"
+        verdicts.append(f"{tool} {', '.join(names)}: {verdict}")
+        if not good:
+            print(f"--- {tool} {', '.join(names)}\n{log}")
+    print(*verdicts, sep="\n")
+    print(f"Building took {built - start:.0f} s, and the tools {time.monotonic() - built:.0f} s.")
+    return not any("FAILED" in each for each in verdicts)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--cases", nargs="+", choices=CASES | PLANTED, help="run only these, with no tool")
+    parser.add_argument("--device", default="cuda", choices=("cuda", "cpu"), help="for --cases; cpu emulates")
+    parser.add_argument("--seconds", type=int, default=60, help="the limit for each process")
+    options = parser.parse_args()
+    if not options.cases:
+        if not torch.cuda.is_available() or not shutil.which("compute-sanitizer"):
+            sys.exit("this needs a Hopper GPU, and the CUDA toolkit's compute-sanitizer on PATH")
+        sys.exit(not sanitize(options.seconds))
+    for name in options.cases:
+        print(f"Running {name}")
+        (CASES | PLANTED)[name](options.device)
+        if options.device == "cuda":
+            torch.cuda.synchronize()
+
+
+if __name__ == "__main__":
+    main()
