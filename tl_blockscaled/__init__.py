@@ -2,7 +2,7 @@
 
 from . import layouts
 from .formats import FP8, INT4, MXFP4, MXFP6_E2M3, MXFP6_E3M2, MXFP8, MXFP8_E5M2, NVFP4, Format
-from .nn import Linear, quantize_model
+from .nn import Linear, quantize_calibrated, quantize_model
 from .ops.compiled import Gemm, compile_gemm
 from .ops.explain import explain
 from .ops.linear import linear
@@ -31,5 +31,6 @@ __all__ = [
     "linear",
     "prepare",
     "quantize",
+    "quantize_calibrated",
     "quantize_model",
 ]

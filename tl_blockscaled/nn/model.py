@@ -1,17 +1,27 @@
 """`quantize_model`: which of a model's layers to quantize, and putting the new ones in their place."""
 
+import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
-from ..formats import Format, GroupSize
-from .linear import Linear
+from ..formats import NVFP4, Format, GroupSize, get_format
+from ..ops.quantize import quantize
+from ..reference.quantize import largest_magnitude, tensor_scale_for
+from .calibration import Batch, observe
+from .feedback import best_rule, round_with_feedback
+from .linear import Linear, activation_format
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 Filter = Callable[[str, torch.nn.Linear], bool] | str | Iterable[str] | None
+
+
+FUSED_LAYERS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("w1", "w3"))
+"""Siblings that serving engines join into one matrix with one tensor scale."""
 
 
 def quantize_model(
@@ -22,17 +32,51 @@ def quantize_model(
     *,
     filter: Filter = None,
     group_size: GroupSize = None,
+    share_scales: bool = False,
+    calibration: Iterable[Batch] | None = None,
+    progress: Callable[[int, int], object] | None = None,
 ) -> Model:
     """Replaces the `nn.Linear` layers of `model` with quantized ones, in place, and returns it.
 
     `filter` chooses them: a function of a layer's name and the layer, or patterns for names, such as
     "*.mlp.*". The default is all but the output head and layers that share their weights with an embedding.
+
+    `share_scales` gives q, k and v one tensor scale, and gate and up another, as serving engines expect.
+
+    `calibration` is sample batches for the model: tensors, or tuples or dicts of arguments. With them, each
+    layer is rounded as `quantize_calibrated` does, and NVFP4 activations get a fixed `input_scale`.
+
+    `progress` is called after each layer, with the number done and the number in all.
     """
-    for name in choose_layers(model, filter):
-        layer = model.get_submodule(name)
-        assert isinstance(layer, torch.nn.Linear)
-        replace_layer(
-            model, layer, Linear.from_float(layer, weights, activations, rule, group_size=group_size)
+    format, tokens = get_format(weights), activation_format(activations)
+    if calibration is not None:
+        if rule not in (None, best_rule(format)):
+            raise ValueError(f"calibration chooses its own scales; leave rule={rule!r} out")
+        rule = best_rule(format)
+    rule = format.resolve_rule(rule)
+    names = choose_layers(model, filter)
+    shared = _shared_scales(model, names, rule) if share_scales and format.has_tensor_scale else {}
+    samples = ((name, None) for name in names) if calibration is None else observe(model, names, calibration)
+    unreached = []
+    for done, (name, seen) in enumerate(samples, 1):
+        layer, input_scale = cast(torch.nn.Linear, model.get_submodule(name)), None
+        try:
+            if seen is None:
+                weight = quantize(layer.weight, format, rule, shared.get(name), group_size=group_size)
+                unreached.append(name)
+            else:
+                weight = round_with_feedback(layer.weight, seen.gram, format, shared.get(name), group_size)
+                input_scale = tensor_scale_for(seen.largest, NVFP4, "nearest") if tokens == NVFP4 else None
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"{name}: {error}") from error
+        replace_layer(model, layer, Linear(weight, layer.bias, tokens, input_scale).train(layer.training))
+        if progress is not None:
+            progress(done, len(names))
+    if unreached and calibration is not None:
+        warnings.warn(
+            f"no calibration batch reached {len(unreached)} layers, such as {unreached[0]!r}, so they were "
+            f"quantized with rule={rule!r} alone; give more batches",
+            stacklevel=2,
         )
     return model
 
@@ -83,3 +127,16 @@ def _kept_by_default(model: torch.nn.Module) -> set[torch.nn.Module]:
         for name, layer in model.named_modules()
         if layer is head or name.endswith("lm_head") or id(getattr(layer, "weight", None)) in embeddings
     }
+
+
+def _shared_scales(model: torch.nn.Module, names: list[str], rule: str) -> dict[str, torch.Tensor]:
+    groups = defaultdict(list)
+    for name in names:
+        parent, _, leaf = name.rpartition(".")
+        if family := next((family for family in FUSED_LAYERS if leaf in family), None):
+            groups[parent, family].append(name)
+    scales = {}
+    for group in groups.values():
+        largest = torch.stack([largest_magnitude(model.get_parameter(f"{name}.weight")) for name in group])
+        scales.update(dict.fromkeys(group, tensor_scale_for(largest.amax(), NVFP4, rule)))
+    return scales

@@ -19,7 +19,7 @@ def quantize(
     rows, element = math.prod(leading), format.element
     matrix = x.detach().reshape(rows, k)
     if tensor_scale is None and format.has_tensor_scale:
-        tensor_scale = _tensor_scale_for(matrix, tensor_scale_target(format, rule))
+        tensor_scale = tensor_scale_for(largest_magnitude(matrix), format, rule)
     row_scales = None if tensor_scale is None else tensor_scale.expand(leading).reshape(rows, 1)
     codes = matrix.new_empty((rows, format.code_bytes(k)), dtype=torch.uint8)
     # A row of no elements may still have a scale.
@@ -41,9 +41,14 @@ def _as_blocks(matrix: torch.Tensor, format: Format) -> torch.Tensor:
     return padded.unflatten(1, (format.blocks(k), -1))
 
 
-def _tensor_scale_for(matrix: torch.Tensor, target: float) -> torch.Tensor:
-    """The scale that puts the largest finite magnitude on `target`."""
+def largest_magnitude(matrix: torch.Tensor) -> torch.Tensor:
+    """float32 []. NaN and Inf do not count."""
     largest = matrix.new_zeros((), dtype=torch.float32)
     for chunk in row_chunks(*matrix.shape):
-        largest = largest.maximum(matrix[chunk].abs().nan_to_num_(0.0, 0.0).amax().float())
-    return divide(largest, target).clamp(min=MIN_TENSOR_SCALE)
+        largest = largest.maximum(matrix[chunk].detach().abs().nan_to_num_(0.0, 0.0).amax().float())
+    return largest
+
+
+def tensor_scale_for(largest: torch.Tensor, format: Format, rule: str) -> torch.Tensor:
+    """What `rule` computes for a tensor whose largest magnitude is `largest`."""
+    return divide(largest, tensor_scale_target(format, rule)).clamp(min=MIN_TENSOR_SCALE)

@@ -1,0 +1,78 @@
+"""Measures what quantizing costs a language model: KL divergence from float32, in nats per token.
+
+python -m maint.measure_kl nvfp4 nvfp4:search nvfp4:calibrated
+
+The text is the first 4 x 1024 tokens of `pydoc_data.topics`, keys sorted, joined by newlines. It changes with
+Python's version, and the documented figures are 3.11's. Calibration never sees it.
+"""
+
+import argparse
+import copy
+import time
+from importlib.util import find_spec
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import tl_blockscaled as bs
+from maint.capture_layers import MODEL
+
+TEST_SHAPE = (4, 1024)
+CALIBRATION_SHAPE = (16, 512)
+CALIBRATION_MODULES = ("pickletools", "difflib", "turtle", "smtplib", "statistics", "heapq", "ftplib", "pdb")
+
+
+def calibration_text() -> str:
+    """The start of the source of a few standard modules, which is mostly their docstrings."""
+    return "\n".join(Path(find_spec(name).origin).read_text("utf-8")[:5000] for name in CALIBRATION_MODULES)
+
+
+def batches_of(tokenizer, text: str, shape: tuple[int, int]) -> list[torch.Tensor]:
+    count, length = shape
+    ids = tokenizer(text, return_tensors="pt", verbose=False).input_ids
+    if ids.numel() < count * length:
+        raise SystemExit(f"the text has {ids.numel()} tokens, and {count * length} are needed")
+    return list(ids[:, : count * length].split(length, dim=1))
+
+
+@torch.no_grad()
+def log_probabilities(model, ids: torch.Tensor) -> torch.Tensor:
+    return model(ids, use_cache=False).logits[0].float().log_softmax(-1)
+
+
+def divergence(exact: torch.Tensor, approximate: torch.Tensor) -> float:
+    """The mean over tokens, from [tokens, vocabulary] log-probabilities."""
+    return torch.nn.functional.kl_div(approximate, exact, reduction="batchmean", log_target=True).item()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("recipes", nargs="+", help="FORMAT, FORMAT:RULE or FORMAT:calibrated")
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--activations", help="a format to quantize activations to")
+    parser.add_argument("--share-scales", action="store_true", help="as checkpoints for serving engines do")
+    parser.add_argument("--calibration", type=Path, help="a text file to calibrate on")
+    arguments = parser.parse_args()
+
+    tokenizer = AutoTokenizer.from_pretrained(arguments.model)
+    model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
+    tests = batches_of(tokenizer, "\n".join(topics[key] for key in sorted(topics)), TEST_SHAPE)
+    text = arguments.calibration.read_text("utf-8") if arguments.calibration else calibration_text()
+    samples = batches_of(tokenizer, text, CALIBRATION_SHAPE)
+    exact = [log_probabilities(model, ids) for ids in tests]
+    for recipe in arguments.recipes:
+        format, _, rule = recipe.partition(":")
+        how = {"calibration": samples} if rule == "calibrated" else {"rule": rule or None}
+        start = time.perf_counter()
+        quantized = bs.quantize_model(
+            copy.deepcopy(model), format, arguments.activations, share_scales=arguments.share_scales, **how
+        )
+        seconds = time.perf_counter() - start
+        kls = [divergence(p, log_probabilities(quantized, ids)) for p, ids in zip(exact, tests, strict=True)]
+        print(f"{recipe:20} KL {sum(kls) / len(kls):.4f}   quantized in {seconds:.0f} s", flush=True)
+
+
+if __name__ == "__main__":
+    main()

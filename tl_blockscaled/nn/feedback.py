@@ -1,0 +1,161 @@
+"""Rounds one weight matrix so as to keep a layer's outputs, rather than its weights, close.
+
+This is GPTQ with a search for scales. Columns are rounded one at a time, and the columns yet to be rounded
+move to make up for each one's error. On reaching a block, every row rounds it once for each scale that
+`search` would try, and keeps the scale that adds least to the error of the outputs.
+"""
+
+import torch
+
+from ..formats import Element, FloatScale, Format, GroupSize, Integer, get_format, pack_codes
+from ..formats.rules import search_offsets
+from ..ops.quantize import quantize
+from ..reference.rules import scale_blocks
+from ..tensor import QuantizedTensor, TensorScale
+
+_DAMPING = 0.01
+"""Of the mean squared input. It keeps directions that the samples hardly cover from taking all the error."""
+
+_BATCH = 256
+"""Columns whose errors reach the rest of the matrix in one product."""
+
+_ROW_RUN = 32
+"""Columns to take together where the whole row shares a scale."""
+
+
+def quantize_calibrated(
+    w: torch.Tensor,
+    inputs: torch.Tensor,
+    format: str | Format = "nvfp4",
+    tensor_scale: TensorScale = None,
+    *,
+    group_size: GroupSize = None,
+) -> QuantizedTensor:
+    """Quantizes `w` [N, K] to keep `inputs @ w.T` close, for sample `inputs` [..., K].
+
+    The result is an ordinary tensor of that format.
+    """
+    if not isinstance(inputs, torch.Tensor) or not isinstance(w, torch.Tensor):
+        raise TypeError("quantize_calibrated takes unquantized weights and inputs, as torch.Tensors")
+    if w.ndim != 2 or inputs.shape[-1:] != w.shape[1:] or inputs.numel() == 0:
+        raise ValueError(
+            f"give weights [N, K] and at least one input [..., K], not {tuple(w.shape)} and "
+            f"{tuple(inputs.shape)}"
+        )
+    return round_with_feedback(w, gram_matrix(inputs.to(w.device)), format, tensor_scale, group_size)
+
+
+def gram_matrix(inputs: torch.Tensor) -> torch.Tensor:
+    """float32 [K, K]. Sums of these are all that need be kept of a layer's inputs."""
+    rows = inputs.detach().reshape(-1, inputs.shape[-1]).float()
+    with torch.autocast(rows.device.type, enabled=False):
+        return rows.T @ rows
+
+
+def round_with_feedback(
+    w: torch.Tensor,
+    gram: torch.Tensor,
+    format: str | Format,
+    tensor_scale: TensorScale,
+    group_size: GroupSize,
+) -> QuantizedTensor:
+    for name, values in (("weights", w), ("sample inputs", gram)):
+        if not values.isfinite().all():
+            raise ValueError(f"the {name} hold NaN or Inf, which calibration would spread; remove them")
+    plain = quantize(w, format, best_rule(format), tensor_scale, group_size=group_size)
+    if w.numel() == 0:
+        return plain
+    with torch.no_grad(), torch.autocast(w.device.type, enabled=False):
+        return _round(w, gram, plain)
+
+
+def best_rule(format: str | Format) -> str | None:
+    return "search" if "search" in get_format(format).rules else None
+
+
+def _round(w: torch.Tensor, gram: torch.Tensor, plain: QuantizedTensor) -> QuantizedTensor:
+    """`plain` gives the format and the tensor scale."""
+    format, (n, k) = plain.format, w.shape
+    run = format.block_size or _ROW_RUN
+    missing = -k % run
+    gram = torch.nn.functional.pad(gram, (0, missing, 0, missing))
+    order = _busiest_first(gram.diagonal(), run)
+    spread, sensitivity = _feedback(gram[order[:, None], order])
+    # The matrix is transposed, so that each step works on contiguous memory.
+    columns = torch.nn.functional.pad(w.float(), (0, missing)).T[order]
+    codes = torch.empty_like(columns, dtype=torch.uint8)
+    scales = plain.scale_bytes().clone()
+    unit = 1.0 if plain.tensor_scale is None else plain.tensor_scale
+    every_row, blocks = torch.arange(n, device=w.device), (order[::run] // run).tolist()
+
+    for start in range(0, len(order), _BATCH):
+        stop = min(start + _BATCH, len(order))
+        for first in range(start, stop, run):
+            here, later = slice(first, first + run), slice(first + run, stop)
+            tried = scales.T if format.per_row else _candidates(columns[here].T, plain)
+            elements, errors = _try_scales(
+                columns[here], format.scale.decode(tried) * unit, spread[here, here], format.element
+            )
+            costs = (errors * sensitivity[here, None, None]).square_().sum(0)
+            best = costs.nan_to_num_(torch.inf, torch.inf).argmin(0)
+            scales[:, 0 if format.per_row else blocks[first // run]] = tried[best, every_row]
+            codes[here] = format.element.encode(elements[:, best, every_row])
+            # Finished columns are not read again, so they keep their errors.
+            columns[here] = errors[:, best, every_row]
+            columns[later].addmm_(spread[here, later].T, columns[here], alpha=-1)
+        columns[stop:].addmm_(spread[start:stop, stop:].T, columns[start:stop], alpha=-1)
+
+    packed = pack_codes(codes[order.argsort()].T[:, : format.padded(k)], format.element.bits)
+    return QuantizedTensor.from_parts(packed, scales, format, plain.tensor_scale, w.shape, format.group_size)
+
+
+def _busiest_first(energy: torch.Tensor, run: int) -> torch.Tensor:
+    """Columns with large inputs go first, while many others can make up for them. Blocks stay together."""
+    blocks = energy.view(-1, run)
+    within = blocks.argsort(dim=1, descending=True, stable=True)
+    outer = blocks.amax(1).argsort(descending=True, stable=True)
+    return (outer[:, None] * run + within[outer]).flatten()
+
+
+def _feedback(gram: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """How much of column i's error column j takes, [i, j], and what a unit of it still costs the outputs."""
+    mean = gram.diagonal().mean()
+    if mean > 0:
+        gram /= mean
+    gram.diagonal().add_(_DAMPING)
+    # With gram = R @ R.T and R upper triangular, R's inverse is the Cholesky factor of gram's inverse.
+    root = torch.linalg.cholesky(gram.flip(0, 1)).flip(0, 1)
+    identity = torch.eye(len(root), dtype=root.dtype, device=root.device)
+    factor = torch.linalg.solve_triangular(root, identity, upper=True)
+    sensitivity = root.diagonal().clone()
+    return factor.mul_(sensitivity[:, None]), sensitivity
+
+
+def _candidates(block: torch.Tensor, plain: QuantizedTensor) -> torch.Tensor:
+    """The stored scales to try for `block` [N, block size]: [tries, N]."""
+    format, tensor_scale = plain.format, plain.tensor_scale
+    per_row = None if tensor_scale is None else tensor_scale.expand(len(block))[:, None]
+    first = scale_blocks(block[:, None], format, "floor" if "floor" in format.rules else "nearest", per_row)
+    if isinstance(format.scale, FloatScale):
+        return first.scales.T
+    offsets = torch.tensor(search_offsets(format), device=block.device)
+    return (first.scales.T + offsets[:, None]).clamp_(0, format.scale.max_code).byte()
+
+
+def _try_scales(
+    block: torch.Tensor, scales: torch.Tensor, spread: torch.Tensor, element: Element
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Rounds `block` [run, N] under each of `scales` [tries, N]: elements and errors [run, tries, N]."""
+    values = (block[:, None] / scales).contiguous()
+    elements, flat = torch.empty_like(values), values.view(len(block), -1)
+    for column in range(len(block)):
+        elements[column] = _nearest(values[column], element)
+        values[column] -= elements[column]
+        flat[column + 1 :].addr_(spread[column, column + 1 :], flat[column], alpha=-1)
+    return elements, values.mul_(scales)
+
+
+def _nearest(x: torch.Tensor, element: Element) -> torch.Tensor:
+    if isinstance(element, Integer):
+        return x.round().clamp_(element.values[0], element.values[-1])
+    return element.round_magnitude(x.abs()).copysign_(x)
