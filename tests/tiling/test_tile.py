@@ -47,6 +47,7 @@ def test_serpentine_reverses_m_on_odd_columns():
         Tile(ATOM, (64, 32, 128), (2, 2)),
         Tile(ATOM, (64, 64, 512), (1, 4)),
         Tile(ATOM, (384, 16, 192), (8, 1)),
+        Tile(ATOM, (128, 8, 256), (4, 1)),
     ],
     ids=lambda tile: f"{tile.shape}-{tile.warps}-{tile.order}",
 )
@@ -54,6 +55,7 @@ def test_every_lane_gets_its_row_and_column(tile):
     held = sm120.check_issues(tile.issues(), tile.shape)
     owners = tile.accumulator_owner(*torch.tensor(list(held.values())).T)
     assert torch.equal(torch.stack(owners, dim=1), torch.tensor(list(held)))
+    assert torch.stack(tile.accumulator_position(*owners), dim=1).tolist() == list(map(list, held.values()))
 
 
 @pytest.mark.parametrize("side", ["a", "b"])

@@ -1,5 +1,6 @@
 """A thread block's block-scaled matrix product, emitted from a tile's contract."""
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 import tilelang.language as T
@@ -35,6 +36,13 @@ class BlockMma:
 
     def __call__(self, a: SharedOperand, b: SharedOperand, acc: Any) -> None:
         self._check_arguments(a, b, acc)
+        # As one statement, all reads of a stage share one wait, and free it before the last MMAs.
+        self._multiply(a, b, acc, T.ws_op("read_stage"))
+
+    def _multiply(
+        self, a: SharedOperand, b: SharedOperand, acc: Any, reading: AbstractContextManager[Any]
+    ) -> None:
+        """Every read of shared memory lies within `reading`."""
         steps, depth = self.tile.steps, min(PREFETCH_DEPTH, self.tile.steps)
         issues = self.tile.issues()
         operands = RegisterOperand(a, depth), RegisterOperand(b, depth)
@@ -48,8 +56,7 @@ class BlockMma:
                 if issue.step == step:
                     self._emit(issue, *operands, acc)
 
-        # As one statement, all reads of a stage share one wait, and free it before the last MMAs.
-        with T.ws_op("read_stage"):
+        with reading:
             for step in range(steps):
                 if step >= depth:
                     multiply(step - depth)

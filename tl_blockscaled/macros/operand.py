@@ -12,7 +12,6 @@ from tvm.tirx import IntImm
 from ..atoms.operand import REGISTER_BYTES
 from ..layouts import KMAJOR_CHUNK, STAGED_CHUNK, Index
 from ..tiling import Tile, TileOperand
-from ..tiling.operand import LOAD_REGISTERS
 from . import assembly
 from .buffers import describe, named
 
@@ -42,11 +41,15 @@ class Operand:
 class SharedOperand:
     """One tile of codes and scales in shared memory. `T.Pipelined` gives it a copy for each stage."""
 
+    _stages: tuple[int, ...] = ()
+    _stage: tuple[Index, ...] = ()
+    """The leading axis of both buffers, and the place on it, where a kernel keeps its own stages."""
+
     def __init__(self, operand: Operand) -> None:
         self.operand = operand
-        tile = operand.tile
-        self.codes = named(f"{operand.name}_shared", T.alloc_shared(tile.codes_shape, "uint8"))
-        chunks = STAGED_CHUNK.tiles(tile.scales_shape)
+        tile, stages = operand.tile, self._stages
+        self.codes = named(f"{operand.name}_shared", T.alloc_shared((*stages, *tile.codes_shape), "uint8"))
+        chunks = *stages, *STAGED_CHUNK.tiles(tile.scales_shape)
         self.scales = named(f"sf{operand.name}_shared", T.alloc_shared((*chunks, _CHUNK_WORDS), "uint32"))
         T.annotate_layout({self.codes: make_swizzled_layout(self.codes)})
         self.source: _Source | None = None
@@ -59,11 +62,14 @@ class SharedOperand:
         self.source = _Source(block, k_tile, blocks)
         # Seen as a grid of chunks, a tile that overhangs K gets zeros rather than the next rows' scales.
         chunks = T.Tensor((*KMAJOR_CHUNK.tiles((rows, blocks)), _CHUNK_WORDS), "uint32", scales.data)
-        first_chunk = block * tile.rows // KMAJOR_CHUNK.tile[0], k_tile * self.scales.shape[1]
+        first_chunk = block * tile.rows // KMAJOR_CHUNK.tile[0], k_tile * self.scales.shape[-2]
         # Rows that TMA cannot address go by cp.async, and their scales with them: one pipeline, one kind.
         disable_tma = not self.operand.whole_tile.uses_tma(blocks * format.block_size)
-        _copy(codes[block * tile.rows, k_tile * tile.codes_shape[1]], self.codes, disable_tma)
-        _copy(chunks[*first_chunk, 0], self.scales, disable_tma)
+        self._copy(codes[block * tile.rows, k_tile * tile.codes_shape[1]], self.codes, disable_tma)
+        self._copy(chunks[*first_chunk, 0], self.scales, disable_tma)
+
+    def _copy(self, first: Any, destination: Any, disable_tma: bool) -> None:
+        T.evaluate(T.copy(first, destination, disable_tma=disable_tma))
 
     def _check_parameters(self, codes: Any, scales: Any) -> tuple[Index, int]:
         name, format = self.operand.name, self.operand.tile.atom.format
@@ -92,7 +98,7 @@ class RegisterOperand:
         name, tile = shared.operand.name, shared.operand.tile
         if shared.source is None:
             raise ValueError(f"operand {name} is multiplied before its `load`")
-        self._shared, self._source, self._tile = shared, shared.source, tile
+        self._shared, self._stage, self._source, self._tile = shared, shared._stage, shared.source, tile
         word_depth = min(depth, tile.k // tile.atom.k // tile.steps_per_word)
         self._codes = [_alloc_words(f"{name}_local{slot}", tile.registers) for slot in range(depth)]
         self._words = [_alloc_words(f"sf{name}_local{slot}", tile.words) for slot in range(word_depth)]
@@ -113,9 +119,9 @@ class RegisterOperand:
             self._load_words(thread, step)
 
     def _load_matrices(self, thread: Index, step: int) -> None:
-        for register in range(0, self._tile.registers, LOAD_REGISTERS):
-            row = self._shared.codes[self._tile.load_position(thread, step, register)]
-            assembly.emit_ldmatrix(row, self.codes(step)[register], LOAD_REGISTERS)
+        for register in range(0, self._tile.registers, self._tile.load_registers):
+            row = self._shared.codes[*self._stage, *self._tile.load_position(thread, step, register)]
+            assembly.emit_ldmatrix(row, self.codes(step)[register], self._tile.load_registers)
 
     def _load_widened(self, thread: Index, step: int) -> None:
         """ldmatrix widens only rows that a sub-byte TMA has padded, which needs K in multiples of 128."""
@@ -125,15 +131,18 @@ class RegisterOperand:
             # Codes that do not divide a word may end in the next.
             ends = (first, first + size - 1) if REGISTER_BYTES % size else (first,)
             starts = (byte // REGISTER_BYTES * REGISTER_BYTES for byte in ends)
-            words = [T.access_ptr(self._shared.codes[row, start], "r", REGISTER_BYTES) for start in starts]
+            places = (self._shared.codes[*self._stage, row, start] for start in starts)
+            words = [T.access_ptr(place, "r", REGISTER_BYTES) for place in places]
             value = assembly.widen(self._tile.atom, words, first % REGISTER_BYTES)
             T.buffer_store(self.codes(step), value, [register])
 
     def _load_words(self, thread: Index, step: int) -> None:
         for word in range(self._tile.words):
             offset = self._tile.scale_offset(thread, step, word, self._source.block) // REGISTER_BYTES
-            chunk, columns = offset // _CHUNK_WORDS, self._shared.scales.shape[1]
-            value = self._shared.scales[chunk // columns, chunk % columns, offset % _CHUNK_WORDS]
+            chunk, columns = offset // _CHUNK_WORDS, self._shared.scales.shape[-2]
+            value = self._shared.scales[
+                *self._stage, chunk // columns, chunk % columns, offset % _CHUNK_WORDS
+            ]
             T.buffer_store(self.words(step), self._source.without_padding(value, self._tile, step), [word])
 
 
@@ -156,10 +165,6 @@ class _Source:
 
 def _alloc_words(name: str, count: int) -> Any:
     return named(name, T.alloc_local((count,), "uint32"))
-
-
-def _copy(source: Any, destination: Any, disable_tma: bool) -> None:
-    T.evaluate(T.copy(source, destination, disable_tma=disable_tma))
 
 
 def _static_k(k: int) -> int:

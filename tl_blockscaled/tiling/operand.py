@@ -10,9 +10,7 @@ from ..atoms.operand import MATRIX_ROW_BYTES
 from ..layouts import STAGED_CHUNK, Digit, Index
 from .issue import OperandUse
 
-LOAD_REGISTERS = 4
-"""Registers that one ldmatrix fills. Each is a matrix of its own."""
-
+_MOST_LOAD_REGISTERS = 4
 _BANK_LINE_BYTES = 128
 
 
@@ -39,6 +37,11 @@ class TileOperand:
     def registers(self) -> int:
         """Registers of codes that a lane holds for one K step."""
         return self.atoms * self.atom.registers
+
+    @property
+    def load_registers(self) -> int:
+        """Registers that one ldmatrix fills. Each is a matrix of its own."""
+        return math.gcd(self.registers, _MOST_LOAD_REGISTERS)
 
     @property
     def words(self) -> int:
@@ -72,7 +75,7 @@ class TileOperand:
     def load_position(self, thread: Index, step: int, register: int) -> tuple[Index, Index]:
         """The row and byte whose address `thread` gives to the ldmatrix that starts at `register`."""
         reader, matrix = self.atom.matrix_reader(thread % self.atom.codes.lanes)
-        return self._code_position(thread, reader, step, register + matrix)
+        return self._code_position(thread, reader, step, register + matrix % self.load_registers)
 
     def code_position(self, thread: Index, step: int, register: int) -> tuple[Index, Index]:
         """The row and first byte of the codes that belong in a register of `thread`."""

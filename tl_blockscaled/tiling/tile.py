@@ -10,7 +10,7 @@ from ..atoms import Atom, AtomOperand
 from ..layouts import STAGED_CHUNK, Digit, Index
 from ..toolchain.targets import VECTOR_BYTES, get_arch
 from .issue import Issue
-from .operand import LOAD_REGISTERS, TileOperand
+from .operand import TileOperand
 from .warps import WarpGrid, check_counts, is_count
 
 Order = Literal["row_major", "serpentine"]
@@ -117,6 +117,10 @@ class Tile:
         """The thread, and its accumulator register, that hold [row, col] of the product."""
         return self._grid.c_owner(row, col)
 
+    def accumulator_position(self, thread: Index, register: Index) -> tuple[Index, Index]:
+        """The inverse of `accumulator_owner`."""
+        return self._grid.c_position(thread, register)
+
     @cached_property
     def _grid(self) -> WarpGrid:
         return WarpGrid(self.atom, self.shape, self.warps)
@@ -180,14 +184,14 @@ class Tile:
 
 
 def _check_rows(axis: str, rows: int, warps: int, operand: AtomOperand) -> None:
-    warp_unit = math.lcm(operand.rows, operand.rows * LOAD_REGISTERS // operand.registers)
-    unit, chunk = warps * warp_unit, STAGED_CHUNK.tile[0]
+    unit, chunk = warps * operand.rows, STAGED_CHUNK.tile[0]
     candidates = range(unit, rows + math.lcm(unit, chunk) + 1, unit)
     legal = [count for count in candidates if count % chunk == 0 or chunk % count == 0]
     if rows not in legal:
         raise ValueError(
-            f"a tile's {axis} must give each of its {warps} warps a multiple of {warp_unit} rows, and divide "
-            f"or be a multiple of {chunk}, not {rows}; the nearest legal {axis} is {_nearest(rows, legal)}"
+            f"a tile's {axis} must give each of its {warps} warps a multiple of {operand.rows} rows, and "
+            f"divide or be a multiple of {chunk}, not {rows}; "
+            f"the nearest legal {axis} is {_nearest(rows, legal)}"
         )
 
 

@@ -43,6 +43,13 @@ class WarpGrid:
         i, j, (rows, cols, _) = row // self.atom.m, col // self.atom.n, self.atoms
         return self._thread(i // rows, j // cols, lane), self.first_accumulator(i % rows, j % cols) + element
 
+    def c_position(self, thread: Index, register: Index) -> tuple[Index, Index]:
+        atom, (rows, cols, _) = self.atom, self.atoms
+        warp, index = thread // atom.lanes, register // atom.c.elements
+        row, col = atom.c.position(thread % atom.lanes, register % atom.c.elements)
+        i, j = warp // self.warps[1] * rows + index // cols, warp % self.warps[1] * cols + index % cols
+        return i * atom.m + row, j * atom.n + col
+
     def operand_slot(self, index: Index, step: Index) -> Index:
         """The place of an atom's operand among those of its warp."""
         return index * self.atoms[2] + step
