@@ -9,9 +9,10 @@ import tilelang.language as T
 from ..formats import Format
 from ..macros.bits import WORD_BITS, variable
 from ..macros.codes import SOURCE, decode_scale, decode_words
+from ..macros.stores import scale_code
 from ..tensor import scale_layout
 from ..toolchain.targets import VECTOR_BYTES
-from .pieces import scale_code, scales_type
+from .pieces import scales_type
 from .walk import Walk, first_item, wide
 
 

@@ -8,6 +8,7 @@ import tilelang.language as T
 from ..formats import FloatScale, Format
 from ..macros.bits import WORD_BITS
 from ..macros.codes import widen
+from ..macros.stores import scale_dtype, store_words
 from ..toolchain.targets import VECTOR_BYTES
 from .walk import Walk, wide
 
@@ -91,37 +92,10 @@ def widen_piece(input: Input, held: Any, item: Any, values: Any) -> None:
             T.buffer_store(values, value, [word * input.per_word + position])
 
 
-@T.macro
 def store_codes(input: Input, words: Any, Codes: Any, row: Any, first: Any, item: Any) -> None:
-    count = input.code_words
-    start = wide(first) * (4 * count) + item * input.walk.run * 4 * count
-    if count == 3:
-        # Twelve bytes start on a multiple of eight in even pieces, and end on one in odd pieces.
-        pair, odd = T.alloc_local((2,), "uint32"), first % 2
-        for i in T.unroll(2):
-            pair[i] = T.Select(odd == 1, words[i + 1], words[i])
-        T.stg64(Codes[wide(row), start + 4 * odd], pair[T.Ramp(0, 1, 2)])
-        T.stg32(Codes[wide(row), start + 8 - 8 * odd], T.Select(odd == 1, words[0], words[2]))
-    elif count == 1:
-        T.stg32(Codes[wide(row), start], words[0])
-    else:
-        getattr(T, f"stg{count * WORD_BITS}")(Codes[wide(row), start], words[T.Ramp(0, 1, count)])
+    store_words(words, Codes, row, first, item * input.walk.run)
 
 
 def scales_type(format: Format) -> Any:
     """The type of the parameter that takes `QuantizedTensor.scales`."""
-    return T.Tensor((T.dynamic("scale_count", "int64"),), _scale_dtype(format))
-
-
-def stored_scale(format: Format, code: Any) -> Any:
-    """An element of `scales_type` with these bits."""
-    return T.reinterpret(T.cast(code, f"uint{8 * format.scale.dtype.itemsize}"), _scale_dtype(format))
-
-
-def scale_code(format: Format, stored: Any) -> Any:
-    """The inverse of `stored_scale`."""
-    return T.cast(T.reinterpret(stored, f"uint{8 * format.scale.dtype.itemsize}"), "uint32")
-
-
-def _scale_dtype(format: Format) -> str:
-    return format.scale.name if isinstance(format.scale, FloatScale) else "uint8"
+    return T.Tensor((T.dynamic("scale_count", "int64"),), scale_dtype(format))

@@ -6,7 +6,8 @@ import tilelang.language as T
 
 from ..macros.bits import WARP_LANES, fold_lanes
 from ..macros.quantize import SOURCE, choose_scale, encode_values, peak_of
-from .pieces import Input, load_pieces, scales_type, store_codes, stored_scale, widen_piece
+from ..macros.stores import stored_scale
+from .pieces import Input, load_pieces, scales_type, store_codes, widen_piece
 
 
 def quantize_rows_kernel(input: Input, rule: str, arch: str) -> Any:

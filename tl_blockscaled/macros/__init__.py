@@ -2,7 +2,16 @@
 
 from .block_mma import BlockMma
 from .cooperative import CooperativeMma
+from .matrix import QuantizedMatrix
 from .operand import Operand, SharedOperand
 from .warp_mma import LaneOperand, WarpMma
 
-__all__ = ["BlockMma", "CooperativeMma", "LaneOperand", "Operand", "SharedOperand", "WarpMma"]
+__all__ = [
+    "BlockMma",
+    "CooperativeMma",
+    "LaneOperand",
+    "Operand",
+    "QuantizedMatrix",
+    "SharedOperand",
+    "WarpMma",
+]

@@ -9,6 +9,7 @@ import tilelang.language as T
 from ..atoms import Atom, AtomOperand, find_atom
 from ..atoms.operand import MATRIX_ROW_BYTES, REGISTER_BYTES
 from ..layouts import Index
+from .source import guarded, importing
 
 _TILELANGS_OWN = find_atom("sm_120a", "nvfp4", "nvfp4")
 _ACCUMULATORS = {"float32": ("float", "f"), "int32": ("int", "r")}
@@ -104,11 +105,7 @@ def _ldmatrix_pointers(row: Any, into: Any, count: int) -> tuple[Any, Any]:
 
 
 def _importing(functions: dict[str, str]) -> Any:
-    """`T.import_source` can be called once in a kernel, and that call is left to the kernel's author."""
-    guarded = (
-        f"#ifndef {name.upper()}\n#define {name.upper()}{text}\n#endif\n" for name, text in functions.items()
-    )
-    return T.attr(0, "pragma_import_c", "".join(guarded))
+    return importing(*(guarded(name, text) for name, text in functions.items()))
 
 
 def _mma_name(atom: Atom) -> str:

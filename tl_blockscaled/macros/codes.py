@@ -10,6 +10,7 @@ from ..formats.minifloat import FLOAT32_BIAS, FLOAT32_MANTISSA_BITS
 from ..toolchain import get_arch
 from .bits import WORD_BITS, as_bits, as_float, nan, variable
 from .minifloat import decode
+from .source import guarded
 
 _TO_FOUR_BYTES = r"""
 __device__ __forceinline__ unsigned bs_cvt_TYPEx4(float a, float b, float c, float d) {
@@ -51,13 +52,13 @@ __device__ __forceinline__ unsigned bs_append_e2m1(unsigned word, float x) {
 }
 """
 
-SOURCE = "".join(
-    [
-        *(_TO_FOUR_BYTES.replace("TYPE", kind.name) for kind in (E2M3, E3M2, E4M3, E5M2)),
-        *(_FROM_TWO_BYTES.replace("TYPE", kind.name) for kind in (E4M3, E5M2)),
-        _TO_E2M1,
-    ]
+_FUNCTIONS = (
+    *(_TO_FOUR_BYTES.replace("TYPE", kind.name) for kind in (E2M3, E3M2, E4M3, E5M2)),
+    *(_FROM_TWO_BYTES.replace("TYPE", kind.name) for kind in (E4M3, E5M2)),
+    _TO_E2M1,
 )
+
+SOURCE = guarded("bs_codes", "".join(_FUNCTIONS))
 """A kernel that uses this module passes this to `T.import_source`."""
 
 _SAME_MANTISSA = {E2M3: E4M3, E3M2: E5M2}

@@ -6,6 +6,8 @@ from typing import Any
 import tilelang.language as T
 import torch
 
+from .source import guarded
+
 _PAIR_TYPES = {torch.bfloat16: "bf16x2", torch.float16: "f16x2"}
 
 _PAIR_SOURCE = Template(r"""
@@ -62,7 +64,10 @@ __device__ __forceinline__ void bs_load_cluster(const void* base, unsigned offse
 }
 """
 
-SOURCE = _OTHER_SOURCE + "".join(_PAIR_SOURCE.substitute(type=name) for name in _PAIR_TYPES.values())
+SOURCE = guarded(
+    "bs_instructions",
+    _OTHER_SOURCE + "".join(_PAIR_SOURCE.substitute(type=name) for name in _PAIR_TYPES.values()),
+)
 """A kernel that uses this module passes this to `T.import_source`."""
 
 

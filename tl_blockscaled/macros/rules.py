@@ -13,14 +13,17 @@ from ..formats.rules import exponent_carry, search_offsets
 from .bits import as_bits, as_float, elements_of, fold, fold_lanes, is_finite, variable
 from .codes import decode_scale
 from .minifloat import decode_finite, encode_normal, encode_up, round_magnitude
+from .source import guarded
 
-SOURCE = r"""
+_MAX_OR_NAN = r"""
 __device__ __forceinline__ float bs_max_or_nan(float a, float b) {
   float d;
   asm("max.NaN.f32 %0, %1, %2;" : "=f"(d) : "f"(a), "f"(b));
   return d;
 }
 """
+
+SOURCE = guarded("bs_rules", _MAX_OR_NAN)
 
 _MODERATE = 2.0**60
 """Quotients and remainders of numbers between this and its reciprocal stay within float32's range."""

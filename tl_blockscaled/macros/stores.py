@@ -1,0 +1,41 @@
+"""How a thread's codes and scale lie in a `QuantizedTensor`'s storage."""
+
+from typing import Any
+
+import tilelang.language as T
+
+from ..formats import FloatScale, Format
+from ..layouts import Index
+from .bits import WORD_BITS
+
+
+@T.macro
+def store_words(words: Any, Codes: Any, row: Index, piece: Index, skip: Index = 0) -> None:
+    """A row of `Codes` is pieces of one to four `words`. Stores number `piece + skip`, for an even `skip`."""
+    count = int(words.shape[0])
+    line, start = T.cast(row, "int64"), T.cast(piece, "int64") * (4 * count) + skip * 4 * count
+    if count == 3:
+        # Twelve bytes start on a multiple of eight in even pieces, and end on one in odd pieces.
+        pair, odd = T.alloc_local((2,), "uint32"), piece % 2
+        for i in T.unroll(2):
+            pair[i] = T.Select(odd == 1, words[i + 1], words[i])
+        T.stg64(Codes[line, start + 4 * odd], pair[T.Ramp(0, 1, 2)])
+        T.stg32(Codes[line, start + 8 - 8 * odd], T.Select(odd == 1, words[0], words[2]))
+    elif count == 1:
+        T.stg32(Codes[line, start], words[0])
+    else:
+        getattr(T, f"stg{count * WORD_BITS}")(Codes[line, start], words[T.Ramp(0, 1, count)])
+
+
+def stored_scale(format: Format, code: Any) -> Any:
+    """An element of `QuantizedTensor.scales` with these bits."""
+    return T.reinterpret(T.cast(code, f"uint{8 * format.scale.dtype.itemsize}"), scale_dtype(format))
+
+
+def scale_code(format: Format, stored: Any) -> Any:
+    """The inverse of `stored_scale`."""
+    return T.cast(T.reinterpret(stored, f"uint{8 * format.scale.dtype.itemsize}"), "uint32")
+
+
+def scale_dtype(format: Format) -> str:
+    return format.scale.name if isinstance(format.scale, FloatScale) else "uint8"
