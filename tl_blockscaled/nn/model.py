@@ -87,7 +87,7 @@ def choose_layers(model: torch.nn.Module, filter: Filter) -> list[str]:
         raise TypeError(f"a model is a torch.nn.Module, not {type(model).__name__}")
     if isinstance(model, torch.nn.Linear):
         raise TypeError("a lone layer cannot be replaced in place; use Linear.from_float(layer)")
-    layers = {name: layer for name, layer in model.named_modules() if _is_plain_linear(layer)}
+    layers = {name: layer for name, layer in model.named_modules() if is_plain_linear(layer)}
     if not layers:
         raise ValueError(f"this {type(model).__name__} has no unquantized nn.Linear layer")
     if filter is None:
@@ -112,7 +112,7 @@ def replace_layer(model: torch.nn.Module, old: torch.nn.Module, new: torch.nn.Mo
         model.set_submodule(name, new)
 
 
-def _is_plain_linear(layer: torch.nn.Module) -> bool:
+def is_plain_linear(layer: torch.nn.Module) -> bool:
     # nn.MultiheadAttention reads the weights of its NonDynamicallyQuantizableLinear, and never calls it.
     return type(layer).forward is torch.nn.Linear.forward and not isinstance(
         layer, NonDynamicallyQuantizableLinear
@@ -129,14 +129,18 @@ def _kept_by_default(model: torch.nn.Module) -> set[torch.nn.Module]:
     }
 
 
-def _shared_scales(model: torch.nn.Module, names: list[str], rule: str) -> dict[str, torch.Tensor]:
+def fused_groups(names: Iterable[str]) -> list[list[str]]:
     groups = defaultdict(list)
     for name in names:
         parent, _, leaf = name.rpartition(".")
         if family := next((family for family in FUSED_LAYERS if leaf in family), None):
             groups[parent, family].append(name)
+    return list(groups.values())
+
+
+def _shared_scales(model: torch.nn.Module, names: list[str], rule: str) -> dict[str, torch.Tensor]:
     scales = {}
-    for group in groups.values():
+    for group in fused_groups(names):
         largest = torch.stack([largest_magnitude(model.get_parameter(f"{name}.weight")) for name in group])
         scales.update(dict.fromkeys(group, tensor_scale_for(largest.amax(), NVFP4, rule)))
     return scales
