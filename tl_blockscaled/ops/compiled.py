@@ -38,6 +38,10 @@ class Gemm:
         return self._kernel.binary
 
     @property
+    def ptx(self) -> str:
+        return self._kernel.ptx
+
+    @property
     def sass(self) -> str:
         return self._kernel.sass
 

@@ -12,7 +12,7 @@ import torch
 from .cache import Files, cached
 from .launcher import kernel_signatures, load_launcher
 from .lowering import Lowered, PrimFunc, host_module, lower, name_of, pass_configs
-from .nvcc import Resources, compile_cubin, disassemble, find_nvcc
+from .nvcc import Resources, compile_cubin, compile_ptx, disassemble, find_nvcc
 from .targets import arch_of_device, get_arch
 
 
@@ -32,6 +32,10 @@ class Kernel:
         self.resources = Resources(*json.loads(files["resources.json"]))
         self._files = files
         self._launch: Callable[..., Any] = self._first_launch
+
+    @cached_property
+    def ptx(self) -> str:
+        return compile_ptx(self.source, self.arch, nvcc_flags(self.func))
 
     @cached_property
     def sass(self) -> str:

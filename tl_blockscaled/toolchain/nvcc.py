@@ -60,15 +60,31 @@ def find_cxx() -> str:
 
 def compile_cubin(source: str, arch: str, flags: Sequence[str]) -> tuple[bytes, dict[str, Resources]]:
     """The binary, and what each kernel in it takes, counting only static shared memory."""
+    cubin, log = _compile(source, arch, flags, "cubin")
+    return cubin, _parse_resources(log)
+
+
+def compile_ptx(source: str, arch: str, flags: Sequence[str]) -> str:
+    return _compile(source, arch, flags, "ptx")[0].decode()
+
+
+def _compile(source: str, arch: str, flags: Sequence[str], kind: str) -> tuple[bytes, str]:
     from tilelang.env import CUTLASS_INCLUDE_DIR, TILELANG_TEMPLATE_PATH
 
-    command = [find_nvcc(arch).path, f"-ccbin={find_cxx()}", "--cubin", f"-arch={arch}", "-O3", "-std=c++20"]
+    command = [
+        find_nvcc(arch).path,
+        f"-ccbin={find_cxx()}",
+        f"--{kind}",
+        f"-arch={arch}",
+        "-O3",
+        "-std=c++20",
+    ]
     command += ["-lineinfo", "-Xptxas=-v", *flags, f"-I{TILELANG_TEMPLATE_PATH}", f"-I{CUTLASS_INCLUDE_DIR}"]
     with tempfile.TemporaryDirectory() as folder:
-        source_file, cubin = Path(folder, "kernel.cu"), Path(folder, "kernel.cubin")
+        source_file, output = Path(folder, "kernel.cu"), Path(folder, f"kernel.{kind}")
         source_file.write_text(source, encoding="utf-8")
-        log = run([*command, "-o", str(cubin), str(source_file)])
-        return cubin.read_bytes(), _parse_resources(log)
+        log = run([*command, "-o", str(output), str(source_file)])
+        return output.read_bytes(), log
 
 
 def disassemble(cubin: bytes) -> str:
