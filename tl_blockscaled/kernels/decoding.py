@@ -6,7 +6,8 @@ from typing import Any
 import tilelang.language as T
 import torch
 
-from ..tiling.decoding import FP8_OPERAND
+from ..formats import BFLOAT16
+from ..tiling.decoding import FP8_OPERAND, Decoding
 from ..toolchain.targets import VECTOR_BYTES
 from .epilogue import Epilogue
 
@@ -26,6 +27,29 @@ OWN_SYNCHRONISATION = {
 def token_width(k: int) -> int:
     """Activations are padded with zeros to this many columns, so that vectors and TMA can load any row."""
     return -(-k // VECTOR_BYTES) * VECTOR_BYTES
+
+
+def table_param(decoding: Decoding) -> Any:
+    """The type of the parameter that takes the decoding's table, or None if it has none."""
+    return (
+        T.Tensor((decoding.table_entries, 2), "uint32") if decoding.uses_table else T.Tensor((1,), "float32")
+    )
+
+
+@T.macro
+def stage_table(decoding: Decoding, table: Any) -> Any:
+    """The table in shared memory, once the caller has synchronised its first threads with its readers."""
+    staged, thread = T.alloc_shared((decoding.table_entries, 2), "uint32"), T.get_thread_binding()
+    if thread < decoding.table_entries:
+        staged[thread, 0:2] = T.ldg64(table[thread, 0])
+    return staged
+
+
+def float_scale(decoding: Decoding, word: Any, byte: int) -> Any:
+    """The scale of an int4 group, from its first byte in a word."""
+    if decoding.format.scale == BFLOAT16:
+        return T.reinterpret(word & T.uint32(0xFFFF0000) if byte else word << 16, "float32")
+    return T.cast(T.reinterpret(T.cast(word >> 8 * byte, "uint16"), "float16"), "float32")
 
 
 @dataclass(frozen=True)

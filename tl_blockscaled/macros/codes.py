@@ -23,9 +23,11 @@ __device__ __forceinline__ unsigned bs_cvt_TYPEx4(float a, float b, float c, flo
   return word;
 }"""
 _FROM_TWO_BYTES = r"""
-__device__ __forceinline__ unsigned bs_widen_TYPEx2(unsigned short pair) {
+template <int half> __device__ __forceinline__ unsigned bs_widen_TYPEx2(unsigned word) {
+  unsigned short pairs[2];
   unsigned halves;
-  asm("cvt.rn.f16x2.TYPEx2 %0, %1;" : "=r"(halves) : "h"(pair));
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(pairs[0]), "=h"(pairs[1]) : "r"(word));
+  asm("cvt.rn.f16x2.TYPEx2 %0, %1;" : "=r"(halves) : "h"(pairs[half]));
   return halves;
 }"""
 _TO_E2M1 = r"""
@@ -81,11 +83,15 @@ def repeated(code: int, bits: int) -> Any:
     return T.uint32(sum(code << start for start in range(0, WORD_BITS, bits)))
 
 
+def widen_bytes(kind: Element, word: Any, half: int) -> Any:
+    """The two e4m3 or e5m2 codes in one half of a word, as a pair of float16."""
+    return T.call_pure_extern("uint32", f"bs_widen_{kind.name}x2<{half}>", word)
+
+
 def decode_words(kind: Element, words: Sequence[Any], count: int) -> list[Any]:
     """The values of the first `count` codes."""
     if kind in (E4M3, E5M2):
-        pairs = (T.cast(_field(words, 16 * pair, 16), "uint16") for pair in range((count + 1) // 2))
-        halves = (variable(T.call_pure_extern("uint32", f"bs_widen_{kind.name}x2", pair)) for pair in pairs)
+        halves = (variable(widen_bytes(kind, words[pair // 2], pair % 2)) for pair in range((count + 1) // 2))
         return [value for word in halves for value in widen("float16", word)][:count]
     codes = (_field(words, position * kind.bits, kind.bits) for position in range(count))
     if isinstance(kind, Minifloat):

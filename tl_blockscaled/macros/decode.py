@@ -19,7 +19,7 @@ import torch
 from ..formats import E2M1, NVFP4, UE4M3
 from ..layouts.strips import FOLDED_TOP
 from ..tiling.decoding import Decoding
-from .instructions import fma_pairs, max_pairs, multiply_pairs, permute_bytes
+from .instructions import fma_pairs, mask_or, max_pairs, multiply_pairs, permute_bytes
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class PairDecoder:
     def integers(self, word: Any, bits: Sequence[int]) -> Any:
         """The int4 code at `bits` of each half of `word`. From 2^mantissa_bits up, a mantissa counts ones."""
         base = self._power(self.mantissa_bits)
-        raised = move_bits(word, bits, range(4)) | base
+        raised = mask_or(_shift(word, -bits[0]), 0x000F000F, base)
         return fma_pairs(raised, self._power(0), base | _in_both_halves(0x8008), self.decoding.operand)
 
     def _minifloat_scales(self, sign_extended: Any, same_row: bool) -> Any:

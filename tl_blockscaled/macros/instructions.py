@@ -34,6 +34,11 @@ __device__ __forceinline__ unsigned bs_prmt(unsigned low, unsigned high, unsigne
   asm("prmt.b32 %0, %1, %2, %3;" : "=r"(d) : "r"(low), "r"(high), "r"(selector));
   return d;
 }
+template <unsigned mask> __device__ __forceinline__ unsigned bs_mask_or(unsigned word, unsigned set) {
+  unsigned d;
+  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(d) : "r"(word), "r"(mask), "r"(set));
+  return d;
+}
 template <int half> __device__ __forceinline__ unsigned bs_spread_half(unsigned pair) {
   unsigned short halves[2];
   unsigned d;
@@ -74,6 +79,11 @@ SOURCE = guarded(
 def permute_bytes(low: Any, high: Any, selector: Any) -> Any:
     """Four of the eight bytes, one per nibble of `selector`. A nibble's bit 3 spreads that byte's sign."""
     return T.call_pure_extern("uint32", "bs_prmt", low, high, selector)
+
+
+def mask_or(word: Any, mask: int, bits: Any) -> Any:
+    """`word & mask | bits`. With two constants, the compiler would spend an instruction on each."""
+    return T.call_pure_extern("uint32", f"bs_mask_or<{mask}>", word, bits)
 
 
 def multiply_pairs(a: Any, b: Any, dtype: torch.dtype) -> Any:

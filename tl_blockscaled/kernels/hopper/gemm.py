@@ -12,7 +12,7 @@ from ...layouts.strips import STRIP_ROWS
 from ...macros import instructions
 from ...macros.lookup import hold_int4_constants
 from ...tiling.decoding import Decoding
-from ..decoding import OWN_SYNCHRONISATION, TOKEN_TYPES, DecodingGemm
+from ..decoding import OWN_SYNCHRONISATION, TOKEN_TYPES, DecodingGemm, stage_table, table_param
 from .consumer import Consumer, sync_consumers
 from .output import TileOutput
 from .ring import alloc_ring
@@ -33,8 +33,6 @@ def wgmma_gemm(problem: DecodingGemm, decoding: Decoding, tile: WgmmaTile, sm_co
     tiles = channel_tiles * token_tiles
     workers = tiles if tile.split_k > 1 else T.min(tiles, sm_count * tile.blocks_per_sm)
     band = max(1, _RASTER_TOKENS // tile.tokens)
-    table_shape = (decoding.table_entries, 2)
-    table_param = T.Tensor(table_shape, "uint32") if decoding.uses_table else T.Tensor((1,), "float32")
 
     def turns(worker: Any) -> Any:
         return 1 if tile.split_k > 1 else T.truncdiv(tiles - worker + workers - 1, workers)
@@ -53,7 +51,7 @@ def wgmma_gemm(problem: DecodingGemm, decoding: Decoding, tile: WgmmaTile, sm_co
     def wgmma(
         A: T.Tensor((m, problem.token_k), TOKEN_TYPES[decoding.operand]),  # type: ignore[valid-type]
         W: T.Tensor(strips_shape, "uint32"),  # type: ignore[valid-type]
-        Table: table_param,  # type: ignore[valid-type]
+        Table: table_param(decoding),  # type: ignore[valid-type]
         a_scale: epilogue.a_scale_param(m),  # type: ignore[valid-type]
         w_scale: epilogue.w_scale_param(n),  # type: ignore[valid-type]
         bias: epilogue.bias_param(n),  # type: ignore[valid-type]
@@ -68,7 +66,6 @@ def wgmma_gemm(problem: DecodingGemm, decoding: Decoding, tile: WgmmaTile, sm_co
             T.import_source(instructions.SOURCE)
             T.annotate_min_blocks_per_sm(tile.blocks_per_sm)
             ring = alloc_ring(tile, decoding)
-            table: Any = T.alloc_shared(table_shape, "uint32") if decoding.uses_table else None
             thread = T.get_thread_binding()
             warp, lane = thread // 32, thread % 32
             worker, rank = block // tile.split_k, block % tile.split_k
@@ -85,9 +82,8 @@ def wgmma_gemm(problem: DecodingGemm, decoding: Decoding, tile: WgmmaTile, sm_co
                             ring.fill(A, W, first_token, first_strip, step)
             else:
                 T.inc_max_nreg(tile.consumer_registers)
+                table = stage_table(decoding, Table) if decoding.uses_table else None
                 if decoding.uses_table:
-                    if thread < decoding.table_entries:
-                        table[thread, 0:2] = T.ldg64(Table[thread, 0])  # type: ignore[index]
                     sync_consumers(tile)
                 is_int4_lookup = decoding.is_fp8 and decoding.is_integer
                 lookup = hold_int4_constants() if is_int4_lookup else table

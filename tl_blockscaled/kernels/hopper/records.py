@@ -8,12 +8,12 @@ from typing import Any
 
 import tilelang.language as T
 
-from ...formats import BFLOAT16
 from ...layouts.strips import RECORD_K
 from ...macros.decode import PairDecoder
 from ...macros.instructions import spread_half
 from ...macros.lookup import e2m1_to_e4m3, int4_to_e4m3
 from ...tiling.decoding import Decoding
+from ..decoding import float_scale
 
 
 @dataclass(frozen=True)
@@ -56,10 +56,7 @@ class RecordReader:
 
     def group_scale(self, held: Any, row: int, k: int) -> Any:
         """The float32 scale of an int4 group."""
-        word, byte = self._scale(held, row, k)
-        if self.decoding.format.scale == BFLOAT16:
-            return T.reinterpret(word & T.uint32(0xFFFF0000) if byte else word << 16, "float32")
-        return T.cast(T.reinterpret(T.cast(word >> 8 * byte, "uint16"), "float16"), "float32")
+        return float_scale(self.decoding, *self._scale(held, row, k))
 
     def _register(self, held: Any, k: int, table: Any, register: int) -> Any:
         codes = self._codes(held, k, register)

@@ -1,4 +1,4 @@
-"""16-bit activations x e2m1 weights for a few tokens, where reading the weights is the whole cost.
+"""16-bit or FP8 activations x 4-bit weights for a few tokens, where reading the weights is the whole cost.
 
 Weights go from global memory straight to registers, and take the 16-row side of `mma.sync`. A block owns a
 few strips of rows for all of K. Its warps take turns along K, and add their sums in a fixed order at the end.
@@ -10,81 +10,50 @@ import tilelang.language as T
 
 from ...layouts.strips import RECORD_K, STRIP_ROWS
 from ...macros import instructions
-from ...macros.decode import PairDecoder
-from ...macros.instructions import spread_half
+from ...macros.codes import SOURCE
 from ...tiling.decoding import Decoding
-from ..decoding import MMA_TYPES, OWN_SYNCHRONISATION, TOKEN_TYPES, DecodingGemm
+from ...toolchain.targets import VECTOR_BYTES
+from ..decoding import OWN_SYNCHRONISATION, TOKEN_TYPES, DecodingGemm, table_param
+from .pairs import PairStep
+from .quads import QuadStep
+from .step import Held
 from .tile import SmallMTile
-from .weights import LANE_K, RowMajorWeights, StripWeights
+from .weights import RowMajorWeights, StripWeights
 
 
 def small_m_gemm(problem: DecodingGemm, decoding: Decoding, tile: SmallMTile, repacked: bool) -> Any:
-    """(A, W, SFW, a_scale, w_scale, bias, Y), with W as strips if `repacked`."""
+    """(A, W, SFW, a_scale, w_scale, bias, Y). If `repacked`, W is strips and SFW the decoding's table."""
     m, n, k, epilogue = problem.rows(), problem.n, problem.token_k, problem.epilogue
     weights = StripWeights(decoding.strips, n, k) if repacked else RowMajorWeights(decoding.format, n, k)
-    decoder, mma_type = PairDecoder(decoding), MMA_TYPES[decoding.operand]
-    strips, steps, _ = decoding.strips.shape(n, k)
-    channel_tiles, groups, threads = -(-strips // tile.strips), tile.tokens // 8, 32 * tile.warps
-    ahead = min(tile.prefetch_steps, steps)
+    scales_param = weights.scales_param() if isinstance(weights, RowMajorWeights) else table_param(decoding)
+    stepper: Any = (QuadStep if decoding.is_fp8 else PairStep)(tile, decoding, weights)  # type: ignore[arg-type]
+    strips, records, _ = decoding.strips.shape(n, k)
+    steps, vector_k = -(-records * RECORD_K // stepper.k), VECTOR_BYTES // decoding.operand.itemsize
+    channel_tiles, groups, threads = -(-strips // tile.strips), tile.groups, 32 * tile.warps
+    ahead = min(tile.prefetch_steps, records)
 
     @T.macro
-    def load(A: Any, W: Any, SFW: Any, held: Any, slot: int, origin: Any, step: Any) -> None:
-        (codes, scales, tokens), (first_token, first_strip, g, q) = held, origin
+    def load(A: Any, W: Any, SFW: Any, held: Held, slot: int, origin: Any, step: Any) -> None:
+        first_token, first_strip, g, q = origin
         for strip in T.unroll(tile.strips):
             source = T.int64(
                 T.min(first_strip + strip, strips - 1) if strips % tile.strips else first_strip + strip
             )
-            weights.load(W, SFW, source, step, g, q, codes, scales, slot * tile.strips + strip)
-        column = step * RECORD_K + q * LANE_K
-        inside = None if k % RECORD_K == 0 else column < k
+            stepper.load_weights(W, SFW, source, step, g, q, held, slot * tile.strips + strip)
         for group in T.unroll(groups):
             token = T.int64(T.min(first_token + 8 * group + g, m - 1))
             for half in (0, 1):
-                tokens[slot * groups + group, 4 * half : 4 * half + 4] = T.ldg128(
-                    A[token, column + 8 * half], inside
+                column = step * stepper.k + (2 * q + half) * vector_k
+                inside = None if k == steps * stepper.k else column < k
+                held.tokens[slot * groups + group, 4 * half : 4 * half + 4] = T.ldg128(
+                    A[token, column], inside
                 )
-
-    @T.macro
-    def multiply(held: Any, slot: int, step: Any, q: Any, acc: Any) -> None:
-        codes, scales, tokens = held
-        a, b = T.alloc_local((4,), "uint32"), T.alloc_local((2,), "uint32")
-        factors = T.alloc_local((tile.strips,), "uint32")
-        for strip in T.unroll(tile.strips):
-            low, high = [scales[slot * tile.strips + strip, half] for half in (0, 1)]
-            factors[strip] = decoder.scales(*weights.scales(low, high, step, q))
-        for mma in (0, 1, 2, 3):
-            for strip in T.unroll(tile.strips):
-                for register in (0, 1, 2, 3):
-                    word, bits = weights.a_register(mma, register)
-                    factor = spread_half(factors[strip], register % 2)
-                    a[register] = decoder.weights(codes[slot * tile.strips + strip, word], bits, factor)
-                for group in T.unroll(groups):
-                    for register in (0, 1):
-                        b[register] = weights.b_register(
-                            [tokens[slot * groups + group, i] for i in range(8)], mma, register
-                        )
-                    T.ptx_mma(
-                        "float32",
-                        "m16n8k16",
-                        "row",
-                        "col",
-                        mma_type,
-                        mma_type,
-                        "fp32",
-                        a.data,
-                        0,
-                        b.data,
-                        0,
-                        acc.data,
-                        (strip * groups + group) * 4,
-                        T.bool(False),
-                    )
 
     @T.prim_func
     def small_m(
         A: T.Tensor((m, k), TOKEN_TYPES[decoding.operand]),  # type: ignore[valid-type]
         W: weights.codes_param(),  # type: ignore[valid-type]
-        SFW: weights.scales_param(),  # type: ignore[valid-type]
+        SFW: scales_param,  # type: ignore[valid-type]
         a_scale: epilogue.a_scale_param(m),  # type: ignore[valid-type]
         w_scale: epilogue.w_scale_param(n),  # type: ignore[valid-type]
         bias: epilogue.bias_param(n),  # type: ignore[valid-type]
@@ -92,9 +61,9 @@ def small_m_gemm(problem: DecodingGemm, decoding: Decoding, tile: SmallMTile, re
     ) -> None:
         T.annotate_pass_configs(OWN_SYNCHRONISATION)
         with T.Kernel(channel_tiles * T.ceildiv(m, tile.tokens), threads=threads) as block:
-            T.import_source(instructions.SOURCE)
+            T.import_source(instructions.SOURCE + SOURCE)
             T.annotate_min_blocks_per_sm(tile.blocks_per_sm)
-            codes = T.alloc_local((tile.depth * tile.strips, 4), "uint32")
+            codes = T.alloc_local((tile.depth * tile.strips, stepper.code_words), "uint32")
             scales = T.alloc_local((tile.depth * tile.strips, 2), "uint32")
             tokens = T.alloc_local((tile.depth * groups, 8), "uint32")
             acc = T.alloc_local((tile.strips, groups, 4), "float32")
@@ -108,7 +77,7 @@ def small_m_gemm(problem: DecodingGemm, decoding: Decoding, tile: SmallMTile, re
                 block // channel_tiles * tile.tokens,
                 block % channel_tiles * tile.strips,
             )
-            held, origin = (codes, scales, tokens), (first_token, first_strip, g, q)
+            held, origin = Held(codes, scales, tokens), (first_token, first_strip, g, q)
 
             stream = thread % weights.prefetch_streams
             prefetched = first_strip + thread // weights.prefetch_streams
@@ -120,12 +89,13 @@ def small_m_gemm(problem: DecodingGemm, decoding: Decoding, tile: SmallMTile, re
             for slot in tuple(range(tile.depth)):
                 if warp + slot * tile.warps < steps:
                     load(A, W, SFW, held, slot, origin, warp + slot * tile.warps)
+            lookup = stepper.alloc_lookup(SFW)
             stride = tile.depth * tile.warps
             for turn in T.unroll(T.ceildiv(steps, stride), unroll_factor=1):
                 for slot in tuple(range(tile.depth)):
                     step = turn * stride + slot * tile.warps + warp
                     if step < steps:
-                        multiply(held, slot, step, q, acc)
+                        stepper.multiply(held, slot, step, q, lookup, acc)
                     if step + stride < steps:
                         load(A, W, SFW, held, slot, origin, step + stride)
 

@@ -14,8 +14,13 @@ class SmallMTile:
     depth: int = 2
     """Steps of K that each warp has in registers."""
     prefetch_steps: int = 32
-    """Steps of K asked into L2 before the previous kernel has ended."""
+    """Records of each strip asked into L2 before the previous kernel has ended."""
     blocks_per_sm: int = 1
+
+    @property
+    def groups(self) -> int:
+        """Of the 8 tokens that one MMA takes."""
+        return self.tokens // 8
 
     @property
     def channels(self) -> int:

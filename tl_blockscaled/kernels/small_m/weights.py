@@ -21,8 +21,6 @@ LANE_K = RECORD_K // 4
 
 @dataclass(frozen=True)
 class StripWeights:
-    """The scales parameter is unused."""
-
     strips: Strips
     n: int
     k: int
@@ -32,9 +30,6 @@ class StripWeights:
 
     def codes_param(self) -> Any:
         return T.Tensor(self.strips.shape(self.n, self.k), "uint32")
-
-    def scales_param(self) -> Any:
-        return T.Tensor((1,), "float32")
 
     def code_word(self, g: Any, q: Any) -> Any:
         return self.strips.codes.offset((2 * g, LANE_K * q), self.strips.codes.tile) // 8

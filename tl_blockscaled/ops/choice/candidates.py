@@ -7,6 +7,7 @@ from functools import cache
 
 from ...formats import E2M1
 from ...kernels.hopper.tile import WgmmaTile
+from ...kernels.small_m.quads import QuadStep
 from ...kernels.small_m.tile import SmallMTile
 from ...layouts.strips import RECORD_K
 from ...tiling.decoding import Decoding
@@ -18,6 +19,13 @@ _SMALL_M_TILES = (
     SmallMTile(8, 1, prefetch_steps=64, blocks_per_sm=2),
     SmallMTile(8, 2, warps=8, depth=4, prefetch_steps=0, blocks_per_sm=2),
     SmallMTile(16, 2, warps=8, prefetch_steps=0, blocks_per_sm=2),
+)
+
+_SMALL_M_FP8_TILES = (
+    *(SmallMTile(tokens, strips, depth=2 if strips < 3 else 1) for tokens in (8, 16) for strips in (1, 2, 3)),
+    SmallMTile(8, 4, depth=1),
+    SmallMTile(8, 1, depth=1, prefetch_steps=64, blocks_per_sm=2),
+    *(SmallMTile(tokens, 2, warps=8, prefetch_steps=0, blocks_per_sm=2) for tokens in (8, 16)),
 )
 
 _SPARE_REGISTERS = 28
@@ -37,9 +45,16 @@ class Shape:
 @cache
 def candidates(shape: Shape) -> tuple[DecodingTile, ...]:
     decoding = shape.decoding
-    small = _SMALL_M_TILES if decoding.format.element == E2M1 and not decoding.is_fp8 else ()
+    small = _small_m_tiles(decoding)
     wgmma = _wgmma_tiles(decoding) if shape.has_wgmma else ()
     return (*small, *(tile for tile in wgmma if tile.split_k * tile.k <= max(shape.k, tile.k)))
+
+
+def _small_m_tiles(decoding: Decoding) -> tuple[SmallMTile, ...]:
+    if not decoding.is_fp8:
+        return _SMALL_M_TILES if decoding.format.element == E2M1 else ()
+    # An MMA mixes a whole step of K, and a step has twice the registers.
+    return _SMALL_M_FP8_TILES if (decoding.promotion_k or QuadStep.k) == QuadStep.k else ()
 
 
 def _wgmma_tiles(decoding: Decoding) -> Iterator[WgmmaTile]:

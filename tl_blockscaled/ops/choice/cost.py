@@ -21,7 +21,9 @@ def microseconds(shape: Shape, tile: DecodingTile, m: int) -> float:
 
 def _small_m_work(shape: Shape, tile: SmallMTile, tiles: int) -> float:
     steps = _ceil_div(shape.k, RECORD_K * tile.warps) * tile.warps
-    step = tile.strips * (0.014 + 0.0008 * tile.tokens) + 0.0005 * tile.tokens
+    step = (
+        tile.strips * (0.014 + 0.0008 * tile.tokens) + 0.00025 * tile.tokens * shape.decoding.operand.itemsize
+    )
     later_waves = _ceil_div(tiles, shape.sm_count * tile.blocks_per_sm) - 1
     return _ceil_div(tiles, shape.sm_count) * steps * step + later_waves * 1.5 / tile.blocks_per_sm**2
 

@@ -1,0 +1,113 @@
+"""A warp's step along K for FP8 activations: two records, of which a lane takes 32 elements of two rows.
+
+Hopper's `mma.sync` has no FP8 of its own, and widening both operands here is cheaper than ptxas's stand-in.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import tilelang.language as T
+import torch
+
+from ...formats import E4M3
+from ...macros import codes
+from ...macros.decode import PairDecoder
+from ...macros.instructions import permute_bytes
+from ...macros.lookup import e2m1_to_e4m3
+from ...tiling.decoding import Decoding
+from ..decoding import float_scale, stage_table
+from .step import Held, mma
+from .tile import SmallMTile
+from .weights import StripWeights
+
+_LANE_K = 32
+_BOTH = ((0, 0), (0, 1), (1, 0), (1, 1))
+
+
+@dataclass(frozen=True)
+class QuadStep:
+    tile: SmallMTile
+    decoding: Decoding
+    weights: StripWeights
+
+    k = 4 * _LANE_K
+    code_words = 8
+
+    @T.inline
+    def load_weights(
+        self, W: Any, SFW: Any, strip: Any, step: Any, g: Any, q: Any, held: Held, at: Any
+    ) -> None:
+        layout, records = self.decoding.strips, int(W.shape[1])
+        record = 2 * step + q // 2
+        inside = record < records if records % 2 else None
+        for row in (0, 1):
+            word = layout.codes.offset((2 * g + row, _LANE_K * (q % 2)), layout.codes.tile) // 8
+            held.codes[at, 4 * row : 4 * row + 4] = T.ldg128(W[strip, record, word], inside)
+        if layout.block:
+            home, word = layout.scale_word(2 * step if layout.span == 2 else record, 2 * g)
+            if layout.lane_scale_words == 2:
+                held.scales[at, 0:2] = T.ldg64(W[strip, home, word], inside)
+            else:
+                held.scales[at, 0] = T.ldg32(W[strip, home, word], inside)
+
+    @T.inline
+    def alloc_lookup(self, table: Any) -> Any:
+        lookup = stage_table(self.decoding, table) if self.decoding.uses_table else None
+        if self.decoding.uses_table:
+            T.sync_threads()
+        return lookup
+
+    @T.inline
+    def multiply(self, held: Held, slot: int, step: Any, q: Any, lookup: Any, acc: Any) -> None:
+        tile, decoding = self.tile, self.decoding
+        a, b = T.alloc_local((4,), "uint32"), T.alloc_local((2,), "uint32")
+        entries = T.alloc_local((2, 2, 2), "uint32")
+        partial = T.alloc_local((tile.groups, 4), "float32")
+        for strip in T.unroll(tile.strips):
+            at = slot * tile.strips + strip
+            if decoding.uses_table:
+                for row, half in _BOTH:
+                    entries[row, half, 0:2] = T.lds64(lookup[self._scale_byte(held, at, q, row, half), 0])
+            T.clear(partial)
+            for word in (0, 1, 2, 3):
+                for half in (0, 1):
+                    for row, pair in _BOTH:
+                        a[2 * pair + row] = self._weights(
+                            held.codes[at, 4 * row + word], entries, row, half, pair
+                        )
+                    for group in T.unroll(tile.groups):
+                        quads = [held.tokens[slot * tile.groups + group, word + i] for i in (0, 4)]
+                        for pair in (0, 1):
+                            b[pair] = self._tokens(quads, half, pair)
+                        if decoding.scales_sums:
+                            mma(torch.float16, a, b, partial, group * 4)
+                        else:
+                            mma(torch.float16, a, b, acc, (strip * tile.groups + group) * 4)
+            if decoding.scales_sums:
+                for group in T.unroll(tile.groups):
+                    for row, token in _BOTH:
+                        scale = float_scale(decoding, held.scales[at, 0], 2 * row)
+                        acc[strip, group, 2 * row + token] += partial[group, 2 * row + token] * scale
+
+    def _weights(self, word: Any, entries: Any, row: int, half: int, pair: int) -> Any:
+        """Two of a word's codes. A table gives adjacent ones, and a mask one from each quad."""
+        if self.decoding.uses_table:
+            quad = e2m1_to_e4m3(word, half, entries[row, half, 0], entries[row, half, 1])
+            return codes.widen_bytes(E4M3, quad, pair)
+        decoder = PairDecoder(replace(self.decoding, operand=torch.float16))
+        return decoder.integers(word, self.decoding.strips.bits[2 * half + pair])
+
+    def _tokens(self, quads: list[Any], half: int, pair: int) -> Any:
+        """The two elements that match them."""
+        quad = (
+            quads[half]
+            if self.decoding.uses_table
+            else permute_bytes(quads[0], quads[1], 0x5140 + 0x2222 * half)
+        )
+        return codes.widen_bytes(E4M3, quad, pair)
+
+    def _scale_byte(self, held: Held, at: Any, q: Any, row: int, half: int) -> Any:
+        layout = self.decoding.strips
+        word, first = divmod(row * layout.row_scale_bytes, 4)
+        block = q % 2 * (_LANE_K // layout.block) + half * (_LANE_K // 2) // layout.block
+        return T.cast(held.scales[at, word] >> T.cast(8 * (first + block), "uint32") & 0xFF, "int32")

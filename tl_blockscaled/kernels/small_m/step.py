@@ -1,0 +1,21 @@
+"""What both kinds of step share. In a step, lane (g, q) takes the q-th quarter of K of rows 2g and 2g + 1."""
+
+from typing import Any, NamedTuple
+
+import tilelang.language as T
+import torch
+
+from ..decoding import MMA_TYPES
+
+
+class Held(NamedTuple):
+    """A lane's registers for the steps in flight: a row for each strip or group of tokens in each step."""
+
+    codes: Any
+    scales: Any
+    tokens: Any
+
+
+def mma(operand: torch.dtype, a: Any, b: Any, acc: Any, first: Any) -> Any:
+    kind, operands = MMA_TYPES[operand], (a.data, 0, b.data, 0, acc.data, first)
+    return T.ptx_mma("float32", "m16n8k16", "row", "col", kind, kind, "fp32", *operands, T.bool(False))
