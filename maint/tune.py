@@ -15,7 +15,6 @@ import torch
 
 import tl_blockscaled as bs
 from tl_blockscaled.cli._cases import SHAPES, Case, parse_shape, relative_error, values
-from tl_blockscaled.cli._timing import Burst, burst_length, race
 from tl_blockscaled.ops import choice
 from tl_blockscaled.ops.choice import DecodingTile, tuned
 from tl_blockscaled.ops.launch import Call, multiply
@@ -23,6 +22,7 @@ from tl_blockscaled.ops.operands import Activations, activation_kind
 from tl_blockscaled.ops.plan import Problem, build
 from tl_blockscaled.ops.repacked import RepackedTensor
 from tl_blockscaled.ops.target import target_of
+from tl_blockscaled.ops.timing import Burst, burst_length, race
 
 from .bench.contenders import clones
 

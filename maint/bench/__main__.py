@@ -15,7 +15,7 @@ import torch
 
 import tl_blockscaled as bs
 from tl_blockscaled.cli._cases import SHAPES, TOKENS, Case, parse_shape, relative_error, values
-from tl_blockscaled.cli._timing import Burst, burst_length, host_microseconds, race
+from tl_blockscaled.ops.timing import Burst, burst_length, host_microseconds, race
 
 from .contenders import CONTENDERS, OURS, fill_caches, installed
 from .report import Row, markdown_row, summary

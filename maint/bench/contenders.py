@@ -9,8 +9,8 @@ from dataclasses import replace
 import torch
 
 import tl_blockscaled as bs
-from tl_blockscaled.cli import _timing as timing
 from tl_blockscaled.cli._cases import Case, values
+from tl_blockscaled.ops import timing
 from tl_blockscaled.ops.launch import Call, multiply
 from tl_blockscaled.ops.operands import Activations
 from tl_blockscaled.ops.target import target_of
