@@ -5,56 +5,17 @@ has are checked against hardware, and the software for what it lacks against the
 """
 
 import itertools
-import re
 
 import ml_dtypes
 import numpy as np
 import pytest
 import tilelang.language as T
-import torch
 
+from tests.emulate.ptx_types import TYPES, codes_of, values_of
 from tests.oracles import sm120
-from tl_blockscaled import emulate
 
 WORDS = 16
-TYPES = {
-    "e2m1": ml_dtypes.float4_e2m1fn,
-    "e2m3": ml_dtypes.float6_e2m3fn,
-    "e3m2": ml_dtypes.float6_e3m2fn,
-    "e4m3": ml_dtypes.float8_e4m3fn,
-    "e5m2": ml_dtypes.float8_e5m2,
-    "ue4m3": ml_dtypes.float8_e4m3fn,
-    "ue8m0": ml_dtypes.float8_e8m0fnu,
-    "f16": np.float16,
-    "bf16": ml_dtypes.bfloat16,
-    "tf32": np.float32,
-    "f32": np.float32,
-    "s8": np.int8,
-    "u8": np.uint8,
-    "s32": np.int32,
-}
 SMALL_FLOATS = ("e4m3", "e5m2", "e3m2", "e2m3", "e2m1")
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def run(request):
-    """Runs a `T.prim_func` on arrays, in place."""
-
-    def run(func, *arrays):
-        kernel = emulate.build(func, "sm_120a")
-        tensors = [torch.from_numpy(each) for each in arrays]
-        on_gpu = [each.cuda() for each in tensors] if request.param == "cuda" else []
-        kernel(*tensors)
-        if on_gpu:
-            kernel(*on_gpu)
-            for modelled, real in zip(tensors, on_gpu, strict=True):
-                np.testing.assert_array_equal(real.cpu().numpy(), modelled.numpy())
-        elif re.search("block_scale|b8x16|e2m1x2.f32", kernel.source):
-            # Hopper has none of these, so this compiles only if software replaced them.
-            kernel.for_gpu("sm_90a")
-        return kernel
-
-    return run
 
 
 def run_cases(run, statements, registers):
@@ -91,15 +52,6 @@ def asm(text, outputs, inputs=()):
         return ", ".join(f'"{prefix}{name[0]}"({name[0]}[{name[1:]}])' for name in names)
 
     return f'asm volatile("{text}" : {operands(outputs, "+")} : {operands(inputs, "")} : "memory");'
-
-
-def codes_of(values, name):
-    values = np.asarray(values).astype(TYPES[name])
-    return values.view(f"u{values.itemsize}").astype(np.uint32)
-
-
-def values_of(codes, name):
-    return codes.astype(f"u{np.dtype(TYPES[name]).itemsize}").view(TYPES[name]).astype(np.float64)
 
 
 def fragments(a, b, bits):
@@ -340,7 +292,5 @@ def test_tma_swizzles_fills_and_clips(run, width):
     assert "tl::tma_load(X_desc" in kernel.source
     assert "tl::tma_store(Y_desc" in kernel.source
     box = np.pad(x[32:, width:], ((0, 14), (0, 16)))
-    assert raw.tolist() == [
-        box[row, k // 2] for _, (row, k) in sorted(sm120.staged_codes(32, 2 * width).items())
-    ]
+    assert raw.tolist() == [box[place] for _, place in sorted(sm120.staged_codes(32, width).items())]
     np.testing.assert_array_equal(y, np.pad(x[32:, width:], ((32, 0), (width, 0))))

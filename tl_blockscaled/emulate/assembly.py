@@ -18,6 +18,15 @@ _STATEMENT = re.compile(
 )
 _OPERAND = re.compile(r"\[[^\]]*\]|\{[^}]*\}|[^,\s][^,]*")
 _SPECIAL_REGISTERS = {"tid": "threadIdx", "ntid": "blockDim", "ctaid": "blockIdx", "nctaid": "gridDim"}
+_SPECIAL_REGISTERS |= {
+    "laneid": "emu::lane_index()",
+    "clusterid": "emu::cluster_position()",
+    "nclusterid": "emu::cluster_grid()",
+    "cluster_ctaid": "emu::position_in_cluster()",
+    "cluster_nctaid": "emu::cluster_shape()",
+    "cluster_ctarank": "emu::cluster_rank()",
+    "cluster_nctarank": "emu::cluster_ranks()",
+}
 
 
 class Operands:
@@ -53,6 +62,14 @@ class Operands:
             self.after += [f"{item} = {name}[{position}];" for position, item in enumerate(items)]
         return name
 
+    def places(self, index: int, length: int) -> str:
+        """The addresses of a vector's registers, for an instruction that still uses them after it issues."""
+        items, name = self.items(index), f"emu_places{index}"
+        if length != len(items):
+            raise ValueError(f"operand {index + 1} has {len(items)} registers, not {length}")
+        self.before.append(f"const void *{name}[] = {{{', '.join(f'&{each}' for each in items)}}};")
+        return name
+
 
 Model = Callable[[str, Operands], str]
 """From an opcode and its operands to C++ statements."""
@@ -75,21 +92,24 @@ class Asm:
 
     def translate(self, model: Model) -> str:
         """One C++ statement, short of its semicolon."""
-        lines = []
-        for number, (constraint, expression) in enumerate([*self.outputs, *self.inputs]):
-            value = "0" if constraint.startswith("=") else f"emu::to_register({expression})"
-            lines.append(f"emu::Reg emu_{number} = {value};")
         declared = self._declared()
-        lines += [f"[[maybe_unused]] emu::Reg {name} = 0;" for name in declared.values()]
+        lines = [f"[[maybe_unused]] emu::Reg {name} = 0;" for name in declared.values()]
         for statement in self._statements():
             if statement["label"]:
                 lines.append(f"{self._label(statement['label'])}:;")
             elif not statement["opcode"].startswith(".reg."):
                 lines.append(self._instruction(statement, declared, model))
-        lines += [
-            f"emu::from_register({each}, emu_{number});" for number, (_, each) in enumerate(self.outputs)
-        ]
-        return f"do {{ {' '.join(lines)} }} while (0)"
+        body, before, after = " ".join(lines), [], []
+        for number, (constraint, expression) in enumerate([*self.outputs, *self.inputs]):
+            name, is_output = f"emu_{number}", number < len(self.outputs)
+            if re.search(rf"&{name}\b", body):
+                before.append(f"auto &&{name} = {expression};")
+            # A statement that only pins its registers, as a compiler's fence does, touches none of them.
+            elif re.search(rf"\b{name}\b", body):
+                value = "0" if constraint.startswith("=") else f"emu::to_register({expression})"
+                before.append(f"emu::Reg {name} = {value};")
+                after += [f"emu::from_register({expression}, {name});"] * is_output
+        return f"do {{ {' '.join([*before, body, *after])} }} while (0)"
 
     def _statements(self) -> Iterator[re.Match[str]]:
         # Comments go, and so does space between the parts of an opcode.
@@ -173,10 +193,8 @@ def _value_of(text: str, declared: dict[str, str]) -> str:
     name, _, axis = text.lstrip("%").partition(".")
     if name in declared and not axis:
         return declared[name]
-    if name in _SPECIAL_REGISTERS and axis:
-        return f"emu::Reg({_SPECIAL_REGISTERS[name]}.{axis})"
-    if name == "laneid":
-        return "emu::Reg(emu::lane_index())"
+    if name in _SPECIAL_REGISTERS:
+        return f"emu::Reg({_SPECIAL_REGISTERS[name]}{axis and f'.{axis}'})"
     if re.fullmatch(r"0[fF][0-9a-fA-F]{8}|0[dD][0-9a-fA-F]{16}", text):
         return f"emu::Reg(0x{text[2:]})"
     return f"emu::Reg({int(text.removesuffix('U'), 0) % 2**64}ull)"

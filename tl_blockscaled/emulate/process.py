@@ -1,5 +1,6 @@
 """Runs a kernel's launches on the CPU, each in its own process, so that no fault reaches the caller's."""
 
+import math
 import re
 import subprocess
 import tempfile
@@ -18,7 +19,9 @@ from .report import Report, SharedLoads
 
 _ARGUMENT_BYTES = 128
 _DYNAMIC_SHARED = "tirx.use_dyn_shared_memory"
-_MAX_GRID, _MAX_THREADS = (2**31 - 1, 65_535, 65_535), 1024
+_SIZE_TAG = re.compile(f"Idx|cluster_dim|{_DYNAMIC_SHARED}")
+"""The launch parameters that come with a value."""
+_MAX_GRID, _MAX_THREADS, _MAX_CLUSTER = (2**31 - 1, 65_535, 65_535), 1024, 16
 _QUOTED_CHARACTERS = 200
 
 
@@ -63,23 +66,27 @@ class CpuKernel:
         number, entry = next(
             ((n, each) for n, each in enumerate(self.program.entries) if each.name == call.name), (0, None)
         )
-        if entry is None or set(entry.cluster) != {1}:
-            raise NoModel.of(f"the host function {call.name}" if entry is None else "clusters")
+        if entry is None:
+            raise NoModel.of(f"the host function {call.name}")
         count = len(entry.parameter_dtypes)
-        tags = [tag for tag in entry.launch_parameters if "Idx." in tag or tag == _DYNAMIC_SHARED]
+        tags = [tag for tag in entry.launch_parameters if _SIZE_TAG.search(tag)]
         sizes = dict(zip(tags, call.values[count:], strict=True))
         grid, block = (
             [sizes.get(f"{index}.{axis}", 1) for axis in "xyz"] for index in ("blockIdx", "threadIdx")
         )
         if (
             not all(0 < size <= most for size, most in zip(grid, _MAX_GRID, strict=True))
-            or block[0] * block[1] * block[2] > _MAX_THREADS
+            or math.prod(block) > _MAX_THREADS
+            or math.prod(entry.cluster) > _MAX_CLUSTER
+            or any(size % part for size, part in zip(grid, entry.cluster, strict=True))
         ):
+            shape = f"grid {grid}, cluster {entry.cluster} and block {block}"
             raise KernelFault(
-                f"illegal operand: CUDA cannot launch {call.name} with grid {grid} and block {block}",
+                f"illegal operand: CUDA cannot launch {call.name} with {shape}",
                 "illegal operand",
             )
-        yield from (number, self.lanes, seed % 2**64, *grid, *block, sizes.get(_DYNAMIC_SHARED, 0))
+        yield from (number, self.lanes, seed % 2**64, *grid, *block, *entry.cluster)
+        yield from (self.program.blocks_per_sm(entry), sizes.get(_DYNAMIC_SHARED, 0))
         yield from _buffers([(name, offset, 0) for name, offset in self.program.shared_buffers(entry)])
         yield count * _ARGUMENT_BYTES
         for dtype, value in zip(entry.parameter_dtypes, call.values, strict=False):

@@ -34,6 +34,10 @@ class Program:
     host: Tree
     """TileLang's host function, which checks arguments, describes tensors to TMA and launches."""
 
+    def blocks_per_sm(self, entry: Entry) -> int:
+        bounds = re.search(rf"__launch_bounds__\(\d+, (\d+)\) {entry.name}\(", self.source)
+        return int(bounds[1]) if bounds else 1
+
     def shared_buffers(self, entry: Entry) -> list[tuple[str, int]]:
         """The names and offsets of what lies in dynamic shared memory."""
         body = re.split(rf"\b{entry.name}\(", self.source)[-1].partition("\n}")[0]

@@ -16,6 +16,11 @@ enum class Type { e2m1, e2m3, e3m2, e4m3, e5m2, ue4m3, f16, bf16, tf32, f32, f64
 enum class Rounding { rn, rna, rz, rm, rp };
 enum class Operation { add, sub, mul, fma, div, min, max, neg, abs, rcp, sqrt, rsqrt, ex2, lg2, tanh };
 
+// The room that an element takes in an operand of a plain MMA.
+constexpr int operand_bits(Type type) {
+  return type == Type::tf32 ? 32 : type == Type::f16 || type == Type::bf16 ? 16 : type == Type::s4 || type == Type::u4 ? 4 : 8;
+}
+
 // Suffixes of an instruction, as bits.
 enum Modifier { satfinite = 1, relu = 2, ftz = 4, sat = 8, NaN = 16, xorsign = 32 };
 

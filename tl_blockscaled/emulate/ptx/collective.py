@@ -116,21 +116,31 @@ def _barrier(match: Match[str], o: Operands) -> str:
     return f"emu::barrier({o[0]}, {o[1] if len(o) > 1 else 0}, {int(match['how'] == 'sync')}, false);"
 
 
-_ORDER = r"(?:.(?:release|acquire|relaxed|cta|cluster))*.shared(?:::cta)?.b64"
-statement(rf"mbarrier.init{_ORDER}", "emu::mbarrier_init({0}, {1});")
-statement(rf"mbarrier.expect_tx{_ORDER}", "emu::mbarrier_expect({0}, {1});")
+statement(r"barrier.cluster.arrive(?:.release|.relaxed)?(?:.aligned)?", "emu::cluster_arrive();")
+statement(r"barrier.cluster.wait(?:.acquire)?(?:.aligned)?", "emu::cluster_wait();")
+
+_ORDER = r"(?:.(?:release|acquire|relaxed|cta|cluster))*"
+statement(rf"mbarrier.init{_ORDER}.shared(?:::cta)?.b64", "emu::mbarrier_init({0}, {1});")
 statement(
-    rf"mbarrier.arrive.expect_tx{_ORDER}",
-    "emu::mbarrier_expect({1}, {2}); {0} = emu::mbarrier_arrive({1}, 1);",
+    rf"mbarrier.(?:try|test)_wait(?:.parity)?{_ORDER}.shared(?:::cta)?.b64",
+    "{0} = emu::mbarrier_try_wait({1}, {2});",
 )
-statement(rf"mbarrier.(?:try|test)_wait(?:.parity)?{_ORDER}", "{0} = emu::mbarrier_try_wait({1}, {2});")
 
 
-@model(rf"mbarrier.arrive{_ORDER}")
+@model(
+    rf"mbarrier.(?P<how>arrive|expect_tx|arrive.expect_tx){_ORDER}.shared(?:::cta|::(?P<space>cluster))?.b64"
+)
 def _arrive(match: Match[str], o: Operands) -> str:
-    return f"{o[0]} = emu::mbarrier_arrive({o[1]}, {o[2] if len(o) > 2 else 1});"
+    space = f"emu::Space::{match['space'] or 'shared'}"
+    if match["how"] == "expect_tx":
+        return f"emu::mbarrier_expect({space}, {o[0]}, {o[1]});"
+    if match["how"] == "arrive":
+        return f"{o[0]} = emu::mbarrier_arrive({space}, {o[1]}, {o[2] if len(o) > 2 else 1});"
+    return (
+        f"emu::mbarrier_expect({space}, {o[1]}, {o[2]}); {o[0]} = emu::mbarrier_arrive({space}, {o[1]}, 1);"
+    )
 
 
-# These order memory or share out time and registers, none of which the emulator has a notion of.
-statement(r"(?:fence|membar|griddepcontrol|setmaxnreg|nanosleep|mbarrier.inval)(?:.[\w:]+)+", "")
+# These order memory or share out time, neither of which the emulator has a notion of.
+statement(r"(?:fence|membar|griddepcontrol|nanosleep|mbarrier.inval)(?:.[\w:]+)+", "")
 statement(r"trap", 'emu::trap("traps");')

@@ -6,16 +6,16 @@ from ..assembly import Operands
 from .arithmetic import as_type
 from .table import model, statement
 
-_SPACE = r"(?P<space>global|shared)(?:::cta)?"
+_SPACE = r"(?P<space>global|shared::cluster|shared)(?:::cta)?"
 _HINT = r"nc|ca|cg|cs|lu|cv|wb|wt|weak|L[12]::\w+"
-_ORDER = r"volatile|relaxed|acquire|release|acq_rel|cta|gpu|sys"
+_ORDER = r"volatile|relaxed|acquire|release|acq_rel|cta|cluster|gpu|sys"
 _QUALIFIERS = rf"(?:.(?:{_SPACE}|{_HINT}|{_ORDER}))*"
 _TYPE = r"(?P<type>[subf](?P<bits>8|16|32|64))"
 _COMBINATIONS = {"and": "bit_and", "or": "bit_or", "xor": "bit_xor"}
 
 
 def _space(match: Match[str]) -> str:
-    return f"emu::Space::{match['space'] or 'generic'}"
+    return f"emu::Space::{(match['space'] or 'generic').removeprefix('shared::')}"
 
 
 @model(rf"(?:ld|st){_QUALIFIERS}(?:.v(?P<count>[248]))?.{_TYPE}")
@@ -48,6 +48,8 @@ def _atomic(match: Match[str], o: Operands) -> str:
 statement(r"cvta.to.shared.u64", "{0} = emu::to_shared((void *){1});")
 statement(r"cvta.shared.u64", "{0} = emu::Reg(emu::from_shared({1}));")
 statement(r"cvta(?:.to)?.global.u64", "{0} = {1};")
+statement(r"mapa.shared::cluster.u(?:32|64)", "{0} = emu::map_to_rank(emu::Space::cluster, {1}, {2});")
+statement(r"mapa.u64", "{0} = emu::map_to_rank(emu::Space::generic, {1}, {2});")
 statement(r"prefetch(?:.[\w:]+)+", "")
 
 
@@ -63,18 +65,26 @@ statement(r"cp.async.mbarrier.arrive.noinc.shared(?:::cta)?.b64", "emu::cp_async
 statement(r"cp.async.mbarrier.arrive.shared(?:::cta)?.b64", "emu::cp_async_arrive({0}, false);")
 
 _CACHE_HINT = r"(?:.L2::cache_hint)?"
-_INWARDS = rf"shared::(?:cta|cluster).global(?:.tile)?.mbarrier::complete_tx::bytes{_CACHE_HINT}"
+_INWARDS = (
+    r"shared::(?:cta|cluster).global(?:.tile)?.mbarrier::complete_tx::bytes"
+    rf"(?P<multicast>.multicast::cluster)?{_CACHE_HINT}"
+)
 _OUTWARDS = rf"global.shared::cta(?:.tile)?.bulk_group{_CACHE_HINT}"
-statement(rf"cp.async.bulk.{_INWARDS}", "emu::bulk_load({0}, {1}, {2}, {3});")
 statement(rf"cp.async.bulk.{_OUTWARDS}", "emu::bulk_store({0}, {1}, {2});")
 statement(rf"cp.async.bulk.prefetch.L2.global{_CACHE_HINT}", "emu::prefetch({0}, {1});")
 statement(r"cp.async.bulk.commit_group", "emu::bulk_commit();")
 statement(r"cp.async.bulk.wait_group(?:.read)?", "emu::bulk_wait({0});")
 
 
+@model(rf"cp.async.bulk.{_INWARDS}")
+def _bulk_load(match: Match[str], o: Operands) -> str:
+    return f"emu::bulk_load({o[0]}, {o[1]}, {o[2]}, {o[3]}, {o[4] if match['multicast'] else 0});"
+
+
 @model(rf"cp.async.bulk.tensor.(?P<rank>[1-5])d.{_INWARDS}")
 def _tensor_load(match: Match[str], o: Operands) -> str:
-    return f"emu::tensor_load({match['rank']}, {o[0]}, {o.array(1, int(match['rank']) + 1)}, {o[2]});"
+    box, ranks = o.array(1, int(match["rank"]) + 1), o[3] if match["multicast"] else 0
+    return f"emu::tensor_load({match['rank']}, {o[0]}, {box}, {o[2]}, {ranks});"
 
 
 @model(rf"cp.async.bulk.tensor.(?P<rank>[1-5])d.{_OUTWARDS}")

@@ -1,6 +1,6 @@
 // bar.sync and mbarrier.
 #pragma once
-#include "memory.h"
+#include "access.h"
 
 namespace emu {
 
@@ -41,13 +41,18 @@ Mbarrier *find_mbarrier(Block &block, unsigned address) {
   return nullptr;
 }
 
-Mbarrier &use_mbarrier(Reg address) {
+Mbarrier &use_mbarrier(Block &block, unsigned address) {
   const char *deed = "uses the mbarrier at";
-  check_shared_bounds(address, 8, 8, deed);
-  Mbarrier *mbarrier = find_mbarrier(*self->block, address);
-  if (!mbarrier) fault("race", text("%s %s before it is initialised", deed, shared_name(*self->block, address).c_str()));
-  read_shared(address, 8, deed);
+  check_shared_bounds(address, 8, 8, deed, block);
+  Mbarrier *mbarrier = find_mbarrier(block, address);
+  if (!mbarrier) fault("race", text("%s %s before it is initialised", deed, shared_name(block, address).c_str()));
+  read_shared(address, 8, deed, block);
   return *mbarrier;
+}
+
+Mbarrier &use_mbarrier(Reg address, Space space = Space::shared) {
+  const auto [block, offset] = shared_place(space, address);
+  return use_mbarrier(visit(block), offset);
 }
 
 void mbarrier_init(Reg address, unsigned count) {
@@ -61,7 +66,7 @@ void mbarrier_init(Reg address, unsigned count) {
     if (block.mbarriers.size() == MAX_MBARRIERS) fault("limit", text("needs more than the emulator's %d mbarriers", MAX_MBARRIERS));
     mbarrier = &block.mbarriers.emplace_back();
     mbarrier->address = address;
-    mbarrier->agent = MAX_WARPS + block.mbarriers.size() - 1;
+    mbarrier->agent = block.rank * AGENTS_PER_BLOCK + MAX_WARPS + block.mbarriers.size() - 1;
     mbarrier->arriving.fill(block.born);
   }
   mbarrier->count = mbarrier->pending = count;
@@ -72,7 +77,7 @@ void try_next_phase(Mbarrier &mbarrier) {
   if (mbarrier.pending || mbarrier.bytes) return;
   ++mbarrier.phase;
   mbarrier.pending = mbarrier.count;
-  mbarrier.completed = mbarrier.arriving;
+  mbarrier.completed.join(mbarrier.arriving);
   for (Thread *thread : mbarrier.waiters) wake(thread);
   mbarrier.waiters.clear();
   idle_polls = 0;
@@ -87,10 +92,10 @@ void arrive(Mbarrier &mbarrier, Warp &warp, unsigned count) {
   try_next_phase(mbarrier);
 }
 
-void mbarrier_expect(Reg address, unsigned bytes) { use_mbarrier(address).bytes += bytes; }
+void mbarrier_expect(Space space, Reg address, unsigned bytes) { use_mbarrier(address, space).bytes += bytes; }
 
-Reg mbarrier_arrive(Reg address, unsigned count) {
-  Mbarrier &mbarrier = use_mbarrier(address);
+Reg mbarrier_arrive(Space space, Reg address, unsigned count) {
+  Mbarrier &mbarrier = use_mbarrier(address, space);
   const Reg phase = mbarrier.phase;
   arrive(mbarrier, *self->warp, count);
   return phase;

@@ -13,27 +13,26 @@ struct TensorMap {
   unsigned rank, element_bits, elements_per_piece, swizzle_bytes;
 };
 
-Copy start_copy(vector<Piece> pieces, bool loads, unsigned group, const char *deed) {
-  Block &block = *self->block;
+Copy start_copy(vector<Piece> pieces, bool loads, unsigned group, const char *deed, Block &block = *self->block) {
   for (const Piece &piece : pieces) {
-    check_shared_bounds(piece.shared, piece.bytes, 1, deed);
+    check_shared_bounds(piece.shared, piece.bytes, 1, deed, block);
     if (piece.valid) check_global(Reg(piece.global), piece.valid, 1, loads ? "starts a copy that reads" : "starts a copy that writes");
     if (loads) {
-      write_shared(piece.shared, piece.bytes, deed, true);
+      write_shared(piece.shared, piece.bytes, deed, block, COPY_IN_FLIGHT);
       poison(block.shared + piece.shared, piece.bytes);
     } else {
       read_shared(piece.shared, piece.bytes, deed);
-      std::fill_n(block.stores + piece.shared, piece.bytes, touch_now(true));
+      std::fill_n(block.stores + piece.shared, piece.bytes, touch_now(COPY_IN_FLIGHT));
     }
   }
   note_progress();
-  return {std::move(pieces), self, self->line, group};
+  return {std::move(pieces), self, &block, self->line, group};
 }
 
 // Whoever learns of `agent` at `time` may use what the copy wrote. Gives the bytes written.
 unsigned land_load(const Copy &copy, int agent, int time) {
-  Block &block = *copy.issuer->block;
-  const Touch landed{time, copy.line, short(copy.issuer->index), static_cast<unsigned char>(agent), false};
+  Block &block = *copy.target;
+  const Touch landed{time, copy.line, short(copy.issuer->index), static_cast<unsigned short>(agent), LANDED};
   unsigned bytes = 0;
   for (const Piece &piece : copy.pieces) {
     memset(block.shared + piece.shared, 0, piece.bytes);
@@ -46,17 +45,16 @@ unsigned land_load(const Copy &copy, int agent, int time) {
 
 void land_cp_async(const Copy &copy) {
   const Warp &warp = *copy.issuer->warp;
-  land_load(copy, warp.index, warp.clock.time[warp.index]);
+  land_load(copy, warp.agent, warp.clock.time[warp.agent]);
 }
 
 void land_store(const Copy &copy) {
-  Block &block = *copy.issuer->block;
-  Warp &warp = *copy.issuer->warp;
-  const Touch landed{warp.clock.time[warp.index], copy.line, short(copy.issuer->index), static_cast<unsigned char>(warp.index), false};
+  Block &block = *copy.target;
+  const Touch landed = touch_by(*copy.issuer, copy.line);
   for (const Piece &piece : copy.pieces) {
     if (piece.valid) memcpy(piece.global, block.shared + piece.shared, piece.valid);
     std::fill_n(block.stores + piece.shared, piece.bytes, landed);
-    std::fill_n(warp.reads + piece.shared, piece.bytes, landed);
+    std::fill_n(reads_of(*copy.issuer->warp, block) + piece.shared, piece.bytes, landed);
   }
 }
 
@@ -153,17 +151,31 @@ vector<Piece> box_pieces(int rank, const Reg *box, unsigned shared) {
   return pieces;
 }
 
-void start_load(vector<Piece> pieces, Reg mbarrier) {
-  use_mbarrier(mbarrier).copies.push_back(start_copy(std::move(pieces), true, 0, LOADS));
+// The blocks in `ranks` all get the same bytes at the same place, and so does their mbarrier.
+void start_load(const vector<Piece> &pieces, Reg to, Reg mbarrier, unsigned short ranks) {
+  const auto [own, address] = shared_place(Space::cluster, mbarrier);
+  if (&own != &shared_place(Space::cluster, to).block) fault("illegal operand", "gives a copy an mbarrier in another block than its destination");
+  if (ranks >> cluster_size) fault("illegal operand", text("multicasts to the ranks %#x of a cluster of %d", ranks, cluster_size));
+  for (Block *block : own.cluster->blocks)
+    if (ranks ? ranks >> block->rank & 1 : block == &own) {
+      check_running(*block);
+      use_mbarrier(*block, address).copies.push_back(start_copy(pieces, true, 0, LOADS, *block));
+    }
 }
 
 void start_store(vector<Piece> pieces) {
   self->bulk_stores.copies.push_back(start_copy(std::move(pieces), false, self->bulk_stores.commits, STORES));
 }
 
-void bulk_load(Reg to, Reg from, unsigned bytes, Reg mbarrier) { start_load(bulk_pieces(from, to, bytes), mbarrier); }
+void bulk_load(Reg to, Reg from, unsigned bytes, Reg mbarrier, Reg ranks) {
+  start_load(bulk_pieces(from, shared_place(Space::cluster, to).offset, bytes), to, mbarrier, ranks);
+}
+
+void tensor_load(int rank, Reg to, const Reg *box, Reg mbarrier, Reg ranks) {
+  start_load(box_pieces(rank, box, shared_place(Space::cluster, to).offset), to, mbarrier, ranks);
+}
+
 void bulk_store(Reg to, Reg from, unsigned bytes) { start_store(bulk_pieces(to, from, bytes)); }
-void tensor_load(int rank, Reg to, const Reg *box, Reg mbarrier) { start_load(box_pieces(rank, box, to), mbarrier); }
 void tensor_store(int rank, const Reg *box, Reg from) { start_store(box_pieces(rank, box, from)); }
 void bulk_commit() { ++self->bulk_stores.commits; }
 void bulk_wait(unsigned groups_left) { wait_for_groups(self->bulk_stores, groups_left, land_store); }

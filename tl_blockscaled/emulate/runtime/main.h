@@ -66,7 +66,9 @@ int main() {
   map_tensors();
   launch.tensors = read_buffers(0);
   launch.kernel = read_number(), launch.lanes = read_number(), launch.random = read_number();
-  launch.grid = read_index(), launch.block = read_index();
+  launch.grid = read_index(), launch.block = read_index(), launch.cluster = read_index();
+  cluster_size = volume(launch.cluster);
+  launch.blocks_per_sm = read_number();
   launch.shared_bytes = read_number();
   launch.shared_buffers = read_buffers(SHARED_START);
   const Reg argument_bytes = read_number();

@@ -14,6 +14,13 @@ const double *value_table(Type type, int bits) {
   return table;
 }
 
+// A sum as an accumulator of `type` holds it.
+inline Reg accumulated(Type type, double total) {
+  return type == Type::s32   ? static_cast<long long>(total)
+         : type == Type::f32 ? same_bits<unsigned>(float(total))
+                             : encode(type, total, Rounding::rn, 0);
+}
+
 struct MatrixProduct {
   const Mma &shape;
   const MmaLane &own;
@@ -79,10 +86,7 @@ struct MatrixProduct {
       for (int element = 0; element < 4; ++element) {
         const Place place = c_place(lane, element);
         const Reg c = shape.c == Type::f16 ? own.c[element / 2] >> 16 * (element % 2) : own.c[element];
-        const double total = sums[place.column][place.row] + decode(shape.c, c);
-        d[element] = shape.c == Type::s32   ? static_cast<long long>(total)
-                     : shape.c == Type::f32 ? same_bits<unsigned>(float(total))
-                                            : encode(shape.c, total, Rounding::rn, 0);
+        d[element] = accumulated(shape.c, sums[place.column][place.row] + decode(shape.c, c));
       }
       if (shape.c == Type::f16) own.d[0] = d[0] | d[1] << 16, own.d[1] = d[2] | d[3] << 16;
       else memcpy(own.d, d, sizeof d);

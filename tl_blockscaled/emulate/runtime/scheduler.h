@@ -1,15 +1,14 @@
 // One fiber for each thread. A warp, picked by the seed, runs until none of its lanes can.
 //
-// Blocks run one at a time, in a seeded order. Another joins them only while they poll memory.
+// Clusters of blocks run one at a time, in a seeded order. Another joins them only while they poll memory.
 #pragma once
-#include <sys/mman.h>
 #include <ucontext.h>
 
 #include <numeric>
 
 #include "copies.h"
 #include "stalls.h"
-#include "warp.h"
+#include "wgmma.h"
 
 // Kernels see these as constants.
 emu::Index threadIdx, blockIdx, blockDim, gridDim;
@@ -24,19 +23,10 @@ struct {
 
 [[noreturn]] void finish_launch();
 
-Reg volume(Index size) { return Reg(size.x) * size.y * size.z; }
-Index position_in(Index size, Reg index) {
-  return {unsigned(index % size.x), unsigned(index / size.x % size.y), unsigned(index / size.x / size.y)};
-}
-
-template <class T> T *zeroed(Reg count) {
-  void *memory = mmap(nullptr, count * sizeof(T), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  if (memory == MAP_FAILED) report_fault("limit", "the emulator ran out of memory");
-  return static_cast<T *>(memory);
-}
-
-Block *new_block() {
+void add_block(Cluster &cluster) {
   Block &block = *blocks.emplace_back(new Block());
+  block.cluster = &cluster, block.rank = cluster.blocks.size();
+  cluster.blocks.push_back(&block);
   const int threads = volume(launch.block);
   block.threads.resize(threads);
   block.warps.resize((threads + launch.lanes - 1) / launch.lanes);
@@ -51,32 +41,50 @@ Block *new_block() {
     Warp &warp = block.warps[index / launch.lanes];
     thread.block = &block, thread.warp = &warp, thread.stack = stacks + index * spacing;
     thread.index = index, thread.lane = index % launch.lanes, thread.position = position_in(launch.block, index);
-    if (!thread.lane) warp.index = index / launch.lanes, warp.threads = &thread, warp.reads = zeroed<Touch>(SHARED_WINDOW);
+    if (thread.lane) continue;
+    warp.index = index / launch.lanes, warp.agent = block.rank * AGENTS_PER_BLOCK + warp.index, warp.threads = &thread;
   }
-  return &block;
 }
 
-bool start_block() {
-  if (grid.started == grid.count) return false;
-  const auto vacant = std::find_if(blocks.begin(), blocks.end(), [](Block *block) { return !block->alive; });
-  if (vacant == blocks.end() && blocks.size() == MAX_RESIDENT_BLOCKS) return false;
-  Block &block = vacant == blocks.end() ? *new_block() : **vacant;
-  ++grid.started;
-  block.position = position_in(launch.grid, grid.next = (grid.next + grid.stride) % grid.count);
-  // Time goes on from the last block in this place, which puts all its accesses in the past.
-  for (const Warp &warp : block.warps) block.born = std::max(block.born, warp.clock.time[warp.index]);
-  for (const Mbarrier &each : block.mbarriers) block.born = std::max(block.born, each.arriving.time[each.agent]);
-  block.mbarriers.clear(), block.statics.clear();
+Cluster &new_cluster() {
+  Cluster &cluster = *new Cluster();
+  for (int rank = 0; rank < cluster_size; ++rank) add_block(cluster);
+  return cluster;
+}
+
+void start_block(Block &block, int born) {
+  const Index cluster = block.cluster->position, shape = launch.cluster, within = position_in(shape, block.rank);
+  block.position = {cluster.x * shape.x + within.x, cluster.y * shape.y + within.y, cluster.z * shape.z + within.z};
+  block.born = born;
+  block.mbarriers.clear(), block.statics.clear(), block.visits.clear();
   for (NamedBarrier &barrier : block.barriers) barrier.arrived = barrier.votes = 0;
   block.shared_end = SHARED_START + launch.shared_bytes;
   poison(block.shared, block.shared_end);
-  for (Warp &warp : block.warps) warp.clock.fill(block.born), ++warp.clock.time[warp.index];
+  for (Warp &warp : block.warps) warp.clock.fill(born), ++warp.clock.time[warp.agent];
+  start_warpgroups(block);
   for (Thread &thread : block.threads) {
     thread.warp->alive |= lane_bit(thread.lane);
-    thread.line = thread.polled_address = 0;
+    thread.line = thread.polled_address = thread.cluster_arrivals = thread.cluster_waits = 0;
     wake(&thread);
   }
   block.alive = block.threads.size();
+}
+
+bool start_cluster() {
+  if (grid.started == grid.count) return false;
+  const auto vacant = std::find_if(blocks.begin(), blocks.end(), [](Block *block) { return !block->cluster->alive; });
+  if (vacant == blocks.end() && blocks.size() >= MAX_RESIDENT_BLOCKS) return false;
+  Cluster &cluster = vacant == blocks.end() ? new_cluster() : *(*vacant)->cluster;
+  ++grid.started;
+  cluster.position = position_in(cluster_grid(), grid.next = (grid.next + grid.stride) % grid.count);
+  // Time goes on from the last cluster in this place, which puts all its accesses in the past.
+  int born = 0;
+  for (const Block *block : cluster.blocks) {
+    for (const Warp &warp : block->warps) born = std::max(born, warp.clock.time[warp.agent]);
+    for (const Mbarrier &each : block->mbarriers) born = std::max(born, each.arriving.time[each.agent]);
+  }
+  for (Block *block : cluster.blocks) start_block(*block, born);
+  cluster.phase = 0, cluster.pending = cluster.alive = cluster_size * volume(launch.block);
   note_progress();
   return true;
 }
@@ -116,9 +124,9 @@ Warp *pick_warp() {
     }
     if (!ready.empty()) return ready[random_below(ready.size())];
     if (!any_alive) {
-      if (!start_block()) finish_launch();
+      if (!start_cluster()) finish_launch();
     } else if (!land_awaited_copy()) {
-      if (idle_polls && std::any_of(blocks.begin(), blocks.end(), polls_memory) && start_block()) continue;
+      if (idle_polls && std::any_of(blocks.begin(), blocks.end(), polls_memory) && start_cluster()) continue;
       if (++idle_polls > MAX_IDLE_POLLS || !wake_pollers()) report_stall("deadlock", "no thread can go on");
     }
   }
@@ -166,7 +174,9 @@ void run_fiber() {
     for (Lanes rest = warp.arrived; rest; rest &= (rest - 1) & warp.arrived) try_collective(warp.threads[first_lane(rest)]);
     if (!warp.alive) release(warp, block.barriers[0].clock);
     for (NamedBarrier &barrier : block.barriers) try_barrier(block, barrier);
-    if (!block.alive) finish_copies(block), count_conflicts(block);
+    leave_wgmmas();
+    leave_cluster();
+    if (!block.alive) finish_copies(block), finish_warpgroups(block), check_visits(block), count_conflicts(block);
     suspend(Wait::nothing, 0);
   }
 }
@@ -180,13 +190,13 @@ void at(int line) {
     report_stall("endless loop", text("%llu statements ran, and no thread ended or moved on in global memory", idle_statements));
   // It may be spinning on something that others have yet to do.
   land_awaited_copy();
-  if (idle_statements % (64 * TIME_SLICE) == 0) start_block();
+  if (idle_statements % (64 * TIME_SLICE) == 0) start_cluster();
   switch_thread(false);
 }
 
 [[noreturn]] void run_grid() {
   blockDim = launch.block, gridDim = launch.grid;
-  grid.count = volume(launch.grid);
+  grid.count = volume(cluster_grid());
   grid.next = random_below(grid.count);
   do grid.stride = 1 + random_below(grid.count);
   while (std::gcd(grid.stride, grid.count) != 1);

@@ -19,6 +19,9 @@ string describe_wait(const Thread &thread) {
                   thread.line, shared_name(block, mbarrier.address).c_str(), mbarrier.phase, mbarrier.count - mbarrier.pending,
                   mbarrier.count, mbarrier.bytes < 0 ? "got" : "lacks", std::abs(mbarrier.bytes), mbarrier.bytes < 0 ? " too many" : "");
     }
+    case Wait::cluster: return text("wait at line %d on the cluster's barrier, which lacks %u threads", thread.line, block.cluster->pending);
+    case Wait::registers:
+      return text("wait at line %d to have %llu registers, and other warps have not given up enough", thread.line, thread.awaited);
     case Wait::memory: return text("poll memory at line %d that nobody changes", thread.line);
     default: return thread.warp->alive & lane_bit(thread.lane) ? text("are still running, at line %d", thread.line) : "have exited";
   }

@@ -1,6 +1,7 @@
 // The emulated machine: threads, warps and blocks, and how a fault in them is reported.
 #pragma once
 #include <setjmp.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -21,25 +22,30 @@ using std::string;
 using std::vector;
 using Lanes = unsigned long long;
 
-constexpr int MAX_LANES = 64, MAX_WARPS = 32, MAX_MBARRIERS = 96, NAMED_BARRIERS = 16;
+constexpr int MAX_LANES = 64, MAX_WARPS = 32, MAX_MBARRIERS = 96, NAMED_BARRIERS = 16, MAX_CLUSTER = 16;
+constexpr int AGENTS_PER_BLOCK = MAX_WARPS + MAX_MBARRIERS;
 constexpr unsigned SHARED_WINDOW = 256 << 10, SHARED_START = 1024, STACK_BYTES = 512 << 10;
 constexpr int POISON = 0xFF;  // NaN as any float of 8 bits or more.
 
-// A vector clock, with an entry for each warp and one for the copies that each mbarrier tracks.
+int cluster_size = 1;
+
+// A vector clock. For each block of a cluster it has an entry for each warp, and one for each mbarrier's copies.
 struct Clock {
-  int time[MAX_WARPS + MAX_MBARRIERS];
-  void fill(int value) { std::fill(std::begin(time), std::end(time), value); }
-  void join(const Clock &other) {
-    for (int agent = 0; agent < MAX_WARPS + MAX_MBARRIERS; ++agent) time[agent] = std::max(time[agent], other.time[agent]);
+  int time[MAX_CLUSTER * AGENTS_PER_BLOCK];
+  void fill(int value) { std::fill_n(time, cluster_size * AGENTS_PER_BLOCK, value); }
+  void join(const Clock &__restrict other) {
+    for (int agent = 0, end = cluster_size * AGENTS_PER_BLOCK; agent < end; ++agent) time[agent] = std::max(time[agent], other.time[agent]);
   }
 };
+
+enum Flight : unsigned short { LANDED, COPY_IN_FLIGHT, WGMMA_IN_FLIGHT };
 
 // The last time that someone touched a byte of shared memory.
 struct Touch {
   int time, line;
   short thread;
-  unsigned char agent;
-  bool in_flight;
+  unsigned short agent : 14;
+  Flight in_flight : 2;
 };
 
 // At most 16 bytes of an asynchronous copy. Past `valid`, a load writes zeros and a store writes nothing.
@@ -50,10 +56,12 @@ struct Piece {
 };
 
 struct Thread;
+struct Block;
 
 struct Copy {
   vector<Piece> pieces;
   Thread *issuer;
+  Block *target;
   int line;
   unsigned group;
 };
@@ -93,10 +101,25 @@ struct Collective {
   void (*run)(void *const *operands);
 };
 
-enum class Wait { nothing, warp, barrier, mbarrier, memory };
+enum class Wait { nothing, warp, barrier, mbarrier, memory, cluster, registers };
+
+// Bytes of a thread's local arrays that a wgmma in flight reads or, as its accumulator, writes.
+struct HeldRegisters {
+  const char *start, *end;
+  bool written;
+  int line;
+  unsigned group;
+};
+
+// The 16-byte pieces of shared memory that a wgmma in flight reads.
+struct HeldOperands {
+  vector<unsigned> pieces;
+  int line;
+  unsigned group;
+};
 
 struct Warp;
-struct Block;
+struct Cluster;
 
 struct Thread {
   jmp_buf context;
@@ -112,15 +135,19 @@ struct Thread {
   const void *recent_loads[2];
   Reg polled_address, polled_value, cp_async_issued;
   CopyQueue cp_async, bulk_stores;
+  vector<HeldRegisters> held;
+  unsigned cluster_arrivals, cluster_waits;
 };
 
 struct Warp {
-  int index;
+  int index, agent, registers;
   Thread *threads;
   Lanes alive, ready, arrived;
   void *operands[MAX_LANES];
   Clock clock;
-  Touch *reads;
+  Touch *reads[MAX_CLUSTER];  // By the rank of the block whose memory it is.
+  vector<HeldOperands> held;
+  unsigned wgmmas, wgmma_commits;
 };
 
 struct Buffer {
@@ -138,21 +165,33 @@ struct LoadSite {
 
 struct Block {
   Index position;
-  int alive, born;
+  Cluster *cluster;
+  int rank, alive, born, spare_registers;
   vector<Thread> threads;
   vector<Warp> warps;
   char *shared;
   unsigned shared_end;
   vector<Buffer> statics;
   Touch *writes, *stores;  // The latter marks what a TMA store has yet to read.
+  vector<Touch *> reads;   // Of each warp that has read this memory.
+  std::map<int, Touch> visits;  // The last access by each warp of another block.
   NamedBarrier barriers[NAMED_BARRIERS];
   vector<Mbarrier> mbarriers;
   std::map<std::pair<Reg, const void *>, LoadSite> loads;
 };
 
+// Blocks that run at the same time. Most launches have one in each.
+struct Cluster {
+  vector<Block *> blocks;
+  Index position;
+  int alive;  // Threads.
+  unsigned phase, pending;
+  Clock arriving, completed;
+};
+
 struct Launch {
-  int kernel, lanes;
-  Index grid, block;
+  int kernel, lanes, blocks_per_sm;
+  Index grid, block, cluster;
   unsigned shared_bytes;
   Reg random;
   vector<Buffer> tensors, shared_buffers;
@@ -194,6 +233,11 @@ string name_of_thread(int index) {
   return text("thread %d (warp %d, lane %d)", index, index / launch.lanes, index % launch.lanes);
 }
 
+string name_of_thread(const Touch &touch) {
+  const Block &block = *self->block->cluster->blocks[touch.agent / AGENTS_PER_BLOCK];
+  return name_of_thread(touch.thread) + (&block == self->block ? "" : " of " + name_of(block));
+}
+
 // Standard output is the kernel's own, so reports go to standard error.
 [[noreturn]] void report_fault(const char *kind, const string &message) {
   fflush(stdout);
@@ -208,6 +252,17 @@ string name_of_thread(int index) {
 
 void trap(const char *what) { fault("trap", what); }
 
+template <class T> T *zeroed(Reg count) {
+  void *memory = mmap(nullptr, count * sizeof(T), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (memory == MAP_FAILED) report_fault("limit", "the emulator ran out of memory");
+  return static_cast<T *>(memory);
+}
+
+Reg volume(Index size) { return Reg(size.x) * size.y * size.z; }
+Index position_in(Index size, Reg index) {
+  return {unsigned(index % size.x), unsigned(index / size.x % size.y), unsigned(index / size.x / size.y)};
+}
+
 void wake(Thread *thread) {
   thread->wait = Wait::nothing;
   thread->warp->ready |= lane_bit(thread->lane);
@@ -216,7 +271,7 @@ void wake(Thread *thread) {
 // Puts what a warp has done so far before whatever later joins `clock`.
 void release(Warp &warp, Clock &clock) {
   clock.join(warp.clock);
-  ++warp.clock.time[warp.index];
+  ++warp.clock.time[warp.agent];
 }
 
 // Runs other threads until this one is woken.

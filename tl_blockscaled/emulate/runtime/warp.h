@@ -1,7 +1,7 @@
 // Instructions that the lanes of a warp execute together.
 #pragma once
 #include "../models/fragments.h"
-#include "memory.h"
+#include "access.h"
 
 namespace emu {
 

@@ -4,7 +4,7 @@
 
 namespace emu {
 
-enum class Space { generic, global, shared };
+enum class Space { generic, global, shared, cluster };
 enum class Shuffle { idx, up, down, bfly };
 enum class Combine { add, min, max, bit_and, bit_or, bit_xor, exch, cas };
 
@@ -38,21 +38,58 @@ void ldmatrix(int count, bool transposed, int element_bits, Reg *values, Reg add
 void stmatrix(int count, bool transposed, Reg address, const Reg *values);
 void mma(const Mma &shape, const MmaLane &lane);
 
+// An m64 wgmma, whose K is 32 bytes.
+struct Wgmma {
+  int n;
+  Type a, b, c;
+  bool a_transposed, b_transposed, negated;
+};
+
+// Where registers lie: in one array, or each in its own place.
+struct Registers {
+  const void *array;
+  const void *const *places;
+};
+
+// With no registers of A, a descriptor gives it. Locals below `frame` are gone when the caller returns.
+struct WgmmaLane {
+  Registers d, a;
+  Reg a_descriptor, b_descriptor;
+  bool accumulates;
+  const void *frame;
+};
+
+void wgmma(const Wgmma &shape, const WgmmaLane &lane);
+void wgmma_commit();
+void wgmma_wait(unsigned groups_left);
+void set_max_registers(unsigned count);
+
+Index cluster_shape();
+Index cluster_grid();
+Index cluster_position();
+Index position_in_cluster();
+unsigned cluster_rank();
+unsigned cluster_ranks();
+Reg map_to_rank(Space space, Reg address, unsigned rank);
+void cluster_arrive();
+void cluster_wait();
+
 // No `threads` means all that have not exited. Gives how many voted.
 int barrier(unsigned id, unsigned threads, bool waits, bool vote);
 void mbarrier_init(Reg address, unsigned count);
-void mbarrier_expect(Reg address, unsigned bytes);
-Reg mbarrier_arrive(Reg address, unsigned count);
+void mbarrier_expect(Space space, Reg address, unsigned bytes);
+Reg mbarrier_arrive(Space space, Reg address, unsigned count);
 bool mbarrier_try_wait(Reg address, Reg parity);
 
 void cp_async(Reg to, Reg from, unsigned bytes, unsigned valid);
 void cp_async_commit();
 void cp_async_wait(unsigned groups_left);
 void cp_async_arrive(Reg mbarrier, bool counted);
-void bulk_load(Reg to, Reg from, unsigned bytes, Reg mbarrier);
+// A load with no `ranks` is not multicast.
+void bulk_load(Reg to, Reg from, unsigned bytes, Reg mbarrier, Reg ranks);
 void bulk_store(Reg to, Reg from, unsigned bytes);
 // `box` is a tensor map's address and `rank` coordinates.
-void tensor_load(int rank, Reg to, const Reg *box, Reg mbarrier);
+void tensor_load(int rank, Reg to, const Reg *box, Reg mbarrier, Reg ranks);
 void tensor_store(int rank, const Reg *box, Reg from);
 void bulk_commit();
 void bulk_wait(unsigned groups_left);

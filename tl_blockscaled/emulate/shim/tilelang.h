@@ -4,6 +4,7 @@
 
 #include "minifloats.h"
 #include "threads.h"
+#include "wgmma.h"
 
 #define TL_DEVICE inline
 #define TL_DEVICE_NOINLINE inline
@@ -80,7 +81,7 @@ template <emu::Type a, emu::Type b, emu::Type c, int m, int n, int k, bool a_tra
 inline void mma_sync(void *accumulator, const void *a_words, const void *b_words) {
   static_assert(m == 16 && n == 8 && !a_transposed && b_transposed && !saturates, "no model: this shape of mma.sync");
   using enum emu::Type;
-  constexpr int bits = a == tf32 ? 32 : a == f16 || a == bf16 ? 16 : a == s4 || a == u4 ? 4 : 8, sums = c == f16 ? 2 : 4;
+  constexpr int bits = emu::operand_bits(a), sums = c == f16 ? 2 : 4;
   emu::Reg a_registers[4], b_registers[2], c_registers[4];
   for (int each = 0; each < k * bits / 64; ++each) a_registers[each] = static_cast<const uint *>(a_words)[each];
   for (int each = 0; each < k * bits / 128; ++each) b_registers[each] = static_cast<const uint *>(b_words)[each];
