@@ -1,6 +1,6 @@
 """The kernels of every format give the CPU's bytes: emulated for each architecture, and on a GPU.
 
-The emulator takes a sample that has every format, rule and code path in it. For all of them, on both
+The emulator takes a sample that has every format, rule and code path in it. For all of them, on all
 architectures: TL_BLOCKSCALED_TEST_ALL=1 pytest tests/ops/test_quantize_formats.py
 """
 
@@ -15,7 +15,7 @@ from tests.formats.cases import NAMES, RECIPES, assert_same_bytes, label, normal
 from tl_blockscaled.ops.quantize import expand
 from tl_blockscaled.ops.target import target_of
 
-HOPPER, SM120 = "sm_90a", "sm_120a"
+HOPPER, SM120, CDNA4, RDNA4 = "sm_90a", "sm_120a", "gfx950", "gfx1201"
 EVERYTHING = bool(os.environ.get("TL_BLOCKSCALED_TEST_ALL"))
 BF16, F16, F32, F64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
 
@@ -30,6 +30,9 @@ SAMPLE = [
     ({"format": "fp8"}, F32, 261, SM120),
     ({"format": "int4", "group_size": 128}, F32, 272, HOPPER),
     ({"format": "int4", "group_size": "row"}, F16, 261, SM120),
+    ({"format": "nvfp4", "rule": "nearest"}, BF16, 272, CDNA4),
+    ({"format": "mxfp6_e3m2", "rule": "floor"}, F32, 261, CDNA4),
+    ({"format": "fp8"}, BF16, 272, RDNA4),
 ]
 """A recipe, the input's type, K and an architecture."""
 DECODED = [
@@ -53,14 +56,16 @@ def cases(emulated, on_gpu):
 
 def quantizer_cases():
     usual = [(recipe, BF16, 272) for recipe in RECIPES]
-    unusual = [case[:-1] for case in SAMPLE if case[:-1] not in usual]
-    every = [(*case, arch) for case in usual + unusual for arch in (HOPPER, SM120)]
+    unusual = [case[:-1] for case in SAMPLE if case[:-1] not in usual and case[-1] in (HOPPER, SM120)]
+    every = [(*case, arch) for case in usual + unusual for arch in (HOPPER, SM120, CDNA4, RDNA4)]
     return cases(every if EVERYTHING else SAMPLE, usual + unusual)
 
 
 def dequantizer_cases():
     every = itertools.product(NAMES, (BF16, F32, F64), (261, 272))
-    return cases([(*case, HOPPER) for case in (every if EVERYTHING else DECODED)], DECODED)
+    emulated = [(*case, HOPPER) for case in DECODED] + [("mxfp8", BF16, 272, RDNA4)]
+    all_emulated = [(*case, arch) for case in every for arch in (HOPPER, CDNA4)]
+    return cases(all_emulated if EVERYTHING else emulated, DECODED)
 
 
 def place(tensor, arch):

@@ -1,4 +1,4 @@
-"""Runs the CUDA that TileLang generates for one GPU on a CPU, or on an older GPU."""
+"""Runs the CUDA or HIP that TileLang generates for one GPU on a CPU, or on an older GPU."""
 
 from .errors import KernelFault, NoModel
 from .kernel import EmulatedKernel, build

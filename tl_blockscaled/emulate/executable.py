@@ -31,6 +31,7 @@ _KERNEL_FLAGS = ("-O0", "-fwrapv", "-fsanitize=thread,bounds,integer-divide-by-z
 _OWN_HEADERS = {"common.h", "atomic.h", "debug.h", "math.h", "mma.h", "cuda_bf16_wrapper.h"}
 _OWN_HEADERS |= {"tcgen_05.h", "tcgen_05_ld.h", "tcgen_05_st.h", "wgmma.h"}
 """TileLang's headers that shim/ replaces, or that hold only what has no model."""
+_KEPT_HIP_HEADERS = {"reduce.h", "scan.h", "threadblock_swizzle.h"}
 
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*[<"](.*?)[>"].*$', re.MULTILINE)
 _SHARED = re.compile(
@@ -45,15 +46,20 @@ _UNKNOWN = re.compile(
 
 def build_executable(source: str, entries: Sequence[Entry], arch: str, flags: Sequence[str]) -> bytes:
     """`flags` are the function's own for nvcc, of which definitions count."""
-    major, minor = get_arch(arch).capability
-    number = 100 * major + 10 * minor
-    defines = [f"-D__CUDA_ARCH{suffix}__={number}" for suffix in ("", "_LIST", "_SPECIFIC")]
-    defines += ["-D__CUDACC_VER_MAJOR__=13", *block_scale_defines(arch)]
-    defines += [flag for flag in flags if flag.startswith("-D")]
+    defines = [*_arch_defines(arch), *(flag for flag in flags if flag.startswith("-D"))]
     text = f"{_numbered(source)}\n{_entry_point(entries)}"
     return cached(
         ["emulated on a CPU", fingerprint(), _compiler(), defines, text], lambda: _build(text, defines)
     )["kernel"]
+
+
+def _arch_defines(arch: str) -> list[str]:
+    if get_arch(arch).is_amd:
+        return ["-D__HIP__", f"-D__{arch}__", f"-DEMU_LANES={get_arch(arch).lanes}"]
+    major, minor = get_arch(arch).capability
+    number = 100 * major + 10 * minor
+    defines = [f"-D__CUDA_ARCH{suffix}__={number}" for suffix in ("", "_LIST", "_SPECIFIC")]
+    return [*defines, "-D__CUDACC_VER_MAJOR__=13", *block_scale_defines(arch)]
 
 
 def block_scale_defines(arch: str) -> list[str]:
@@ -96,7 +102,8 @@ def _build(text: str, defines: Sequence[str]) -> Files:
     with tempfile.TemporaryDirectory() as folder:
         source, translated, kernel = (Path(folder, name) for name in ("kernel.cc", "kernel.ii", "kernel"))
         source.write_text(_with_headers(text, set(), "kernel.cu"), encoding="utf-8")
-        expanded = run([cxx, *_FLAGS, *defines, "-E", "-include", str(ROOT / "shim/tilelang.h"), str(source)])
+        shim = ROOT / ("shim/hip.h" if "-D__HIP__" in defines else "shim/tilelang.h")
+        expanded = run([cxx, *_FLAGS, *defines, "-E", "-include", str(shim), str(source)])
         translated.write_text(_translated(expanded), encoding="utf-8")
         try:
             run([cxx, *_FLAGS, *_KERNEL_FLAGS, "-c", str(translated), "-o", f"{kernel}.o"], LC_ALL="C")
@@ -149,6 +156,8 @@ def _with_headers(text: str, seen: set[Path], name: str) -> str:
         if not path.is_relative_to(Path(TILELANG_TEMPLATE_PATH).resolve()) or not path.is_file():
             return ""
         if path.name in _OWN_HEADERS or path in seen:
+            return ""
+        if path.parent.name == "hip" and path.name not in _KEPT_HIP_HEADERS:
             return ""
         seen.add(path)
         # Here __half is half_t, so a conversion to each would be one too many.

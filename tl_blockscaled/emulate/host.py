@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ..toolchain import get_arch
 from .errors import NoModel
 from .program import Program, Tree
 from .tensor_map import encode_tensor_map
@@ -77,10 +78,10 @@ _DATA, _SHAPE, _STRIDES, _NDIM, _TYPE_CODE, _BITS, _LANES, _BYTE_OFFSET, _DEVICE
 )
 _TYPE_INDEX, _VALUE = 13, 15
 _NONE, _INT, _BOOL, _FLOAT, _TENSOR = 0, 1, 2, 3, 7
-_CUDA = 2
+_CUDA, _ROCM = 2, 10
 
 
-def _argument(value: Any, address: int) -> dict[int, Any]:
+def _argument(value: Any, address: int, device_type: int) -> dict[int, Any]:
     if isinstance(value, torch.Tensor):
         import tvm_ffi
 
@@ -89,7 +90,7 @@ def _argument(value: Any, address: int) -> dict[int, Any]:
         tensor |= {_TYPE_CODE: dtype.type_code, _BITS: dtype.bits, _LANES: dtype.lanes}
         return {
             _TYPE_INDEX: _TENSOR,
-            _VALUE: [tensor | {_BYTE_OFFSET: 0, _DEVICE_ID: 0, _DEVICE_TYPE: _CUDA}],
+            _VALUE: [tensor | {_BYTE_OFFSET: 0, _DEVICE_ID: 0, _DEVICE_TYPE: device_type}],
         }
     for kind, index in ((type(None), _NONE), (bool, _BOOL), (int, _INT), (float, _FLOAT)):
         if isinstance(value, kind):
@@ -143,6 +144,8 @@ class _Host:
 
 def calls_of(program: Program, arguments: Sequence[Any], addresses: Sequence[int]) -> list[Call]:
     """The launches that these arguments lead to, given each tensor's address."""
-    host = _Host({1: list(map(_argument, arguments, addresses)), 2: len(arguments)})
+    device_type = _ROCM if get_arch(program.arch).is_amd else _CUDA
+    values = [_argument(*each, device_type) for each in zip(arguments, addresses, strict=True)]
+    host = _Host({1: values, 2: len(arguments)})
     host.run(program.host)
     return host.calls

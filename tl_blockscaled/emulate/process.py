@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ..toolchain import get_arch
 from .errors import KernelFault, NoModel
 from .host import Call, calls_of
 from .memory import GlobalMemory
@@ -29,7 +30,6 @@ _QUOTED_CHARACTERS = 200
 class CpuKernel:
     program: Program
     executable: bytes
-    lanes: int = 32
 
     def run(self, arguments: Sequence[Any], seed: int, timeout: float) -> Report:
         memory, report = GlobalMemory(arguments), Report()
@@ -85,7 +85,8 @@ class CpuKernel:
                 f"illegal operand: CUDA cannot launch {call.name} with {shape}",
                 "illegal operand",
             )
-        yield from (number, self.lanes, seed % 2**64, *grid, *block, *entry.cluster)
+        lanes = get_arch(self.program.arch).lanes
+        yield from (number, lanes, seed % 2**64, *grid, *block, *entry.cluster)
         yield from (self.program.blocks_per_sm(entry), sizes.get(_DYNAMIC_SHARED, 0))
         yield from _buffers([(name, offset, 0) for name, offset in self.program.shared_buffers(entry)])
         yield count * _ARGUMENT_BYTES

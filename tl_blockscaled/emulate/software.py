@@ -22,6 +22,8 @@ _HIDDEN = "emu_hidden "
 def compile_with_software(func: PrimFunc, arch: str, gpu_arch: str, edited: str | None) -> Kernel:
     if arch == gpu_arch and edited is None:
         return compile_kernel(func, arch)
+    if arch != gpu_arch and (get_arch(arch).is_amd or get_arch(gpu_arch).is_amd):
+        raise ValueError(f"a {gpu_arch} cannot stand in for a {arch}; emulate it with .cpu() tensors")
 
     def build() -> Files:
         lowered = lower(func, arch)
@@ -36,7 +38,7 @@ def compile_with_software(func: PrimFunc, arch: str, gpu_arch: str, edited: str 
 
 def with_software(source: str, arch: str, gpu_arch: str, flags: list[str]) -> str:
     capability = get_arch(gpu_arch).capability
-    if capability[0] == get_arch(arch).capability[0]:
+    if capability[:1] == get_arch(arch).capability[:1]:
         return source
 
     def replacement(asm: Asm) -> str | None:

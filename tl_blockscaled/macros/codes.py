@@ -8,9 +8,10 @@ import tilelang.language as T
 from ..formats import E2M1, E2M3, E3M2, E4M3, E5M2, Element, FloatScale, Integer, Minifloat, Scale
 from ..formats.minifloat import FLOAT32_BIAS, FLOAT32_MANTISSA_BITS
 from ..toolchain import get_arch
+from .amd import conversions
 from .bits import WORD_BITS, as_bits, as_float, nan, variable
 from .minifloat import decode
-from .source import guarded
+from .source import by_vendor, guarded
 
 _TO_FOUR_BYTES = r"""
 __device__ __forceinline__ unsigned bs_cvt_TYPEx4(float a, float b, float c, float d) {
@@ -42,7 +43,8 @@ __device__ __forceinline__ unsigned bs_cvt_e2m1x8(
       "mov.b32 %0, {b0, b1, b2, b3}; }"
       : "=r"(word) : "f"(a), "f"(b), "f"(c), "f"(d), "f"(e), "f"(f), "f"(g), "f"(h));
   return word;
-}
+}"""
+_APPEND_E2M1 = r"""
 // 16 * word + the e2m1 code of x + the bits of 2^23. Against magnitude, the codes lie on three lines that
 // flatten, so the lowest line is the right one. Adding 2^23 rounds each to an integer, ties to even.
 __device__ __forceinline__ unsigned bs_append_e2m1(unsigned word, float x) {
@@ -54,13 +56,13 @@ __device__ __forceinline__ unsigned bs_append_e2m1(unsigned word, float x) {
 }
 """
 
-_FUNCTIONS = (
+_PTX = (
     *(_TO_FOUR_BYTES.replace("TYPE", kind.name) for kind in (E2M3, E3M2, E4M3, E5M2)),
     *(_FROM_TWO_BYTES.replace("TYPE", kind.name) for kind in (E4M3, E5M2)),
     _TO_E2M1,
 )
 
-SOURCE = guarded("bs_codes", "".join(_FUNCTIONS))
+SOURCE = guarded("bs_codes", by_vendor(conversions.CODES, "".join(_PTX)) + _APPEND_E2M1)
 """A kernel that uses this module passes this to `T.import_source`."""
 
 _SAME_MANTISSA = {E2M3: E4M3, E3M2: E5M2}

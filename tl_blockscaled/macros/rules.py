@@ -10,10 +10,11 @@ import tilelang.language as T
 from ..formats import UE4M3, FloatScale, Format, Integer, Minifloat
 from ..formats.minifloat import FLOAT32_BIAS, FLOAT32_MANTISSA_BITS
 from ..formats.rules import exponent_carry, search_offsets
+from .amd import conversions
 from .bits import as_bits, as_float, elements_of, fold, fold_lanes, is_finite, variable
 from .codes import decode_scale
 from .minifloat import decode_finite, encode_normal, encode_up, round_magnitude
-from .source import guarded
+from .source import by_vendor, guarded
 
 _MAX_OR_NAN = r"""
 __device__ __forceinline__ float bs_max_or_nan(float a, float b) {
@@ -23,7 +24,7 @@ __device__ __forceinline__ float bs_max_or_nan(float a, float b) {
 }
 """
 
-SOURCE = guarded("bs_rules", _MAX_OR_NAN)
+SOURCE = guarded("bs_rules", by_vendor(conversions.MAX_OR_NAN, _MAX_OR_NAN))
 
 _MODERATE = 2.0**60
 """Quotients and remainders of numbers between this and its reciprocal stay within float32's range."""

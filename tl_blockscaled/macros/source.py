@@ -10,6 +10,12 @@ def guarded(name: str, text: str) -> str:
     return f"#ifndef {name.upper()}\n#define {name.upper()}{text}\n#endif\n"
 
 
+def by_vendor(amd: str, nvidia: str = "") -> str:
+    """C++ that is one or the other, so that a kernel need not know its GPU when it is traced."""
+    # TileLang puts imported source ahead of its own includes.
+    return f"\n#ifdef __HIP__\n#include <hip/hip_runtime.h>{amd}\n#else{nvidia}\n#endif\n"
+
+
 def importing(*sources: str) -> Any:
     """A context that brings guarded sources. It must hold a statement that is kept.
 

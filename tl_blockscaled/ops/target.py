@@ -9,8 +9,8 @@ import torch
 
 from ..toolchain import arch_of_device, compile_kernel, get_arch
 
-_TYPICAL_SM_COUNTS = {"sm_90a": 132, "sm_120a": 170, "sm_121a": 48}
-"""An H100 SXM, an RTX 5090 and a GB10: what tiles are chosen for when the card is not at hand."""
+_TYPICAL_SM_COUNTS = {"sm_90a": 132, "sm_120a": 170, "sm_121a": 48, "gfx950": 256, "gfx1201": 32}
+"""An H100 SXM, an RTX 5090, a GB10, an MI355X and an RX 9070 XT: what tiles are chosen for with no card."""
 
 _MAX_EXTENT = 2**31 - 2**16
 """Kernels count rows and columns in 32 bits, and round them up to tiles. Offsets have 64."""

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from . import clang
 from .cache import Files, cached
 from .launcher import kernel_signatures, load_launcher
 from .lowering import Lowered, PrimFunc, host_module, lower, name_of, pass_configs
@@ -39,7 +40,14 @@ class Kernel:
 
     @cached_property
     def sass(self) -> str:
+        if get_arch(self.arch).is_amd:
+            raise ValueError(f"SASS is NVIDIA's, and {self.name} is for {self.arch}; read its `assembly`")
         return disassemble(self.binary)
+
+    @property
+    def assembly(self) -> str:
+        """The machine instructions, for either vendor."""
+        return self._files["kernel.s"].decode() if get_arch(self.arch).is_amd else self.sass
 
     def load(self) -> None:
         """Builds and loads the host code now, which the first call would otherwise do."""
@@ -54,7 +62,8 @@ class Kernel:
     @cached_property
     def _launcher(self) -> Callable[..., Any]:
         host_source = self._files["launcher.cc"].decode()
-        return load_launcher(self.name, host_source, self._files["signatures"], self.binary)
+        is_amd = get_arch(self.arch).is_amd
+        return load_launcher(self.name, host_source, self._files["signatures"], self.binary, is_amd)
 
     def _first_launch(self, *args: Any) -> None:
         self._launch_on_own_device(*args)
@@ -90,7 +99,9 @@ def compile_kernel(func: PrimFunc, arch: str) -> Kernel:
 
     Finding it still takes milliseconds, so keep the result.
     """
-    inputs = [name_of(func), get_arch(arch).name, find_nvcc(arch).version, func.script(show_meta=True)]
+    name = name_of(func)
+    compiler = clang.build_inputs(arch) if get_arch(arch).is_amd else find_nvcc(arch).version
+    inputs = [name, arch, compiler, func.script(show_meta=True)]
     return Kernel(func, arch, cached(inputs, lambda: _build(func, arch)))
 
 
@@ -101,7 +112,11 @@ def _build(func: PrimFunc, arch: str) -> Files:
 
 def build_files(func: PrimFunc, lowered: Lowered, source: str, arch: str) -> Files:
     """What a `Kernel` is made from. `source` has the kernels of `lowered`, and is compiled for `arch`."""
-    cubin, static = compile_cubin(source, arch, nvcc_flags(func))
+    if get_arch(arch).is_amd:
+        binary, assembly, static = clang.compile_code_object(source, arch, own_flags(func))
+        listings = {"kernel.s": assembly.encode()}
+    else:
+        (binary, static), listings = compile_cubin(source, arch, nvcc_flags(func)), {}
     resources = Resources(
         registers=max(used.registers for used in static.values()),
         spill_bytes=max(used.spill_bytes for used in static.values()),
@@ -111,19 +126,26 @@ def build_files(func: PrimFunc, lowered: Lowered, source: str, arch: str) -> Fil
     host = host_module(func, lowered)
     return {
         "kernel.cu": source.encode(),
-        "kernel.cubin": cubin,
+        "kernel.cubin": binary,
+        **listings,
         "resources.json": json.dumps(astuple(resources)).encode(),
         "launcher.cc": host.inspect_source().encode(),
         "signatures": kernel_signatures(host, lowered.runtime_mod),
     }
 
 
-def nvcc_flags(func: PrimFunc) -> list[str]:
-    """The function's own flags, and those that its pass configs stand for."""
+def own_flags(func: PrimFunc) -> list[str]:
+    """The compiler flags that the function carries."""
     configs, flags = pass_configs(func), []
     for given in (configs.get("tl.device_compile_flags", ()), func.attrs.get("tilelang_compile_flags", ())):
         for line in [given] if isinstance(given, str) else given:
             flags += shlex.split(line)
+    return flags
+
+
+def nvcc_flags(func: PrimFunc) -> list[str]:
+    """The function's own flags, and those that its pass configs stand for."""
+    configs, flags = pass_configs(func), own_flags(func)
     if configs.get("tl.enable_fast_math"):
         flags.append("--use_fast_math")
     if (level := configs.get("tl.ptxas_register_usage_level")) is not None:

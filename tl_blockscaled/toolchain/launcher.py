@@ -1,4 +1,4 @@
-"""Joins a cubin to TileLang's generated host code, as one function that PyTorch tensors go straight into."""
+"""Joins a binary to TileLang's generated host code, as one function that PyTorch tensors go straight into."""
 
 import platform
 import struct
@@ -25,19 +25,22 @@ def kernel_signatures(host_module: Any, runtime_mod: Any) -> bytes:
     return packed[packed.index(placeholder) + len(placeholder) : packed.rindex(placeholder)]
 
 
-def load_launcher(name: str, host_source: str, signatures: bytes, cubin: bytes) -> Callable[..., Any]:
-    """Needs no GPU: the driver gets the cubin at the first launch on each device."""
+def load_launcher(
+    name: str, host_source: str, signatures: bytes, binary: bytes, is_amd: bool
+) -> Callable[..., Any]:
+    """Needs no GPU: the driver gets the binary at the first launch on each device."""
     import tvm_ffi
 
     inputs = ["launcher", platform.machine(), platform.libc_ver(), tvm_ffi.__version__, host_source]
     library = cached(inputs, lambda: _compile_host(host_source))["launcher.so"]
-    # The library remembers the first kernel that it launches, so each cubin needs a copy of its own.
+    # The library remembers the first kernel that it launches, so each binary needs a copy of its own.
     with tempfile.NamedTemporaryFile(suffix=".so") as copy:
         copy.write(library)
         copy.flush()
         host = tvm_ffi.load_module(copy.name)
-    load_cuda_module = tvm_ffi.get_global_func("ffi.Module.load_from_bytes.cuda")
-    host.import_module(load_cuda_module(_field(b"cubin") + signatures + _field(cubin)))
+    runtime, format = ("hip", b"hsaco") if is_amd else ("cuda", b"cubin")
+    load_module = tvm_ffi.get_global_func(f"ffi.Module.load_from_bytes.{runtime}")
+    host.import_module(load_module(_field(format) + signatures + _field(binary)))
     return host.get_function(name)
 
 

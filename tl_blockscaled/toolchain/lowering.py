@@ -1,4 +1,4 @@
-"""A `T.prim_func` to CUDA source and the TIR on either side of the launch."""
+"""A `T.prim_func` to CUDA or HIP source and the TIR on either side of the launch."""
 
 import threading
 from collections.abc import Iterator
@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from . import hip
 from .targets import get_arch
 
 PrimFunc = Any
@@ -38,7 +39,7 @@ class Lowered:
     device_mod: Any = field(repr=False)
     host_mod: Any = field(repr=False)
     runtime_mod: Any = field(repr=False)
-    """TVM's CUDA module, which knows each kernel's signature but holds no binary."""
+    """TVM's device module, which knows each kernel's signature but holds no binary."""
 
     @property
     def shared_bytes(self) -> int:
@@ -57,7 +58,8 @@ def lower(func: PrimFunc, arch: str) -> Lowered:
             raise ValueError(f"{name_of(func)} launches nothing; put its body in `with T.Kernel(...)`")
         for launch in launches:
             _check_limits(launch, arch)
-        runtime_mod = device_codegen_without_compile(device_mod, context)
+        printable = hip.mended(device_mod) if get_arch(arch).is_amd else device_mod
+        runtime_mod = device_codegen_without_compile(printable, context)
     return Lowered(arch, runtime_mod.inspect_source(), launches, device_mod, host_mod, runtime_mod)
 
 
@@ -94,7 +96,8 @@ def _backend(func: PrimFunc, arch: str) -> Iterator[Any]:
     from tilelang.backend.module import create_backend_context
 
     check_prim_func(func)
-    target = tvm.target.Target({"kind": "cuda", "arch": get_arch(arch).name})
+    is_amd = get_arch(arch).is_amd
+    target = hip.hip_target(arch) if is_amd else tvm.target.Target({"kind": "cuda", "arch": arch})
     with _LOCK, tvm.transform.PassContext(opt_level=3, config=pass_configs(func)), target:
         yield create_backend_context(target, None, "tvm_ffi")
 

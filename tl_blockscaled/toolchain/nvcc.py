@@ -23,7 +23,7 @@ class Resources:
     registers: int
     """Per thread."""
     spill_bytes: int
-    """Stored to local memory for want of registers, per thread."""
+    """Stored to local memory for want of registers, per thread. On AMD, all of its scratch memory."""
     shared_bytes: int
     """Static and dynamic, per block."""
 

@@ -12,13 +12,20 @@ VECTOR_BYTES = 16
 @dataclass(frozen=True)
 class Arch:
     name: str
-    capability: tuple[int, int]
+    capability: tuple[int, ...]
+    """CUDA's compute capability. AMD's GPUs have none."""
     shared_bytes: int
     """The most shared memory that one block can have."""
-    first_cuda: tuple[int, int]
+    first_cuda: tuple[int, ...]
     """The oldest CUDA release that builds our kernels for it."""
     converts_e2m1: bool
     """Whether one instruction rounds float32 to e2m1."""
+    lanes: int = 32
+    """Threads in a warp, which AMD calls a wave."""
+
+    @property
+    def is_amd(self) -> bool:
+        return self.name.startswith("gfx")
 
     def check_shared_bytes(self, needed: int, what: str) -> None:
         if needed > self.shared_bytes:
@@ -34,6 +41,8 @@ ARCHS = {
         Arch("sm_90a", (9, 0), shared_bytes=232_448, first_cuda=(12, 3), converts_e2m1=False),
         Arch("sm_120a", (12, 0), shared_bytes=101_376, first_cuda=(12, 8), converts_e2m1=True),
         Arch("sm_121a", (12, 1), shared_bytes=101_376, first_cuda=(12, 9), converts_e2m1=True),
+        Arch("gfx950", (), shared_bytes=163_840, first_cuda=(), converts_e2m1=False, lanes=64),
+        Arch("gfx1201", (), shared_bytes=65_536, first_cuda=(), converts_e2m1=False),
     )
 }
 
@@ -53,10 +62,11 @@ def get_arch(name: str) -> Arch:
 
 def arch_of_capability(capability: tuple[int, int], gpu: str = "this GPU") -> str:
     """The architecture for a compute capability such as (12, 0)."""
-    for arch in ARCHS.values():
+    nvidia = [arch for arch in ARCHS.values() if not arch.is_amd]
+    for arch in nvidia:
         if arch.capability == tuple(capability):
             return arch.name
-    supported = ", ".join("{}.{} ({})".format(*arch.capability, arch.name) for arch in ARCHS.values())
+    supported = ", ".join("{}.{} ({})".format(*arch.capability, arch.name) for arch in nvidia)
     raise RuntimeError(
         f"{gpu} has compute capability {capability[0]}.{capability[1]}, and there are kernels only for "
         f"{supported}; use such a GPU, or move the tensors to the CPU with .cpu()"
@@ -69,7 +79,7 @@ def arch_of_device(device: torch.device | str | int) -> str:
         device = device if isinstance(device, torch.device) else torch.device(device)
         if device.type != "cuda":
             raise ValueError(
-                f"there are no kernels for '{device}' tensors; move them to the CPU or an NVIDIA GPU"
+                f"there are no kernels for '{device}' tensors; move them to the CPU or a 'cuda' device"
             )
         device = torch.cuda.current_device() if device.index is None else device.index
     return _arch_of_gpu(device)
@@ -77,11 +87,15 @@ def arch_of_device(device: torch.device | str | int) -> str:
 
 @cache
 def _arch_of_gpu(index: int) -> str:
-    # PyTorch calls AMD's GPUs "cuda" too, and some report the capabilities 9.0 and 12.0.
-    if torch.version.hip is not None:
-        raise RuntimeError(
-            "this PyTorch is built for ROCm, and there are no kernels for AMD GPUs; "
-            "move the tensors to the CPU with .cpu()"
-        )
     gpu = f"cuda:{index} ({torch.cuda.get_device_name(index)})"
-    return arch_of_capability(torch.cuda.get_device_capability(index), gpu)
+    if torch.version.hip is None:
+        return arch_of_capability(torch.cuda.get_device_capability(index), gpu)
+    # PyTorch calls AMD's GPUs "cuda" too, and some report the capabilities 9.0 and 12.0.
+    name = torch.cuda.get_device_properties(index).gcnArchName.partition(":")[0]
+    if name not in ARCHS:
+        supported = " and ".join(arch.name for arch in ARCHS.values() if arch.is_amd)
+        raise RuntimeError(
+            f"{gpu} is a {name}, and of AMD's GPUs there are kernels only for {supported}; "
+            "use such a GPU, or move the tensors to the CPU with .cpu()"
+        )
+    return name

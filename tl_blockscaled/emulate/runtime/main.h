@@ -2,6 +2,7 @@
 #include <signal.h>
 #include <sys/time.h>
 
+#include "amd.h"
 #include "mma.h"
 #include "scheduler.h"
 

@@ -1,0 +1,100 @@
+from types import SimpleNamespace
+
+import pytest
+import tilelang.language as T
+import torch
+
+import tl_blockscaled as bs
+from tl_blockscaled import emulate
+from tl_blockscaled.ops.quantize_launch import quantizer_program
+from tl_blockscaled.toolchain import arch_of_device, compile_kernel
+
+# Seven digits do not tell it from its neighbours.
+AWKWARD = 1 + 3 * 2.0**-23
+
+
+@T.prim_func
+def scale(X: T.Tensor((128,), "float32"), Y: T.Tensor((128,), "float32")):
+    with T.Kernel(1, threads=128):
+        thread = T.get_thread_binding()
+        Y[thread] = T.ieee_add(T.ieee_mul(X[thread], T.float32(AWKWARD)), T.float32(1))
+
+
+@T.prim_func
+def spill(X: T.Tensor((1024,), "int32")):
+    with T.Kernel(1, threads=1024):
+        held = T.alloc_local((1024,), "int32")
+        for i in T.serial(1024):
+            held[X[i] % 1024] = i
+        X[T.get_thread_binding()] = held[X[0] % 1024]
+
+
+def test_constants_keep_every_bit():
+    x, y = torch.randn(128, generator=torch.Generator().manual_seed(0)), torch.empty(128)
+    emulate.build(scale, "gfx950")(x, y)
+    assert torch.equal(y, x * AWKWARD + 1)
+
+
+def test_a_kernel_becomes_a_code_object_that_the_runtime_takes():
+    kernel = compile_kernel(scale, "gfx950")
+    # An ELF file for the machine AMDGPU, and of those for gfx950.
+    assert (kernel.binary[:4], kernel.binary[18], kernel.binary[48]) == (b"\x7fELF", 224, 0x4F)
+    assert "v_mul_f32_e32 v1, 0x3f800003" in kernel.assembly
+    assert "v_fma" not in kernel.assembly
+    kernel.load()
+    with pytest.raises(ValueError, match="read its `assembly`"):
+        _ = kernel.sass
+
+
+def test_scratch_memory_is_counted():
+    assert compile_kernel(spill, "gfx1201").resources.spill_bytes >= 4096
+
+
+@pytest.mark.parametrize(("arch", "format"), [("gfx950", bs.MXFP8), ("gfx1201", bs.NVFP4)])
+def test_a_quantizer_compiles_without_scratch(arch, format):
+    kernel = compile_kernel(quantizer_program(format, torch.bfloat16, True, arch, "ceil", None), arch)
+    assert kernel.resources.spill_bytes == 0
+    assert ("v_cvt_pk_fp8_f32" in kernel.assembly) == (format == bs.MXFP8)
+
+
+@pytest.mark.parametrize(
+    ("banner", "message"),
+    [
+        ("clang version 20.1.8", r"is clang 20\.1\.8, which drops the op_sel"),
+        ("AMD clang version 21.0.0git", r"is clang 21\.0\.0, which passes constant scales"),
+        ("Debian clang version 19.1.7", r"is clang 19\.1\.7; put clang-22 on PATH"),
+        ("g++ (Debian) 12.2.0", "is no clang"),
+    ],
+)
+def test_an_older_compiler_is_refused_by_name(banner, message, tmp_path, monkeypatch):
+    compiler = tmp_path / "clang"
+    compiler.write_text(f"#!/bin/sh\necho '{banner}'\n")
+    compiler.chmod(0o700)
+    monkeypatch.setenv("TL_BLOCKSCALED_CLANG", str(compiler))
+    with pytest.raises(RuntimeError, match=f"gfx950 needs clang 22 or newer, and {compiler} {message}"):
+        compile_kernel(scale, "gfx950")
+
+
+@pytest.mark.parametrize(
+    ("variable", "message"),
+    [("TL_BLOCKSCALED_CLANG", "no program"), ("TL_BLOCKSCALED_HIP", "no include/hip/hip_runtime.h")],
+)
+def test_a_setting_that_leads_nowhere_is_refused(variable, message, tmp_path, monkeypatch):
+    monkeypatch.setenv(variable, str(tmp_path / "missing"))
+    with pytest.raises(RuntimeError, match=f"{variable} is .*{message}"):
+        compile_kernel(scale, "gfx950")
+
+
+def test_rocm_devices_are_known_by_name_and_not_by_capability(monkeypatch):
+    names = {90: "gfx950:sramecc+:xnack-", 91: "gfx1201", 92: "gfx90a:sramecc+:xnack-"}
+    monkeypatch.setattr(torch.version, "hip", "7.1")
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda index: "Instinct")
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda i: SimpleNamespace(gcnArchName=names[i]))
+    assert [arch_of_device(f"cuda:{index}") for index in (90, 91)] == ["gfx950", "gfx1201"]
+    with pytest.raises(RuntimeError, match=r"cuda:92 \(Instinct\) is a gfx90a.*gfx950 and gfx1201.*cpu"):
+        arch_of_device("cuda:92")
+
+
+def test_one_vendors_gpu_does_not_stand_in_for_the_others():
+    with pytest.raises(ValueError, match=r"emulate it with \.cpu"):
+        emulate.build(scale, "gfx950").for_gpu("sm_90a")

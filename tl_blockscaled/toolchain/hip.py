@@ -1,0 +1,86 @@
+"""What TileLang's HIP back end lacks or gets wrong, mended in the TIR just before it is printed."""
+
+import math
+import struct
+from functools import cache
+from typing import Any
+
+from .targets import get_arch
+
+_MOVES = """#include <hip/hip_runtime.h>
+template <class Vector>
+__device__ __forceinline__ Vector bs_load_global(const void* from, bool wanted = true) {
+  Vector value = {};
+  if (wanted) value = *(const Vector*)from;
+  return value;
+}
+template <class Vector>
+__device__ __forceinline__ void bs_store_global(void* to, Vector value, bool wanted = true) {
+  if (wanted) *(Vector*)to = value;
+}
+"""
+
+_ROUNDED = {
+    "add": "fadd",
+    "sub": "fsub",
+    "mul": "fmul",
+    **{name: name for name in ("fmaf", "fdiv", "frcp", "fsqrt")},
+}
+_VECTORS = {"32": "unsigned", "64": "uint2", "128": "uint4"}
+
+
+@cache
+def hip_target(arch: str) -> Any:
+    from tilelang import tvm
+
+    attributes = {"mcpu": arch, "mtriple": "amdgcn-amd-amdhsa-hcc", "thread_warp_size": get_arch(arch).lanes}
+    return tvm.target.Target({"kind": "hip", **attributes})
+
+
+def mended(device_mod: Any) -> Any:
+    """So that `T.ieee_*`, `T.ldg*`, `T.stg*`, `T.pdl_*` and constants mean what they do in CUDA."""
+    from tilelang import tvm
+
+    def mend(kernel: Any) -> Any:
+        body = tvm.tirx.stmt_functor.ir_transform(
+            kernel.body, None, _replacement, ["tirx.Call", "ir.FloatImm"]
+        )
+        return kernel.with_body(tvm.tirx.AttrStmt(0, "pragma_import_c", tvm.tirx.StringImm(_MOVES), body))
+
+    functions = {name: mend(kernel) for name, kernel in device_mod.functions.items()}
+    return tvm.IRModule(functions, attrs=device_mod.attrs)
+
+
+def _replacement(node: Any) -> Any:
+    from tvm import tirx
+
+    if isinstance(node, tirx.FloatImm):
+        return _exact_constant(node)
+    name = node.op.name.removeprefix("tl.")
+    if name.startswith("pdl_"):
+        # A launch here starts after the one before it has ended.
+        return tirx.const(0)
+    if name.removeprefix("ieee_") in _ROUNDED and node.dtype == "float32":
+        *operands, rounding = node.args
+        return tirx.call_pure_extern(node.dtype, f"__{_ROUNDED[name[5:]]}_{rounding.value}", *operands)
+    if name[:3] == "ldg" and name[3:] in _VECTORS:
+        # A call that gives a vector would be printed once for each of its lanes.
+        whole = tirx.call_extern(f"uint{name[3:]}", f"bs_load_global<{_VECTORS[name[3:]]}>", *node.args)
+        return tirx.reinterpret(node.dtype, whole)
+    if name[:3] == "stg" and name[3:] in _VECTORS:
+        return tirx.call_extern("handle", "bs_store_global", *node.args)
+    return None
+
+
+def _exact_constant(constant: Any) -> Any:
+    """TileLang prints seven digits of a float, and a float32 may need nine. Integers it prints whole."""
+    from tvm import tirx
+
+    code = {"float32": "<f", "float64": "<d"}.get(str(constant.dtype))
+    if code is None or not math.isfinite(constant.value):
+        return None
+    exact = struct.pack(code, constant.value)
+    if struct.pack(code, float(f"{constant.value:e}")) == exact:
+        return None
+    bits = tirx.const(int.from_bytes(exact, "little", signed=True), f"int{constant.dtype.bits}")
+    return tirx.Call(constant.dtype, "tirx.reinterpret", [bits])
