@@ -2,7 +2,8 @@
 
 from . import layouts
 from .formats import FP8, INT4, MXFP4, MXFP6_E2M3, MXFP6_E3M2, MXFP8, MXFP8_E5M2, NVFP4, Format
-from .nn import Linear, quantize_calibrated, quantize_model
+from .interop import from_scaled_mm, from_torchao, to_scaled_mm, to_torchao
+from .nn import ColumnParallelLinear, Linear, RowParallelLinear, quantize_calibrated, quantize_model
 from .ops.compiled import Gemm, compile_gemm
 from .ops.explain import explain
 from .ops.linear import linear
@@ -19,18 +20,24 @@ __all__ = [
     "MXFP8",
     "MXFP8_E5M2",
     "NVFP4",
+    "ColumnParallelLinear",
     "Format",
     "Gemm",
     "Linear",
     "QuantizedTensor",
+    "RowParallelLinear",
     "cat",
     "compile_gemm",
     "dequantize",
     "explain",
+    "from_scaled_mm",
+    "from_torchao",
     "layouts",
     "linear",
     "prepare",
     "quantize",
     "quantize_calibrated",
     "quantize_model",
+    "to_scaled_mm",
+    "to_torchao",
 ]

@@ -1,12 +1,17 @@
 """A quantized tensor: codes, block scales and a tensor scale."""
 
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any, NoReturn
 
 import torch
+from torch.utils import _pytree
 
 from .formats import INT4, FloatScale, Format, GroupSize, get_format
+from .formats.format import format_key, format_of_key
 from .formats.parts import as_codes, as_scales, check_shapes, with_fitting_group, zero_padding
+from .formats.slicing import columns_of, split_index
 from .layouts import KMAJOR_CHUNK, Digit, Layout
 
 TensorScale = torch.Tensor | float | None
@@ -23,8 +28,11 @@ class QuantizedTensor:
     """A [..., K] tensor quantized along K: value = element x block scale x tensor scale.
 
     Make one with `quantize` or `from_parts`. The constructor takes storage as kernels hold it, and checks
-    nothing. All axes before K count together as `rows`.
+    nothing. All axes before K count together as `rows`. It is a pytree, whose leaves are its storage.
     """
+
+    dtype = torch.float32
+    """The type that the values are defined in. Code that casts to `layer.weight.dtype` loses nothing."""
 
     def __init__(
         self,
@@ -116,9 +124,7 @@ class QuantizedTensor:
     @property
     def nbytes(self) -> int:
         """The memory that this tensor holds."""
-        return sum(
-            part.nbytes for part in (self._codes, self._scales, self._tensor_scale) if part is not None
-        )
+        return sum(part.nbytes for part in self._flatten()[0])
 
     def scale_bytes(self) -> torch.Tensor:
         """[..., K / block], row-major, as `from_parts` takes them: uint8, or floats for int4 and fp8."""
@@ -129,19 +135,50 @@ class QuantizedTensor:
         """float32 [..., K / block]: the number that each block's elements are multiplied by."""
         return self.format.scale.decode(self.scale_bytes())
 
-    def to(self, device: torch.device | str | int) -> "QuantizedTensor":
+    def __getitem__(self, index: Any) -> "QuantizedTensor":
+        """A copy of some rows, indexed as a tensor's are, or of a range of whole blocks along K."""
+        rows, columns = split_index(index, self.ndim)
+        k, code_range, scale_range = columns_of(self.format, self.shape[-1], columns)
+        codes = self.codes[..., code_range][(*rows, slice(None))].clone(memory_format=torch.contiguous_format)
+        scales = self.scale_bytes()[..., scale_range][(*rows, slice(None))]
+        leading, tensor_scale = codes.shape[:-1], self.tensor_scale
+        if tensor_scale is not None and tensor_scale.ndim:
+            tensor_scale = tensor_scale[rows].contiguous()
+        scales = self.layout.pack(scales.reshape(math.prod(leading), self.format.blocks(k)))
+        return QuantizedTensor(codes, scales, self.format, (*leading, k), tensor_scale)
+
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "QuantizedTensor":
         """The same bytes on `device`."""
         if isinstance(device, torch.dtype):
             raise TypeError(f"`to` moves a quantized tensor between devices; use dequantize(q, {device})")
-        tensor_scale = None if self.tensor_scale is None else self.tensor_scale.to(device)
-        codes, scales = self.codes.to(device), self.scales.to(device)
-        return QuantizedTensor(codes, scales, self.format, self.shape, tensor_scale)
+        portable = QuantizedTensor(self.codes, self.scales, self.format, self.shape, self.tensor_scale)
+        return _pytree.tree_map(lambda part: part.to(device, non_blocking=non_blocking), portable)
 
     def cpu(self) -> "QuantizedTensor":
         return self.to("cpu")
 
-    def cuda(self) -> "QuantizedTensor":
-        return self.to("cuda")
+    def cuda(self, device: torch.device | str | int | None = None) -> "QuantizedTensor":
+        return self.to("cuda" if device is None else device)
+
+    def _flatten(self) -> tuple[list[torch.Tensor], str]:
+        """The storage, and as text the rest but for the leading axes, which torch.compile may let vary."""
+        parts = [self._codes, self._scales, *([] if self._tensor_scale is None else [self._tensor_scale])]
+        return parts, f"{format_key(self._format)} {operator.index(self._shape[-1])}"
+
+    @staticmethod
+    def _unflatten(parts: Iterable[Any], form: str) -> "QuantizedTensor":
+        (codes, scales, *tensor_scale), (key, k) = parts, form.split()
+        # A pytree may be rebuilt around leaves that are no tensors.
+        leading = codes.shape[:-1] if isinstance(codes, torch.Tensor) else ()
+        return QuantizedTensor(codes, scales, format_of_key(key), (*leading, int(k)), *tensor_scale)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, *_: object, **__: object) -> NoReturn:
+        # Having this also turns off the fast paths of torch.nn that would read a layer's weights directly.
+        raise TypeError(
+            f"{getattr(function, '__name__', function)} cannot take a QuantizedTensor; "
+            "multiply it with tl_blockscaled.linear, or dequantize it first"
+        )
 
     def __reduce__(self) -> tuple[object, tuple[object, ...]]:
         # What gets saved is the row-major form, whichever layout or repack this tensor is in.
@@ -151,6 +188,24 @@ class QuantizedTensor:
     def __repr__(self) -> str:
         format = f"{self.format}{self.format.variant}"
         return f"{type(self).__name__}({format}, shape={tuple(self.shape)}, device='{self.device}')"
+
+
+def register_pytree(kind: type[QuantizedTensor]) -> None:
+    def flatten_with_keys(q: QuantizedTensor) -> tuple[list[tuple[Any, Any]], str]:
+        parts, form = q._flatten()
+        names = {id(value): name for name, value in vars(q).items()}
+        return [(_pytree.GetAttrKey(names[id(part)]), part) for part in parts], form
+
+    _pytree.register_pytree_node(
+        kind,
+        kind._flatten,
+        kind._unflatten,
+        serialized_type_name=f"tl_blockscaled.{kind.__name__}",
+        flatten_with_keys_fn=flatten_with_keys,
+    )
+
+
+register_pytree(QuantizedTensor)
 
 
 def cat(parts: Sequence[QuantizedTensor]) -> QuantizedTensor:

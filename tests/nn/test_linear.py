@@ -135,3 +135,36 @@ def test_bad_arguments_leave_the_model_alone(arguments, message):
     with pytest.raises(ValueError, match=message):
         bs.quantize_model(model, **arguments)
     assert not any(isinstance(layer, bs.Linear) for layer in model)
+
+
+def test_a_model_on_the_meta_device_takes_a_state():
+    saved = bs.quantize_model(mlp())
+    for assign in (True, False):
+        model = bs.quantize_model(mlp().to("meta"))
+        (model if assign else model.to_empty(device="cpu")).load_state_dict(saved.state_dict(), assign=assign)
+        assert torch.equal(model(normal(3, 80)), saved(normal(3, 80)))
+
+
+def test_a_layer_with_a_fast_path_calls_ours():
+    block = torch.nn.TransformerEncoderLayer(32, 2, 64, batch_first=True).eval()
+    quantized = bs.quantize_model(copy.deepcopy(block))
+    for name in ("linear1", "linear2"):
+        block.get_submodule(name).weight.data = bs.dequantize(quantized.get_submodule(name).weight)
+    with torch.no_grad():
+        torch.testing.assert_close(quantized(normal(2, 5, 32)), block(normal(2, 5, 32)))
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_weights_are_held_once_and_saved_row_major():
+    host = bs.Linear(bs.quantize(normal(48, 256), "nvfp4"))
+    layer, x = copy.deepcopy(host).cuda(), normal(6, 256).bfloat16()
+    given, copied = x.cuda().requires_grad_(), x.clone().requires_grad_()
+    ours, wanted = layer(given), host(copied)
+    torch.testing.assert_close(ours.cpu(), wanted)
+    ours.sum().backward(), wanted.sum().backward()
+    torch.testing.assert_close(given.grad.cpu(), copied.grad, rtol=0.02, atol=0.1)
+    assert layer.weight.nbytes <= host.weight.nbytes
+    torch.testing.assert_close(layer.state_dict(), host.state_dict(), rtol=0, atol=0, check_device=False)
+    layer.load_state_dict(host.state_dict())
+    assert torch.equal(layer(given), ours)
+    assert_same_bytes(layer.cpu().weight, host.weight)

@@ -165,4 +165,4 @@ def test_bad_operands_are_refused_by_name(change, error, message):
 
 def test_an_unsupported_device_is_refused():
     with pytest.raises(ValueError, match="no kernels for 'meta' tensors"):
-        bs.linear(torch.ones(2, 64, device="meta"), sixes(8, 64).to("meta"))
+        bs.prepare(sixes(8, 64).to("meta"))

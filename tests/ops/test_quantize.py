@@ -236,7 +236,6 @@ def test_a_bad_tensor_scale_is_refused_by_name(backend, bad):
         (lambda x: bs.quantize(bs.quantize(x, "nvfp4"), "nvfp4"), TypeError, "dequantize it first"),
         (lambda x: bs.quantize(x[0, 0], "nvfp4"), ValueError, "needs an axis"),
         (lambda x: bs.quantize(x, "nvfp4", "floor"), ValueError, "'floor'.*nearest, ceil"),
-        (lambda x: bs.quantize(x.to("meta"), "nvfp4"), ValueError, "no kernels for 'meta'"),
         (lambda x: bs.dequantize(x), TypeError, "takes a QuantizedTensor"),
         (lambda x: bs.dequantize(bs.quantize(x, "nvfp4"), torch.int8), TypeError, r"not torch\.int8"),
     ],

@@ -1,6 +1,7 @@
 """Block-scaled formats: value = element x block scale x tensor scale."""
 
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Literal
 
 import torch
@@ -130,6 +131,17 @@ def get_format(
         # GPTQ's and AutoRound's configs spell a whole row as -1.
         format = _with_group_size(format, "row" if group_size == -1 else group_size)
     return format if scale_dtype is None else _with_scale_dtype(format, scale_dtype)
+
+
+def format_key(format: Format) -> str:
+    """One word, for where only text can go. It means the same in every process."""
+    return f"{format.name}/{format.block_size}/{format.scale.name}"
+
+
+@cache
+def format_of_key(key: str) -> Format:
+    name, block_size, scale = key.split("/")
+    return get_format(name, int(block_size) or "row", getattr(torch, scale) if name == INT4.name else None)
 
 
 def _with_group_size(format: Format, group_size: int | Literal["row"]) -> Format:

@@ -9,24 +9,25 @@ from .minifloat import E2M1, E4M3, E5M2, UE4M3
 from .packing import pack_codes, unpack_codes
 from .scales import UE8M0, FloatScale
 
-_PYTORCH_TWINS: dict[object, tuple[torch.dtype, ...]] = {
-    E2M1: (torch.float4_e2m1fn_x2,),
-    E4M3: (torch.float8_e4m3fn,),
-    E5M2: (torch.float8_e5m2,),
-    UE4M3: (torch.float8_e4m3fn,),
-    UE8M0: (torch.float8_e8m0fnu,),
+PYTORCH_TWINS: dict[object, torch.dtype] = {
+    E2M1: torch.float4_e2m1fn_x2,
+    E4M3: torch.float8_e4m3fn,
+    E5M2: torch.float8_e5m2,
+    UE4M3: torch.float8_e4m3fn,
+    UE8M0: torch.float8_e8m0fnu,
 }
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def as_codes(codes: torch.Tensor, format: Format) -> torch.Tensor:
-    return _as_bytes(codes, "codes", (torch.int8, *_PYTORCH_TWINS.get(format.element, ())))
+    twins = [PYTORCH_TWINS[format.element]] if format.element in PYTORCH_TWINS else []
+    return _as_bytes(codes, "codes", (torch.int8, *twins))
 
 
 def as_scales(scales: torch.Tensor, format: Format, shape: Sequence[int]) -> tuple[Format, torch.Tensor]:
     """The format with the scale type that holds `scales` exactly, and `scales` as it stores them."""
     if not isinstance(format.scale, FloatScale):
-        scales = _as_bytes(scales, "scales", _PYTORCH_TWINS[format.scale])
+        scales = _as_bytes(scales, "scales", (PYTORCH_TWINS[format.scale],))
         if format.scale == UE4M3:
             _check_unsigned(scales, format)
         return format, scales

@@ -6,7 +6,7 @@ from typing import Any, Self
 import torch
 from torch.compiler import is_compiling
 
-from ..formats import MIN_TENSOR_SCALE, Format, GroupSize, get_format
+from ..formats import MIN_TENSOR_SCALE, Format, GroupSize
 from ..ops.linear import linear, linear_gradients
 from ..ops.operands import ActivationKind, activation_kind, check_bias, check_weights
 from ..ops.prepare import lay_out, prepare
@@ -66,7 +66,7 @@ class Linear(torch.nn.Linear):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         x = under_autocast(input)
-        return self._multiply(x, self.bias, x.dtype, self.input_scale)
+        return self._multiply(x, self.bias, x.dtype)
 
     def extra_repr(self) -> str:
         activations = "" if self.activations is None else f", activations={self.activations}"
@@ -75,18 +75,19 @@ class Linear(torch.nn.Linear):
     def reset_parameters(self) -> None:
         raise RuntimeError("quantized weights cannot be initialized; reset the layer before quantizing it")
 
-    def _multiply(
-        self, x: torch.Tensor, bias: torch.Tensor | None, out_dtype: torch.dtype, scale: torch.Tensor | None
-    ) -> torch.Tensor:
+    def _multiply(self, x: torch.Tensor, bias: torch.Tensor | None, out_dtype: torch.dtype) -> torch.Tensor:
         if not is_compiling() and self._prepared_for is not x.dtype and x.is_cuda:
             self.weight = prepare(self.weight, self.activations or x.dtype, bias, out_dtype)
             self._prepared_for = x.dtype
         if self.activations is None:
             return linear(x, self.weight, bias, out_dtype)
-        a = quantize(x, self.activations, tensor_scale=scale)
+        a = self._quantized(x, self.activations)
         if x.requires_grad and torch.is_grad_enabled():
             return _StraightThrough.apply(x, a, self.weight, bias, out_dtype)
         return linear(a, self.weight, bias, out_dtype)
+
+    def _quantized(self, x: torch.Tensor, format: Format) -> QuantizedTensor:
+        return quantize(x, format, tensor_scale=self.input_scale)
 
     def _hold(self, weight: QuantizedTensor) -> None:
         # Not left to the first call, which torch.compile may be tracing.
@@ -159,7 +160,7 @@ class Linear(torch.nn.Linear):
 def activation_format(activations: str | Format | None) -> Format | None:
     """The format to quantize activations to. A float type's name means none, as None does."""
     kind = None if activations is None else activation_kind(activations)
-    return get_format(kind) if isinstance(kind, Format) else None
+    return kind if isinstance(kind, Format) else None
 
 
 def under_autocast(x: torch.Tensor) -> torch.Tensor:
@@ -185,10 +186,10 @@ class _StraightThrough(torch.autograd.Function):
         bias: torch.Tensor | None,
         out_dtype: torch.dtype,
     ) -> torch.Tensor:
-        ctx.w, ctx.has_bias = w, bias is not None
+        ctx.w, ctx.needed = w, ("a",) if bias is None else ("a", "bias")
         return linear(a, w, bias, out_dtype).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        of_x, of_bias = linear_gradients(grad, ctx.w, True, ctx.has_bias)
-        return of_x, None, None, of_bias, None
+        gradients = linear_gradients(grad, ctx.needed, ctx.w)
+        return gradients["a"], None, None, gradients["bias"], None

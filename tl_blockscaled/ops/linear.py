@@ -1,16 +1,20 @@
 """`linear`: PyTorch on the CPU, and on a GPU the kernel that suits the shape."""
 
 import math
+from collections.abc import Container
 from functools import cache
+from itertools import compress
 from types import ModuleType
 from typing import Any
 
 import torch
+from torch.compiler import is_compiling
 
 from .. import reference
 from ..tensor import QuantizedTensor
+from .library import Gradients, Op
 from .operands import Activations, check_operands
-from .quantize import dequantize
+from .quantize import DEQUANTIZE
 from .target import target_of
 
 
@@ -33,15 +37,31 @@ def linear(
 
     `emulate` names an architecture, such as "sm_120a", whose own kernel is to run where the tensors are.
     """
-    check_operands(a, w, bias, out_dtype)
+    if is_compiling():
+        return LINEAR(a, w, bias, out_dtype, fast_accumulation, emulate)
     if (
-        getattr(a, "requires_grad", False) or (bias is not None and bias.requires_grad)
+        getattr(a, "requires_grad", False) or getattr(bias, "requires_grad", False)
     ) and torch.is_grad_enabled():
-        options = {"fast_accumulation": fast_accumulation, "emulate": emulate}
-        return _WithGradients.apply(a, w, bias, out_dtype, options)
-    if w.device.type == "cpu" and emulate is None:
-        return reference.linear(a, w, bias, out_dtype)
-    target, m = target_of(w.device, emulate), math.prod(a.shape[:-1])
+        return _WithGradients.apply(a, w, bias, out_dtype, fast_accumulation, emulate)
+    return _linear(a, w, bias, out_dtype, fast_accumulation, emulate)
+
+
+def _linear(
+    a: Activations,
+    w: QuantizedTensor,
+    bias: torch.Tensor | None,
+    out_dtype: torch.dtype,
+    fast_accumulation: bool,
+    emulate: str | None,
+) -> torch.Tensor:
+    check_operands(a, w, bias, out_dtype)
+    device = w.device
+    if device.type != "cuda" and emulate is None:
+        if device.type == "cpu":
+            return reference.linear(a, w, bias, out_dtype)
+        if device.type == "meta":
+            return _empty_product(a, w, bias, out_dtype)
+    target, m = target_of(device, emulate), math.prod(a.shape[:-1])
     if m == 0 or 0 in w.shape:
         out = torch.zeros((*a.shape[:-1], w.shape[0]), dtype=out_dtype, device=w.device)
         return out if bias is None else out.copy_(bias)
@@ -57,31 +77,35 @@ def launching() -> ModuleType:
     return launch
 
 
-def linear_gradients(
-    grad: torch.Tensor, w: QuantizedTensor, of_a: bool, of_bias: bool
-) -> tuple[torch.Tensor | None, torch.Tensor | None]:
-    """Those asked for. As in `nn.Linear`, the product is in the dtype of `grad`."""
-    return (
-        grad @ dequantize(w, grad.dtype) if of_a else None,
-        grad.reshape(-1, grad.shape[-1]).sum(0, dtype=torch.float32) if of_bias else None,
-    )
+def _empty_product(
+    a: Activations, w: QuantizedTensor, bias: torch.Tensor | None, out_dtype: torch.dtype, **_: object
+) -> torch.Tensor:
+    check_operands(a, w, bias, out_dtype)
+    return torch.empty((*a.shape[:-1], w.shape[0]), dtype=out_dtype, device=w.device)
+
+
+def linear_gradients(grad: torch.Tensor, needed: Container[str], w: QuantizedTensor) -> Gradients:
+    """Of "a" and "bias". As in `nn.Linear`, the product is in the dtype of `grad`."""
+    return {
+        "a": grad @ DEQUANTIZE(w, grad.dtype, None) if "a" in needed else None,
+        "bias": grad.reshape(-1, grad.shape[-1]).sum(0, dtype=torch.float32) if "bias" in needed else None,
+    }
+
+
+LINEAR = Op("linear", _linear, fake=_empty_product, backward=linear_gradients, saves=["w"])
 
 
 class _WithGradients(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        a: Activations,
-        w: QuantizedTensor,
-        bias: torch.Tensor | None,
-        out_dtype: torch.dtype,
-        options: dict[str, Any],
+        ctx: Any, a: Activations, w: QuantizedTensor, bias: torch.Tensor | None, *options: Any
     ) -> torch.Tensor:
         ctx.w = w
         # Autograd would forbid changing a view in place.
-        return linear(a, w, bias, out_dtype, **options).detach()
+        return _linear(a, w, bias, *options).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        of_a, of_bias = linear_gradients(grad, ctx.w, ctx.needs_input_grad[0], ctx.needs_input_grad[2])
-        return of_a, None, of_bias, None, None
+        needed = list(compress(("a", "w", "bias"), ctx.needs_input_grad))
+        gradients = linear_gradients(grad, needed, ctx.w)
+        return gradients["a"], None, gradients["bias"], None, None, None

@@ -1,10 +1,14 @@
 """`quantize` and `dequantize`: PyTorch on the CPU, a kernel on a GPU, and the same bytes from both."""
 
+import math
+
 import torch
+from torch.compiler import is_compiling
 
 from .. import reference
 from ..formats import GROUP_SIZES, INT4, Format, GroupSize, get_format
-from ..tensor import QuantizedTensor, TensorScale
+from ..tensor import QuantizedTensor, TensorScale, scale_layout
+from .library import Op
 from .operands import FLOAT_DTYPES
 from .quantize_launch import checked_tensor_scale, decode_with_kernel, quantize_with_kernels
 from .target import Target, target_of
@@ -40,11 +44,11 @@ def quantize(
     format.check_tensor_scale(tensor_scale)
     _check_input(x)
     format = _variant(format, x, group_size, scale_dtype)
-    if not x.is_cpu or emulate is not None:
-        target = target_of(x.device, emulate)
-        if x.numel():
-            return quantize_with_kernels(x, format, rule, tensor_scale, target)
-    return reference.quantize(x, format, rule, checked_tensor_scale(tensor_scale, x))
+    if is_compiling() or x.is_meta:
+        given = (None, float(tensor_scale)) if isinstance(tensor_scale, int | float) else (tensor_scale, None)
+        codes, scales, *used = QUANTIZE(x, format, rule, *given, emulate)
+        return QuantizedTensor(codes, scales, format, x.shape, *used)
+    return _quantize(x, format, rule, tensor_scale, emulate)
 
 
 def dequantize(
@@ -55,10 +59,7 @@ def dequantize(
         raise TypeError(f"dequantize takes a QuantizedTensor, not {type(q).__name__}")
     if dtype not in _OUTPUT_DTYPES:
         raise TypeError(f"dequantize gives {_one_of(_OUTPUT_DTYPES)}, not {dtype!r}")
-    if q.device.type == "cpu" and emulate is None:
-        return reference.dequantize(q, dtype)
-    target = target_of(q.device, emulate)
-    return decode_with_kernel(q, q.scales, q.tensor_scale, q.shape[-1], dtype, target).view(q.shape)
+    return (DEQUANTIZE if is_compiling() else _dequantize)(q, dtype, emulate)
 
 
 def expand(
@@ -73,13 +74,71 @@ def expand(
     return decode_with_kernel(q, q.scales if scaled else None, None, k, dtype, target)
 
 
+def _quantize(
+    x: torch.Tensor, format: Format, rule: str, tensor_scale: TensorScale, emulate: str | None
+) -> QuantizedTensor:
+    if not x.is_cpu or emulate is not None:
+        target = target_of(x.device, emulate)
+        if x.numel():
+            return quantize_with_kernels(x, format, rule, tensor_scale, target)
+    return reference.quantize(x, format, rule, checked_tensor_scale(tensor_scale, x))
+
+
+def _quantized_parts(
+    x: torch.Tensor,
+    format: Format,
+    rule: str,
+    tensor_scale: torch.Tensor | None,
+    number: float | None,
+    emulate: str | None,
+) -> list[torch.Tensor]:
+    """The tensor scale is a tensor or a number."""
+    parts, _ = _quantize(
+        x, format, rule, number if tensor_scale is None else tensor_scale, emulate
+    )._flatten()
+    # With no kernel to copy it, the caller's tensor scale would come back.
+    return parts if x.numel() else [part.clone() for part in parts]
+
+
+def _empty_parts(
+    x: torch.Tensor, format: Format, tensor_scale: torch.Tensor | None, **_: object
+) -> list[torch.Tensor]:
+    *leading, k = x.shape
+    scale_count = scale_layout(format).size((math.prod(leading), format.blocks(k)))
+    parts = [
+        x.new_empty((*leading, format.code_bytes(k)), dtype=torch.uint8),
+        x.new_empty((scale_count,), dtype=format.scale.dtype),
+    ]
+    if format.has_tensor_scale:
+        is_scalar = tensor_scale is None or tensor_scale.numel() == 1
+        parts.append(x.new_empty(() if is_scalar else leading, dtype=torch.float32))
+    return parts
+
+
+def _dequantize(q: QuantizedTensor, dtype: torch.dtype, emulate: str | None) -> torch.Tensor:
+    if q.device.type == "cpu" and emulate is None:
+        return reference.dequantize(q, dtype)
+    if q.device.type == "meta":
+        return _empty_values(q, dtype)
+    target = target_of(q.device, emulate)
+    return decode_with_kernel(q, q.scales, q.tensor_scale, q.shape[-1], dtype, target).view(q.shape)
+
+
+def _empty_values(q: QuantizedTensor, dtype: torch.dtype, **_: object) -> torch.Tensor:
+    return torch.empty(q.shape, dtype=dtype, device=q.device)
+
+
+QUANTIZE = Op("quantize", _quantized_parts, fake=_empty_parts)
+DEQUANTIZE = Op("dequantize", _dequantize, fake=_empty_values)
+
+
 def _variant(
     format: Format, x: torch.Tensor, group_size: GroupSize, scale_dtype: torch.dtype | None
 ) -> Format:
     if format.name == INT4.name:
         if scale_dtype is None and x.dtype == torch.float16:
             scale_dtype = x.dtype
-        if group_size == x.shape[-1] and group_size not in GROUP_SIZES:
+        if group_size is not None and group_size not in GROUP_SIZES and group_size == x.shape[-1]:
             group_size = "row"
     return get_format(format, group_size, scale_dtype)
 

@@ -1,16 +1,18 @@
 """Weights repacked into strips, for the kernels that decode them in registers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
+from typing import Any
 
 import torch
 
 from ..formats import FP8, MXFP4, NVFP4, UE4M3, Format
+from ..formats.format import format_key, format_of_key
 from ..reference.folding import fold_scales, unfold_scales
 from ..reference.strips import pack_strips, strip_codes, strip_scale_bytes
-from ..tensor import QuantizedTensor
+from ..tensor import QuantizedTensor, register_pytree
 from ..tiling.decoding import FP8_OPERAND, Decoding
-from .operands import ActivationKind, aligned
+from .operands import ActivationKind, aligned, dtype_name
 from .target import Target
 
 _STRIP_NAN = 0xFF
@@ -30,11 +32,13 @@ def best_decoding(format: Format, kind: ActivationKind, round_weights: bool, spa
 class RepackedTensor(QuantizedTensor):
     """What `prepare` returns on Hopper. It holds only the strips; `codes` and `scales` undo the repack."""
 
+    FORM = "strips"
+    """The first word of what `_flatten` says of it."""
+
     def __init__(self, w: QuantizedTensor, kind: ActivationKind, round_weights: bool = False) -> None:
         format, scales = w.format, w.scale_bytes()
         folded = fold_scales(w) if format == MXFP4 else None
-        self.span = folded.span if folded else 0
-        self.decoding = best_decoding(format, kind, round_weights, self.span)
+        self.decoding = best_decoding(format, kind, round_weights, folded.span if folded else 0)
         self.row_scales = None if w.tensor_scale is None else w.tensor_scale.view(-1)
         """What a kernel multiplies each row's sums by."""
         if folded and self.decoding.folded:
@@ -46,7 +50,26 @@ class RepackedTensor(QuantizedTensor):
         stored = None if format.per_row else scales.view(torch.uint8)
         self.strips = pack_strips(self.decoding.strips, w.codes, stored)
         self.table = self.decoding.table().to(w.device) if self.decoding.uses_table else None
-        super().__init__(self.strips, self.strips.new_empty(0), format, w.shape, w.tensor_scale)
+        super().__init__(self.strips, self.strips, format, w.shape, w.tensor_scale)
+        # Made now, it is one constant for torch.compile to guard.
+        words = (format_key(format), *w.shape, dtype_name(self.decoding.operand), int(self.decoding.folded))
+        self._form = " ".join(map(str, (self.FORM, *words)))
+
+    def _flatten(self) -> tuple[list[torch.Tensor], str]:
+        by_row = self.row_scales if self._tensor_scale is None else self._tensor_scale
+        return [part for part in (self.strips, self.table, by_row) if part is not None], self._form
+
+    @staticmethod
+    def _unflatten(parts: Iterable[Any], form: str) -> "RepackedTensor":
+        w, leaves = RepackedTensor.__new__(RepackedTensor), iter(parts)
+        w._form, (w.decoding, shape) = form, _read_form(form)
+        w.strips = next(leaves)
+        w.table = next(leaves) if w.decoding.uses_table else None
+        format, by_row = w.decoding.format, next(leaves, None)
+        w.row_scales = by_row.view(-1) if isinstance(by_row, torch.Tensor) and by_row.ndim == 0 else by_row
+        tensor_scale = by_row if format.has_tensor_scale else None
+        QuantizedTensor.__init__(w, w.strips, w.strips, format, shape, tensor_scale)
+        return w
 
     @property
     def codes(self) -> torch.Tensor:
@@ -57,11 +80,6 @@ class RepackedTensor(QuantizedTensor):
     @property
     def scales(self) -> torch.Tensor:
         return self.layout.pack(self.scale_bytes())
-
-    @property
-    def nbytes(self) -> int:
-        parts = (self.strips, self.row_scales, self.table)
-        return sum(part.nbytes for part in parts if part is not None)
 
     def scale_bytes(self) -> torch.Tensor:
         format, layout = self.format, self.decoding.strips
@@ -75,13 +93,25 @@ class RepackedTensor(QuantizedTensor):
         return stored & _STRIP_NAN >> 1 if format == NVFP4 else stored.view(format.scale.dtype)
 
     def suits(self, kind: ActivationKind, round_weights: bool) -> bool:
-        return self.decoding == best_decoding(self.format, kind, round_weights, self.span)
+        if self.decoding == best_decoding(self.format, kind, round_weights):
+            return True
+        span = fold_scales(self).span if self.format == MXFP4 else 0
+        return self.decoding == best_decoding(self.format, kind, round_weights, span)
 
-    def to(self, device: torch.device | str | int) -> QuantizedTensor:
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> QuantizedTensor:
         """This tensor if it is there already. Otherwise the portable form, to be prepared again."""
         if not isinstance(device, torch.dtype) and torch.empty(0, device=device).device == self.device:
             return self
-        return super().to(device)
+        return super().to(device, non_blocking)
+
+
+register_pytree(RepackedTensor)
+
+
+@cache
+def _read_form(form: str) -> tuple[Decoding, tuple[int, int]]:
+    _, key, n, k, operand, folded = form.split()
+    return Decoding(format_of_key(key), getattr(torch, operand), folded == "1"), (int(n), int(k))
 
 
 def repack_for_one_call(w: QuantizedTensor, target: Target) -> torch.Tensor:

@@ -1,0 +1,75 @@
+"""Two gloo processes give what one gives. Each runs this file, and they meet through a file."""
+
+import os
+import subprocess
+import sys
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import tl_blockscaled as bs
+from tests.formats.cases import normal
+
+RECIPES = [("nvfp4", None), ("nvfp4", "nvfp4"), ("mxfp4", "mxfp8"), ("int4", "fp8"), ("fp8", "fp8")]
+
+
+def layer(n, k, weights, activations):
+    return bs.Linear(bs.quantize(normal(n, k, seed=n), weights), normal(n).requires_grad_(), activations)
+
+
+def output_and_gradient(model, k):
+    # The larger values lie in one process's share, so scales chosen apart would differ.
+    x = (normal(2, 3, k) * torch.linspace(1, 5, k)).requires_grad_()
+    y = model(x)
+    return y, *torch.autograd.grad(y, x, normal(*y.shape))
+
+
+def assert_same(parallel, whole, k):
+    for ours, wanted in zip(output_and_gradient(parallel, k), output_and_gradient(whole, k), strict=True):
+        assert (ours - wanted).abs().max() < 1e-5 * wanted.abs().max(), whole
+
+
+def check_in_this_process():
+    for recipe in RECIPES:
+        up, down = layer(256, 512, *recipe), layer(33, 256, *recipe)
+        column, row = bs.ColumnParallelLinear(up), bs.RowParallelLinear(up)
+        assert (column.weight.shape, row.weight.shape) == ((128, 512), (256, 256))
+        assert_same(column, up, 512)
+        assert_same(row, up, 512)
+        pair = torch.nn.Sequential(
+            bs.ColumnParallelLinear(up, gather_output=False),
+            torch.nn.ReLU(),
+            bs.RowParallelLinear(down, split_input=False),
+        )
+        assert_same(pair, torch.nn.Sequential(up, torch.nn.ReLU(), down), 512)
+    with pytest.raises(ValueError, match="33 output features do not divide among 2"):
+        bs.ColumnParallelLinear(down)
+    with pytest.raises(ValueError, match=r"48 input features .* whole blocks of 16"):
+        bs.RowParallelLinear(layer(8, 48, "nvfp4", None))
+    with pytest.raises(ValueError, match="split_input=False"):
+        row(normal(2, 256))
+
+
+def test_two_processes_give_the_one_process_result(tmp_path):
+    command = [sys.executable, "-m", "tests.nn.test_parallel", str(tmp_path / "meeting")]
+    root = Path(__file__).parents[2]
+    loopback = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
+    processes = [subprocess.Popen([*command, rank], cwd=root, env=os.environ | loopback) for rank in "01"]
+    assert [process.wait() for process in processes] == [0, 0]
+
+
+def test_a_process_group_is_asked_for():
+    with pytest.raises(RuntimeError, match="init_process_group"):
+        bs.RowParallelLinear(layer(8, 64, "nvfp4", None))
+
+
+if __name__ == "__main__":
+    store = dist.FileStore(sys.argv[1], 2)
+    dist.init_process_group(
+        "gloo", store=store, rank=int(sys.argv[2]), world_size=2, timeout=timedelta(minutes=5)
+    )
+    check_in_this_process()
+    dist.destroy_process_group()
