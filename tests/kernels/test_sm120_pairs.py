@@ -135,8 +135,9 @@ def test_it_compiles_to_the_real_instruction_and_fits(case):
         f"{family}.F32.{types}.{scale}"
     }
     if "SYNCS.ARRIVE" in loop:
-        assert loop.index("TRYWAIT") < loop.index("LDS")
-        assert loop.rindex("LDS") < loop.index("SYNCS.ARRIVE")
+        # The compiler may put two turns in the loop. Each reads its stage only while it holds it.
+        events = "".join(re.findall("TRYWAIT|LDS|SYNCS.ARRIVE", loop))
+        assert re.fullmatch("(TRYWAIT(LDS)+SYNCS.ARRIVE)+", events)
     assert kernel.resources.spill_bytes == 0
     assert kernel.resources.shared_bytes <= 101_376
 
