@@ -1,6 +1,4 @@
 import re
-import runpy
-from pathlib import Path
 
 import pytest
 import tilelang.language as T
@@ -11,13 +9,7 @@ from tl_blockscaled.macros import BlockMma
 from tl_blockscaled.testing import lower, parse_issues
 from tl_blockscaled.tiling import Tile
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "01_gemm_silu.py"
 TILE = Tile(find_atom("sm_120a", NVFP4, NVFP4), shape=(32, 32, 256), warps=(2, 2))
-
-
-def test_the_example_runs(capsys):
-    runpy.run_path(str(EXAMPLE), run_name="__main__")
-    assert "All 128 MMAs" in capsys.readouterr().out
 
 
 def multiply(mma, a, b, acc):

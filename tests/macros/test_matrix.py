@@ -5,7 +5,7 @@ import tilelang.language as T
 import torch
 
 import tl_blockscaled as bs
-from tests.macros.places import PLACES
+from tests.macros.places import GPU, SM120, place_of, run
 from tl_blockscaled.formats import get_format
 from tl_blockscaled.macros import QuantizedMatrix
 
@@ -36,7 +36,7 @@ def round_trip(matrix, tile_shape, threads=512, codes=None, first_col=None):
     return main
 
 
-@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("emulate", [SM120, GPU])
 @pytest.mark.parametrize(
     ("format", "rule", "k", "tile_shape"),
     [
@@ -46,7 +46,8 @@ def round_trip(matrix, tile_shape, threads=512, codes=None, first_col=None):
         ("int4", None, 130, (8, 128)),
     ],
 )
-def test_tiles_have_the_bytes_of_the_whole_tensor(place, format, rule, k, tile_shape):
+def test_tiles_have_the_bytes_of_the_whole_tensor(emulate, format, rule, k, tile_shape):
+    place = place_of(emulate)
     generator = torch.Generator().manual_seed(k)
     x = torch.randn(131, k, generator=generator) * torch.logspace(-3, 3, 131)[:, None]
     x[3, 40], x[7, 0], x[9] = torch.nan, torch.inf, 0
@@ -55,8 +56,16 @@ def test_tiles_have_the_bytes_of_the_whole_tensor(place, format, rule, k, tile_s
     matrix = QuantizedMatrix(format, (T.dynamic("rows"), k), place.arch, rule)
     q, y = matrix.empty("cpu", rows=131), torch.empty_like(x)
     q.codes.fill_(0x55), q.scales.fill_(3)
-    place.run(
-        round_trip(matrix, tile_shape), x, row_scales, q.codes, q.scales, expected.codes, expected.scales, y
+    run(
+        place,
+        round_trip(matrix, tile_shape),
+        x,
+        row_scales,
+        q.codes,
+        q.scales,
+        expected.codes,
+        expected.scales,
+        y,
     )
     assert torch.equal(q.scales.view(torch.uint8), expected.scales.view(torch.uint8))
     assert torch.equal(q.codes, expected.codes)

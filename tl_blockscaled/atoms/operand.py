@@ -48,11 +48,13 @@ class AtomOperand:
     type: OperandType
     codes: LaneMap
     scaling: Scaling | None = None
+    decoded: Format | None = None
+    """The format in memory, where a kernel must decode it to `type` first."""
 
     @property
     def name(self) -> str:
         """What `find_atom` knows it by: its format, or without scales its type."""
-        return self.scaling.format.name if self.scaling else self.type.name
+        return self.format.name if self.scaling or self.decoded else self.type.name
 
     @property
     def rows(self) -> int:
@@ -106,7 +108,7 @@ class AtomOperand:
 
     @property
     def format(self) -> Format:
-        return self._scaling.format
+        return self.decoded or self._scaling.format
 
     @property
     def scales(self) -> LaneMap:

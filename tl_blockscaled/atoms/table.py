@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from ..formats import FORMATS, Format
-from . import nvidia
+from . import nvidia, wgmma
 from .atom import Atom
 
 OperandName = str | Format | torch.dtype
@@ -30,10 +30,21 @@ def find_atoms(
 
     A format such as "mxfp8" means an operand with scales; a type such as "e4m3" or `torch.float16`, without.
     """
+    return _matching(ATOMS, arch, a, b, shape, kind)
+
+
+def _matching(
+    atoms: Iterable[Atom],
+    arch: str | None,
+    a: OperandName | None,
+    b: OperandName | None,
+    shape: Sequence[int] | None,
+    kind: str | None,
+) -> tuple[Atom, ...]:
     a_name, b_name = (None if operand is None else _name_of(operand) for operand in (a, b))
     return tuple(
         atom
-        for atom in ATOMS
+        for atom in atoms
         if arch in (None, *atom.archs)
         and a_name in (None, atom.a.name)
         and b_name in (None, atom.b.name)
@@ -45,20 +56,23 @@ def find_atoms(
 def find_atom(
     arch: str, a: OperandName, b: OperandName, *, shape: Sequence[int] | None = None, kind: str | None = None
 ) -> Atom:
-    """The instruction with which `arch` multiplies `a` by `b`. Of several, one with the deepest K."""
+    """The instruction with which `arch` multiplies `a` by `b`. Of several, one with the deepest K.
+
+    Hopper has none for formats. There it is a wgmma atom, which only a `Tile` takes: its `BlockMma` decodes.
+    """
     a, b = _name_of(a), _name_of(b)
-    if found := find_atoms(arch, a, b, shape=shape, kind=kind):
+    if found := _matching((*ATOMS, *wgmma.ATOMS), arch, a, b, shape, kind):
         return found[0]
     wanted = "".join(f" with {key}={value!r}" for key, value in (("shape", shape), ("kind", kind)) if value)
     raise ValueError(f"no atom multiplies {a} by {b} on {arch!r}{wanted}; {_nearest(arch, a, b)}")
 
 
 def _nearest(arch: str, a: str, b: str) -> str:
-    if others := find_atoms(arch, a, b):
+    if others := _matching((*ATOMS, *wgmma.ATOMS), arch, a, b, None, None):
         return "there is " + _listed((f"kind={atom.kind!r} at shape={atom.shape}" for atom in others), "and")
-    if others := find_atoms(None, a, b):
+    if others := _matching((*ATOMS, *wgmma.ATOMS), None, a, b, None, None):
         return f"there is {a} x {b} on " + _listed((name for atom in others for name in atom.archs), "and")
-    if others := find_atoms(arch, a):
+    if others := _matching((*ATOMS, *wgmma.ATOMS), arch, a, None, None, None):
         return f"{a} goes with " + _listed((atom.b.name for atom in others), "or")
     if others := find_atoms(arch):
         return "its atoms take " + _listed((atom.a.name for atom in others), "or")

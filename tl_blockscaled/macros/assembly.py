@@ -6,7 +6,7 @@ from typing import Any
 
 import tilelang.language as T
 
-from ..atoms import Atom, AtomOperand, find_atom
+from ..atoms import Atom, AtomOperand, find_atom, wgmma
 from ..atoms.operand import MATRIX_ROW_BYTES, REGISTER_BYTES
 from ..layouts import Index
 from .source import guarded, importing
@@ -53,6 +53,8 @@ class ScaleWord:
 
 def declare_mma(atom: Atom) -> Any:
     """A context that brings what `emit_mma` and `widen` call. It must hold a statement that is kept."""
+    if atom.kind == wgmma.KIND:
+        raise ValueError(f"{atom} takes a whole warpgroup; make a Tile of it, and use BlockMma")
     widths = sorted({side.type.bits for side in (atom.a, atom.b) if side.is_widened})
     functions = {f"bs_widen{bits}": _WIDEN[bits] for bits in widths}
     if atom != _TILELANGS_OWN:

@@ -7,10 +7,13 @@ import tilelang.language as T
 
 from ..tiling import Issue, Tile
 from ..tiling.tile import PREFETCH_DEPTH, WARPGROUP_THREADS
+from ..tiling.warpgroups import PlainTileOperand, WarpgroupTile
 from . import assembly
 from .assembly import Registers, ScaleWord
 from .buffers import alloc_fragment, check_threads
 from .operand import Operand, RegisterOperand, SharedOperand
+from .plain import PlainOperand
+from .wgmma import WarpgroupProduct, declare_wgmma
 
 
 class BlockMma:
@@ -18,7 +21,7 @@ class BlockMma:
 
     def __init__(self, tile: Tile) -> None:
         self.tile = tile
-        self.a = Operand("a", tile.a, tile)
+        self.a = (PlainOperand if isinstance(tile.a, PlainTileOperand) else Operand)("a", tile.a, tile)
         self.b = Operand("b", tile.b, tile)
         self._accumulators: list[Any] = []
 
@@ -29,7 +32,9 @@ class BlockMma:
             # Warp specialisation would hand registers over with setmaxnreg, which takes whole warpgroups.
             T.evaluate(T.no_set_max_nreg())
         layout = T.Fragment((self.tile.m, self.tile.n), forward_fn=self.tile.accumulator_owner)
-        with assembly.declare_mma(self.tile.atom):
+        with (
+            declare_wgmma() if isinstance(self.tile, WarpgroupTile) else assembly.declare_mma(self.tile.atom)
+        ):
             acc = alloc_fragment("acc", self.tile.atom.accumulator, layout)
         self._accumulators.append(acc)
         return acc
@@ -37,7 +42,12 @@ class BlockMma:
     def __call__(self, a: SharedOperand, b: SharedOperand, acc: Any) -> None:
         self._check_arguments(a, b, acc)
         # As one statement, all reads of a stage share one wait, and free it before the last MMAs.
-        self._multiply(a, b, acc, T.ws_op("read_stage"))
+        reading = T.ws_op("read_stage")
+        if isinstance(self.tile, WarpgroupTile):
+            with reading:
+                WarpgroupProduct(self.tile, a, b, acc).emit()
+        else:
+            self._multiply(a, b, acc, reading)
 
     def _multiply(
         self, a: SharedOperand, b: SharedOperand, acc: Any, reading: AbstractContextManager[Any]
@@ -78,5 +88,6 @@ class BlockMma:
                 raise TypeError(
                     f"operand {operand.name} must come from this mma.{operand.name}.alloc_shared()"
                 )
+            given.staged()
         if not any(own.same_as(acc) for own in self._accumulators):
             raise TypeError("the accumulator must come from this mma.alloc_accumulator(), which lays it out")

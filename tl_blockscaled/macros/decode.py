@@ -67,6 +67,9 @@ class PairDecoder:
         raised = mask_or(_shift(word, -bits[0]), 0x000F000F, base)
         return fma_pairs(raised, self._power(0), base | _in_both_halves(0x8008), self.decoding.operand)
 
+    def times(self, pair: Any, power_of_two: float) -> Any:
+        return self._times_power(pair, round(math.log2(power_of_two)))
+
     def _minifloat_scales(self, sign_extended: Any, same_row: bool) -> Any:
         shift = self.mantissa_bits - UE4M3.mantissa_bits
         pair = sign_extended << shift

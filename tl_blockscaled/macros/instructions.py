@@ -5,6 +5,7 @@ from typing import Any
 
 import tilelang.language as T
 import torch
+from tvm.ir import Op
 
 from .source import guarded
 
@@ -126,6 +127,15 @@ def store_shared(buffer: Any, offset: Any, values: Any) -> Any:
     """Four floats, from the element `values` on, to a byte offset in any shared buffer."""
     source = T.access_ptr(values, "r", 4)
     return T.call_extern("handle", "bs_store_shared", buffer.access_ptr("r"), offset, source)
+
+
+def store_matrices(row: Any, *registers: Any) -> Any:
+    """stmatrix, the inverse of ldmatrix. `row` is the 16-bit element that this lane addresses.
+
+    The barriers are the caller's: told of a write, TileLang would put one between any two of these.
+    """
+    target = T.access_ptr(row, "r", 8)
+    return T.call_intrin("handle", Op.get("tl.ptx_stmatrix"), 0, len(registers), target, *registers)
 
 
 def load_cluster(buffer: Any, offset: Any, rank: Any, values: Any) -> Any:

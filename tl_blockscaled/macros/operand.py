@@ -13,9 +13,21 @@ from ..atoms.operand import REGISTER_BYTES
 from ..layouts import KMAJOR_CHUNK, STAGED_CHUNK, Index
 from ..tiling import Tile, TileOperand
 from . import assembly
+from . import codes as codecs
+from .bits import elements_of, variable
 from .buffers import describe, named
+from .fragments import TensorScale, encode_piece, for_each_piece, read_elements, scale_of_row, tile_shape
+from .source import guarded, importing
 
 _CHUNK_WORDS = math.prod(KMAJOR_CHUNK.tile) // REGISTER_BYTES
+
+_STORE_BYTE = guarded(
+    "bs_store_byte",
+    """
+__device__ __forceinline__ void bs_store_byte(void* word, int byte, unsigned value) {
+  ((unsigned char*)word)[byte] = value;
+}""",
+)
 
 
 @dataclass(frozen=True)
@@ -28,11 +40,11 @@ class Operand:
 
     def codes(self, rows: Index, k: int) -> Any:
         """The type of the parameter that takes `QuantizedTensor.codes`."""
-        return T.Tensor((rows, self.tile.atom.format.code_bytes(_static_k(k))), "uint8")
+        return T.Tensor((rows, self.tile.atom.format.code_bytes(static_k(k))), "uint8")
 
     def scales(self, rows: Index, k: int) -> Any:
         """The type of the parameter that takes `QuantizedTensor.scales`."""
-        return T.Tensor((KMAJOR_CHUNK.size((rows, self.tile.atom.format.blocks(_static_k(k)))),), "uint8")
+        return T.Tensor((KMAJOR_CHUNK.size((rows, self.tile.atom.format.blocks(static_k(k)))),), "uint8")
 
     def alloc_shared(self) -> "SharedOperand":
         return SharedOperand(self)
@@ -52,14 +64,16 @@ class SharedOperand:
         chunks = *stages, *STAGED_CHUNK.tiles(tile.scales_shape)
         self.scales = named(f"sf{operand.name}_shared", T.alloc_shared((*chunks, _CHUNK_WORDS), "uint32"))
         T.annotate_layout({self.codes: make_swizzled_layout(self.codes)})
-        self.source: _Source | None = None
+        self.source: Source | None = None
+        self.decoded: Any = None
+        """Where wgmma finds the tile, once a product has needed it as bfloat16."""
 
     def load(self, codes: Any, scales: Any, block: Index, k_tile: Index) -> None:
         """Stages tile [block, k_tile] of a quantized matrix. What lies past its edges counts as zero."""
         tile, format = self.operand.tile, self.operand.tile.atom.format
         rows, row_bytes = self._check_parameters(codes, scales)
         blocks = row_bytes // format.block_bytes
-        self.source = _Source(block, k_tile, blocks)
+        self.source = Source(block, k_tile, blocks)
         # Seen as a grid of chunks, a tile that overhangs K gets zeros rather than the next rows' scales.
         chunks = T.Tensor((*KMAJOR_CHUNK.tiles((rows, blocks)), _CHUNK_WORDS), "uint32", scales.data)
         first_chunk = block * tile.rows // KMAJOR_CHUNK.tile[0], k_tile * self.scales.shape[-2]
@@ -67,6 +81,70 @@ class SharedOperand:
         disable_tma = not self.operand.whole_tile.uses_tma(blocks * format.block_size)
         self._copy(codes[block * tile.rows, k_tile * tile.codes_shape[1]], self.codes, disable_tma)
         self._copy(chunks[*first_chunk, 0], self.scales, disable_tma)
+
+    def quantize(self, tile: Any, rule: str | None = None, tensor_scale: TensorScale = None) -> None:
+        """In place of `load`: takes a fragment or shared tile of floats. All threads call it together.
+
+        NVFP4's `tensor_scale` is a value, by default one, or a vector with one for each row of the tile.
+        """
+        self._check_tile(tile)
+        format, arch = self.operand.tile.atom.format, self.operand.whole_tile.atom.archs[0]
+        chosen = format.resolve_rule(rule)
+        format.check_tensor_scale(tensor_scale)
+        self.source = Source(0, 0, self.operand.tile.scales_shape[1])
+
+        def visit(values: Any, row: Index, k: Index, kept: Any) -> None:
+            row_scale = scale_of_row(tensor_scale, row, self.operand.tile.rows)
+            words, scale = encode_piece(format, chosen, arch, values, row_scale)
+            with importing(_STORE_BYTE), T.If(kept), T.Then():
+                for n, word in enumerate(elements_of(words)):
+                    T.evaluate(
+                        T.sts32(self.codes[row, k * format.element.bits // 8 + REGISTER_BYTES * n], word)
+                    )
+                with T.If(k % format.block_size == 0), T.Then():
+                    place, byte = self._scale_place(row, k), k // format.block_size % REGISTER_BYTES
+                    T.evaluate(
+                        T.call_extern("handle", "bs_store_byte", T.access_ptr(place, "w"), byte, scale)
+                    )
+
+        for_each_piece(tile, visit)
+        T.evaluate(T.sync_threads())
+
+    def dequantize(self, tile: Any) -> None:
+        """Fills a fragment or shared tile of floats with element x block scale."""
+        self._check_tile(tile)
+        with importing(codecs.SOURCE), T.Parallel(*tile.shape) as index:
+            T.buffer_store(tile, T.cast(self._value(*index), tile.dtype), index)
+
+    def scale_word(self, row: Index, k: int) -> Any:
+        """The four scales of a row that include the one at `k`, a multiple of the block."""
+        tile = self.operand.tile
+        return self.staged().without_padding(self._scale_place(row, k), tile, k // tile.atom.k)
+
+    def staged(self) -> "Source":
+        if self.source is None:
+            raise ValueError(f"operand {self.operand.name} is multiplied before its `load` or `quantize`")
+        return self.source
+
+    def _scale_place(self, row: Index, k: Index) -> Any:
+        tile, (chunk_rows, chunk_blocks) = self.operand.tile, STAGED_CHUNK.tile
+        row += self.staged().block * tile.rows % tile.scales_shape[0]
+        word = STAGED_CHUNK.offset((row % chunk_rows, 0), STAGED_CHUNK.tile) // REGISTER_BYTES
+        return self.scales[row // chunk_rows, k // tile.atom.format.block_size // chunk_blocks, word]
+
+    def _value(self, row: Index, k: Index) -> Any:
+        tile, source = self.operand.tile, self.staged()
+        format, block = tile.atom.format, k // tile.atom.format.block_size
+        code = variable(self._scale_place(row, k) >> T.cast(8 * (block % REGISTER_BYTES), "uint32") & 0xFF)
+        value = read_elements(format.element, self.codes, row, k)[0] * codecs.decode_scale(format.scale, code)
+        return T.Select(source.k_tile * tile.scales_shape[1] + block < source.blocks, value, T.float32(0))
+
+    def _check_tile(self, tile: Any) -> None:
+        if tile_shape(tile) != (shape := (self.operand.tile.rows, self.operand.tile.k)):
+            raise ValueError(
+                f"operand {self.operand.name} is {shape[0]} rows by a K of {shape[1]}, and {tile.name} is "
+                f"{list(tile.shape)}; give the two the same shape"
+            )
 
     def _copy(self, first: Any, destination: Any, disable_tma: bool) -> None:
         T.evaluate(T.copy(first, destination, disable_tma=disable_tma))
@@ -96,9 +174,7 @@ class RegisterOperand:
 
     def __init__(self, shared: SharedOperand, depth: int) -> None:
         name, tile = shared.operand.name, shared.operand.tile
-        if shared.source is None:
-            raise ValueError(f"operand {name} is multiplied before its `load`")
-        self._shared, self._stage, self._source, self._tile = shared, shared._stage, shared.source, tile
+        self._shared, self._stage, self._source, self._tile = shared, shared._stage, shared.staged(), tile
         word_depth = min(depth, tile.k // tile.atom.k // tile.steps_per_word)
         self._codes = [_alloc_words(f"{name}_local{slot}", tile.registers) for slot in range(depth)]
         self._words = [_alloc_words(f"sf{name}_local{slot}", tile.words) for slot in range(word_depth)]
@@ -147,7 +223,7 @@ class RegisterOperand:
 
 
 @dataclass(frozen=True)
-class _Source:
+class Source:
     """Which tile a `SharedOperand` holds, of a matrix with `blocks` scales in a row."""
 
     block: Index
@@ -167,7 +243,7 @@ def _alloc_words(name: str, count: int) -> Any:
     return named(name, T.alloc_local((count,), "uint32"))
 
 
-def _static_k(k: int) -> int:
+def static_k(k: int) -> int:
     if not isinstance(k, int) or k <= 0:
         raise ValueError(f"k must be a positive int, not {k!r}; only the rows may be dynamic")
     return k

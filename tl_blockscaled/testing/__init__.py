@@ -7,10 +7,12 @@ from .issues import parse_issues
 from .mismatch import assert_matches
 from .operands import distinct_operands
 from .picture import Picture
+from .place import Place
 from .sass import count_opcodes, main_loop
 
 __all__ = [
     "Picture",
+    "Place",
     "SourceError",
     "assert_matches",
     "count_opcodes",

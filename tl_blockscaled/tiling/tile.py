@@ -4,9 +4,10 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
-from ..atoms import Atom, AtomOperand
+from ..atoms import Atom, AtomOperand, wgmma
+from ..formats import Format
 from ..layouts import STAGED_CHUNK, Digit, Index
 from ..toolchain.targets import VECTOR_BYTES, get_arch
 from .issue import Issue
@@ -44,13 +45,21 @@ class Tile:
     stages: int = 2
     order: Order = "row_major"
 
+    def __new__(cls, atom: Any = None, *args: Any, **kwargs: Any) -> "Tile":
+        from .warpgroups import WarpgroupTile
+
+        if isinstance(atom, Atom):
+            return super().__new__(WarpgroupTile if atom.kind == wgmma.KIND else Tile)
+        return super().__new__(cls)
+
     def __post_init__(self) -> None:
         self._check_atom()
         if self.shape is None:
-            object.__setattr__(self, "shape", (128, 128, _DEFAULT_STEPS * self.atom.k))
+            object.__setattr__(self, "shape", (128, 128, self._default_k))
         self._check_fields()
         self._check_divides()
         self._check_fits()
+        self._check_registers()
 
     @property
     def m(self) -> int:
@@ -95,11 +104,11 @@ class Tile:
     @property
     def most_stages(self) -> int:
         """How many stages shared memory has room for."""
-        return (self._shared_limit - _BARRIER_BYTES) // (self.a.stage_bytes + self.b.stage_bytes)
+        return self._room // (self.a.stage_bytes + self.b.stage_bytes)
 
     def uses_tma(self, k: int) -> bool:
         """Whether TMA can address both operands' rows of `k` elements. Otherwise both go by cp.async."""
-        return all(side.format.code_bytes(k) % VECTOR_BYTES == 0 for side in (self.atom.a, self.atom.b))
+        return all(format.code_bytes(k) % VECTOR_BYTES == 0 for format in self._formats)
 
     def issues(self) -> list[Issue]:
         """The selector contract: every MMA of one turn, in program order, as the first block runs it."""
@@ -126,8 +135,24 @@ class Tile:
         return WarpGrid(self.atom, self.shape, self.warps)
 
     @property
+    def _default_k(self) -> int:
+        return _DEFAULT_STEPS * self.atom.k
+
+    @property
+    def _formats(self) -> list[Format]:
+        return [side.format for side in (self.atom.a, self.atom.b) if side.scaling or side.decoded]
+
+    @property
+    def _name(self) -> str:
+        return "x".join(map(str, self.shape))
+
+    @property
     def _shared_limit(self) -> int:
         return min(get_arch(arch).shared_bytes for arch in self.atom.archs)
+
+    @property
+    def _room(self) -> int:
+        return self._shared_limit - _BARRIER_BYTES
 
     def _atom_order(self) -> list[tuple[int, int]]:
         rows, cols = range(self.a.atoms), range(self.b.atoms)
@@ -157,29 +182,34 @@ class Tile:
     def _check_divides(self) -> None:
         _check_rows("M", self.m, self.warps[0], self.atom.a)
         _check_rows("N", self.n, self.warps[1], self.atom.b)
-        chunk_k = (STAGED_CHUNK.tile[1] * side.format.block_size for side in (self.atom.a, self.atom.b))
-        unit = math.lcm(self.atom.k, *chunk_k)
+        self._check_k(self.atom.k)
+
+    def _check_k(self, step: int) -> None:
+        unit = math.lcm(step, *(STAGED_CHUNK.tile[1] * format.block_size for format in self._formats))
         if self.k % unit:
             raise ValueError(
                 f"a tile's K must be a multiple of {unit}, for whole atoms and scale chunks, not {self.k}; "
-                f"the nearest legal K is {_nearest(self.k, range(unit, self.k + unit, unit))}"
+                f"the nearest legal K is {nearest(self.k, range(unit, self.k + unit, unit))}"
             )
 
     def _check_fits(self) -> None:
-        name = "x".join(map(str, self.shape))
         if self.stages > (most := self.most_stages):
             raise ValueError(
-                f"stages={self.stages} of a {name} tile take {self.shared_bytes:,} bytes of shared memory, "
-                f"its barriers {_BARRIER_BYTES:,}, and a block has {self._shared_limit:,}; "
+                f"stages={self.stages} of a {self._name} tile take {self.shared_bytes:,} bytes of shared "
+                f"memory, its barriers {_BARRIER_BYTES:,}, and a block has {self._shared_limit:,}; "
                 f"use {f'stages={most} or ' if most else ''}a smaller tile"
             )
+
+    def _check_registers(self) -> None:
         operands = sum(side.registers + side.words for side in (self.a, self.b))
         registers = self.accumulators + min(PREFETCH_DEPTH, self.steps) * operands
-        available = min(_MAX_THREAD_REGISTERS, _MAX_BLOCK_REGISTERS // self.threads)
+        self._refuse_registers(registers, min(_MAX_THREAD_REGISTERS, _MAX_BLOCK_REGISTERS // self.threads))
+
+    def _refuse_registers(self, registers: int, available: int) -> None:
         if registers > available:
             raise ValueError(
-                f"a {name} tile on warps={self.warps} takes {registers} registers in each thread, which has "
-                f"{available}; use more warps or a smaller tile"
+                f"a {self._name} tile on warps={self.warps} takes {registers} registers in each thread, "
+                f"which has {available}; use more warps or a smaller tile"
             )
 
 
@@ -191,9 +221,9 @@ def _check_rows(axis: str, rows: int, warps: int, operand: AtomOperand) -> None:
         raise ValueError(
             f"a tile's {axis} must give each of its {warps} warps a multiple of {operand.rows} rows, and "
             f"divide or be a multiple of {chunk}, not {rows}; "
-            f"the nearest legal {axis} is {_nearest(rows, legal)}"
+            f"the nearest legal {axis} is {nearest(rows, legal)}"
         )
 
 
-def _nearest(value: int, choices: Iterable[int]) -> int:
+def nearest(value: int, choices: Iterable[int]) -> int:
     return min(choices, key=lambda choice: abs(choice - value))

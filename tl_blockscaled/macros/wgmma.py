@@ -1,0 +1,111 @@
+"""`BlockMma` on Hopper. B is decoded into registers, and A into shared memory, while earlier wgmmas run."""
+
+from typing import Any
+
+import tilelang.language as T
+
+from ..formats import E2M1, NVFP4
+from ..tiling.decoding import Decoding
+from ..tiling.warpgroups import BATCH_K, SLAB_K, WarpgroupTile
+from . import codes, instructions
+from .buffers import named
+from .operand import SharedOperand
+from .plain import alloc_slabs
+from .source import importing
+from .strips import BATCH_STEPS, OPERAND, StripDecoder, matrix_position
+
+_SWIZZLE_128B = 1
+_DESCRIPTOR_ELEMENTS = 8
+"""A descriptor counts in 16 bytes."""
+_BATCH_REGISTERS = BATCH_STEPS * OPERAND.registers
+
+
+def declare_wgmma() -> Any:
+    """A context that brings what `WarpgroupProduct` calls."""
+    return importing(codes.SOURCE, instructions.SOURCE)
+
+
+class WarpgroupProduct:
+    """One `acc += a @ b.T`. It ends with nothing in flight, so `acc` is an ordinary fragment in between."""
+
+    def __init__(self, tile: WarpgroupTile, a: SharedOperand, b: SharedOperand, acc: Any) -> None:
+        self._tile, self._a, self._acc = tile, a, acc
+        formats = tile.atom.a.decoded, tile.atom.b.decoded
+        self._decodes_a = formats[0] is not None
+        self._interleaved = all(format and format.element == E2M1 for format in formats)
+        # NVFP4 is decoded short of a power of two. Here the side with fewer rows makes up for both.
+        shift = Decoding(NVFP4).unit ** (1 if tile.m <= tile.n else -1) if formats == (NVFP4, NVFP4) else 1
+        self._a_gain = shift
+        self._warp = tile.b.warp.of(T.get_thread_binding())
+        self._b_strips = [
+            StripDecoder(b, (self._warp * tile.b.atoms + strip) * OPERAND.rows, self._interleaved, 1 / shift)
+            for strip in range(tile.b.atoms)
+        ]
+        self._slabs = a.codes
+        if self._decodes_a:
+            self._slabs = a.decoded = a.decoded if a.decoded is not None else alloc_slabs("a_decoded", tile.a)
+        self._b_registers = [_alloc_words(f"b_local{n}", tile.b.atoms * _BATCH_REGISTERS) for n in range(2)]
+        self._descriptor = named("a_descriptor", T.alloc_wgmma_desc())
+
+    def emit(self) -> None:
+        tile = self._tile
+        start = T.access_ptr(self._slabs[0, 0], "w" if self._decodes_a else "r", tile.m * tile.k)
+        T.initialize_wgmma_descriptor(self._descriptor, start, _SWIZZLE_128B, 1, SLAB_K)
+        a_strips = self._a_strips() if self._decodes_a else []
+        if self._decodes_a:
+            # The other warpgroup may still be multiplying the last tile.
+            T.evaluate(T.sync_threads())
+            self._decode_slab(a_strips, 0)
+        T.warpgroup_fence_operand(self._acc, num_regs=tile.accumulators)
+        for k in range(0, tile.k, BATCH_K):
+            registers = self._b_registers[k // BATCH_K % 2]
+            for strip, decoder in enumerate(self._b_strips):
+                decoder.decode(k, registers, strip * _BATCH_REGISTERS)
+            starts_slab = self._decodes_a and k % SLAB_K == 0
+            if starts_slab:
+                T.evaluate(T.sync_threads())
+            self._issue(k, registers)
+            if starts_slab and k + SLAB_K < tile.k:
+                self._decode_slab(a_strips, k + SLAB_K)
+            # That frees the other registers for the next batch.
+            T.evaluate(T.warpgroup_wait(1 if k + BATCH_K < tile.k else 0))
+        T.warpgroup_fence_operand(self._acc, num_regs=tile.accumulators)
+
+    def _a_strips(self) -> list[tuple[Any, StripDecoder]]:
+        """This warp's. Where there are fewer strips than warps, some lie past the tile."""
+        starts = range(0, self._tile.m, self._tile.warp_count * OPERAND.rows)
+        rows = [start + self._warp * OPERAND.rows for start in starts]
+        return [(row, StripDecoder(self._a, row, self._interleaved, self._a_gain)) for row in rows]
+
+    def _decode_slab(self, strips: list[tuple[Any, StripDecoder]], first_k: int) -> None:
+        down, along = matrix_position(T.get_thread_binding() % self._tile.atom.lanes)
+        registers = _alloc_words("a_local", _BATCH_REGISTERS)
+        for row, decoder in strips:
+            with T.If(row < self._tile.m), T.Then():
+                for k in range(first_k, first_k + SLAB_K, BATCH_K):
+                    decoder.decode(k, registers, 0)
+                    for step in range(BATCH_STEPS):
+                        place = self._slabs[row + down, k + step * OPERAND.k + along]
+                        words = (registers[step * OPERAND.registers + n] for n in range(OPERAND.registers))
+                        T.evaluate(instructions.store_matrices(place, *words))
+        T.evaluate(T.fence_proxy_async())
+
+    def _issue(self, first_k: int, registers: Any) -> None:
+        tile = self._tile
+        T.warpgroup_fence_operand(registers)
+        T.evaluate(T.warpgroup_arrive())
+        for step in range(BATCH_STEPS):
+            slab, k = divmod(first_k + step * OPERAND.k, SLAB_K)
+            for strip in range(tile.b.atoms):
+                call = T.ptx_wgmma_rs(
+                    *("float32", f"m64n{tile.m}k{OPERAND.k}", True, "bf16", "bf16", "fp32"),
+                    *(registers.data, strip * _BATCH_REGISTERS + step * OPERAND.registers),
+                    *(self._descriptor.data, (slab * tile.m * SLAB_K + k) // _DESCRIPTOR_ELEMENTS),
+                    *(self._acc.data, strip * tile.accumulators // tile.b.atoms, 1, 1, 1),
+                )
+                T.evaluate(call)
+        T.evaluate(T.warpgroup_commit_batch())
+
+
+def _alloc_words(name: str, count: int) -> Any:
+    return named(name, T.alloc_local((count,), "uint32"))

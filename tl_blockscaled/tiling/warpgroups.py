@@ -1,0 +1,108 @@
+"""How Hopper's wgmma covers a thread block: warps side by side along N, each with all of M."""
+
+from functools import cached_property
+
+from ..atoms import wgmma
+from ..layouts import STAGED_CHUNK, Digit, Index
+from .issue import Issue
+from .operand import TileOperand
+from .tile import WARPGROUP_THREADS, Tile, nearest
+from .warps import WarpGrid
+
+SLAB_K = 64
+"""wgmma reads A in slabs of this much K, the width of the widest swizzle."""
+
+BATCH_K = 32
+"""B is decoded, and issued, this much K at a time. Two batches are in registers at once."""
+
+_OPERAND_BYTES = 2
+_MOST_TOKENS = 256
+_WARPGROUP_ROWS = 64
+# Warp specialisation gives a thread 240 registers. Addresses and decoding take the others.
+_OPERAND_REGISTERS = 208
+
+
+class PlainTileOperand(TileOperand):
+    """bfloat16 rows, which have no scales."""
+
+    @property
+    def stage_bytes(self) -> int:
+        return self.rows * self.k * _OPERAND_BYTES
+
+
+class WarpgroupTile(Tile):
+    """What `Tile` gives for a wgmma atom. Of `warps` only their number counts, and `order` not at all."""
+
+    @cached_property
+    def a(self) -> TileOperand:
+        kind = TileOperand if self.atom.a.decoded else PlainTileOperand
+        return kind(self.atom.a, self.m, self.k, Digit("thread", self.threads, 1))
+
+    @cached_property
+    def b(self) -> TileOperand:
+        return TileOperand(self.atom.b, self.n, self.k, Digit("thread", self.atom.lanes, self.warp_count))
+
+    @property
+    def warp_count(self) -> int:
+        return self.threads // self.atom.lanes
+
+    @property
+    def shared_bytes(self) -> int:
+        """Codes and scales of all stages, and one tile of A once it is decoded."""
+        return super().shared_bytes + self._decoded_bytes
+
+    @property
+    def most_stages(self) -> int:
+        return max(0, (self._room - self._decoded_bytes) // (self.a.stage_bytes + self.b.stage_bytes))
+
+    def issues(self) -> list[Issue]:
+        raise ValueError("wgmma has no selectors, and so no contract; run the kernel with emulate.build")
+
+    def accumulator_owner(self, row: Index, col: Index) -> tuple[Index, Index]:
+        return self._grid.c_owner(col, row)
+
+    def accumulator_position(self, thread: Index, register: Index) -> tuple[Index, Index]:
+        return self._grid.c_position(thread, register)[::-1]
+
+    @cached_property
+    def _grid(self) -> WarpGrid:
+        return WarpGrid(wgmma.UNSWAPPED, (self.n, self.m, self.k), (self.warp_count, 1))
+
+    @property
+    def _default_k(self) -> int:
+        return 2 * SLAB_K
+
+    @property
+    def _decoded_bytes(self) -> int:
+        return self.m * self.k * _OPERAND_BYTES if self.atom.a.decoded else 0
+
+    def _check_atom(self) -> None:
+        """Every wgmma atom makes a tile."""
+
+    def _check_divides(self) -> None:
+        if self.threads not in (WARPGROUP_THREADS, 2 * WARPGROUP_THREADS):
+            raise ValueError(
+                f"wgmma takes one or two warpgroups, which is 4 or 8 warps, not warps={self.warps}; "
+                "use warps=(2, 2) or (4, 2)"
+            )
+        # A is decoded in strips as tall as B's atom.
+        unit = self.atom.n if self.atom.a.decoded else self.atom.m
+        _check_rows("M", self.m, unit, _MOST_TOKENS, scaled=bool(self.atom.a.decoded))
+        unit = self.threads // WARPGROUP_THREADS * _WARPGROUP_ROWS
+        _check_rows("N", self.n, unit, 4 * unit, scaled=True)
+        self._check_k(SLAB_K)
+
+    def _check_registers(self) -> None:
+        operands = 2 * BATCH_K // self.atom.k * self.b.registers
+        self._refuse_registers(self.accumulators + operands, _OPERAND_REGISTERS)
+
+
+def _check_rows(axis: str, rows: int, unit: int, most: int, scaled: bool) -> None:
+    chunk = STAGED_CHUNK.tile[0]
+    legal = [n for n in range(unit, most + 1, unit) if not scaled or n % chunk == 0 or chunk % n == 0]
+    if rows not in legal:
+        chunks = f", and divide or be a multiple of {chunk}" if scaled else ""
+        raise ValueError(
+            f"on these warps a wgmma tile's {axis} must be a multiple of {unit} up to {most}{chunks}, "
+            f"not {rows}; the nearest legal {axis} is {nearest(rows, legal)}"
+        )
