@@ -6,6 +6,7 @@ from .interop import from_scaled_mm, from_torchao, to_scaled_mm, to_torchao
 from .nn import ColumnParallelLinear, Linear, RowParallelLinear, quantize_calibrated, quantize_model
 from .ops.compiled import Gemm, compile_gemm
 from .ops.explain import explain
+from .ops.fused_quantize import hadamard_quantize, quantize_per_token, rms_norm_quantize, silu_mul_quantize
 from .ops.linear import linear
 from .ops.prepare import prepare
 from .ops.quantize import dequantize, quantize
@@ -32,12 +33,16 @@ __all__ = [
     "explain",
     "from_scaled_mm",
     "from_torchao",
+    "hadamard_quantize",
     "layouts",
     "linear",
     "prepare",
     "quantize",
     "quantize_calibrated",
     "quantize_model",
+    "quantize_per_token",
+    "rms_norm_quantize",
+    "silu_mul_quantize",
     "to_scaled_mm",
     "to_torchao",
 ]

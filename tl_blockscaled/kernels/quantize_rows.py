@@ -4,10 +4,10 @@ from typing import Any
 
 import tilelang.language as T
 
-from ..macros.bits import WARP_LANES, fold_lanes
 from ..macros.quantize import SOURCE, choose_scale, encode_values, peak_of
 from ..macros.stores import stored_scale
 from .pieces import Input, load_pieces, scales_type, store_codes, widen_piece
+from .walk import fold_run
 
 
 def quantize_rows_kernel(input: Input, rule: str, arch: str) -> Any:
@@ -19,7 +19,7 @@ def quantize_rows_kernel(input: Input, rule: str, arch: str) -> Any:
     if walk.run > walk.threads:
         raise ValueError(f"{walk} spreads a row over more threads than a block has; shorten its run")
     matrix, (rows, pieces) = input.matrix()
-    span, block_rows, row_warps = walk.run * walk.items, walk.threads // walk.run, walk.run // WARP_LANES
+    span, block_rows = walk.run * walk.items, walk.threads // walk.run
     spans, code_bytes = T.ceildiv(pieces, span), T.dynamic("code_bytes")
 
     @T.prim_func
@@ -46,14 +46,7 @@ def quantize_rows_kernel(input: Input, rule: str, arch: str) -> Any:
                 for item in T.unroll(walk.items):
                     widen_piece(input, held, item, values)
                     peak = T.max(peak, peak_of(format, values))
-            peak = fold_lanes(T.max, peak, min(walk.run, WARP_LANES))
-            if row_warps > 1:
-                peak_of_warp = T.alloc_shared((block_rows * row_warps,), "uint32")
-                if thread % WARP_LANES == 0:
-                    peak_of_warp[thread // WARP_LANES] = peak
-                T.sync_threads()
-                for warp in T.unroll(row_warps):
-                    peak = T.max(peak, peak_of_warp[thread // walk.run * row_warps + warp])
+            peak = fold_run(walk, T.max, peak)
             if row < rows:
                 scale = choose_scale(format, rule, peak)
                 if thread % walk.run == 0:

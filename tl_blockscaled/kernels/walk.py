@@ -6,6 +6,7 @@ from typing import Any
 import tilelang.language as T
 
 from ..layouts import KMAJOR_CHUNK, Digit, Layout
+from ..macros.bits import WARP_LANES, Operation, fold, fold_lanes
 
 _ROWS = KMAJOR_CHUNK.tile[0]
 
@@ -61,6 +62,21 @@ def first_item(walk: Walk, block: Any, shape: tuple[Any, Any]) -> Any:
     row = T.cast(tile // across, "int32") * _ROWS + in_tile[0]
     col = T.cast(tile % across, "int32") * (walk.run * walk.items) + in_tile[1]
     return row, col
+
+
+@T.macro
+def fold_run(walk: Walk, operation: Operation, value: Any) -> Any:
+    """Reduces over each `run` adjacent threads, which all get the same bits. All the block must get here."""
+    total = T.alloc_var(value.dtype)
+    total = fold_lanes(operation, value, min(walk.run, WARP_LANES))
+    warps, thread = walk.run // WARP_LANES, T.get_thread_binding()
+    if warps > 1:
+        of_warp = T.alloc_shared((walk.threads // WARP_LANES,), value.dtype)
+        if thread % WARP_LANES == 0:
+            of_warp[thread // WARP_LANES] = total
+        T.sync_threads()
+        total = fold(operation, [of_warp[thread // walk.run * warps + warp] for warp in range(warps)])
+    return total
 
 
 def wide(index: Any) -> Any:

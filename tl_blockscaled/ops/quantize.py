@@ -42,8 +42,8 @@ def quantize(
     format = get_format(format)
     rule = format.resolve_rule(rule)
     format.check_tensor_scale(tensor_scale)
-    _check_input(x)
-    format = _variant(format, x, group_size, scale_dtype)
+    check_input(x)
+    format = format_variant(format, x, group_size, scale_dtype)
     if is_compiling() or x.is_meta:
         given = (None, float(tensor_scale)) if isinstance(tensor_scale, int | float) else (tensor_scale, None)
         codes, scales, *used = QUANTIZE(x, format, rule, *given, emulate)
@@ -100,7 +100,7 @@ def _quantized_parts(
     return parts if x.numel() else [part.clone() for part in parts]
 
 
-def _empty_parts(
+def empty_parts(
     x: torch.Tensor, format: Format, tensor_scale: torch.Tensor | None, **_: object
 ) -> list[torch.Tensor]:
     *leading, k = x.shape
@@ -128,11 +128,11 @@ def _empty_values(q: QuantizedTensor, dtype: torch.dtype, **_: object) -> torch.
     return torch.empty(q.shape, dtype=dtype, device=q.device)
 
 
-QUANTIZE = Op("quantize", _quantized_parts, fake=_empty_parts)
+QUANTIZE = Op("quantize", _quantized_parts, fake=empty_parts)
 DEQUANTIZE = Op("dequantize", _dequantize, fake=_empty_values)
 
 
-def _variant(
+def format_variant(
     format: Format, x: torch.Tensor, group_size: GroupSize, scale_dtype: torch.dtype | None
 ) -> Format:
     if format.name == INT4.name:
@@ -143,7 +143,7 @@ def _variant(
     return get_format(format, group_size, scale_dtype)
 
 
-def _check_input(x: torch.Tensor) -> None:
+def check_input(x: torch.Tensor) -> None:
     if not isinstance(x, torch.Tensor):
         way_out = "dequantize it first" if isinstance(x, QuantizedTensor) else "use torch.as_tensor"
         raise TypeError(f"quantize takes a torch.Tensor, not {type(x).__name__}; {way_out}")

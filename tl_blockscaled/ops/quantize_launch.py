@@ -17,7 +17,7 @@ from .target import Target, check_extents
 if TYPE_CHECKING:
     from ..kernels.walk import Walk
 
-_PIECE = 16
+PIECE = 16
 """The most elements of a row that a thread takes at a time. Kernels need rows of codes to be whole pieces."""
 
 _ROW_THREADS = (8, 16, 32, 64, 128, 256, 512)
@@ -40,8 +40,8 @@ def quantize_with_kernels(
     if matrix.stride(1) != 1:
         matrix = matrix.contiguous()
     row_starts = matrix.data_ptr() | matrix.stride(0) * matrix.itemsize
-    variant = (format, x.dtype, row_starts % VECTOR_BYTES == 0 and k % _PIECE == 0, target)
-    code_bytes, written_bytes, scale_count = _sizes(format, rows, k)
+    variant = (format, x.dtype, row_starts % VECTOR_BYTES == 0 and k % PIECE == 0, target)
+    code_bytes, written_bytes, scale_count = stored_sizes(format, rows, k)
     codes = torch.empty((rows, written_bytes), dtype=torch.uint8, device=device)
     scales = torch.empty(scale_count, dtype=format.scale.dtype, device=device)
 
@@ -52,7 +52,7 @@ def quantize_with_kernels(
     elif not format.has_tensor_scale:
         _quantizer(*variant, rule, walk)(matrix, 0.0, None, None, codes, scales)
     else:
-        number, given, used = _tensor_scale_arguments(tensor_scale, x)
+        number, given, used = tensor_scale_arguments(tensor_scale, x)
         if tensor_scale is None:
             _tensor_scale_finder(*variant, tensor_scale_target(format, rule))(matrix, given)
         _quantizer(*variant, rule, walk)(matrix, number, given, used.view(-1), codes, scales)
@@ -74,7 +74,7 @@ def decode_with_kernel(
         return torch.zeros((rows, k), dtype=dtype, device=q.device)
     out = torch.empty((rows, k), dtype=dtype, device=q.device)
     codes = q.codes.reshape(rows, -1)
-    code_bytes, read_bytes, _ = _sizes(format, rows, q.shape[-1])
+    code_bytes, read_bytes, _ = stored_sizes(format, rows, q.shape[-1])
     if read_bytes != code_bytes:
         codes = torch.nn.functional.pad(codes, (0, read_bytes - code_bytes), value=_zero_byte(format))
     whole_vectors = k * dtype.itemsize % VECTOR_BYTES == 0
@@ -92,8 +92,8 @@ def row_walk(k: int) -> "Walk":
     """The fewest threads that hold a row of `k` in their registers."""
     from ..kernels.walk import Walk
 
-    run = next((run for run in _ROW_THREADS if run * _ROW_ITEMS * _PIECE >= k), _ROW_THREADS[-1])
-    return Walk(run, _ROW_ITEMS, threads=max(run, 128), width=_PIECE)
+    run = next((run for run in _ROW_THREADS if run * _ROW_ITEMS * PIECE >= k), _ROW_THREADS[-1])
+    return Walk(run, _ROW_ITEMS, threads=max(run, 128), width=PIECE)
 
 
 def quantizer_program(
@@ -106,7 +106,7 @@ def quantizer_program(
     return kernel(Input(format, dtype_name(dtype), aligned, walk), rule, arch)
 
 
-def _tensor_scale_arguments(
+def tensor_scale_arguments(
     tensor_scale: TensorScale, x: torch.Tensor
 ) -> tuple[float, torch.Tensor, torch.Tensor]:
     """The quantizer's `number` and `Given`, and its `Used` in the shape that the result is to have."""
@@ -116,7 +116,7 @@ def _tensor_scale_arguments(
     if isinstance(tensor_scale, int | float):
         # As an argument, a number costs no launch of its own.
         used = torch.empty((), dtype=torch.float32, device=x.device)
-        return _checked_number(tensor_scale), used.view(1), used
+        return checked_number(tensor_scale), used.view(1), used
     checked = checked_tensor_scale(tensor_scale, x)
     assert checked is not None
     # The kernel copies it, so that the caller may go on to change theirs.
@@ -149,9 +149,9 @@ def _dequantizer(
 
 
 @lru_cache(maxsize=4096)
-def _sizes(format: Format, rows: int, k: int) -> tuple[int, int, int]:
+def stored_sizes(format: Format, rows: int, k: int) -> tuple[int, int, int]:
     """The bytes in a row of codes, those in whole pieces, and the number of stored scales."""
-    whole_pieces = format.code_bytes(k + -k % _PIECE)
+    whole_pieces = format.code_bytes(k + -k % PIECE)
     return format.code_bytes(k), whole_pieces, scale_layout(format).size((rows, format.blocks(k)))
 
 
@@ -162,7 +162,7 @@ def _zero_byte(format: Format) -> int:
 
 
 @lru_cache(maxsize=4096)
-def _checked_number(tensor_scale: float) -> float:
+def checked_number(tensor_scale: float) -> float:
     checked = as_tensor_scale(tensor_scale, (), torch.device("cpu"), least=MIN_TENSOR_SCALE)
     assert checked is not None
     return checked.item()

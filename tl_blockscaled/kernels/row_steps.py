@@ -1,0 +1,151 @@
+"""What a fused quantizer does to a thread's pieces between loading and quantizing them, in float32."""
+
+import operator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import tilelang.language as T
+
+from ..macros.bits import WARP_LANES, elements_of, fold, variable
+from ..toolchain.targets import VECTOR_BYTES
+from .pieces import Input, load_pieces, widen_piece
+from .walk import fold_run, wide
+
+
+@dataclass(frozen=True)
+class Row:
+    """A thread's share of a row: a float32 local for each piece, and the kernel's parameters."""
+
+    input: Input
+    index: Any
+    first: Any
+    pieces: tuple[Any, ...]
+    X: Any
+    Other: Any
+    Weight: Any
+    Sum: Any
+    eps: Any
+
+    def load(self, matrix: Any, index: Any) -> tuple[Input, Any]:
+        """Starts the loads of the same columns in row `index` of another matrix."""
+        input = replace(self.input, dtype=str(matrix.dtype))
+        held, _ = input.alloc()
+        load_pieces(input, matrix, index, self.first, held)
+        return input, held
+
+    def combine(self, loaded: tuple[Input, Any], function: Any) -> None:
+        """Sets each value to `function(value, the loaded one)`."""
+        others = T.alloc_local((self.input.walk.width,), "float32")
+        for item, values in enumerate(self.pieces):
+            widen_piece(*loaded, item, others)
+            for i, pair in enumerate(zip(elements_of(values), elements_of(others), strict=True)):
+                T.buffer_store(values, function(*pair), [i])
+
+    def start(self) -> None:
+        self.combine(self.load(self.X, self.index), lambda _, x: x)
+
+
+@dataclass(frozen=True)
+class Step:
+    """Leaves the values as they are."""
+
+    @property
+    def needs_whole_row(self) -> bool:
+        return False
+
+    def weight_dtype(self, input: Input) -> str:
+        return input.dtype
+
+    def emit(self, row: Row) -> None:
+        row.start()
+
+
+@dataclass(frozen=True)
+class RmsNorm(Step):
+    """With `residual`, `Other` is added first. That sum is rounded to the input's type, and goes to `Sum`."""
+
+    weight: str
+    residual: bool
+
+    @property
+    def needs_whole_row(self) -> bool:
+        return True
+
+    def weight_dtype(self, input: Input) -> str:
+        return self.weight
+
+    def emit(self, row: Row) -> None:
+        residual = row.load(row.Other, row.index) if self.residual else None
+        weight = row.load(row.Weight, 0)
+        row.start()
+        if residual:
+            row.combine(residual, operator.add)
+            for item, values in enumerate(row.pieces):
+                _round_and_store(row, item, values)
+        squares = fold(operator.add, [_sum_of_squares(values) for values in row.pieces])
+        total = fold_run(row.input.walk, operator.add, squares)
+        factor = variable(T.rsqrt(total / T.cast(row.X.shape[1], "float32") + row.eps))
+        row.combine(weight, lambda x, w: x * factor * w)
+
+
+@dataclass(frozen=True)
+class SiluMul(Step):
+    """silu(`X`) x `Other`."""
+
+    def emit(self, row: Row) -> None:
+        up = row.load(row.Other, row.index)
+        row.start()
+        row.combine(up, lambda gate, up: gate * T.fast_rcp(1 + _fast_exp(-gate)) * up)
+
+
+@dataclass(frozen=True)
+class Hadamard(Step):
+    """Rotates each run of `size` elements, with the very sums of `reference.fused.hadamard`."""
+
+    size: int
+
+    def emit(self, row: Row) -> None:
+        row.start()
+        lane, width = T.get_thread_binding() % WARP_LANES, row.input.walk.width
+        for values in row.pieces:
+            held = elements_of(values)
+            for distance in (1 << bit for bit in range(self.size.bit_length() - 1)):
+                if distance < width:
+                    sums = [held[i ^ distance] + (-x if i & distance else x) for i, x in enumerate(held)]
+                else:
+                    sign = variable(T.Select(lane & distance // width == 0, T.float32(1), T.float32(-1)))
+                    sums = [T.ieee_fmaf(x, sign, variable(T.shfl_xor(x, distance // width))) for x in held]
+                held = [variable(each) for each in sums]
+            for i, value in enumerate(held):
+                T.buffer_store(values, T.ieee_mul(value, T.float32(self.size**-0.5)), [i])
+
+
+_fast_exp = getattr(T, "__exp")
+
+
+def _sum_of_squares(values: Any) -> Any:
+    total = T.float32(0)
+    for value in elements_of(values):
+        total = T.ieee_fmaf(value, value, total)
+    return total
+
+
+@T.macro
+def _round_and_store(row: Row, item: int, values: Any) -> None:
+    walk, dtype, (rows, k) = row.input.walk, row.input.dtype, row.X.shape
+    vector = VECTOR_BYTES * 8 // T.dtype(dtype).bits
+    rounded = T.alloc_local((walk.width,), dtype)
+    start = (row.first + item * walk.run) * walk.width
+    for i in T.vectorized(walk.width):
+        rounded[i] = values[i]
+    for i in T.vectorized(walk.width):
+        values[i] = rounded[i]
+    if row.index < rows and start < k:
+        if row.input.aligned:
+            for part in T.unroll(walk.width // vector):
+                words = T.reinterpret(rounded[T.Ramp(part * vector, 1, vector)], "uint32x4")
+                T.stg128(row.Sum[wide(row.index), wide(start) + part * vector], words)
+        else:
+            for i in T.unroll(walk.width):
+                if start + i < k:
+                    row.Sum[wide(row.index), wide(start) + i] = rounded[i]

@@ -1,0 +1,165 @@
+"""Quantizers with a step before them, in one kernel that reads its input once.
+
+The step's result is quantized from float32. Without a `tensor_scale`, each NVFP4 row gets its own, from its
+largest finite magnitude. The other arguments that they share with `quantize` mean the same.
+"""
+
+import math
+from collections.abc import Callable
+from typing import overload
+
+import torch
+from torch.compiler import is_compiling
+
+from ..formats import Format, GroupSize, get_format
+from ..tensor import QuantizedTensor, TensorScale
+from .fused_launch import FUSED_QUANTIZE, fused_parts
+from .quantize import check_input, format_variant
+
+_HADAMARD_SIZES = (16, 32, 64, 128, 256, 512)
+
+
+@overload
+def rms_norm_quantize(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    format: str | Format,
+    rule: str | None = None,
+    tensor_scale: TensorScale = None,
+    *,
+    eps: float = 1e-6,
+    residual: None = None,
+    group_size: GroupSize = None,
+    emulate: str | None = None,
+) -> QuantizedTensor: ...
+@overload
+def rms_norm_quantize(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    format: str | Format,
+    rule: str | None = None,
+    tensor_scale: TensorScale = None,
+    *,
+    eps: float = 1e-6,
+    residual: torch.Tensor,
+    group_size: GroupSize = None,
+    emulate: str | None = None,
+) -> tuple[QuantizedTensor, torch.Tensor]: ...
+def rms_norm_quantize(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    format: str | Format,
+    rule: str | None = None,
+    tensor_scale: TensorScale = None,
+    *,
+    eps: float = 1e-6,
+    residual: torch.Tensor | None = None,
+    group_size: GroupSize = None,
+    emulate: str | None = None,
+) -> QuantizedTensor | tuple[QuantizedTensor, torch.Tensor]:
+    """Quantizes `x / sqrt(mean(x ** 2) + eps) * weight`, along the last axis.
+
+    With a `residual` it takes `x + residual` for `x`, in their dtype, and returns that sum as well.
+    """
+    check_input(x)
+    _check_like(x, weight, "weight", x.shape[-1:], any_dtype=True)
+    if residual is not None:
+        _check_like(x, residual, "residual", x.shape)
+    if not isinstance(eps, int | float) or not 0 <= eps < math.inf:
+        raise ValueError(f"eps must be a finite number, zero or more, not {eps!r}")
+    q, total = _run("rms_norm", x, format, rule, tensor_scale, group_size, emulate, residual, weight, eps)
+    return q if total is None else (q, total)
+
+
+def silu_mul_quantize(
+    gate: torch.Tensor,
+    up: torch.Tensor,
+    format: str | Format,
+    rule: str | None = None,
+    tensor_scale: TensorScale = None,
+    *,
+    group_size: GroupSize = None,
+    emulate: str | None = None,
+) -> QuantizedTensor:
+    """Quantizes `silu(gate) * up`. The two halves of `y.chunk(2, -1)` are read in place."""
+    check_input(gate)
+    _check_like(gate, up, "up", gate.shape)
+    return _run("silu_mul", gate, format, rule, tensor_scale, group_size, emulate, up)[0]
+
+
+def quantize_per_token(
+    x: torch.Tensor, format: str | Format = "nvfp4", rule: str | None = None, *, emulate: str | None = None
+) -> QuantizedTensor:
+    """Quantizes `x` with a tensor scale for each row. Formats other than NVFP4 have none, and are refused."""
+    check_input(x)
+    if not get_format(format).has_tensor_scale:
+        raise ValueError(f"{format} has no tensor scale, so its rows are independent already; use quantize")
+    return _run("none", x, format, rule, None, None, emulate)[0]
+
+
+def hadamard_quantize(
+    x: torch.Tensor,
+    format: str | Format,
+    rule: str | None = None,
+    tensor_scale: TensorScale = None,
+    *,
+    size: int | None = None,
+    group_size: GroupSize = None,
+    emulate: str | None = None,
+) -> QuantizedTensor:
+    """Rotates each run of `size` elements of a row by Sylvester's Hadamard matrix, and quantizes that.
+
+    The rotation is orthogonal and its own inverse, so `linear` of two tensors rotated alike approximates that
+    of the originals. `size` is a power of two from 16 to 512. By default it is a block, or for whole rows 32.
+    """
+    check_input(x)
+    if size is None:
+        size = format_variant(get_format(format), x, group_size, None).block_size or 32
+    if not isinstance(size, int) or size not in _HADAMARD_SIZES:
+        raise ValueError(f"a rotation's size is one of {_HADAMARD_SIZES}, not {size!r}")
+    if x.shape[-1] % size:
+        raise ValueError(
+            f"rotations of {size} do not divide rows of {x.shape[-1]}; pad them, or choose another size"
+        )
+    return _run("hadamard", x, format, rule, tensor_scale, group_size, emulate, size=size)[0]
+
+
+def _run(
+    step: str,
+    x: torch.Tensor,
+    format: str | Format,
+    rule: str | None,
+    tensor_scale: TensorScale,
+    group_size: GroupSize,
+    emulate: str | None,
+    other: torch.Tensor | None = None,
+    weight: torch.Tensor | None = None,
+    eps: float = 0.0,
+    size: int = 0,
+) -> tuple[QuantizedTensor, torch.Tensor | None]:
+    format = format_variant(get_format(format), x, group_size, None)
+    rule = format.resolve_rule(rule)
+    format.check_tensor_scale(tensor_scale)
+    given = (None, float(tensor_scale)) if isinstance(tensor_scale, int | float) else (tensor_scale, None)
+    run: Callable[..., list[torch.Tensor]] = FUSED_QUANTIZE if is_compiling() or x.is_meta else fused_parts
+    codes, scales, *rest = run(step, x, other, weight, float(eps), size, format, rule, *given, emulate)
+    used = rest.pop(0) if format.has_tensor_scale else None
+    return QuantizedTensor(codes, scales, format, x.shape, used), rest[0] if rest else None
+
+
+def _check_like(
+    x: torch.Tensor, other: torch.Tensor, name: str, shape: torch.Size, any_dtype: bool = False
+) -> None:
+    if not isinstance(other, torch.Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor, not {type(other).__name__}")
+    if other.shape != shape:
+        raise ValueError(f"{name} must have the shape {tuple(shape)}, not {tuple(other.shape)}")
+    check_input(other)
+    if not any_dtype and other.dtype != x.dtype:
+        raise TypeError(
+            f"{name} must be {x.dtype} like the input, not {other.dtype}; convert it with .to(...)"
+        )
+    if other.device != x.device:
+        raise ValueError(
+            f"{name} is on {other.device} and the input on {x.device}; move one with .to(device)"
+        )

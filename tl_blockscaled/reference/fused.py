@@ -1,0 +1,30 @@
+"""The steps of the fused quantizers in plain PyTorch. Each gives float32."""
+
+import torch
+
+from ..formats import MIN_TENSOR_SCALE
+from .rules import divide
+
+
+def rms_norm(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
+    x = x.float()
+    return x * (x.square().mean(-1, keepdim=True) + eps).rsqrt() * weight.float()
+
+
+def silu_mul(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+    return torch.nn.functional.silu(gate.float()) * up.float()
+
+
+def hadamard(x: torch.Tensor, size: int) -> torch.Tensor:
+    """Each run of `size` elements times Sylvester's matrix over sqrt(size): neighbours are joined first."""
+    rotated = x.float()
+    for distance in (1 << bit for bit in range(size.bit_length() - 1)):
+        low, high = rotated.reshape(x.numel() // (2 * distance), 2, distance).unbind(1)
+        rotated = torch.stack((low + high, low - high), 1)
+    return rotated.reshape(x.shape) * size**-0.5
+
+
+def token_scales(x: torch.Tensor, target: float) -> torch.Tensor:
+    """For each row, the tensor scale that puts its largest finite magnitude on `target`."""
+    magnitudes = torch.nn.functional.pad(x.float().abs().nan_to_num(0.0, 0.0), (0, 1))
+    return divide(magnitudes.amax(-1), target).clamp(min=MIN_TENSOR_SCALE)
