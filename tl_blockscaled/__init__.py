@@ -4,6 +4,7 @@ from . import layouts
 from .formats import FP8, INT4, MXFP4, MXFP6_E2M3, MXFP6_E3M2, MXFP8, MXFP8_E5M2, NVFP4, Format
 from .interop import from_scaled_mm, from_torchao, to_scaled_mm, to_torchao
 from .nn import ColumnParallelLinear, Linear, RowParallelLinear, quantize_calibrated, quantize_model
+from .ops.chain import chained_linear
 from .ops.compiled import Gemm, compile_gemm
 from .ops.explain import explain
 from .ops.fused_quantize import hadamard_quantize, quantize_per_token, rms_norm_quantize, silu_mul_quantize
@@ -28,6 +29,7 @@ __all__ = [
     "QuantizedTensor",
     "RowParallelLinear",
     "cat",
+    "chained_linear",
     "compile_gemm",
     "dequantize",
     "explain",

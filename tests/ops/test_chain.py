@@ -1,0 +1,93 @@
+"""`chained_linear` against its steps, one after the other."""
+
+import pytest
+import torch
+
+import tl_blockscaled as bs
+
+CPU, SM120, HOPPER = ("cpu", None), ("cpu", "sm_120a"), ("cpu", "sm_90a")
+GPU = pytest.param("cuda", None, marks=pytest.mark.gpu)
+
+
+def layer(n, k, format):
+    generator = torch.Generator().manual_seed(n + k)
+    return bs.quantize(torch.randn(n, k, generator=generator) / k**0.5, format), torch.randn(
+        n, generator=generator
+    )
+
+
+def tokens(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
+
+
+def assert_near(y, expected):
+    """A hidden value near a tie may round the other way. Not rounding them at all would be 3% to 10% off."""
+    assert y.shape == expected.shape
+    assert (y.cpu().float() - expected).norm() < 0.004 * expected.norm()
+
+
+def run(device, emulate, *tensors, **options):
+    return bs.chained_linear(*(each.to(device) for each in tensors), emulate=emulate, **options)
+
+
+@pytest.mark.parametrize(("device", "emulate"), [CPU, SM120, HOPPER, GPU])
+@pytest.mark.parametrize("hidden_scale", [None, 0.01])
+def test_one_slice_of_nvfp4(device, emulate, hidden_scale):
+    a = bs.quantize_per_token(tokens(2, 21, 416) * torch.logspace(-1, 1, 21)[:, None])
+    (w1, b1), (w2, b2) = layer(224, 416, "nvfp4"), layer(700, 224, "nvfp4")
+    h = torch.nn.functional.gelu(bs.dequantize(a) @ bs.dequantize(w1).T + b1)
+    h = bs.quantize(h, "nvfp4", tensor_scale=hidden_scale or h.abs().amax(-1) / (6 * 448))
+    y = run(device, emulate, a, w1, w2, b1, b2, activation="gelu", hidden_scale=hidden_scale)
+    assert y.dtype == torch.bfloat16
+    assert_near(y, bs.dequantize(h) @ bs.dequantize(w2).T + b2)
+
+
+@pytest.mark.parametrize(("device", "emulate"), [CPU, SM120, GPU])
+def test_slices_add_up_with_one_bias(device, emulate):
+    a = bs.quantize(tokens(9, 160), "mxfp8")
+    (w1, b1), (w2, b2) = layer(600, 160, "mxfp8"), layer(150, 600, "mxfp4")
+    h = bs.quantize((bs.dequantize(a) @ bs.dequantize(w1).T + b1).relu(), "mxfp8")
+    y = run(device, emulate, a, w1, w2, b1, b2, out_dtype=torch.float32, activation="relu")
+    assert_near(y, bs.dequantize(h) @ bs.dequantize(w2).T + b2)
+
+
+@pytest.mark.parametrize(("device", "emulate"), [CPU, HOPPER])
+def test_plain_activations_and_rows_that_tma_cannot_load(device, emulate):
+    a, w1, w2 = tokens(5, 144).bfloat16(), layer(48, 144, "nvfp4")[0], layer(300, 48, "nvfp4")[0]
+    h = bs.quantize(torch.nn.functional.silu(a.float() @ bs.dequantize(w1).T), "mxfp4")
+    y = run(device, emulate, a, w1, w2, activation="silu", hidden_format="mxfp4")
+    assert_near(y, bs.dequantize(h) @ bs.dequantize(w2).T)
+
+
+def test_it_compiles_into_one_graph():
+    def mlp(a, w1, w2):
+        return bs.chained_linear(a, w1, w2, activation="relu", hidden_scale=0.01)
+
+    arguments = tokens(3, 64).bfloat16(), layer(32, 64, "nvfp4")[0], layer(8, 32, "nvfp4")[0]
+    assert torch.equal(torch.compile(mlp, backend="aot_eager", fullgraph=True)(*arguments), mlp(*arguments))
+
+
+def test_no_tokens():
+    a = bs.quantize(torch.ones(0, 64), "nvfp4")
+    assert bs.chained_linear(a, layer(32, 64, "nvfp4")[0], layer(8, 32, "nvfp4")[0]).shape == (0, 8)
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"w2": layer(8, 64, "mxfp4")[0]}, ValueError, r"w2 must be \[N, 32\]"),
+        ({"w2": layer(8, 32, "fp8")[0]}, ValueError, "not fp8; call linear twice"),
+        ({"activation": "tanh"}, ValueError, "activation must be one of"),
+        ({"hidden_scale": 1.0}, ValueError, "mxfp4 has no tensor scale"),
+        ({"a": torch.ones(2, 64)}, TypeError, "quantized or torch.bfloat16, not torch.float32"),
+        ({"emulate": "sm_120a"}, ValueError, "no atom multiplies bf16 by mxfp4 on 'sm_120a'"),
+    ],
+)
+def test_bad_arguments_are_named(changes, error, message):
+    given = {
+        "a": torch.ones(2, 64).bfloat16(),
+        "w1": layer(32, 64, "mxfp4")[0],
+        "w2": layer(8, 32, "mxfp4")[0],
+    }
+    with pytest.raises(error, match=message):
+        bs.chained_linear(**given | changes)

@@ -1,0 +1,131 @@
+"""Two GEMMs in one kernel. A block's slice of the hidden layer is requantized through shared memory."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import tilelang.language as T
+
+from ..atoms import find_atom, wgmma
+from ..formats import Format
+from ..formats.rules import tensor_scale_target
+from ..macros import BlockMma
+from ..macros.fragments import scratch_bytes
+from ..macros.quantize import tensor_scale_for
+from ..reference.chain import SLICE
+from ..tiling import Tile
+from ..toolchain import get_arch
+from .epilogue import Epilogue
+
+ACTIVATIONS: dict[str | None, Callable[[Any], Any]] = {
+    None: lambda x: x,
+    # `T.max` would drop a NaN.
+    "relu": lambda x: T.Select(x < 0, T.float32(0), x),
+    "silu": lambda x: x * T.sigmoid(x),
+    "gelu": lambda x: 0.5 * x * (1 + T.erf(x * 0.5**0.5)),
+}
+
+_OTHER_SHARED_BYTES = 6144
+"""Barriers, the rows' scales and their reduction, and the alignment of each buffer."""
+
+
+@dataclass(frozen=True)
+class Chain:
+    """[m, k] x [hidden, k] x [n, hidden]. M is dynamic, and `a` is None for bfloat16 activations."""
+
+    k: int
+    hidden: int
+    n: int
+    a: Format | None
+    w1: Format
+    between: Format
+    w2: Format
+    activation: str | None
+    first: Epilogue
+    second: Epilogue
+    tokens: int
+
+    def tiles(self, arch: str) -> tuple[Tile, Tile]:
+        atoms = find_atom(arch, self.a or "bf16", self.w1), find_atom(arch, self.between, self.w2)
+        width, warps = (128, (2, 4)) if atoms[0].kind == wgmma.KIND else (64, (1, 8))
+        tiles = (
+            Tile(atoms[0], (self.tokens, SLICE, 128), warps, stages=1),
+            Tile(atoms[1], (self.tokens, width, SLICE), warps, stages=1),
+        )
+        room = get_arch(arch).shared_bytes - scratch_bytes((self.tokens, SLICE)) - _OTHER_SHARED_BYTES
+        stages = min(max(1, room // sum(tile.shared_bytes for tile in tiles)), 4)
+        return replace(tiles[0], stages=stages), replace(tiles[1], stages=stages)
+
+
+def chain_kernel(chain: Chain, arch: str) -> Any:
+    """A positive `hidden_scale` is the tensor scale between them. Otherwise each slice of a row has its own.
+
+    With more than one slice, blocks add their parts to `Y`, which must be float32 zeros.
+    """
+    k, hidden, n, first, second = chain.k, chain.hidden, chain.n, chain.first, chain.second
+    m, slices, (tile1, tile2) = T.dynamic("m"), -(-hidden // SLICE), chain.tiles(arch)
+    mma1, mma2, tokens, activation = (
+        BlockMma(tile1),
+        BlockMma(tile2),
+        chain.tokens,
+        ACTIVATIONS[chain.activation],
+    )
+    scaled = chain.between.has_tensor_scale
+
+    @T.prim_func
+    def chained_gemms(
+        A: mma1.a.codes(m, k),  # type: ignore[valid-type]
+        SFA: mma1.a.scales(m, k),  # type: ignore[valid-type]
+        W1: mma1.b.codes(hidden, k),  # type: ignore[valid-type]
+        SFW1: mma1.b.scales(hidden, k),  # type: ignore[valid-type]
+        W2: mma2.b.codes(n, hidden),  # type: ignore[valid-type]
+        SFW2: mma2.b.scales(n, hidden),  # type: ignore[valid-type]
+        a_scale: first.a_scale_param(m),  # type: ignore[valid-type]
+        w1_scale: first.w_scale_param(hidden),  # type: ignore[valid-type]
+        bias1: first.bias_param(hidden),  # type: ignore[valid-type]
+        w2_scale: second.w_scale_param(n),  # type: ignore[valid-type]
+        bias2: second.bias_param(n),  # type: ignore[valid-type]
+        hidden_scale: T.float32,
+        Y: second.out_param(m, n),  # type: ignore[valid-type]
+    ) -> None:
+        with T.Kernel(T.ceildiv(m, tokens) * slices, threads=tile1.threads) as block:
+            bm, bh = block % T.ceildiv(m, tokens), block // T.ceildiv(m, tokens)
+            a, w1, h = mma1.a.alloc_shared(), mma1.b.alloc_shared(), mma1.alloc_accumulator()
+            for ko in T.Pipelined(T.ceildiv(k, tile1.k), num_stages=tile1.stages):
+                a.load(A, SFA, bm, ko)
+                w1.load(W1, SFW1, bh, ko)
+                mma1(a, w1, h)
+            for i, j in T.Parallel(tokens, SLICE):
+                row, col = T.min(bm * tokens + i, m - 1), T.min(bh * SLICE + j, hidden - 1)
+                h[i, j] = first.apply(h[i, j], row, col, a_scale, w1_scale, bias1)
+                h[i, j] = T.Select(bh * SLICE + j < hidden, activation(h[i, j]), T.float32(0))
+
+            between, w2 = mma2.a.alloc_shared(), mma2.b.alloc_shared()
+            row_scales = _row_scales(h, chain.between, hidden_scale) if scaled else None
+            between.quantize(h, tensor_scale=row_scales)
+            for bn in T.Pipelined(T.ceildiv(n, tile2.n), num_stages=tile2.stages):
+                w2.load(W2, SFW2, bn, bh)
+                y = mma2.alloc_accumulator()
+                mma2(between, w2, y)
+                for i, j in T.Parallel(tokens, tile2.n):
+                    row, col = bm * tokens + i, bn * tile2.n + j
+                    if row < m and col < n:
+                        total = y[i, j] if row_scales is None else y[i, j] * row_scales[i]
+                        whole = second.apply(total, row, col, None, w2_scale, bias2)
+                        if slices == 1:
+                            Y[row, col] = whole
+                        else:
+                            part = replace(second, bias=None).apply(total, row, col, None, w2_scale, None)
+                            T.atomic_add(Y[row, col], T.Select(bh == 0, whole, part))
+
+    return chained_gemms
+
+
+@T.macro
+def _row_scales(h: Any, format: Format, given: Any) -> Any:
+    largest, scales = T.alloc_fragment(h.shape[:1], "float32"), T.alloc_shared(h.shape[:1], "float32")
+    T.reduce_absmax(h, largest, dim=1)
+    for i in T.Parallel(h.shape[0]):
+        own = tensor_scale_for(largest[i], tensor_scale_target(format, format.rules[0]))
+        scales[i] = T.Select(given > 0, given, own)
+    return scales
