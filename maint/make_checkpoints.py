@@ -1,0 +1,211 @@
+"""Remakes tests/checkpoints/fixtures by running each tool on a one-layer model with random weights.
+
+Run it in an environment of its own; it does not import tl_blockscaled:
+
+    python -m venv peers && peers/bin/pip install torch==2.13.0 transformers accelerate \\
+        nvidia-modelopt compressed-tensors auto-round gguf
+    peers/bin/python maint/make_checkpoints.py [FIXTURE ...]
+
+Beside each checkpoint goes `expected.npz`: every ninth row of each weight as the tool itself dequantizes it,
+and the float32 logits, for tokens 0 to 7, of the model that has those weights.
+"""
+
+import argparse
+import copy
+import json
+import shutil
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+FOLDER = Path(__file__).parent.parent / "tests" / "checkpoints" / "fixtures"
+TOOLS = ("nvidia-modelopt", "compressed-tensors", "auto-round", "gguf", "transformers", "torch")
+TOKENS = torch.arange(8)[None]
+ROWS = slice(None, None, 9)
+SIZES = {"vocab_size": 16, "hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+
+Weights = dict[str, torch.Tensor]
+
+
+def llama() -> torch.nn.Module:
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(
+        **SIZES, intermediate_size=96, num_key_value_heads=1, initializer_range=0.1
+    )
+    config.architectures = ["LlamaForCausalLM"]
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+
+def projections(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
+    return {name: module for name, module in model.named_modules() if name.endswith("_proj")}
+
+
+def expect(folder: Path, weights: Weights, logits: torch.Tensor | None = None) -> None:
+    arrays = {name: weight.detach().float()[..., ROWS, :].numpy() for name, weight in weights.items()}
+    if logits is not None:
+        arrays["logits"] = logits.detach().numpy()
+    np.savez_compressed(folder / "expected.npz", **arrays)
+
+
+def expect_of_llama(folder: Path, weights: Weights) -> None:
+    model = llama().float()
+    assert not model.load_state_dict(weights, strict=False).unexpected_keys
+    expect(folder, weights, model(TOKENS).logits)
+
+
+def modelopt(recipe: str, folder: Path) -> None:
+    import modelopt.torch.quantization as mtq
+    from modelopt.torch.export import export_hf_checkpoint
+    from modelopt.torch.quantization.qtensor import MXFP4QTensor, NVFP4QTensor
+
+    model = mtq.quantize(llama(), copy.deepcopy(getattr(mtq, recipe)), lambda model: model(TOKENS))
+    export_hf_checkpoint(model, export_dir=folder)
+    stored, weights = load_file(folder / "model.safetensors"), {}
+    for name, module in projections(llama()).items():
+        codes, scales = stored[f"{name}.weight"], stored[f"{name}.weight_scale"]
+        if "NVFP4" in recipe:
+            weights[f"{name}.weight"] = NVFP4QTensor(module.weight.shape, torch.float32, codes).dequantize(
+                scale=scales, double_scale=stored[f"{name}.weight_scale_2"], block_sizes={-1: 16}
+            )
+        else:
+            weights[f"{name}.weight"] = MXFP4QTensor(module.weight.shape, torch.float32, codes).dequantize(
+                scale=scales.reshape(-1, 1), block_sizes={-1: 32}
+            )
+    expect_of_llama(folder, weights)
+
+
+def compressed_tensors(preset: str, folder: Path) -> None:
+    from compressed_tensors import quantization as ct
+    from compressed_tensors.compressors import ModelCompressor
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
+    model, scheme = llama(), ct.preset_name_to_scheme(preset, ["Linear"])
+    if scheme.weights.type == "int":
+        scheme.weights.group_size = 32
+    ct.apply_quantization_config(
+        model, ct.QuantizationConfig(config_groups={"group_0": scheme}, ignore=["lm_head"])
+    )
+    for module in projections(model).values():
+        weight, global_scale = module.weight.data, None
+        if hasattr(module, "weight_global_scale"):
+            global_scale = module.weight_global_scale.data = generate_gparam(*weight.float().aminmax())
+            module.input_global_scale.data = generate_gparam(torch.tensor(-5.0), torch.tensor(5.0))
+        blocks = weight.unflatten(1, (-1, scheme.weights.group_size or weight.shape[1]))
+        scale, zero = calculate_qparams(*blocks.aminmax(dim=-1), scheme.weights, global_scale)
+        module.weight_scale.data.copy_(scale)
+        if hasattr(module, "weight_zero_point"):
+            module.weight_zero_point.data.copy_(zero)
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    model.save_pretrained(folder, max_shard_size="20KB" if preset == "NVFP4" else "1GB")
+    compressor.update_config(folder)
+    compressor.decompress_model(model)
+    expect_of_llama(folder, {f"{name}.weight": each.weight for name, each in projections(model).items()})
+
+
+def auto_round(format: str, folder: Path) -> None:
+    from auto_round import AutoRound
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    with tempfile.TemporaryDirectory() as scratch:
+        tool = AutoRound(llama(), tokenizer, bits=4, group_size=32, sym=True, iters=0, disable_opt_rtn=True)
+        tool.quantize_and_save(scratch, format=format)
+        (config,) = Path(scratch).rglob("config.json")
+        for file in config.parent.iterdir():
+            if file.suffix == ".safetensors" or file.name.startswith(("config", "quantiz", "model")):
+                shutil.copy(file, folder)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, quantization_config=transformers.AutoRoundConfig(backend="torch")
+    )
+    expect_of_llama(
+        folder,
+        {f"{name}.weight": each(torch.eye(each.infeatures)).T for name, each in projections(model).items()},
+    )
+
+
+def gpt_oss(folder: Path) -> None:
+    """transformers quantizes these only on a GPU, so the bytes are random, and it decodes them."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    torch.manual_seed(0)
+    config = transformers.GptOssConfig(
+        **SIZES, intermediate_size=32, num_key_value_heads=1, head_dim=16, num_local_experts=3
+    )
+    config.num_experts_per_tok, config.architectures = 2, ["GptOssForCausalLM"]
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    stored, weights = model.state_dict(), {}
+    for name in [name for name in stored if name.endswith(("gate_up_proj", "down_proj"))]:
+        experts, k, n = stored.pop(name).shape
+        blocks = stored[f"{name}_blocks"] = torch.randint(256, (experts, n, k // 32, 16)).byte()
+        scales = stored[f"{name}_scales"] = torch.randint(119, 124, (experts, n, k // 32)).byte()
+        model.get_parameter(name).data = convert_moe_packed_tensors(blocks, scales)
+        weights[name] = model.get_parameter(name).mT
+    save_file(stored, folder / "model.safetensors", {"format": "pt"})
+    expect(folder, weights, model.float()(TOKENS).logits)
+    config.quantization_config = {
+        "quant_method": "mxfp4",
+        "modules_to_not_convert": ["model.layers.*.self_attn", "model.layers.*.mlp.router", "lm_head"],
+    }
+    config.save_pretrained(folder)
+
+
+def gguf_file(folder: Path) -> None:
+    import gguf
+
+    torch.manual_seed(0)
+    writer, weights = gguf.GGUFWriter(folder / "model.gguf", "llama"), {}
+    writer.add_array("tokenizer.ggml.tokens", ["a", "bc"])
+    shapes = {"MXFP4": (20, 96), "Q4_0": (20, 64), "Q8_0": (10, 32), "BF16": (10, 8), "F16": (10, 8)}
+    tensors = [(kind.lower(), kind, shape) for kind, shape in shapes.items()]
+    for name, kind, shape in [*tensors, ("experts", "MXFP4", (3, 10, 64)), ("f32", "F32", (10, 8))]:
+        qtype = gguf.GGMLQuantizationType[kind]
+        data = gguf.quantize(torch.randn(shape).numpy(), qtype)
+        writer.add_tensor(f"{name}.weight", data, raw_dtype=qtype)
+        weights[f"{name}.weight"] = torch.tensor(gguf.dequantize(data, qtype))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    expect(folder, weights)
+
+
+FIXTURES: dict[str, Callable[[Path], None]] = {
+    "modelopt_nvfp4": partial(modelopt, "NVFP4_DEFAULT_CFG"),
+    "modelopt_nvfp4_a16": partial(modelopt, "W4A16_NVFP4_CFG"),
+    "modelopt_mxfp4": partial(modelopt, "W4A8_MXFP4_FP8_CFG"),
+    "ct_nvfp4": partial(compressed_tensors, "NVFP4"),
+    "ct_mxfp4": partial(compressed_tensors, "MXFP4A16"),
+    "ct_mxfp6": partial(compressed_tensors, "MXFP6A16"),
+    "ct_mxfp8": partial(compressed_tensors, "MXFP8"),
+    "ct_fp8": partial(compressed_tensors, "FP8_DYNAMIC"),
+    "ct_int4": partial(compressed_tensors, "W4A16"),
+    "autoround": partial(auto_round, "auto_round"),
+    "autoround_gptq": partial(auto_round, "auto_gptq"),
+    "gpt_oss": gpt_oss,
+    "gguf": gguf_file,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("fixtures", nargs="*", default=FIXTURES, help=", ".join(FIXTURES))
+    for name in parser.parse_args().fixtures:
+        make, folder = FIXTURES[name], FOLDER / name
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+        make(folder)
+        (folder / "generation_config.json").unlink(missing_ok=True)
+    (FOLDER / "versions.json").write_text(
+        json.dumps({tool: version(tool) for tool in TOOLS}, indent=2) + "\n"
+    )
+
+
+if __name__ == "__main__":
+    main()
