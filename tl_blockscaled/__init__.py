@@ -1,6 +1,7 @@
 """Block-scaled quantizers and GEMMs, written in TileLang."""
 
 from . import layouts
+from .checkpoints import CheckpointError, load, load_model, open_checkpoint, save
 from .formats import FP8, INT4, MXFP4, MXFP6_E2M3, MXFP6_E3M2, MXFP8, MXFP8_E5M2, NVFP4, Format
 from .interop import from_scaled_mm, from_torchao, to_scaled_mm, to_torchao
 from .nn import ColumnParallelLinear, Linear, RowParallelLinear, quantize_calibrated, quantize_model
@@ -22,6 +23,7 @@ __all__ = [
     "MXFP8",
     "MXFP8_E5M2",
     "NVFP4",
+    "CheckpointError",
     "ColumnParallelLinear",
     "Format",
     "Gemm",
@@ -38,12 +40,16 @@ __all__ = [
     "hadamard_quantize",
     "layouts",
     "linear",
+    "load",
+    "load_model",
+    "open_checkpoint",
     "prepare",
     "quantize",
     "quantize_calibrated",
     "quantize_model",
     "quantize_per_token",
     "rms_norm_quantize",
+    "save",
     "silu_mul_quantize",
     "to_scaled_mm",
     "to_torchao",

@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 
 import tl_blockscaled as bs
-from tl_blockscaled.cli._cases import Case, values
+from tl_blockscaled.cli._cases import Case, clones, values
 from tl_blockscaled.ops import timing
 from tl_blockscaled.ops.launch import Call, multiply
 from tl_blockscaled.ops.operands import Activations
@@ -28,14 +28,6 @@ _HUMMING_WEIGHTS = {
 }
 _HUMMING_SCALES = {"nvfp4": torch.float8_e4m3fn, "mxfp4": torch.float8_e8m0fnu, "int4": torch.bfloat16}
 _HUMMING_INPUTS = {"bf16": "bfloat16", "fp8": "float8e4m3"}
-
-
-def clones(w: bs.QuantizedTensor) -> list[bs.QuantizedTensor]:
-    parts = w.scale_bytes(), w.format, w.tensor_scale
-    return [
-        bs.QuantizedTensor.from_parts(w.codes.clone(), *parts)
-        for _ in range(timing.copies_for(w.codes.nbytes))
-    ]
 
 
 def _prepared(case: Case, w: bs.QuantizedTensor) -> list[bs.QuantizedTensor]:

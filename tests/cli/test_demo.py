@@ -1,27 +1,11 @@
 import json
 import re
 
-import huggingface_hub
 import pytest
 import torch
-from huggingface_hub.errors import EntryNotFoundError
 from safetensors.torch import save_file
 
 from tl_blockscaled.cli import demo, main
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    """A folder that stands in for Hugging Face."""
-
-    def download(model, name):
-        if not (path := tmp_path / "hub" / model / name).exists():
-            raise EntryNotFoundError(f"404 for {name}\nmore detail")
-        return str(path)
-
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    monkeypatch.chdir(tmp_path)
-    return tmp_path / "hub"
 
 
 @pytest.fixture
@@ -47,7 +31,7 @@ def test_the_demo_runs_the_main_job(hub, capsys):
 
 @pytest.mark.parametrize("source", ["hub/some/model", "some/model"])
 def test_a_sharded_model_from_a_folder_or_by_name(hub, checked_shapes, capsys, source):
-    (folder := hub / "some" / "model").mkdir(parents=True)
+    (folder := hub.folder / "some" / "model").mkdir(parents=True)
     save_file({"a": torch.randn(8, 40), "norm": torch.ones(8)}, folder / "one.safetensors")
     save_file({"b": torch.randn(8, 40).half(), "c": torch.zeros(3, 64)}, folder / "two.safetensors")
     shards = {"a": "one.safetensors", "b": "two.safetensors", "c": "two.safetensors"}
@@ -64,7 +48,7 @@ def test_a_sharded_model_from_a_folder_or_by_name(hub, checked_shapes, capsys, s
     [
         ("missing.safetensors", "there is no file or folder"),
         ("./missing", "there is no file or folder"),
-        ("no/model", "404 for model.safetensors.index.json"),
+        ("no/model", "404 for no/model"),
         ("empty", "holds no .safetensors file"),
         ("cut.safetensors", "not a whole safetensors file"),
         ("no matrix.safetensors", "holds no finite"),

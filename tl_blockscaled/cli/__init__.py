@@ -1,15 +1,25 @@
 """The `tl-blockscaled` command. Each subcommand is a module with `add_arguments` and `run`."""
 
 import argparse
+import json
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 
-from . import demo
+from . import bench, convert, demo, inspect, lower, quantize
 
 __all__ = ["main"]
 
-_COMMANDS = {"demo": demo}
+_COMMANDS = {
+    "quantize": quantize,
+    "convert": convert,
+    "inspect": inspect,
+    "lower": lower,
+    "bench": bench,
+    "demo": demo,
+}
+_EXPECTED_ERRORS = (ImportError, OSError, RuntimeError, TypeError, ValueError)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -20,8 +30,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, module in _COMMANDS.items():
         module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
     arguments = parser.parse_args(argv)
+    prefix = f"{parser.prog} {arguments.command}:"
     try:
-        _COMMANDS[arguments.command].run(arguments)
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: print(
+                prefix, "warning:", message, file=sys.stderr
+            )
+            _COMMANDS[arguments.command].run(arguments)
         sys.stdout.flush()
     except KeyboardInterrupt:
         return 130
@@ -29,9 +44,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Python flushes once more as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (OSError, RuntimeError, TypeError, ValueError) as error:
+    except Exception as error:
         if arguments.traceback:
             raise
-        print(f"{parser.prog} {arguments.command}: {error}", file=sys.stderr)
+        message = str(error) if isinstance(error, _EXPECTED_ERRORS) else f"{error!r}; --traceback shows where"
+        print(prefix, message, file=sys.stderr)
+        if getattr(arguments, "json", False):
+            print(json.dumps({"error": message}))
         return 1
     return 0

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from ..ops.quantize import dequantize, quantize
+from ..ops.timing import copies_for
 from ..tensor import QuantizedTensor
 
 SHAPES = ((8192, 8192), (6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
@@ -41,18 +42,25 @@ class Case:
         """A bfloat16 output gives 1.7e-3, and bfloat16 weights too 2.4e-3. e4m3 weights give 1.4e-2."""
         return 2e-2 if self.round_weights else 6e-3
 
-    def random_weights(self, n: int, k: int) -> QuantizedTensor:
+    def random_weights(self, n: int, k: int, device: str = "cuda") -> QuantizedTensor:
         torch.manual_seed(0)
-        return quantize((torch.randn(n, k, device="cuda") * 0.02).bfloat16(), self.weights)
+        return quantize((torch.randn(n, k, device=device) * 0.02).bfloat16(), self.weights)
 
-    def random_activations(self, m: int, k: int) -> torch.Tensor | QuantizedTensor:
-        x = torch.randn(m, k, device="cuda", dtype=_DTYPES.get(self.activations, torch.bfloat16))
+    def random_activations(self, m: int, k: int, device: str = "cuda") -> torch.Tensor | QuantizedTensor:
+        x = torch.randn(m, k, device=device, dtype=_DTYPES.get(self.activations, torch.bfloat16))
         return x if self.activations in _DTYPES else quantize(x, self.activations)
 
 
 def parse_shape(text: str) -> tuple[int, int]:
-    n, k = map(int, text.split("x"))
-    return n, k
+    n, _, k = text.lower().partition("x")
+    if not (n.isdecimal() and k.isdecimal() and int(n) and int(k)):
+        raise argparse.ArgumentTypeError(f"write a shape as 4096x14336, not {text!r}")
+    return int(n), int(k)
+
+
+def clones(w: QuantizedTensor) -> list[QuantizedTensor]:
+    parts = w.scale_bytes(), w.format, w.tensor_scale, w.shape
+    return [QuantizedTensor.from_parts(w.codes.clone(), *parts) for _ in range(copies_for(w.codes.nbytes))]
 
 
 def values(x: torch.Tensor | QuantizedTensor) -> torch.Tensor:

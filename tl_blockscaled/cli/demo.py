@@ -8,13 +8,14 @@ from dataclasses import dataclass, field
 
 import torch
 
+from ..checkpoints import open_checkpoint
+from ..checkpoints.entry import Value
 from ..formats import NVFP4
 from ..ops.linear import linear
 from ..ops.quantize import dequantize, quantize
 from ..reference.chunks import row_chunks
 from ..testing import count_opcodes, lower, parse_issues
 from ..toolchain import compile_kernel
-from .weights import find_files, read_tensors
 
 _ARCH = "sm_120a"
 _TOKENS = 64
@@ -83,7 +84,7 @@ def run(arguments: argparse.Namespace) -> None:
         source = "random weights"
         matrices = [(0.02 * torch.randn(shape, generator=generator)).bfloat16() for shape in _RANDOM_SHAPES]
     else:
-        source, matrices = arguments.weights, _matrices(read_tensors(find_files(arguments.weights)))
+        source, matrices = arguments.weights, _matrices(open_checkpoint(arguments.weights).values())
     print(f"NVFP4 x NVFP4 on the CPU: {source}, times {_TOKENS} random tokens", flush=True)
     tallies: dict[torch.Size, _Tally] = defaultdict(_Tally)
     for matrix in matrices:
@@ -96,9 +97,12 @@ def run(arguments: argparse.Namespace) -> None:
     _check_kernel(*max(tallies, key=lambda shape: (tallies[shape].count, shape[1])))
 
 
-def _matrices(tensors: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
+def _matrices(tensors: Iterable[Value]) -> Iterator[torch.Tensor]:
     left_out = 0
     for tensor in tensors:
+        if not isinstance(tensor, torch.Tensor):
+            left_out += 1
+            continue
         is_float = tensor.dtype in (torch.bfloat16, torch.float16, torch.float32)
         if is_float and tensor.ndim == 2 and tensor.numel() and tensor.isfinite().all():
             yield tensor

@@ -56,7 +56,19 @@ class Burst:
         return elapsed / self._calls
 
 
-def race(bursts: Mapping[Name, Burst], rounds: int = 7) -> dict[Name, float]:
+class HostBurst:
+    """One call on the CPU, to race like a `Burst`."""
+
+    def __init__(self, call: Call) -> None:
+        self._call, self.last = call, call(0)
+
+    def microseconds(self) -> float:
+        start = time.perf_counter()
+        self.last = self._call(0)
+        return (time.perf_counter() - start) * 1e6
+
+
+def race(bursts: Mapping[Name, Burst | HostBurst], rounds: int = 7) -> dict[Name, float]:
     """Each contender's median microseconds per call."""
     laps = [{name: burst.microseconds() for name, burst in bursts.items()} for _ in range(rounds)]
     return {name: statistics.median(lap[name] for lap in laps) for name in bursts}

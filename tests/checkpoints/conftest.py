@@ -1,0 +1,1 @@
+from tests.checkpoints.hub import hub  # noqa: F401

@@ -1,0 +1,35 @@
+"""A tensor of a checkpoint, described but not yet read."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from ..formats import Format
+from ..tensor import QuantizedTensor
+
+Value = torch.Tensor | QuantizedTensor
+
+INPUT_SCALE = "input_scale"
+
+
+@dataclass(frozen=True)
+class Entry:
+    file: Path
+    shape: tuple[int, ...]
+    kind: Format | torch.dtype
+    nbytes: int
+    """In the file, with its scales."""
+    read: Callable[[], Value]
+    flavors: tuple[str, ...] = ()
+    """The tools that store a quantized tensor in this way."""
+    activations: str | None = None
+
+
+def layer_of(name: str) -> str:
+    return name.removesuffix(".weight")
+
+
+def input_scale_of(name: str) -> str:
+    return f"{layer_of(name)}.{INPUT_SCALE}"

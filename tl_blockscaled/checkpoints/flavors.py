@@ -1,0 +1,148 @@
+"""Quantized tensors and their configs, as compressed-tensors and ModelOpt write them."""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+
+from ..formats import FORMATS, INT4, FloatScale, Format
+from ..tensor import QuantizedTensor
+from .entry import INPUT_SCALE, layer_of
+from .layers import is_projection
+from .schemes import COMPRESSED_TENSORS, MODELOPT, MODELOPT_ALGORITHMS, PACKINGS, quantization_arguments
+
+FLAVORS = (COMPRESSED_TENSORS, MODELOPT)
+
+Pair = tuple[Format, Format | None]
+"""The formats of a layer's weights and activations."""
+
+_PRODUCER = {"name": "modelopt", "version": "0.49.0"}
+"""Whose format this is. Engines know these files by it."""
+_WORD_BITS = 32
+
+
+def check_flavor(flavor: str) -> str:
+    if (name := str(flavor).lower().replace("_", "-")) not in FLAVORS:
+        raise ValueError(f"unknown flavor {flavor!r}; choose from {', '.join(FLAVORS)}")
+    return name
+
+
+def check_pair(flavor: str, pair: Pair) -> None:
+    if flavor == MODELOPT:
+        _algorithm(pair)
+    for format in pair:
+        if format is not None and format.name not in PACKINGS:
+            raise ValueError(f"{flavor} has no name for {format}; choose from {', '.join(PACKINGS)}")
+
+
+def needs_input_scale(flavor: str, activations: Format | None, weights: Format) -> bool:
+    if activations is None:
+        return False
+    return activations.has_tensor_scale or (
+        flavor == MODELOPT and activations.per_row and not weights.per_row
+    )
+
+
+def fills_blocks(format: Format, k: int) -> bool:
+    """Other tools take K from the codes' shape, or refuse a block that is part padding."""
+    return k == format.padded(k) and (format.name != INT4.name or k * INT4.element.bits % _WORD_BITS == 0)
+
+
+def weight_parts(
+    flavor: str, name: str, w: QuantizedTensor, metadata: dict[str, str]
+) -> dict[str, torch.Tensor]:
+    format, codes, scales = w.format, w.codes.cpu().contiguous(), w.scale_bytes().cpu()
+    if 0 in w.shape or not fills_blocks(format, w.shape[-1]):
+        raise ValueError(
+            f"its shape {list(w.shape)} does not fill whole {format} blocks, and {flavor} cannot say so; "
+            "save it unquantized"
+        )
+    if format.element.bits == 8:
+        return {name: codes.view(torch.float8_e4m3fn), f"{name}_scale": scales}
+    parts = {f"{name}_packed" if flavor == COMPRESSED_TENSORS else name: codes, f"{name}_scale": scales}
+    if isinstance(format.scale, FloatScale):
+        words = codes.clone().view(torch.int32)
+        parts |= {f"{name}_packed": words, f"{name}_shape": torch.tensor(w.shape, device="cpu")}
+    if format.has_tensor_scale:
+        parts[f"{name}_scale"] = scales.view(torch.float8_e4m3fn)
+        suffix = "_global_scale" if flavor == COMPRESSED_TENSORS else "_scale_2"
+        parts |= _tensor_scale(flavor, name + suffix, one_tensor_scale(w), metadata)
+    return parts
+
+
+def input_scale_parts(
+    flavor: str, name: str, scale: torch.Tensor, metadata: dict[str, str]
+) -> dict[str, torch.Tensor]:
+    suffix = "input_global_scale" if flavor == COMPRESSED_TENSORS else INPUT_SCALE
+    return _tensor_scale(flavor, f"{layer_of(name)}.{suffix}", float(scale), metadata)
+
+
+def one_tensor_scale(w: QuantizedTensor) -> float:
+    values = [1.0] if w.tensor_scale is None else w.tensor_scale.unique().tolist()
+    if len(values) > 1:
+        raise ValueError(
+            "its rows have different tensor scales, and a file holds one; save the parts that were joined"
+        )
+    return values[0]
+
+
+def _tensor_scale(flavor: str, key: str, value: float, metadata: dict[str, str]) -> dict[str, torch.Tensor]:
+    scale = torch.tensor(value, dtype=torch.float32, device="cpu")
+    stored = scale if flavor == MODELOPT else scale.reciprocal().view(1)
+    if not (stored.isfinite() and stored > 0):
+        raise ValueError(f"{flavor} cannot hold the tensor scale {value}")
+    if flavor == COMPRESSED_TENSORS and stored.reciprocal() != scale:
+        metadata[key] = float(scale).hex()
+    return {key: stored}
+
+
+def quantization_config(flavor: str, pairs: dict[str, Pair], ignore: list[str]) -> dict[str, Any]:
+    """For config.json. `pairs` is by the weights' names, and `ignore` lists layers."""
+    layers = defaultdict(list)
+    for name, pair in pairs.items():
+        layers[pair].append(layer_of(name))
+    by_class = len(layers) == 1 and all(map(is_projection, pairs))
+    groups = {
+        f"group_{index}": {
+            "targets": ["Linear"] if by_class else names,
+            "weights": quantization_arguments(weights, of_activations=False),
+            "input_activations": activations and quantization_arguments(activations, of_activations=True),
+            "format": PACKINGS[weights.name],
+        }
+        for index, ((weights, activations), names) in enumerate(layers.items())
+    }
+    config = {"quant_method": flavor, "config_groups": groups, "ignore": ignore}
+    if flavor == MODELOPT:
+        for group in groups.values():
+            del group["format"]
+        return config | _modelopt_algorithms(pairs) | {"producer": _PRODUCER}
+    packings = {PACKINGS[weights.name] for weights, _ in layers}
+    packing = packings.pop() if len(packings) == 1 else "mixed-precision"
+    return config | {"format": packing, "quantization_status": "compressed"}
+
+
+def modelopt_config(pairs: dict[str, Pair], ignore: list[str]) -> dict[str, Any]:
+    """For hf_quant_config.json."""
+    quantization = _modelopt_algorithms(pairs) | {"kv_cache_quant_algo": None, "exclude_modules": ignore}
+    return {"producer": _PRODUCER, "quantization": quantization}
+
+
+def _modelopt_algorithms(pairs: dict[str, Pair]) -> dict[str, Any]:
+    layers = {
+        layer_of(name): {"quant_algo": _algorithm(pair)}
+        | ({} if pair[0].per_row else {"group_size": pair[0].block_size})
+        for name, pair in pairs.items()
+    }
+    if len(set(pairs.values())) == 1:
+        return next(iter(layers.values()))
+    return {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+
+
+def _algorithm(pair: Pair) -> str:
+    for algorithm, (weights, activations) in MODELOPT_ALGORITHMS.items():
+        if pair == (FORMATS[weights], activations and FORMATS[activations]):
+            return algorithm
+    raise ValueError(
+        f"modelopt has no name for {pair[0]} weights with {pair[1] or 'unquantized'} activations; "
+        "use the flavor compressed-tensors"
+    )

@@ -1,0 +1,77 @@
+"""The words that compressed-tensors and ModelOpt have for each format, for reading and for writing."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ..formats import INT4, Format, GroupSize
+
+COMPRESSED_TENSORS, MODELOPT, GPTQ, GPT_OSS, GGUF = (
+    "compressed-tensors",
+    "modelopt",
+    "gptq",
+    "gpt-oss",
+    "gguf",
+)
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """How a config says that a layer is quantized. What is no format of ours has a description for a name."""
+
+    weights: str
+    group_size: GroupSize = None
+    """None where the config does not say."""
+    activations: str | None = None
+    said_by: str = ""
+    """The config's name."""
+
+    def describes(self, format: Format) -> bool:
+        # An int4 layer is read with the group size of its scheme, and its scales' shape is checked then.
+        sized = format.name == INT4.name or self.group_size in (None, format.group_size)
+        return self.weights == format.name and sized
+
+    def __str__(self) -> str:
+        return self.weights + (f" in groups of {self.group_size}" if isinstance(self.group_size, int) else "")
+
+
+MODELOPT_ALGORITHMS = {
+    "NVFP4": ("nvfp4", "nvfp4"),
+    "W4A16_NVFP4": ("nvfp4", None),
+    "W4A8_NVFP4_FP8": ("nvfp4", "fp8"),
+    "NVFP4_AWQ": ("nvfp4", "nvfp4"),
+    "MXFP4": ("mxfp4", "mxfp4"),
+    "W4A16_MXFP4": ("mxfp4", None),
+    "W4A8_MXFP4_FP8": ("mxfp4", "fp8"),
+    "MXFP8": ("mxfp8", "mxfp8"),
+    "FP8_PER_CHANNEL_PER_TOKEN": ("fp8", "fp8"),
+    "FP8": ("fp8", "fp8"),
+}
+"""Weights and activations. Of two names for a pair, the first is written."""
+
+PACKINGS = {
+    "nvfp4": "nvfp4-pack-quantized",
+    "mxfp4": "mxfp4-pack-quantized",
+    "mxfp6_e2m3": "mxfp6-pack-quantized",
+    "mxfp8": "mxfp8-quantized",
+    "fp8": "float-quantized",
+    "int4": "pack-quantized",
+}
+"""compressed-tensors' `format`. It has none for the other element types of 6 and 8 bits."""
+
+
+def quantization_arguments(format: Format, of_activations: bool) -> dict[str, Any]:
+    """A format as compressed-tensors spells it."""
+    kind = "int" if format.name == INT4.name else "float"
+    arguments: dict[str, Any] = {"num_bits": format.element.bits, "type": kind, "symmetric": True}
+    arguments["dynamic"] = of_activations
+    if format.per_row:
+        return arguments | {"strategy": "token" if of_activations else "channel"}
+    arguments |= {"strategy": "group", "group_size": format.block_size}
+    if format.has_tensor_scale:
+        dynamic = "local" if of_activations else False
+        return arguments | {
+            "strategy": "tensor_group",
+            "scale_dtype": "torch.float8_e4m3fn",
+            "dynamic": dynamic,
+        }
+    return arguments if kind == "int" else arguments | {"scale_dtype": "torch.uint8"}
