@@ -58,11 +58,18 @@ def product(a, w):
     return scaled_mm(a.data, w.data, a.scales, a.recipes, w.scales, w.recipes, a.swizzles, w.swizzles)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_scaled_mm_multiplies_fp8_operands(device):
+# PyTorch's check for meta tensors takes mxfp4's bytes for elements, and so wants half of its scales.
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp8", "fp8"])
+def test_scaled_mm_accepts_the_operands(format):
+    a, w = (bs.quantize(x.to("meta"), format) for x in (X, X[:64]))
+    assert product(a, w).shape == (130, 64)
+
+
+@pytest.mark.gpu
+def test_scaled_mm_multiplies_fp8_operands():
     a, w = bs.quantize(X[:16], "fp8"), bs.quantize(X[16:80], "fp8")
     wanted = bs.dequantize(a) @ bs.dequantize(w).T
-    torch.testing.assert_close(product(a.to(device), w.to(device)).cpu().float(), wanted, rtol=0.01, atol=0.1)
+    torch.testing.assert_close(product(a.cuda(), w.cuda()).cpu().float(), wanted, rtol=0.01, atol=0.1)
 
 
 @pytest.mark.parametrize(

@@ -28,6 +28,13 @@ def test_outputs_on_unseen_inputs_are_closer(format, k):
     assert output_error(q, w, unseen) < 0.5 * output_error(plain, w, unseen)
 
 
+@pytest.mark.gpu
+def test_it_runs_on_a_gpu():
+    w, x = normal(24, 384).bfloat16(), correlated(1000, 384, seed=1)
+    q = bs.quantize_calibrated(w.cuda(), x).cpu()
+    assert output_error(q, w, x) < 0.5 * output_error(bs.quantize(w, "nvfp4"), w, x)
+
+
 @pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
 @pytest.mark.parametrize("inputs", [torch.eye(96), torch.zeros(1, 96)], ids=["uncorrelated", "zero"])
 def test_inputs_that_tell_nothing_give_the_search_rule(format, inputs):

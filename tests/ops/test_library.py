@@ -107,6 +107,14 @@ def test_a_compiled_layer_has_the_same_gradients(activations):
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
+def test_slicing_and_joining_compile():
+    def rearranged(q):
+        return bs.dequantize(bs.cat([q[8:, 64:], q[:8, 64:]]))
+
+    q = bs.quantize(normal(N, K), "nvfp4")
+    assert torch.equal(torch.compile(rearranged, backend="eager", fullgraph=True)(q), rearranged(q))
+
+
 def test_a_model_exports():
     model = bs.quantize_model(torch.nn.Sequential(torch.nn.Linear(K, N)), activations="mxfp8")
     program = torch.export.export(model, (normal(5, K),), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}])

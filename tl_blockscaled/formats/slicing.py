@@ -27,8 +27,8 @@ def columns_of(format: Format, k: int, columns: Any) -> tuple[int, slice, slice]
         raise IndexError(
             f"K takes only a range, such as [..., :{unit}], not {columns!r}; or dequantize first"
         )
-    start, stop, _ = columns.indices(k)
-    stop = max(start, stop)
+    chosen = range(k)[columns]
+    start, stop = chosen.start, chosen.start + len(chosen)
     if start % unit or (stop % unit and stop != k):
         raise IndexError(
             f"{format} is cut along K at multiples of {unit}, not at {start}:{stop}; or dequantize first"

@@ -119,7 +119,9 @@ class Layout:
 
     def _positions_by_axis(self) -> list[int]:
         """Positions in `digits`, in the order that a row-major array has them."""
-        return [self.digits.index(digit) for axis in self.axes for digit in self._digits_of(axis)]
+        # torch.compile cannot compare the digits themselves.
+        places = [(digit.axis, digit.step) for digit in self.digits]
+        return [places.index((axis, digit.step)) for axis in self.axes for digit in self._digits_of(axis)]
 
     def _radices(self, shape: Sequence[Index]) -> list[Index]:
         tiles = dict(zip(self.axes, self.tiles(shape), strict=True))

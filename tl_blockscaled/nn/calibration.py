@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -48,7 +48,7 @@ def _passes(model: torch.nn.Module, names: list[str]) -> list[list[str]]:
     groups: list[list[str]] = []
     room = 0
     for name in names:
-        size = torch.float32.itemsize * model.get_parameter(f"{name}.weight").shape[1] ** 2
+        size = torch.float32.itemsize * cast(torch.nn.Linear, model.get_submodule(name)).in_features ** 2
         if size > room:
             groups.append([])
             room = _PASS_BYTES
