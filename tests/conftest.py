@@ -1,11 +1,15 @@
 """Tests marked `gpu` are deselected where they cannot run. Every other test runs: a skip is a failure."""
 
+import os
 from functools import cache
 
 import pytest
 import torch
 
 from tl_blockscaled.toolchain import arch_of_device
+
+# Tests must not depend on what `autotune` has remembered for whoever runs them.
+os.environ["TL_BLOCKSCALED_TUNING"] = os.path.join(os.path.dirname(__file__), "no_such_tuning.json")
 
 
 @cache

@@ -5,6 +5,7 @@ from .checkpoints import CheckpointError, load, load_model, open_checkpoint, sav
 from .formats import FP8, INT4, MXFP4, MXFP6_E2M3, MXFP6_E3M2, MXFP8, MXFP8_E5M2, NVFP4, Format
 from .interop import from_scaled_mm, from_torchao, to_scaled_mm, to_torchao
 from .nn import ColumnParallelLinear, Linear, RowParallelLinear, quantize_calibrated, quantize_model
+from .ops.autotune import autotune
 from .ops.chain import chained_linear
 from .ops.compiled import Gemm, compile_gemm
 from .ops.explain import explain
@@ -30,6 +31,7 @@ __all__ = [
     "Linear",
     "QuantizedTensor",
     "RowParallelLinear",
+    "autotune",
     "cat",
     "chained_linear",
     "compile_gemm",

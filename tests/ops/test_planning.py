@@ -27,7 +27,7 @@ def test_explain_on_the_cpu():
         (tokens(4, 512, torch.float32), "sm_90a", ["three bfloat16 terms"]),
         (tokens(4, 1024)[:, :512], "sm_90a", ["not contiguous"]),
         (tokens(4, 500), "sm_90a", ["pad K = 500"]),
-        (weights(300, 512), "sm_120a", ["block-scaled", "128x128x256"]),
+        (weights(300, 512), "sm_120a", ["block-scaled persistent", "SMs busy"]),
         (weights(300, 464), "sm_121a", ["too odd for TMA"]),
         (tokens(300, 512), "sm_120a", ["mma.sync", "exact, but slow"]),
         (tokens(0, 512), "sm_120a", ["nothing to multiply"]),

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import torch
 
 from ..ops.quantize import dequantize, quantize
-from ..ops.timing import copies_for
 from ..tensor import QuantizedTensor
 
 SHAPES = ((8192, 8192), (6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
@@ -56,11 +55,6 @@ def parse_shape(text: str) -> tuple[int, int]:
     if not (n.isdecimal() and k.isdecimal() and int(n) and int(k)):
         raise argparse.ArgumentTypeError(f"write a shape as 4096x14336, not {text!r}")
     return int(n), int(k)
-
-
-def clones(w: QuantizedTensor) -> list[QuantizedTensor]:
-    parts = w.scale_bytes(), w.format, w.tensor_scale, w.shape
-    return [QuantizedTensor.from_parts(w.codes.clone(), *parts) for _ in range(copies_for(w.codes.nbytes))]
 
 
 def values(x: torch.Tensor | QuantizedTensor) -> torch.Tensor:

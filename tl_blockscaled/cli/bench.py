@@ -10,9 +10,9 @@ from ..formats import FORMATS
 from ..ops.linear import linear
 from ..ops.operands import Activations
 from ..ops.prepare import prepare
-from ..ops.timing import Burst, Call, HostBurst, burst_length, copies_for, race
+from ..ops.timing import Burst, Call, HostBurst, burst_length, clones, copies_for, race
 from ..tensor import QuantizedTensor
-from ._cases import Case, clones, parse_shape, relative_error, values
+from ._cases import Case, parse_shape, relative_error, values
 from ._shared import Report, add_json, positive, progress_bar, show, table, usable_device
 
 

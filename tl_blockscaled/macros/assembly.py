@@ -90,9 +90,17 @@ def declare_ldmatrix(operand: AtomOperand) -> Any:
     return _importing({_ldmatrix_name(operand): _ldmatrix_source(operand)} if operand.is_widened else {})
 
 
-def emit_ldmatrix(row: Any, into: Any, count: int, transposed: bool = False) -> None:
-    """Fills `count` registers from the element `into` on. `row` is the element that this lane addresses."""
-    T.evaluate(T.ptx_ldmatrix(T.bool(transposed), count, *_ldmatrix_pointers(row, into, count)))
+def emit_ldmatrix(
+    row: Any, into: Any, count: int, transposed: bool = False, skip: Index | None = None
+) -> None:
+    """Fills `count` registers from the element `into` on. This lane addresses `row`, plus `skip` bytes."""
+    source, target = _ldmatrix_pointers(row, into, count)
+    if skip is None:
+        T.evaluate(T.ptx_ldmatrix(T.bool(transposed), count, source, target))
+    else:
+        # The intrinsic takes no address but an element's, so its wrapper is called by name.
+        wrapper = f"tl::ptx_ldmatrix_x{count}{'_trans' * transposed}"
+        T.evaluate(T.call_extern("handle", wrapper, T.handle_add_byte_offset(source, skip), target))
 
 
 def emit_widening_ldmatrix(operand: AtomOperand, row: Any, into: Any) -> None:

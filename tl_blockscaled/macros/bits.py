@@ -14,7 +14,7 @@ Operation = Callable[[Any, Any], Any]
 @T.macro
 def variable(value: Any) -> Any:
     """`value`, computed here and once. TileLang would paste an expression into every use."""
-    held = T.alloc_var(value.dtype)
+    held = T.alloc_var("int32" if isinstance(value, int) else value.dtype)
     held = value
     return held
 

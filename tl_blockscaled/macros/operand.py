@@ -195,9 +195,12 @@ class RegisterOperand:
             self._load_words(thread, step)
 
     def _load_matrices(self, thread: Index, step: int) -> None:
-        for register in range(0, self._tile.registers, self._tile.load_registers):
-            row = self._shared.codes[*self._stage, *self._tile.load_position(thread, step, register)]
-            assembly.emit_ldmatrix(row, self.codes(step)[register], self._tile.load_registers)
+        tile, first_stage = self._tile, [0] * len(self._stage)
+        # Added last, the stage leaves the rest of each address for nvcc to hoist out of the main loop.
+        skip = self._stage[0] * math.prod(tile.codes_shape) if self._stage else None
+        for register in range(0, tile.registers, tile.load_registers):
+            row = self._shared.codes[*first_stage, *tile.load_position(thread, step, register)]
+            assembly.emit_ldmatrix(row, self.codes(step)[register], tile.load_registers, skip=skip)
 
     def _load_widened(self, thread: Index, step: int) -> None:
         """ldmatrix widens only rows that a sub-byte TMA has padded, which needs K in multiples of 128."""

@@ -17,6 +17,7 @@ from .plan import AnyTile, Problem, build
 from .quantize import expand
 from .repacked import RepackedTensor, repack_for_one_call
 from .route import Route, count_terms, find_route
+from .sm120.plan import workspace
 from .target import Target, check_extents
 
 
@@ -102,6 +103,7 @@ def multiply(
         _flat(w_scale),
         bias if bias is None else aligned(bias.detach()),
         out,
+        *workspace(tile, out.device),
     )
     return out if len(leading) == 1 else out.view(*leading, call.n)
 
@@ -116,6 +118,10 @@ def _kernel(
     problem = call.problem
     tile = tile or problem.tile(m)
     return problem, tile, build(problem, tile, static_m)
+
+
+def forget_choices() -> None:
+    _kernel.cache_clear()
 
 
 def _tokens(problem: Problem, a: Activations, m: int) -> tuple[torch.Tensor | None, ...]:

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from ..formats import Format
-from ..kernels import sm120
 from ..kernels.decoding import DecodingGemm
 from ..kernels.dense import DenseTile, dense_gemm
 from ..kernels.epilogue import Epilogue
@@ -18,6 +17,8 @@ from ..kernels.small_m.tile import SmallMTile
 from ..tiling import Tile
 from .choice import Shape, choose, is_tuned, menu
 from .route import Route
+from .sm120 import choice as sm120_choice
+from .sm120.plan import Plan
 from .target import Target
 
 AnyTile = Tile | SmallMTile | WgmmaTile | DenseTile
@@ -45,12 +46,12 @@ class Problem:
     def tiles(self) -> tuple[AnyTile, ...]:
         """The few tiles that serve every M."""
         if self.route.is_block_scaled:
-            return (self._sm120_config().chosen_tile,)
+            return self.sm120.tiles()
         return menu(self.shape) if self.route.decoding else _DENSE_TILES
 
     def tile(self, m: int) -> AnyTile:
         if self.route.is_block_scaled:
-            return self._sm120_config(m).chosen_tile
+            return self.sm120.tile(m)
         return (
             choose(self.shape, m) if self.route.decoding else _DENSE_TILES[m > _MOST_TOKENS_FOR_NARROW_DENSE]
         )
@@ -58,9 +59,7 @@ class Problem:
     def describe(self, tile: AnyTile, m: int) -> tuple[str, str]:
         """The kernel's name, and why it serves M = `m`."""
         if isinstance(tile, Tile):
-            uses_tma = self._sm120_config().uses_tma
-            by_tma = "" if uses_tma else "; rows of this K are too odd for TMA, and go by the slower cp.async"
-            return "block-scaled full-tile GEMM", f"these tensor cores take both operands as they are{by_tma}"
+            return self.sm120.describe(tile, m)
         if isinstance(tile, DenseTile):
             return "dense 16-bit GEMM", f"no kernel decodes these {self.route.weights} weights on the way"
         name = "wgmma GEMM" if isinstance(tile, WgmmaTile) else "small-M mma.sync GEMM"
@@ -73,7 +72,7 @@ class Problem:
     def prim_func(self, tile: AnyTile, m: int | None = None) -> Any:
         route = self.route
         if isinstance(tile, Tile):
-            return sm120.gemm(self._sm120_config(m, tile))
+            return self.sm120.prim_func(tile, m)
         gemm = DecodingGemm(self.n, self.k, self.epilogue, m, self.target.dependent_launch)
         if isinstance(tile, DenseTile):
             assert isinstance(route.tokens, torch.dtype)
@@ -83,9 +82,12 @@ class Problem:
             return wgmma_gemm(gemm, route.decoding, tile, self.target.sm_count)
         return small_m_gemm(gemm, route.decoding, tile, route.repacked)
 
-    def _sm120_config(self, m: int | None = None, tile: Tile | None = None) -> sm120.GemmConfig:
-        assert isinstance(self.route.tokens, Format)
-        return sm120.GemmConfig(self.n, self.k, m, self.epilogue, tile, self.route.tokens, self.route.weights)
+    @property
+    def sm120(self) -> Plan:
+        route, target = self.route, self.target
+        assert isinstance(route.tokens, Format)
+        shape = sm120_choice.Shape(self.n, self.k, route.tokens, route.weights, target.sm_count)
+        return Plan(target, shape, self.epilogue)
 
 
 @cache

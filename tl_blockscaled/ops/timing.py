@@ -7,6 +7,8 @@ from typing import TypeVar
 
 import torch
 
+from ..tensor import QuantizedTensor
+
 Name = TypeVar("Name")
 
 Call = Callable[[int], torch.Tensor]
@@ -21,6 +23,11 @@ _LONG_BURST_US = 1500
 
 def copies_for(nbytes: int) -> int:
     return min(64, max(2, -(-ROTATED_BYTES // nbytes)))
+
+
+def clones(w: QuantizedTensor) -> list[QuantizedTensor]:
+    parts = w.scale_bytes(), w.format, w.tensor_scale, w.shape
+    return [QuantizedTensor.from_parts(w.codes.clone(), *parts) for _ in range(copies_for(w.codes.nbytes))]
 
 
 def burst_length(m: int, nbytes: int) -> int:

@@ -45,9 +45,13 @@ class Statement:
 
 
 def parse_kernel(source: str) -> tuple[Statement, int]:
-    """The one kernel in `source`, and its threads."""
+    """The one kernel in `source`, or of several the one with an MMA, and its threads."""
     lines = [line.strip() for line in source.splitlines()]
     starts = [(index, match) for index, line in enumerate(lines) if (match := _KERNEL.search(line))]
+    if len(starts) > 1:
+        ends = [index for index, _ in starts[1:]] + [len(lines)]
+        bodies = ("".join(lines[index + 1 : end]) for (index, _), end in zip(starts, ends, strict=True))
+        starts = [start for start, body in zip(starts, bodies, strict=True) if "_mma_" in body] or starts
     if len(starts) != 1:
         raise SourceError(f"expected the CUDA source of one kernel, and found {len(starts)} kernels")
     start, match = starts[0]

@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ._syntax import TYPE_BYTES, Expression, SourceError, Statement, parse_expression, parse_kernel
-from ._values import Integers, Loaded, Pointer, Value, Widened, constant, evaluate, integers
+from ._values import WARP, Integers, Loaded, Pointer, Value, Widened, constant, evaluate, integers
+from ._variables import Variables
 
-_WARP = 32
 _WORD = 4
 _MMA_REGISTERS = (4, 2)
 _TILELANG_MMA = "tl::sm120_mma_sync_blockscaled"
@@ -70,6 +70,7 @@ class _Tracer:
         self._waited = False
         self._threads = np.arange(threads)
         self._names: dict[str, Value | str] = {f"blockIdx.{axis}": 0 for axis in "xyz"} | dict(values)
+        self._variables = Variables(threads)
         self._registers: dict[tuple[str, int], tuple[Integers, Loaded | Widened]] = {}
         texts = [statement.text for statement in kernel.walk()]
         self._mutable = {match[2] for text in texts if (match := _ASSIGNMENT.fullmatch(text))}
@@ -97,6 +98,8 @@ class _Tracer:
             self._ldmatrix(int(match[1]), *parse_expression(text.removesuffix(";")).operands)
         elif _WAIT.search(text):
             self._waited = True
+        elif self._variables.run(text, self._threads, self._integers):
+            pass
         elif match := _BUFFER.search(text):
             element, name = filter(None, match.groups())
             self._names[name] = Pointer(name, 0, TYPE_BYTES.get(element, 0))
@@ -109,15 +112,25 @@ class _Tracer:
             self._write(destination, 0, self._loaded(parse_expression(match[4])))
 
     def _run_block(self, block: Statement) -> None:
-        if not any(self._matters(statement.text) for statement in block.walk()):
-            return
+        if any(self._matters(statement.text) for statement in block.walk()):
+            self._enter(block)
+        elif assigned := self._variables.assigned_by(block):
+            everyone = self._threads
+            try:
+                self._enter(block)
+            except SourceError as error:
+                self._threads = everyone
+                for name in assigned:
+                    self._variables.forget(name, error)
+
+    def _enter(self, block: Statement) -> None:
         if match := _FOR.fullmatch(block.text):
             start, stop = (self._constant(parse_expression(match[i]), "a loop bound") for i in (2, 3))
             for index in range(start, stop):
                 self._names[match[1]] = index
                 self.run(block.body)
         elif match := _IF.fullmatch(block.text):
-            everyone, taken = self._threads, self._per_thread(self._value(parse_expression(match[1]))) != 0
+            everyone, taken = self._threads, self._integers(match[1]) != 0
             for self._threads, branch in ((everyone[taken], block.body), (everyone[~taken], block.otherwise)):
                 if len(self._threads):
                     self.run(branch)
@@ -139,8 +152,8 @@ class _Tracer:
     def _ldmatrix(self, matrices: int, source: Expression, destination: Expression) -> None:
         """Lanes 8r to 8r + 7 address the rows of register r's matrix. Each row feeds four lanes."""
         self._check_whole_warps()
-        rows, lane = self._pointer(source), np.arange(_WARP)
-        by_warp = self._per_thread(rows.offset).reshape(-1, _WARP)
+        rows, lane = self._pointer(source), np.arange(WARP)
+        by_warp = self._per_thread(rows.offset).reshape(-1, WARP)
         for register in range(matrices):
             offset = by_warp[:, 8 * register + lane // 4] + _WORD * (lane % 4)
             self._write(self._pointer(destination), register, Loaded(replace(rows, offset=offset.ravel())))
@@ -183,7 +196,7 @@ class _Tracer:
         return pointer.buffer, constant(pointer.offset, f"an index into {pointer.buffer}") // _WORD
 
     def _check_whole_warps(self) -> None:
-        if (np.bincount(self._threads // _WARP) % _WARP).any():
+        if (np.bincount(self._threads // WARP) % WARP).any():
             raise SourceError("only part of a warp runs this warp-wide instruction")
 
     def _value(self, expression: Expression) -> Value:
@@ -192,10 +205,15 @@ class _Tracer:
     def _look_up(self, name: str) -> Value:
         if name == "threadIdx.x":
             return self._threads
+        if name in self._variables:
+            return self._variables.read(name, self._threads)
         if name not in self._names:
             raise SourceError(f"the value of {name} is unknown; give it as values={{{name!r}: ...}}")
         value = self._names[name]
         return self._value(parse_expression(value)) if isinstance(value, str) else value
+
+    def _integers(self, text: str) -> Integers:
+        return self._per_thread(self._value(parse_expression(text)))
 
     def _per_thread(self, value: Value) -> Integers:
         return np.broadcast_to(integers(value), self._threads.shape)

@@ -9,6 +9,8 @@ import numpy as np
 
 from ._syntax import TYPE_BYTES, Expression, SourceError
 
+WARP = 32
+
 Integers = Any
 """One integer, or an array with one for each thread."""
 
@@ -79,6 +81,11 @@ def evaluate(expression: Expression, look_up: Callable[[str], Value]) -> Value:
             return np.asarray(integers(value)).astype(narrow).astype(np.int64)
         case "index", _, [Pointer() as pointer, index]:
             return Loaded(_advance(pointer, index))
+        case "index", _, [item, index] if callable(item):
+            return item(constant(index, "an index into an array of integers"))
+        case "call", "__shfl_sync", [_, value, lane, _]:
+            by_warp = np.reshape(integers(value), (-1, WARP))
+            return by_warp[:, constant(lane, "the lane of a shuffle")].repeat(WARP)
         case "unary", "*", [Pointer() as pointer]:
             return Loaded(pointer)
         case "unary", "&", [Loaded(address)]:

@@ -16,10 +16,12 @@ def count_opcodes(sass: str, modifiers: bool = False) -> Counter[str]:
 def main_loop(sass: str) -> str:
     """The instructions of the shortest loop that holds a tensor-core MMA."""
     instructions = _instructions(sass)
-    positions = {int(match[1], 16): position for position, match in enumerate(instructions)}
-    loops = []
+    positions, loops = {}, []
     for end, match in enumerate(instructions):
-        if match[2].startswith("BRA") and (target := _TARGET.search(match[3])):
+        # Each function's addresses start from zero again.
+        positions[address := int(match[1], 16)] = end
+        target = _TARGET.search(match[3]) if match[2].startswith("BRA") else None
+        if target and int(target[1], 16) <= address:
             body = instructions[positions[int(target[1], 16)] : end + 1]
             # A wait's slow path lies past the kernel's end and jumps back, which only looks like a loop.
             if any("MMA" in each[2] for each in body) and not any(each[2] == "EXIT" for each in body):

@@ -13,13 +13,11 @@ from ...macros import instructions
 from ...macros.lookup import hold_int4_constants
 from ...tiling.decoding import Decoding
 from ..decoding import OWN_SYNCHRONISATION, TOKEN_TYPES, DecodingGemm, stage_table, table_param
+from ..raster import place
 from .consumer import Consumer, sync_consumers
 from .output import TileOutput
 from .ring import alloc_ring
 from .tile import PRODUCER_REGISTERS, WgmmaTile
-
-_RASTER_TOKENS = 1024
-"""Tiles are visited in bands of this many tokens, so that one wave shares its operands in L2."""
 
 
 def wgmma_gemm(problem: DecodingGemm, decoding: Decoding, tile: WgmmaTile, sm_count: int) -> Any:
@@ -32,20 +30,13 @@ def wgmma_gemm(problem: DecodingGemm, decoding: Decoding, tile: WgmmaTile, sm_co
     channel_tiles, token_tiles = -(-n // tile.channels), T.ceildiv(m, tile.tokens)
     tiles = channel_tiles * token_tiles
     workers = tiles if tile.split_k > 1 else T.min(tiles, sm_count * tile.blocks_per_sm)
-    band = max(1, _RASTER_TOKENS // tile.tokens)
 
     def turns(worker: Any) -> Any:
         return 1 if tile.split_k > 1 else T.truncdiv(tiles - worker + workers - 1, workers)
 
-    @T.macro
-    def place(index: Any) -> tuple[Any, Any]:
-        """A tile's first token and first strip, in variables: TileLang would repeat the divisions."""
-        token, strip = T.alloc_var("int32"), T.alloc_var("int32")
-        first, within = index // (band * channel_tiles) * band, index % (band * channel_tiles)
-        height = T.min(band, token_tiles - first)
-        token = (first + T.truncmod(within, height)) * tile.tokens
-        strip = T.truncdiv(within, height) * tile.strips
-        return token, strip
+    def first_token_and_strip(index: Any) -> tuple[Any, Any]:
+        token_tile, channel_tile = place(index, token_tiles, channel_tiles, tile.tokens)
+        return token_tile * tile.tokens, channel_tile * tile.strips
 
     @T.prim_func
     def wgmma(
@@ -77,7 +68,7 @@ def wgmma_gemm(problem: DecodingGemm, decoding: Decoding, tile: WgmmaTile, sm_co
                 if thread < tile.consumer_threads + 32:
                     ring.start()
                     for turn in T.serial(turns(worker)):
-                        first_token, first_strip = place(worker + turn * workers)
+                        first_token, first_strip = first_token_and_strip(worker + turn * workers)
                         for step in T.serial(first_step, last_step):
                             ring.fill(A, W, first_token, first_strip, step)
             else:
@@ -90,7 +81,7 @@ def wgmma_gemm(problem: DecodingGemm, decoding: Decoding, tile: WgmmaTile, sm_co
                 consumer = Consumer.alloc(tile, decoding, ring)
                 consumer.start()
                 for turn in T.serial(turns(worker)):
-                    first_token, first_strip = place(worker + turn * workers)
+                    first_token, first_strip = first_token_and_strip(worker + turn * workers)
                     channel = T.alloc_var(
                         "int32", (first_strip + warp * tile.fragments) * STRIP_ROWS + 2 * (lane // 4)
                     )

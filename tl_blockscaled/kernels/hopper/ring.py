@@ -8,40 +8,23 @@ from tilelang.layout import make_swizzled_layout
 
 from ...layouts.strips import RECORD_K
 from ...tiling.decoding import Decoding
+from .. import ring
 from ..decoding import TOKEN_TYPES
 from .tile import SLAB_ROW_BYTES, WgmmaTile
 
 
 @dataclass(frozen=True)
-class Ring:
-    """`cursor` is the calling thread's own: its stage, and the parity of its lap."""
-
+class Ring(ring.Ring):
     tile: WgmmaTile
-    stages: int
     stage_slabs: int
     tokens: Any
     weights: Any
-    full: Any
-    empty: Any
-    cursor: Any
-
-    @T.inline
-    def start(self) -> None:
-        T.clear(self.cursor)
-
-    @T.inline
-    def advance(self) -> None:
-        self.cursor[0] += 1
-        if self.cursor[0] == self.stages:
-            self.cursor[0] = 0
-            self.cursor[1] ^= 1
 
     @T.inline
     def fill(self, A: Any, W: Any, token: Any, strip: Any, step: Any) -> None:
         """For one whole warp. TMA reads zeros beyond either tensor."""
         tile, slab_k = self.tile, self.tile.k // self.stage_slabs
-        stage, record = self._stage(), step * tile.records
-        T.mbarrier_wait_parity(self.empty[stage], self.cursor[1] ^ 1)
+        stage, record = self.wait_until_empty(), step * tile.records
         T.tma_copy(
             W[strip : strip + tile.strips, record : record + tile.records, :],
             self.weights[stage, :, :, :],
@@ -56,27 +39,12 @@ class Ring:
                 barrier=self.full[stage],
                 leader_scope_threads=32,
             )
-        if T.shuffle_elect(32):
-            T.mbarrier_arrive(self.full[stage])
-        self.advance()
-
-    @T.inline
-    def wait_until_full(self) -> Any:
-        stage = self._stage()
-        T.mbarrier_wait_parity(self.full[stage], self.cursor[1])
-        return stage
+        self.publish(stage)
 
     @T.inline
     def release_previous(self) -> None:
         if T.get_thread_binding() % 32 == 0:
             T.mbarrier_arrive(self.empty[T.Select(self.cursor[0] == 0, self.stages - 1, self.cursor[0] - 1)])
-
-    @T.inline
-    def _stage(self) -> Any:
-        stage = self.cursor[0]
-        # Without its bounds, every address would be computed in 64 bits.
-        T.assume(stage >= 0 and stage < self.stages)
-        return stage
 
 
 @T.macro
@@ -87,7 +55,5 @@ def alloc_ring(tile: WgmmaTile, decoding: Decoding) -> Ring:
     )
     weights = T.alloc_shared((stages, tile.strips, tile.records, decoding.strips.record_words), "uint32")
     T.annotate_layout({tokens: make_swizzled_layout(tokens)})
-    full = T.alloc_barrier([1] * stages)
-    empty = T.alloc_barrier([4 * tile.consumers] * stages)
-    cursor = T.alloc_local((2,), "int32")
-    return Ring(tile, stages, tile.stage_slabs(decoding), tokens, weights, full, empty, cursor)
+    full, empty, cursor = ring.alloc_barriers(stages, releases=4 * tile.consumers)
+    return Ring(stages, full, empty, cursor, tile, tile.stage_slabs(decoding), tokens, weights)

@@ -1,4 +1,4 @@
-"""The full-tile GEMM: one thread block for each tile of the output."""
+"""A GEMM's config, and its simplest schedule: one thread block for each tile of the output."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -9,7 +9,10 @@ from ...atoms import find_atom, find_atoms
 from ...formats import NVFP4, Format, get_format
 from ...macros import BlockMma
 from ...tiling import Tile
+from ..decoding import DecodingGemm
 from ..epilogue import Epilogue
+from .persistent import persistent_gemm
+from .tile import PersistentTile
 
 _ARCH = "sm_120a"
 _MAX_STAGES = 4
@@ -24,7 +27,8 @@ def supports(a: Format, w: Format) -> bool:
 class GemmConfig:
     """`[m, k] @ [n, k].T` on quantized operands. With no `m`, one kernel serves every positive M.
 
-    The formats `a` and `w` are by default those of `tile`, or with no tile NVFP4.
+    The formats `a` and `w` are by default those of `tile`, or with no tile NVFP4. A `PersistentTile` brings
+    its schedule with it, and with `dependent_launch` starts while the previous kernel on the stream drains.
     """
 
     n: int
@@ -34,12 +38,15 @@ class GemmConfig:
     tile: Tile | None = None
     a: Format = None  # type: ignore[assignment]
     w: Format = None  # type: ignore[assignment]
+    dependent_launch: bool = True
 
     def __post_init__(self) -> None:
         for name, extent in (("n", self.n), ("k", self.k), ("m", 1 if self.m is None else self.m)):
             if not isinstance(extent, int) or extent <= 0:
                 raise ValueError(f"{name} must be a positive int, not {extent!r}")
         own = (self.tile.atom.a.format, self.tile.atom.b.format) if self.tile else (NVFP4, NVFP4)
+        if isinstance(self.tile, PersistentTile):
+            own = self.tile.in_order(*own)
         for name, default in zip(("a", "w"), own, strict=True):
             object.__setattr__(self, name, get_format(getattr(self, name) or default))
         find_atom(_ARCH, self.a, self.w)
@@ -47,6 +54,11 @@ class GemmConfig:
             raise ValueError(
                 f"the tile is made of {self.tile.atom}, which does not take {self.a} x {self.w}; "
                 "leave the tile out, or make it of find_atom(arch, a, w)"
+            )
+        if isinstance(self.tile, PersistentTile) and not self.uses_tma:
+            raise ValueError(
+                f"a persistent tile loads by TMA, which cannot address {self.a} x {self.w} rows of "
+                f"K = {self.k}; leave the tile out, or use a Tile"
             )
 
     @property
@@ -67,6 +79,13 @@ class GemmConfig:
 
 def gemm(config: GemmConfig) -> Any:
     """The `T.prim_func`. Its tensors must be contiguous, and start on 16-byte boundaries."""
+    if not isinstance(config.tile, PersistentTile):
+        return _full_tile_gemm(config)
+    problem = DecodingGemm(config.n, config.k, config.epilogue, config.m, config.dependent_launch)
+    return persistent_gemm(problem, config.tile)
+
+
+def _full_tile_gemm(config: GemmConfig) -> Any:
     tile, epilogue, n, k = config.chosen_tile, config.epilogue, config.n, config.k
     m = T.dynamic("m") if config.m is None else config.m
     mma = BlockMma(tile)
