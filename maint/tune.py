@@ -22,9 +22,7 @@ from tl_blockscaled.ops.operands import Activations, activation_kind
 from tl_blockscaled.ops.plan import Problem, build
 from tl_blockscaled.ops.repacked import RepackedTensor
 from tl_blockscaled.ops.target import target_of
-from tl_blockscaled.ops.timing import Burst, burst_length, race
-
-from .bench.contenders import clones
+from tl_blockscaled.ops.timing import Burst, burst_length, clones, race
 
 CASES = (Case("nvfp4", "bf16"), Case("int4", "fp8"), Case("mxfp4", "fp8", fast_accumulation=True))
 """One for each pipeline in the table. Other formats share their entries."""

@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 
 import tl_blockscaled as bs
-from tl_blockscaled.cli._cases import Case, clones, values
+from tl_blockscaled.cli._cases import Case, values
 from tl_blockscaled.ops import timing
 from tl_blockscaled.ops.launch import Call, multiply
 from tl_blockscaled.ops.operands import Activations
@@ -32,7 +32,7 @@ _HUMMING_INPUTS = {"bf16": "bfloat16", "fp8": "float8e4m3"}
 
 def _prepared(case: Case, w: bs.QuantizedTensor) -> list[bs.QuantizedTensor]:
     options = {"fast_accumulation": case.fast_accumulation, "round_weights": case.round_weights}
-    return [bs.prepare(clone, case.activations, **options) for clone in clones(w)]
+    return [bs.prepare(clone, case.activations, **options) for clone in timing.clones(w)]
 
 
 def _linear(case: Case, weights: Sequence[bs.QuantizedTensor]) -> Bind:
@@ -45,7 +45,7 @@ def ours(case: Case, w: bs.QuantizedTensor, ms: Sequence[int]) -> Bind:
 
 
 def unprepared(case: Case, w: bs.QuantizedTensor, ms: Sequence[int]) -> Bind:
-    return _linear(case, clones(w))
+    return _linear(case, timing.clones(w))
 
 
 def serial(case: Case, w: bs.QuantizedTensor, ms: Sequence[int]) -> Bind:
@@ -121,7 +121,7 @@ def gemlite(case: Case, w: bs.QuantizedTensor, ms: Sequence[int]) -> Bind | None
     maker = A16W4_NVFP(device=str(w.device), dtype=torch.bfloat16)
     layers = [
         maker.from_packed_weights(clone.codes, scales=clone.scale_bytes(), meta_scale=1 / w.tensor_scale)
-        for clone in clones(w)
+        for clone in timing.clones(w)
     ]
     return lambda a: lambda index: layers[index % len(layers)](a)
 
