@@ -49,7 +49,9 @@ def divergence(exact: torch.Tensor, approximate: torch.Tensor) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("recipes", nargs="+", help="FORMAT, FORMAT:RULE or FORMAT:calibrated")
+    parser.add_argument(
+        "recipes", nargs="+", help="FORMAT, FORMAT:RULE, FORMAT:calibrated or a checkpoint's folder"
+    )
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--activations", help="a format to quantize activations to")
     parser.add_argument("--share-scales", action="store_true", help="as checkpoints for serving engines do")
@@ -66,12 +68,19 @@ def main() -> None:
         format, _, rule = recipe.partition(":")
         how = {"calibration": samples} if rule == "calibrated" else {"rule": rule or None}
         start = time.perf_counter()
-        quantized = bs.quantize_model(
-            copy.deepcopy(model), format, arguments.activations, share_scales=arguments.share_scales, **how
-        )
+        if Path(recipe).is_dir():
+            quantized = bs.load_model(recipe, dtype=torch.float32)
+        else:
+            quantized = bs.quantize_model(
+                copy.deepcopy(model),
+                format,
+                arguments.activations,
+                share_scales=arguments.share_scales,
+                **how,
+            )
         seconds = time.perf_counter() - start
         kls = [divergence(p, log_probabilities(quantized, ids)) for p, ids in zip(exact, tests, strict=True)]
-        print(f"{recipe:20} KL {sum(kls) / len(kls):.4f}   quantized in {seconds:.0f} s", flush=True)
+        print(f"{recipe:20} KL {sum(kls) / len(kls):.4f}   made in {seconds:.0f} s", flush=True)
 
 
 if __name__ == "__main__":
