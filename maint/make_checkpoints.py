@@ -186,6 +186,7 @@ FIXTURES: dict[str, Callable[[Path], None]] = {
     "ct_mxfp8": partial(compressed_tensors, "MXFP8"),
     "ct_fp8": partial(compressed_tensors, "FP8_DYNAMIC"),
     "ct_int4": partial(compressed_tensors, "W4A16"),
+    "ct_int4_fp8": partial(compressed_tensors, "W4AFP8"),
     "autoround": partial(auto_round, "auto_round"),
     "autoround_gptq": partial(auto_round, "auto_gptq"),
     "gpt_oss": gpt_oss,

@@ -94,6 +94,7 @@ def test_nothing_is_unpickled(name, tmp_path):
         ("ct_int4", "weight_scale", lambda t: t.float() / 3, "exactly"),
         ("ct_int4", "weight_zero_point", lambda _: torch.ones(4, 2).int(), "asymmetric"),
         ("ct_int4", "weight_g_idx", lambda _: torch.arange(64) % 2, "reorders"),
+        ("ct_int4_fp8", "weight", lambda t: t + 1, "outside -8 to 7"),
         ("autoround", "scales", lambda t: t.T, "must be [2, 32]"),
         ("autoround", "qzeros", lambda t: t + torch.eye(2, 4).int(), "asymmetric"),
         ("autoround_gptq", "g_idx", lambda t: t.flip(0), "reorders"),

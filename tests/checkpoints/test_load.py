@@ -25,6 +25,7 @@ SOURCES = {
     "ct_mxfp8": ("mxfp8", 0),
     "ct_fp8": ("fp8", 2**-8),
     "ct_int4": ("int4", 2**-8),
+    "ct_int4_fp8": ("int4", 2**-8),
     "autoround": ("int4", 2**-11),
     "autoround_gptq": ("int4", 2**-11),
     "gpt_oss": ("mxfp4", 0),
@@ -58,7 +59,7 @@ def test_gguf_has_ggufs_own_values():
         assert torch.equal(values[..., ::9, :], wanted[name]), name
 
 
-@pytest.mark.parametrize("fixture", SOURCES)
+@pytest.mark.parametrize("fixture", [name for name in SOURCES if name != "ct_int4_fp8"])
 def test_a_file_needs_no_config(fixture, tmp_path):
     stored = {k: v for file in (FIXTURES / fixture).glob("*.safetensors") for k, v in load_file(file).items()}
     save_file(stored, tmp_path / "alone.safetensors")
@@ -171,3 +172,23 @@ for load, source in zip([bs.load] * 3 + [bs.load_model], ["ct_fp8", "gguf", "som
     )
     extras = re.findall(r"pip install 'tl_blockscaled\[(\w+)\]'", done.stdout)
     assert extras == ["checkpoints", "gguf", "checkpoints", "transformers"], done.stderr
+
+
+def test_one_shard_alone():
+    assert "lm_head.weight" in bs.load(FIXTURES / "ct_nvfp4" / "model-00002-of-00002.safetensors")
+
+
+def test_embeddings_may_have_a_scheme_of_their_own(tmp_path):
+    formats = {"a.weight": "mxfp4", "embed_tokens.weight": "mxfp8"}
+    bs.save({name: bs.quantize(torch.ones(2, 32), format) for name, format in formats.items()}, tmp_path)
+    with editing(tmp_path / "config.json") as config:
+        linear, embedding = config["quantization_config"]["config_groups"].values()
+        linear["targets"], embedding["targets"] = ["Linear"], ["Embedding"]
+    assert {name: value.format.name for name, value in bs.load(tmp_path).items()} == formats
+
+
+def test_auto_round_names_its_activations(tmp_path):
+    with editing((folder := copy_of("ct_mxfp4", tmp_path)) / "config.json") as config:
+        config["quantization_config"] = {"quant_method": "auto-round", "bits": 4, "data_type": "mx_fp"}
+        config["quantization_config"] |= {"act_bits": 8, "act_data_type": "mx_fp_rceil"}
+    assert bs.load_model(folder).get_submodule(LAYER).activations == bs.MXFP8

@@ -64,7 +64,9 @@ def test_transformers_quantizes_activations_as_we_do(weights, activations, tmp_p
     assert relative_error(output, ours(x)) < 0.6 * relative_error(output, bs.linear(x, ours.weight))
 
 
-@pytest.mark.parametrize("fixture", [each.name for each in sorted(FIXTURES.glob("[cm]*_*"))])
+@pytest.mark.parametrize(
+    "fixture", sorted({each.name for each in FIXTURES.glob("[cm]*_*")} - {"ct_int4_fp8"})
+)
 @pytest.mark.filterwarnings("ignore:.*different tensor scales")
 def test_it_writes_what_the_tool_wrote(fixture, tmp_path):
     source, flavor = FIXTURES / fixture, CT if fixture.startswith("ct") else MODELOPT

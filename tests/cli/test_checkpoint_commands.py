@@ -18,6 +18,7 @@ from maint.capture_layers import MODEL
 from tests.checkpoints.helpers import (
     FIXTURES,
     LAYER,
+    TOKENS,
     bytes_of,
     contents,
     files_in,
@@ -106,6 +107,15 @@ def test_calibration_lowers_the_error_on_such_text(model, report):
     assert all(bytes_of(tensors[name]) == bytes_of(model[name]) for name in model if "_proj" not in name)
 
 
+@pytest.mark.gpu
+def test_a_gpu_writes_the_same_files_and_runs_them(model, report):
+    for device in ("cpu", "cuda"):
+        report("quantize", "model", device, "--rule", "nearest", "--include", "*.up_proj", "--device", device)
+    assert contents(bs.load("cuda")) == contents(bs.load("cpu"))
+    on_cpu, on_gpu = (bs.load_model("cpu", each)(TOKENS.to(each)).logits.cpu() for each in ("cpu", "cuda"))
+    assert relative_error(on_gpu, on_cpu) < 0.03
+
+
 def test_tensors_are_read_one_at_a_time(hub, report, monkeypatch):
     save_file(
         {f"{n}.{part}_proj.weight": torch.randn(4, 32) for n in range(5) for part in "qkv"}, "in.safetensors"
@@ -131,8 +141,9 @@ def test_convert_keeps_every_bit_there_and_back(hub, report):
 
 
 @pytest.mark.parametrize("fixture", ["autoround", "gguf", "gpt_oss"])
-def test_convert_from_other_tools(hub, report, fixture):
-    report("convert", FIXTURES / fixture, "out")
+def test_convert_from_other_tools(hub, capsys, fixture):
+    assert main(["convert", str(FIXTURES / fixture), "out"]) == 0
+    assert ("convert: warning: " in capsys.readouterr().err) == (fixture == "gpt_oss")
     assert contents(bs.load("out")) == contents(bs.load(FIXTURES / fixture))
 
 

@@ -24,6 +24,9 @@ from .settings import Settings
 QUANTIZATION_KEYS = ("quantization_config", "compression_config")
 """Of config.json. The second is compressed-tensors' older name."""
 
+_EMBEDDING = "Embedding"
+_LOOSE_PACKINGS = ("", "mixed-precision", "naive-quantized", "int-quantized")
+
 Rule = tuple[Callable[[str], object], Scheme | None]
 
 
@@ -104,7 +107,7 @@ def _compressed_tensors(config: Settings) -> Claims | None:
         for target in group.names("targets")
     ]
     # A name goes before a pattern, and a pattern before a class.
-    targets.sort(key=lambda each: (_is_class(each[0]), each[0].startswith("re:"), each[0] != "Linear"))
+    targets.sort(key=lambda each: (_is_class(each[0]), each[0].startswith("re:"), each[0] != _EMBEDDING))
     rules: list[Rule] = [
         (_target(config, name), None) for name in config.names("ignore") if not _is_class(name)
     ]
@@ -116,7 +119,7 @@ def _group_scheme(group: Settings, usual_packing: str) -> Scheme:
     weights, activations = group.section("weights"), group.section("input_activations")
     name = _format_name(weights)
     for packing in (group.word("format"), usual_packing):
-        if name in PACKINGS and packing not in (PACKINGS[name], "naive-quantized", "mixed-precision", ""):
+        if name in PACKINGS and packing not in (PACKINGS[name], *_LOOSE_PACKINGS):
             name = f"{name} in the format {packing!r}"
     return Scheme(name, _group_size(weights), _format_name(activations) if activations else None)
 
@@ -145,10 +148,11 @@ def _gptq(config: Settings) -> Claims:
 
     def scheme(overrides: Settings) -> Scheme | None:
         layer = Settings(config.file, config.without(*map(str.lower, overrides.values)) | overrides.values)
-        bits, kind = layer.get("bits", 4), layer.word("data_type", "int")
-        name = {"int": f"int{bits}", "mx_": f"mxfp{bits}", "nv_": f"nvfp{bits}"}.get(kind[:3], repr(kind))
+        if (weights := _auto_round_name(layer.word("data_type", "int"), layer.get("bits", 4))) is None:
+            return None
         size = None if layer.raw("group_size") is None else _group_size(layer)
-        return None if bits >= 16 else Scheme(name if layer.get("sym", True) else f"asymmetric {name}", size)
+        activations = _auto_round_name(layer.word("act_data_type", "int"), layer.get("act_bits", 16))
+        return Scheme(weights if layer.get("sym", True) else f"asymmetric {weights}", size, activations)
 
     def overridden() -> Iterator[Rule]:
         for name, overrides in config.section("extra_config").sections():
@@ -162,6 +166,11 @@ def _gptq(config: Settings) -> Claims:
     return Claims(config.file, GPTQ, [*overridden(), (_anything, scheme(Settings(config.file, {})))])
 
 
+def _auto_round_name(kind: str, bits: int) -> str | None:
+    names = {"int": f"int{bits}", "mx_": f"mxfp{bits}", "nv_": f"nvfp{bits}"}
+    return None if bits >= 16 else names.get(kind[:3], repr(kind))
+
+
 def _anything(layer: str) -> bool:
     return True
 
@@ -173,6 +182,8 @@ def _is_class(target: str) -> bool:
 def _target(config: Settings, target: str) -> Callable[[str], object]:
     if target.startswith("re:"):
         return _pattern(config, target.removeprefix("re:"))
+    if target == _EMBEDDING:
+        return re.compile("embed").search
     return _anything if _is_class(target) else target.__eq__
 
 

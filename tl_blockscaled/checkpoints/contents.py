@@ -10,7 +10,8 @@ from ..formats import FORMATS, Format
 from .claims import Claims
 from .entry import INPUT_SCALE, Entry, layer_of
 from .errors import fault
-from .readers import CODE_DTYPES, Parts, read_tensor_scale, recognize
+from .parts import Parts
+from .readers import CODE_DTYPES, read_tensor_scale, recognize
 from .schemes import COMPRESSED_TENSORS, GPTQ, MODELOPT, Scheme
 from .stored import Stored
 

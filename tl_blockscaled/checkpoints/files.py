@@ -43,7 +43,7 @@ def locate(source: Source, revision: str | None = None) -> Files:
         raise fault(path, _NO_PICKLES)
     if path.name.endswith(".safetensors.index.json"):
         return _from_index(path)
-    return Files([path], path.parent if path.name == WEIGHTS or SHARD.fullmatch(path.name) else None)
+    return Files([path], path.parent if path.name == WEIGHTS else None)
 
 
 def locate_config(source: Source) -> Path:

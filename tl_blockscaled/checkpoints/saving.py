@@ -134,6 +134,7 @@ class _Writer:
         self._tensor_scales: dict[str, float] = {}
         self._plain_matrices: list[str] = []
         self._input_scales: list[str] = []
+        self._stacks: list[str] = []
 
     def add(self, name: str) -> None:
         if name.endswith(f".{INPUT_SCALE}"):
@@ -161,6 +162,8 @@ class _Writer:
     def _add_quantized(self, name: str, w: QuantizedTensor, activations: Format | None) -> None:
         self._pairs[name] = w.format, activations
         flavors.check_pair(self._flavor, self._pairs[name])
+        if w.ndim != 2:
+            self._stacks.append(name)
         metadata: dict[str, str] = {}
         parts = flavors.weight_parts(self._flavor, name, w, metadata)
         if flavors.needs_input_scale(self._flavor, activations, w.format):
@@ -180,6 +183,11 @@ class _Writer:
         for name in sorted(set(self._input_scales) - set(map(input_scale_of, self._pairs))):
             self._add_plain(name, self._model.tensors[name])  # type: ignore[arg-type]
         self._warn_of_unshared_scales()
+        if self._stacks and self._model.config:
+            warnings.warn(
+                f"{self._flavor} is for matrices, so other tools may not read {self._stacks[0]!r}",
+                stacklevel=4,
+            )
         # A head that is tied to the embedding has no tensor of its own.
         ignore = sorted({*self._plain_matrices, _HEAD} - set(map(layer_of, self._pairs)))
         quantization = {}

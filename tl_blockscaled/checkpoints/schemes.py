@@ -37,7 +37,6 @@ class Scheme:
 MODELOPT_ALGORITHMS = {
     "NVFP4": ("nvfp4", "nvfp4"),
     "W4A16_NVFP4": ("nvfp4", None),
-    "W4A8_NVFP4_FP8": ("nvfp4", "fp8"),
     "NVFP4_AWQ": ("nvfp4", "nvfp4"),
     "MXFP4": ("mxfp4", "mxfp4"),
     "W4A16_MXFP4": ("mxfp4", None),

@@ -107,6 +107,8 @@ def join_files(pieces: list[Path], target: Path, metadata: dict[str, str]) -> No
 @contextmanager
 def _opened(path: Path, tensor: str | None = None) -> Iterator[Any]:
     safetensors = require("safetensors")
+    if tuple(map(int, safetensors.__version__.split(".")[:2])) < (0, 8):
+        raise ImportError("this needs safetensors 0.8 or newer: pip install 'tl_blockscaled[checkpoints]'")
     # The library reports every failure to open as a missing file.
     path.open("rb").close()
     try:

@@ -14,6 +14,7 @@ from tqdm import tqdm
 from ..checkpoints.atomic import holds_checkpoint
 from ..checkpoints.checkpoint import Origin, read_origin
 from ..checkpoints.entry import Entry
+from ..checkpoints.files import CONFIG
 from ..checkpoints.flavors import FLAVORS
 from ..checkpoints.saving import Model, write
 from ..checkpoints.shards import SHARD_BYTES
@@ -71,7 +72,7 @@ def add_output(parser: argparse.ArgumentParser) -> None:
 def read_source(arguments: argparse.Namespace) -> Origin:
     """The source of a command that has an output, once it is clear that writing it would lose nothing."""
     output = Path(arguments.output).expanduser()
-    if holds_checkpoint(output) and not arguments.overwrite:
+    if (holds_checkpoint(output) or (output / CONFIG).exists()) and not arguments.overwrite:
         raise FileExistsError(f"{arguments.output!r} is taken; name another output, or add --overwrite")
     origin = read_origin(arguments.source, arguments.revision)
     inputs = [*origin.files, *([origin.folder] if origin.folder else [])]
