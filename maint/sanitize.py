@@ -74,6 +74,15 @@ def hopper_gemm(
     assert (actual - expected).norm() < (1e-3 if tokens == "fp8" else 1e-5) * expected.norm()
 
 
+def gated_experts(device: str) -> None:
+    a, w = normal(90, 352), bs.stack([bs.quantize(normal(192, 352) / (4 + i), "nvfp4") for i in range(3)])
+    options = {"gate": bs.swiglu, "out_format": "mxfp8"}
+    expected = bs.dequantize(bs.grouped_linear(a, w, [70, 0, 9], **options))
+    w = RepackedTensor(w.to(device), torch.bfloat16)
+    actual = bs.grouped_linear(a.to(device), w, [70, 0, 9], emulate=emulated_if_on_cpu(device), **options)
+    assert (bs.dequantize(actual.cpu()) - expected).norm() < 1e-2 * expected.norm()
+
+
 def planted(tool: str, device: str) -> None:
     import tilelang.language as T
 
@@ -113,6 +122,10 @@ GROUPS: list[dict[str, Case]] = [
     {
         "wgmma-fp8-int4": partial(hopper_gemm, "fp8", "int4", 90, "WgmmaTile"),
         "wgmma-fp8-mxfp4": partial(hopper_gemm, "fp8", "mxfp4", 30, "WgmmaTile"),
+    },
+    {
+        "small-m-fp8": partial(hopper_gemm, "fp8", "mxfp4", 5, "SmallMTile"),
+        "wgmma-gated-experts": gated_experts,
     },
 ]
 """The cases of a group share a process, as starting one under a tool takes longer than they do."""

@@ -3,6 +3,7 @@
 from . import layouts
 from .checkpoints import CheckpointError, load, load_model, open_checkpoint, save
 from .formats import FP8, INT4, MXFP4, MXFP6_E2M3, MXFP6_E3M2, MXFP8, MXFP8_E5M2, NVFP4, Format
+from .gates import clamped_swiglu, swiglu
 from .interop import from_scaled_mm, from_torchao, to_scaled_mm, to_torchao
 from .nn import ColumnParallelLinear, Linear, RowParallelLinear, quantize_calibrated, quantize_model
 from .ops.autotune import autotune
@@ -10,6 +11,8 @@ from .ops.chain import chained_linear
 from .ops.compiled import Gemm, compile_gemm
 from .ops.explain import explain
 from .ops.fused_quantize import hadamard_quantize, quantize_per_token, rms_norm_quantize, silu_mul_quantize
+from .ops.gated import gated_linear, grouped_linear
+from .ops.joining import interleave, stack
 from .ops.linear import linear
 from .ops.prepare import prepare
 from .ops.quantize import dequantize, quantize
@@ -34,12 +37,16 @@ __all__ = [
     "autotune",
     "cat",
     "chained_linear",
+    "clamped_swiglu",
     "compile_gemm",
     "dequantize",
     "explain",
     "from_scaled_mm",
     "from_torchao",
+    "gated_linear",
+    "grouped_linear",
     "hadamard_quantize",
+    "interleave",
     "layouts",
     "linear",
     "load",
@@ -53,6 +60,8 @@ __all__ = [
     "rms_norm_quantize",
     "save",
     "silu_mul_quantize",
+    "stack",
+    "swiglu",
     "to_scaled_mm",
     "to_torchao",
 ]

@@ -10,6 +10,9 @@ from ..formats import BFLOAT16
 from ..tiling.decoding import FP8_OPERAND, Decoding
 from ..toolchain.targets import VECTOR_BYTES
 from .epilogue import Epilogue
+from .finish import Finish
+from .fusion import Fusion
+from .grid import Grid
 
 MMA_TYPES = {torch.bfloat16: "bf16", torch.float16: "fp16", FP8_OPERAND: "e4m3"}
 TOKEN_TYPES = {torch.bfloat16: "bfloat16", torch.float16: "float16", FP8_OPERAND: "uint8"}
@@ -62,6 +65,15 @@ class DecodingGemm:
     m: int | None = None
     dependent_launch: bool = True
     """Start while the previous kernel on the stream drains."""
+    fusion: Fusion | None = None
+
+    @property
+    def experts(self) -> int | None:
+        return self.fusion.experts if self.fusion else None
+
+    @property
+    def weight_rows(self) -> int:
+        return self.n * (self.experts or 1)
 
     @property
     def token_k(self) -> int:
@@ -69,6 +81,22 @@ class DecodingGemm:
 
     def rows(self) -> Any:
         return T.dynamic("m") if self.m is None else self.m
+
+    def grid(self, m: Any, tokens: int, channels: int, alignments: tuple[int, int] = (1, 1)) -> Grid:
+        if self.fusion and channels % self.fusion.granule:
+            raise ValueError(
+                f"this fusion needs a multiple of {self.fusion.granule} channels, not {channels}"
+            )
+        return Grid(m, self.n, tokens, channels, self.experts, *alignments)
+
+    def out_param(self, m: Any) -> Any:
+        """The type of the output: values, or codes."""
+        n, format = (self.n // self.fusion.arity, self.fusion.format) if self.fusion else (self.n, None)
+        return T.Tensor((m, format.code_bytes(n)), "uint8") if format else self.epilogue.out_param(m, n)
+
+    def declare_finish(self, out: Any) -> Any:
+        """A `Finish`, if there is a fusion."""
+        return self.fusion and Finish(self.fusion, out, self.n)
 
     @T.inline
     def wait_for_inputs(self) -> None:

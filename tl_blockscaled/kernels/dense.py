@@ -8,6 +8,7 @@ import torch
 
 from ..formats import Format
 from .decoding import TOKEN_TYPES, DecodingGemm
+from .finish import ONE_ROLE
 
 _STEP_K = 64
 
@@ -25,8 +26,8 @@ class DenseTile:
 
 def dense_gemm(problem: DecodingGemm, dtype: torch.dtype, tile: DenseTile, groups: Format | None) -> Any:
     """(A, W, Scales, a_scale, w_scale, bias, Y). With `groups`, its row-major `Scales` go on the sums."""
-    m, n, k, epilogue = problem.rows(), problem.n, problem.token_k, problem.epilogue
-    operand, channel_tiles = TOKEN_TYPES[dtype], -(-n // tile.channels)
+    m, n, k, epilogue = problem.rows(), problem.weight_rows, problem.token_k, problem.epilogue
+    operand, grid = TOKEN_TYPES[dtype], problem.grid(m, tile.tokens, tile.channels)
     group, blocks = (groups.block_size, groups.blocks(k)) if groups else (_STEP_K, 0)
     step_k = min(group, _STEP_K)
     scales_param = T.Tensor((n * blocks,), groups.scale.name) if groups else T.Tensor((1,), "float32")
@@ -39,27 +40,35 @@ def dense_gemm(problem: DecodingGemm, dtype: torch.dtype, tile: DenseTile, group
         a_scale: epilogue.a_scale_param(m),  # type: ignore[valid-type]
         w_scale: epilogue.w_scale_param(n),  # type: ignore[valid-type]
         bias: epilogue.bias_param(n),  # type: ignore[valid-type]
-        Y: epilogue.out_param(m, n),  # type: ignore[valid-type]
+        Y: problem.out_param(m),  # type: ignore[valid-type]
     ) -> None:
-        with T.Kernel(T.ceildiv(m, tile.tokens) * channel_tiles, threads=tile.threads) as block:
+        finish = problem.declare_finish(Y)
+        if finish is not None:
+            T.annotate_pass_configs(ONE_ROLE)
+        with T.Kernel(grid.tiles, threads=tile.threads) as block:
             a = T.alloc_shared((tile.tokens, step_k), operand)
             w = T.alloc_shared((tile.channels, step_k), operand)
             acc = T.alloc_fragment((tile.tokens, tile.channels), "float32")
             partial = T.alloc_fragment((tile.tokens, tile.channels), "float32") if groups is not None else acc
-            token, channel = block // channel_tiles * tile.tokens, block % channel_tiles * tile.channels
-            T.clear(acc)
-            for step in T.Pipelined(T.ceildiv(k, step_k), num_stages=tile.stages):
-                T.copy(A[token, step * step_k], a)
-                T.copy(W[channel, step * step_k], w)
-                T.gemm(a, w, partial, transpose_B=True, clear_accum=groups is not None)
-                if groups is not None:
-                    for i, j in T.Parallel(tile.tokens, tile.channels):
-                        first = T.int64(T.min(channel + j, n - 1)) * blocks
-                        scale = Scales[first + step * step_k // group]  # type: ignore[index]
-                        acc[i, j] += partial[i, j] * T.cast(scale, "float32")
-            for i, j in T.Parallel(tile.tokens, tile.channels):
-                row, column = T.min(token + i, m - 1), T.min(channel + j, n - 1)
-                acc[i, j] = epilogue.apply(acc[i, j], row, column, a_scale, w_scale, bias)
-            T.copy(acc, Y[token, channel])
+            walker = grid.walk(finish)
+            at = walker.place(block)
+            if at.found:
+                T.clear(acc)
+                for step in T.Pipelined(T.ceildiv(k, step_k), num_stages=tile.stages):
+                    T.copy(A[at.token, step * step_k], a)
+                    T.copy(W[at.channel, step * step_k], w)
+                    T.gemm(a, w, partial, transpose_B=True, clear_accum=groups is not None)
+                    if groups is not None:
+                        for i, j in T.Parallel(tile.tokens, tile.channels):
+                            first = T.int64(T.min(at.channel + j, n - 1)) * blocks
+                            scale = Scales[first + step * step_k // group]  # type: ignore[index]
+                            acc[i, j] += partial[i, j] * T.cast(scale, "float32")
+                epilogue.apply_to_tile(acc, at, (m, n), a_scale, w_scale, bias)
+                if finish is None:
+                    T.copy(acc, Y[at.token, at.channel])
+                else:
+                    finish.store_fragment(acc, at, tile.threads)
+            if finish is not None:
+                finish.clear_rest(walker, block, grid.tiles, T.get_thread_binding(), tile.threads)
 
     return dense

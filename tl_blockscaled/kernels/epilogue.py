@@ -34,6 +34,10 @@ class Epilogue:
             if getattr(self, name) not in choices:
                 raise ValueError(f"{name} must be one of {choices}, not {getattr(self, name)!r}")
 
+    @property
+    def bias_dtype(self) -> FloatType:
+        return self.bias or "float32"
+
     def a_scale_param(self, m: Index) -> Any:
         return T.Tensor((m if self.a_scale == "per_row" else 1,), "float32")
 
@@ -41,7 +45,7 @@ class Epilogue:
         return T.Tensor((n if self.w_scale == "per_row" else 1,), "float32")
 
     def bias_param(self, n: Index) -> Any:
-        return T.Tensor((n if self.bias else 1,), self.bias or "float32")
+        return T.Tensor((n if self.bias else 1,), self.bias_dtype)
 
     def out_param(self, m: Index, n: Index) -> Any:
         return T.Tensor((m, n), self.out_dtype)
@@ -55,3 +59,11 @@ class Epilogue:
         if self.bias:
             total = total + T.cast(bias[col], "float32")
         return total
+
+    @T.inline
+    def apply_to_tile(self, sums: Any, origin: Any, shape: tuple[Index, Index], *parameters: Any) -> None:
+        """In place, to a fragment that starts at the first two items of `origin` in an output of `shape`."""
+        for i, j in T.Parallel(*sums.shape):
+            # Unlike guarded loads, clamped ones are shared along a row or column, and so spill nothing.
+            row, col = T.min(origin[0] + i, shape[0] - 1), T.min(origin[1] + j, shape[1] - 1)
+            sums[i, j] = self.apply(sums[i, j], row, col, *parameters)

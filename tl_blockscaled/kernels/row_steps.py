@@ -7,6 +7,7 @@ from typing import Any
 import tilelang.language as T
 
 from ..macros.bits import WARP_LANES, elements_of, fold, variable
+from ..macros.formula import sigmoid
 from ..toolchain.targets import VECTOR_BYTES
 from .pieces import Input, load_pieces, widen_piece
 from .walk import fold_run, wide
@@ -95,7 +96,7 @@ class SiluMul(Step):
     def emit(self, row: Row) -> None:
         up = row.load(row.Other, row.index)
         row.start()
-        row.combine(up, lambda gate, up: gate * T.fast_rcp(1 + _fast_exp(-gate)) * up)
+        row.combine(up, lambda gate, up: gate * sigmoid(gate) * up)
 
 
 @dataclass(frozen=True)
@@ -118,9 +119,6 @@ class Hadamard(Step):
                 held = [variable(each) for each in sums]
             for i, value in enumerate(held):
                 T.buffer_store(values, T.ieee_mul(value, T.float32(self.size**-0.5)), [i])
-
-
-_fast_exp = getattr(T, "__exp")
 
 
 def _sum_of_squares(values: Any) -> Any:

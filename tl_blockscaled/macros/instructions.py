@@ -61,6 +61,10 @@ __device__ __forceinline__ void bs_store_shared(const void* base, unsigned offse
       : : "r"((unsigned)__cvta_generic_to_shared(base) + offset), "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3])
       : "memory");
 }
+__device__ __forceinline__ void bs_store_shared_pair(const float* address, float low, float high) {
+  asm volatile("st.shared.v2.f32 [%0], {%1, %2};"
+      : : "r"((unsigned)__cvta_generic_to_shared(address)), "f"(low), "f"(high) : "memory");
+}
 __device__ __forceinline__ void bs_load_cluster(const void* base, unsigned offset, unsigned rank, float* v) {
   unsigned address;
   asm("mapa.shared::cluster.u32 %0, %1, %2;"
@@ -136,6 +140,11 @@ def store_matrices(row: Any, *registers: Any) -> Any:
     """
     target = T.access_ptr(row, "r", 8)
     return T.call_intrin("handle", Op.get("tl.ptx_stmatrix"), 0, len(registers), target, *registers)
+
+
+def store_shared_pair(first: Any, low: Any, high: Any) -> Any:
+    """Two floats, for memory that no TMA or wgmma reads. After its own stores, TileLang fences those."""
+    return T.call_extern("handle", "bs_store_shared_pair", T.access_ptr(first, "r", 2), low, high)
 
 
 def load_cluster(buffer: Any, offset: Any, rank: Any, values: Any) -> Any:

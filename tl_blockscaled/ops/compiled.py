@@ -1,16 +1,19 @@
 """`compile_gemm`: one of `linear`'s kernels, for any supported GPU, whether or not it is at hand."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from ..formats import Format, get_format
-from ..tensor import QuantizedTensor
+from ..formats import FloatScale, Format, get_format
+from ..tensor import QuantizedTensor, TensorScale
 from ..tiling.decoding import Decoding
 from ..toolchain import Resources, arch_of_device, compile_kernel
-from .linear import launching, linear
-from .operands import Activations, activation_kind, check_float_dtype, check_operands, check_rounding, kind_of
+from .gated import Gate, formula_for
+from .linear import launching
+from .operands import Activations, activation_kind, check_float_dtype, check_rounding, dtype_name, kind_of
+from .product import Product, launching_fused
 from .repacked import best_decoding
 from .target import target_of, typical_target
 
@@ -49,10 +52,33 @@ class Gemm:
     def resources(self) -> Resources:
         return self._kernel.resources
 
-    def __call__(self, a: Activations, w: QuantizedTensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-        """Another kind of bias, tensor scale or repack than was compiled for gets a sibling kernel."""
+    def __call__(
+        self,
+        a: Activations,
+        w: QuantizedTensor,
+        bias: torch.Tensor | None = None,
+        *,
+        residual: torch.Tensor | None = None,
+        out_tensor_scale: TensorScale = None,
+    ) -> Any:
+        """A bias, residual, tensor scale or repack that was not compiled for gets a sibling kernel."""
         compiled = self._call
-        check_operands(a, w, bias, compiled.out_dtype)
+        formula, format = (
+            (compiled.fusion.formula, compiled.fusion.format) if compiled.fusion else (None, None)
+        )
+        product = Product(
+            a,
+            w,
+            bias,
+            compiled.out_dtype,
+            None,
+            formula,
+            residual,
+            format,
+            out_tensor_scale,
+            compiled.fast_accumulation,
+        )
+        product.check()
         m = math.prod(a.shape[:-1])
         if (kind_of(a), w.format) != (compiled.activations, compiled.weights):
             raise TypeError(
@@ -67,11 +93,18 @@ class Gemm:
             raise RuntimeError(
                 f"{self} cannot run on '{w.device}'; move the tensors to such a GPU, or use linear"
             )
-        if m == 0:
-            return linear(a, w, bias, compiled.out_dtype)
-        launch = launching()
-        call = launch.Call.of(compiled.target, a, w, bias, compiled.out_dtype, compiled.fast_accumulation)
-        return launch.multiply(call, a, w, bias, self.tile if call.route == compiled.route else None, self._m)
+        call = product.call(compiled.target)
+        if (
+            m == 0
+            or product.why_quantized_apart()
+            or (call.route, call.fusion) != (compiled.route, compiled.fusion)
+        ):
+            return product.run()
+        if call.fusion is None:
+            return launching().multiply(call, a, w, bias, self.tile, self._m)
+        return launching_fused().multiply_fused(
+            call, a, w, bias, None, residual, out_tensor_scale, self.tile, self._m
+        )
 
     def __repr__(self) -> str:
         call = self._call
@@ -89,13 +122,18 @@ def compile_gemm(
     out_dtype: torch.dtype = torch.bfloat16,
     bias: torch.dtype | None = None,
     *,
+    epilogue: Callable[[torch.Tensor], torch.Tensor] | None = None,
+    gate: Gate | None = None,
+    residual: torch.dtype | None = None,
+    out_format: str | Format | None = None,
     fast_accumulation: bool = False,
     round_weights: bool = False,
 ) -> Gemm:
     """The kernel for `[m, k] @ [n, k].T`, for weights as `prepare` leaves them. Needs no GPU.
 
-    With no `m`, it serves every M. With no `arch`, it is for the current GPU. `bias` is the bias's dtype.
-    An NVFP4 operand has one tensor scale. The last two arguments are as for `prepare`.
+    With no `m`, it serves every M. With no `arch`, it is for the current GPU. `bias` and `residual` are
+    dtypes. An NVFP4 operand has one tensor scale. `epilogue` and `out_format` are as for `linear`, `gate` as
+    for `gated_linear`, and the last two arguments as for `prepare`.
     """
     for name, extent in (("n", n), ("k", k), ("m", 1 if m is None else m)):
         if not isinstance(extent, int) or isinstance(extent, bool) or extent < 1:
@@ -103,8 +141,14 @@ def compile_gemm(
     kind, format = activation_kind(a), get_format(w)
     check_rounding(round_weights, kind)
     check_float_dtype(out_dtype, "out_dtype")
-    if bias is not None:
-        check_float_dtype(bias, "bias")
+    for name, dtype in (("bias", bias), ("residual", residual)):
+        if dtype is not None:
+            check_float_dtype(dtype, name)
+    formula, output = formula_for(epilogue, gate), None if out_format is None else get_format(out_format)
+    if gate is not None and n % 2:
+        raise ValueError(f"n counts the rows of gate and up together, so it must be even, not {n}")
+    if output is not None and isinstance(output.scale, FloatScale):
+        raise ValueError(f"no one kernel multiplies and quantizes to {output}; use linear, which takes two")
     if arch is None and not torch.cuda.is_available():
         raise RuntimeError("there is no GPU to take the architecture from; name one, as in arch='sm_120a'")
     target = typical_target(arch) if arch else target_of(torch.device("cuda", torch.cuda.current_device()))
@@ -114,6 +158,10 @@ def compile_gemm(
         "scalar" if isinstance(each, Format) and each.has_tensor_scale else None for each in (kind, format)
     ]
     call = launching().Call(target, n, k, kind, format, stored, *scales, bias, out_dtype, fast_accumulation)
+    if formula or residual or output:
+        call = call._replace(
+            fusion=launching_fused().Fusion(target.arch, formula, residual and dtype_name(residual), output)
+        )
     if call.terms > 1:
         raise TypeError(
             f"no one kernel takes {kind} activations and {format} weights exactly; "

@@ -1,17 +1,19 @@
 """`explain`: what `linear` would run, and why."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from ..formats import FP8, NVFP4
-from ..tensor import QuantizedTensor
+from ..formats import FP8, NVFP4, Format, get_format
+from ..tensor import QuantizedTensor, TensorScale
 from ..tiling.decoding import Decoding
+from .gated import Gate, counts_beside, formula_for
 from .linear import launching
-from .operands import Activations, check_operands, dtype_name, is_aligned
+from .operands import Activations, check_weights, dtype_name, is_aligned
+from .product import Product, launching_fused
 from .repacked import RepackedTensor
 from .target import target_of, typical_target
 
@@ -45,13 +47,26 @@ def explain(
     out_dtype: torch.dtype = torch.bfloat16,
     arch: str | None = None,
     *,
+    counts: torch.Tensor | Sequence[int] | None = None,
+    epilogue: Callable[[torch.Tensor], torch.Tensor] | None = None,
+    gate: Gate | None = None,
+    residual: torch.Tensor | None = None,
+    out_format: str | Format | None = None,
+    out_tensor_scale: TensorScale = None,
     fast_accumulation: bool = False,
 ) -> Explanation:
     """Which kernel and tile `linear` takes for these operands, and why. It compiles and launches nothing.
 
+    With `gate` it speaks of `gated_linear`, and with `counts` of `grouped_linear`.
     With `arch`, the answer is for a typical GPU of that architecture, wherever the tensors are.
     """
-    check_operands(a, w, bias, out_dtype)
+    check_weights(w, stacked=counts is not None)
+    counts = None if counts is None else counts_beside(w, counts, a)
+    output = None if out_format is None else get_format(out_format), out_tensor_scale
+    product = Product(
+        a, w, bias, out_dtype, counts, formula_for(epilogue, gate), residual, *output, fast_accumulation
+    )
+    product.check()
     if arch is None and w.device.type == "cpu":
         return Explanation(
             "cpu", "PyTorch reference", "chunks of rows, in float32", "the tensors are on the CPU"
@@ -60,12 +75,17 @@ def explain(
     if m == 0 or 0 in w.shape:
         return Explanation(target.arch, "no kernel", "none", "there is nothing to multiply")
 
-    call = launching().Call.of(target, a, w, bias, out_dtype, fast_accumulation)
-    problem, m = call.problem, m * call.terms
+    apart = product.why_quantized_apart()
+    call = (product.in_float32() if apart else product).call(target)
+    problem, m = call.problem, m * (call.terms if counts is None else 1)
     tile = problem.tile(m)
     kernel, reason = problem.describe(tile, m)
     shape = "x".join(map(str, tile.shape)) if problem.route.is_block_scaled else str(tile)
     steps = (*_activation_steps(call, a), *_weight_steps(call, w, kernel), *_precision_notes(call, w))
+    if call.fusion and not launching_fused().fuses(call):
+        steps += ("PyTorch finishes the float32 sums, in passes of its own",)
+    if apart:
+        steps += (f"the output is quantized in a second pass, as {apart}",)
     return Explanation(target.arch, kernel, shape, reason, steps)
 
 

@@ -9,6 +9,7 @@ import torch
 from ..formats import FloatScale, Format
 from ..kernels.decoding import token_width
 from ..kernels.epilogue import Epilogue, ScaleKind
+from ..kernels.fusion import Fusion
 from ..kernels.hopper.tile import WgmmaTile
 from ..tensor import QuantizedTensor
 from ..tiling.decoding import Decoding
@@ -36,6 +37,7 @@ class Call(NamedTuple):
     bias: torch.dtype | None
     out_dtype: torch.dtype
     fast_accumulation: bool = False
+    fusion: Fusion | None = None
 
     @staticmethod
     def of(
@@ -46,7 +48,7 @@ class Call(NamedTuple):
         out_dtype: torch.dtype,
         fast_accumulation: bool = False,
     ) -> "Call":
-        n, k = w.shape
+        *_, n, k = w.shape
         stored = w.decoding if isinstance(w, RepackedTensor) else None
         scales = _scale_kind(a) if isinstance(a, QuantizedTensor) else None, _scale_kind(w)
         bias_dtype = None if bias is None else bias.dtype
@@ -66,7 +68,13 @@ class Call(NamedTuple):
     def problem(self) -> Problem:
         """Where activations are split into terms, that of the bfloat16 product that stands in for theirs."""
         if self.terms > 1:
-            return self._replace(activations=torch.bfloat16, bias=None, out_dtype=torch.float32).problem
+            is_grouped = self.fusion is not None and self.fusion.experts is not None
+            fusion = (
+                Fusion(self.target.arch, experts=self.fusion.experts) if self.fusion and is_grouped else None
+            )
+            return self._replace(
+                activations=torch.bfloat16, bias=None, out_dtype=torch.float32, fusion=fusion
+            ).problem
         route, kind = self.route, self.activations
         has_row_scales = self.weights.per_row or (route.decoding is not None and route.decoding.folded)
         epilogue = Epilogue(
@@ -75,7 +83,7 @@ class Call(NamedTuple):
             "per_row" if has_row_scales else self.w_scale,
             self.bias and dtype_name(self.bias),  # type: ignore[arg-type]
         )
-        return Problem(self.target, self.n, self.k, route, epilogue)
+        return Problem(self.target, self.n, self.k, route, epilogue, self.fusion)
 
 
 def multiply(
@@ -89,30 +97,21 @@ def multiply(
     """`tile` and `static_m` pin the kernel. By default it is chosen for this many tokens."""
     *leading, _ = a.shape
     m = math.prod(leading)
-    found = _kernel(call, m, tile, static_m)
+    found = find_kernel(call, m, tile, static_m)
     if found is None:
         return _multiply_terms(call, a, w, bias)
     problem, tile, kernel = found
     out = torch.empty(m, call.n, dtype=call.out_dtype, device=w.device)
-    *tokens, a_scale = _tokens(problem, a, m)
-    *weights, w_scale = _weights(problem, tile, w)
-    kernel(
-        *tokens,
-        *weights,
-        _flat(a_scale),
-        _flat(w_scale),
-        bias if bias is None else aligned(bias.detach()),
-        out,
-        *workspace(tile, out.device),
-    )
+    kernel(*kernel_operands(problem, tile, a, w, bias, m), out, *workspace(tile, out.device))
     return out if len(leading) == 1 else out.view(*leading, call.n)
 
 
 @lru_cache(maxsize=1 << 16)
-def _kernel(
+def find_kernel(
     call: Call, m: int, tile: AnyTile | None, static_m: int | None
 ) -> tuple[Problem, AnyTile, Any] | None:
-    check_extents(M=m, N=call.n, K=call.k)
+    """None where the activations must be split into terms."""
+    check_extents(M=m, N=call.n * ((call.fusion and call.fusion.experts) or 1), K=call.k)
     if call.terms > 1:
         return None
     problem = call.problem
@@ -120,8 +119,13 @@ def _kernel(
     return problem, tile, build(problem, tile, static_m)
 
 
-def forget_choices() -> None:
-    _kernel.cache_clear()
+def kernel_operands(
+    problem: Problem, tile: AnyTile, a: Activations, w: QuantizedTensor, bias: torch.Tensor | None, m: int
+) -> tuple[torch.Tensor | None, ...]:
+    """A kernel's arguments, up to its output."""
+    *tokens, a_scale = _tokens(problem, a, m)
+    *weights, w_scale = _weights(problem, tile, w)
+    return *tokens, *weights, _flat(a_scale), _flat(w_scale), bias if bias is None else aligned(bias.detach())
 
 
 def _tokens(problem: Problem, a: Activations, m: int) -> tuple[torch.Tensor | None, ...]:
@@ -144,7 +148,7 @@ def _weights(problem: Problem, tile: AnyTile, w: QuantizedTensor) -> tuple[torch
     if isinstance(tile, WgmmaTile):
         return repack_for_one_call(w, problem.target), None, w.tensor_scale
     if route.is_block_scaled or route.decoding:
-        return aligned(w.codes), w.scales, w.tensor_scale
+        return aligned(w.codes.flatten(0, -2)), w.scales, w.tensor_scale
     groups = w.scales if route.scales_groups else None
     return _expanded(problem, w), groups, _row_scales(w)
 
@@ -160,6 +164,14 @@ def _multiply_terms(
     call: Call, a: Activations, w: QuantizedTensor, bias: torch.Tensor | None
 ) -> torch.Tensor:
     """For activations that no operand type holds whole, but a few bfloat16 terms do."""
+    stacked = split_into_terms(call, a)
+    first, *others = multiply(Call.of(call.target, stacked, w, None, torch.float32), stacked, w, None)
+    total = sum(others, first)
+    return (total if bias is None else total + bias.detach()).to(call.out_dtype)
+
+
+def split_into_terms(call: Call, a: Activations) -> torch.Tensor:
+    """bfloat16 [terms, ..., K], the smallest first."""
     if isinstance(a, QuantizedTensor):
         a = expand(a, torch.float32, call.target, call.k).view(a.shape)
     terms, rest = [], a.detach().float()
@@ -168,10 +180,7 @@ def _multiply_terms(
         head = (rest.view(torch.int32) & -(1 << 16)).view(torch.float32).where(~rest.isnan(), math.nan)
         terms.append(head.bfloat16())
         rest = (rest - head).nan_to_num_(0.0)
-    stacked = torch.stack(terms[::-1])
-    first, *others = multiply(Call.of(call.target, stacked, w, None, torch.float32), stacked, w, None)
-    total = sum(others, first)
-    return (total if bias is None else total + bias.detach()).to(call.out_dtype)
+    return torch.stack(terms[::-1])
 
 
 def _as_matrix(x: torch.Tensor, rows: int, k: int) -> torch.Tensor:

@@ -1,7 +1,7 @@
 """`linear`: PyTorch on the CPU, and on a GPU the kernel that suits the shape."""
 
 import math
-from collections.abc import Container
+from collections.abc import Callable, Container
 from functools import cache
 from itertools import compress
 from types import ModuleType
@@ -11,9 +11,12 @@ import torch
 from torch.compiler import is_compiling
 
 from .. import reference
-from ..tensor import QuantizedTensor
+from ..formats import Format, get_format
+from ..tensor import QuantizedTensor, TensorScale
 from .library import Gradients, Op
 from .operands import Activations, check_operands
+from .product import Product
+from .product_ops import carry_out, formula_of
 from .quantize import DEQUANTIZE
 from .target import target_of
 
@@ -24,19 +27,33 @@ def linear(
     bias: torch.Tensor | None = None,
     out_dtype: torch.dtype = torch.bfloat16,
     *,
+    epilogue: Callable[[torch.Tensor], torch.Tensor] | None = None,
+    residual: torch.Tensor | None = None,
+    out_format: str | Format | None = None,
+    out_tensor_scale: TensorScale = None,
     fast_accumulation: bool = False,
     emulate: str | None = None,
-) -> torch.Tensor:
+) -> Any:
     """`a @ w.T + bias`, for activations [..., K], quantized or plain, and quantized weights [N, K].
 
     No operand is rounded. Sums, tensor scales and bias are float32, rounded once to `out_dtype`, and the same
     inputs give the same bits on every run. Gradients flow to plain activations and to the bias.
+
+    Before that rounding, the same kernel applies `epilogue`, an elementwise PyTorch function such as
+    `torch.nn.functional.gelu`, and then adds `residual` [..., N]. With `out_format` the result is a
+    `QuantizedTensor`, as `quantize(float32 result, out_format, tensor_scale=out_tensor_scale)` would give.
 
     FP8 tensor cores keep about 13 bits of a sum, so theirs move to float32 every 128 products.
     `fast_accumulation` lets a kernel skip that.
 
     `emulate` names an architecture, such as "sm_120a", whose own kernel is to run where the tensors are.
     """
+    if epilogue is not None or residual is not None or out_format is not None or out_tensor_scale is not None:
+        output = None if out_format is None else get_format(out_format), out_tensor_scale
+        formula = formula_of(epilogue, 1)
+        return carry_out(
+            Product(a, w, bias, out_dtype, None, formula, residual, *output, fast_accumulation, emulate)
+        )
     if is_compiling():
         return LINEAR(a, w, bias, out_dtype, fast_accumulation, emulate)
     if (

@@ -15,9 +15,13 @@ _SHORT_NAMES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.flo
 
 
 def check_operands(
-    a: Activations, w: QuantizedTensor, bias: torch.Tensor | None, out_dtype: torch.dtype
+    a: Activations,
+    w: QuantizedTensor,
+    bias: torch.Tensor | None,
+    out_dtype: torch.dtype,
+    stacked: bool = False,
 ) -> None:
-    check_weights(w)
+    check_weights(w, stacked)
     if isinstance(a, torch.Tensor):
         if a.dtype not in FLOAT_DTYPES:
             raise TypeError(
@@ -30,7 +34,7 @@ def check_operands(
             f"activations must be a torch.Tensor or a QuantizedTensor, not {type(a).__name__}; "
             "use torch.as_tensor"
         )
-    if a.shape[-1:] != w.shape[1:]:
+    if a.shape[-1:] != w.shape[-1:]:
         raise ValueError(
             f"K differs: activations are {tuple(a.shape)} and weights {tuple(w.shape)}; "
             "linear computes a @ w.T, so give [..., K] and [N, K]"
@@ -43,12 +47,14 @@ def check_operands(
     check_float_dtype(out_dtype, "out_dtype")
 
 
-def check_weights(w: QuantizedTensor) -> None:
+def check_weights(w: QuantizedTensor, stacked: bool = False) -> None:
     if not isinstance(w, QuantizedTensor):
         raise TypeError(
             f"weights must be a QuantizedTensor, not {type(w).__name__}; use quantize(w, 'nvfp4')"
         )
-    if w.ndim != 2:
+    if stacked and w.ndim != 3:
+        raise ValueError(f"experts must be [experts, N, K], not {tuple(w.shape)}; join them with stack")
+    if not stacked and w.ndim != 2:
         raise ValueError(f"weights must be [N, K], not {tuple(w.shape)}; reshape them before quantizing")
 
 
@@ -58,8 +64,10 @@ def check_bias(bias: torch.Tensor | None, w: QuantizedTensor) -> None:
     if not isinstance(bias, torch.Tensor):
         raise TypeError(f"bias must be a torch.Tensor or None, not {type(bias).__name__}")
     check_float_dtype(bias.dtype, "bias")
-    if bias.shape != w.shape[:1]:
-        raise ValueError(f"bias must have one value per weight row, ({w.shape[0]},), not {tuple(bias.shape)}")
+    if bias.shape != w.shape[:-1]:
+        raise ValueError(
+            f"bias must have one value per weight row, {tuple(w.shape[:-1])}, not {tuple(bias.shape)}"
+        )
     if bias.device != w.device:
         raise ValueError(f"bias is on {bias.device} and weights on {w.device}; move one with .to(device)")
 

@@ -6,12 +6,15 @@ from typing import Any
 
 import torch
 
+from ..atoms import find_atom
 from ..formats import Format
 from ..kernels.decoding import DecodingGemm
 from ..kernels.dense import DenseTile, dense_gemm
 from ..kernels.epilogue import Epilogue
+from ..kernels.fusion import Fusion
 from ..kernels.hopper.gemm import wgmma_gemm
 from ..kernels.hopper.tile import WgmmaTile
+from ..kernels.sm120.fused import fused_gemm, fused_tile
 from ..kernels.small_m.gemm import small_m_gemm
 from ..kernels.small_m.tile import SmallMTile
 from ..tiling import Tile
@@ -36,20 +39,28 @@ class Problem:
     k: int
     route: Route
     epilogue: Epilogue
+    fusion: Fusion | None = None
 
     @property
     def shape(self) -> Shape:
         route, target = self.route, self.target
         assert route.decoding is not None
-        return Shape(self.n, self.k, route.decoding, route.repacked, target.sm_count, target.has_wgmma)
+        fused = (self.fusion.granule, self.fusion.experts) if self.fusion else ()
+        return Shape(
+            self.n, self.k, route.decoding, route.repacked, target.sm_count, target.has_wgmma, *fused
+        )
 
     def tiles(self) -> tuple[AnyTile, ...]:
         """The few tiles that serve every M."""
+        if self.route.is_block_scaled and self.fusion:
+            return (self.tile(1),)
         if self.route.is_block_scaled:
             return self.sm120.tiles()
         return menu(self.shape) if self.route.decoding else _DENSE_TILES
 
     def tile(self, m: int) -> AnyTile:
+        if self.route.is_block_scaled and self.fusion:
+            return fused_tile(find_atom(self.target.arch, self.route.tokens, self.route.weights))
         if self.route.is_block_scaled:
             return self.sm120.tile(m)
         return (
@@ -58,6 +69,8 @@ class Problem:
 
     def describe(self, tile: AnyTile, m: int) -> tuple[str, str]:
         """The kernel's name, and why it serves M = `m`."""
+        if self.route.is_block_scaled and self.fusion:
+            return "block-scaled fused GEMM", "these tensor cores take both operands as they are"
         if isinstance(tile, Tile):
             return self.sm120.describe(tile, m)
         if isinstance(tile, DenseTile):
@@ -71,9 +84,9 @@ class Problem:
 
     def prim_func(self, tile: AnyTile, m: int | None = None) -> Any:
         route = self.route
+        gemm = DecodingGemm(self.n, self.k, self.epilogue, m, self.target.dependent_launch, self.fusion)
         if isinstance(tile, Tile):
-            return self.sm120.prim_func(tile, m)
-        gemm = DecodingGemm(self.n, self.k, self.epilogue, m, self.target.dependent_launch)
+            return fused_gemm(gemm, tile) if self.fusion else self.sm120.prim_func(tile, m)
         if isinstance(tile, DenseTile):
             assert isinstance(route.tokens, torch.dtype)
             return dense_gemm(gemm, route.tokens, tile, route.weights if route.scales_groups else None)

@@ -16,6 +16,7 @@ from .operands import (
     check_rounding,
     check_weights,
 )
+from .product import Product
 from .quantize import quantize
 from .repacked import RepackedTensor
 from .target import target_of
@@ -32,14 +33,16 @@ def prepare(
 ) -> QuantizedTensor:
     """The same weights, laid out for their GPU and these activations, with kernels compiled for every M.
 
-    Drop `w` afterwards and there is one copy: the result's `codes` and `scales` undo any repack on demand.
+    `w` is [N, K], or stacked experts. Drop it afterwards and there is one copy: the result's `codes` and
+    `scales` undo any repack on demand.
+
     `bias`, `out_dtype` and `fast_accumulation` only say what to compile now; any other call of `linear`
     compiles on first use. On the CPU there is nothing to do.
 
     `round_weights` lets Hopper multiply NVFP4 weights by "fp8" activations on its FP8 tensor cores, which
     rounds each weight to e4m3 on the way. The stored weights do not change.
     """
-    check_weights(w)
+    check_weights(w, stacked=getattr(w, "ndim", None) == 3)
     check_bias(bias, w)
     check_float_dtype(out_dtype, "out_dtype")
     kind = activation_kind(activations)
@@ -52,16 +55,17 @@ def prepare(
     w = lay_out(w, kind, round_weights)
 
     a = torch.zeros(
-        (1, w.shape[1]), dtype=torch.bfloat16 if isinstance(kind, Format) else kind, device=w.device
+        (1, w.shape[-1]), dtype=torch.bfloat16 if isinstance(kind, Format) else kind, device=w.device
     )
     sample = quantize(a, kind) if isinstance(kind, Format) else a
-    call = launch.Call.of(target, sample, w, bias, out_dtype, fast_accumulation)
-    problem = call.problem
+    counts = torch.zeros(w.shape[0], dtype=torch.int64, device=w.device) if w.ndim == 3 else None
+    product = Product(sample, w, bias, out_dtype, counts, fast_accumulation=fast_accumulation)
+    problem = product.call(target).problem
     # Most of a build is nvcc, which runs outside the interpreter.
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda tile: launch.build(problem, tile, None), problem.tiles()))
     # This builds whatever runs around those kernels.
-    launch.multiply(call, sample, w, bias)
+    product.run()
     return w
 
 

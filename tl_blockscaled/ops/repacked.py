@@ -42,13 +42,13 @@ class RepackedTensor(QuantizedTensor):
         self.row_scales = None if w.tensor_scale is None else w.tensor_scale.view(-1)
         """What a kernel multiplies each row's sums by."""
         if folded and self.decoding.folded:
-            scales, self.row_scales = folded.scale_bytes, folded.row_scales
+            scales, self.row_scales = folded.scale_bytes, folded.row_scales.view(-1)
         elif format.per_row:
             self.row_scales = w.scale_values().view(-1)
         elif format == NVFP4 and not self.decoding.is_fp8:
             scales = scales.masked_fill(scales > UE4M3.max_code, _STRIP_NAN)
-        stored = None if format.per_row else scales.view(torch.uint8)
-        self.strips = pack_strips(self.decoding.strips, w.codes, stored)
+        stored = None if format.per_row else scales.flatten(0, -2).view(torch.uint8)
+        self.strips = pack_strips(self.decoding.strips, w.codes.flatten(0, -2), stored)
         self.table = self.decoding.table().to(w.device) if self.decoding.uses_table else None
         super().__init__(self.strips, self.strips, format, w.shape, w.tensor_scale)
         # Made now, it is one constant for torch.compile to guard.
@@ -66,27 +66,30 @@ class RepackedTensor(QuantizedTensor):
         w.strips = next(leaves)
         w.table = next(leaves) if w.decoding.uses_table else None
         format, by_row = w.decoding.format, next(leaves, None)
-        w.row_scales = by_row.view(-1) if isinstance(by_row, torch.Tensor) and by_row.ndim == 0 else by_row
+        w.row_scales = by_row.view(-1) if isinstance(by_row, torch.Tensor) and by_row.ndim != 1 else by_row
         tensor_scale = by_row if format.has_tensor_scale else None
         QuantizedTensor.__init__(w, w.strips, w.strips, format, shape, tensor_scale)
         return w
 
     @property
     def codes(self) -> torch.Tensor:
-        return strip_codes(
-            self.decoding.strips, self.strips, self.rows, self.format.code_bytes(self.shape[1])
-        )
+        *leading, k = self.shape
+        codes = strip_codes(self.decoding.strips, self.strips, self.rows, self.format.code_bytes(k))
+        return codes.unflatten(0, leading)
 
     @property
     def scales(self) -> torch.Tensor:
         return self.layout.pack(self.scale_bytes())
 
     def scale_bytes(self) -> torch.Tensor:
+        return self._scales_by_row().unflatten(0, self.shape[:-1])
+
+    def _scales_by_row(self) -> torch.Tensor:
         format, layout = self.format, self.decoding.strips
         if self.row_scales is not None and format.per_row:
             return format.scale.encode(self.row_scales[:, None])
         stored = strip_scale_bytes(
-            layout, self.strips, self.rows, format.blocks(self.shape[1]) * layout.scale_size
+            layout, self.strips, self.rows, format.blocks(self.shape[-1]) * layout.scale_size
         )
         if self.row_scales is not None and self.decoding.folded:
             return unfold_scales(stored, self.row_scales)
@@ -109,15 +112,16 @@ register_pytree(RepackedTensor)
 
 
 @cache
-def _read_form(form: str) -> tuple[Decoding, tuple[int, int]]:
-    _, key, n, k, operand, folded = form.split()
-    return Decoding(format_of_key(key), getattr(torch, operand), folded == "1"), (int(n), int(k))
+def _read_form(form: str) -> tuple[Decoding, tuple[int, ...]]:
+    _, key, *shape, operand, folded = form.split()
+    return Decoding(format_of_key(key), getattr(torch, operand), folded == "1"), tuple(map(int, shape))
 
 
 def repack_for_one_call(w: QuantizedTensor, target: Target) -> torch.Tensor:
     """Strips for `Decoding(w.format)`, from one kernel and with no wait for the GPU."""
-    strips = torch.empty(Decoding(w.format).strips.shape(*w.shape), dtype=torch.uint32, device=w.device)
-    _repacker(w.format, *w.shape, target)(aligned(w.codes), w.scales, strips)
+    shape = w.rows, w.shape[-1]
+    strips = torch.empty(Decoding(w.format).strips.shape(*shape), dtype=torch.uint32, device=w.device)
+    _repacker(w.format, *shape, target)(aligned(w.codes.flatten(0, -2)), w.scales, strips)
     return strips
 
 

@@ -15,7 +15,7 @@ _MAGNITUDES = 0x11 * E2M1.max_code
 class Folded:
     scale_bytes: torch.Tensor
     row_scales: torch.Tensor
-    """float32 [rows]."""
+    """float32, one for each row."""
     span: int
     """The most that the exponents of one row differ by. The bytes mean nothing unless it is below 30."""
 
@@ -25,7 +25,7 @@ def fold_scales(w: QuantizedTensor) -> Folded:
     scales = w.scale_bytes()
     is_zero = (scales == 0) & ((w.codes.reshape(*scales.shape, -1) & _MAGNITUDES).amax(-1) == 0)
     largest = scales.amax(-1)
-    below = (largest[:, None] - scales).masked_fill_(is_zero, 0)
+    below = (largest[..., None] - scales).masked_fill_(is_zero, 0)
     span = below.masked_fill(scales == UE8M0.nan_code, UE8M0.nan_code).max()
     return Folded((FOLDED_TOP - below).masked_fill_(is_zero, 0), UE8M0.decode(largest), int(span))
 

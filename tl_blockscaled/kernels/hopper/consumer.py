@@ -1,6 +1,6 @@
 """A consumer warpgroup's work on one stage: decode a batch, issue it, and retire the one before."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import tilelang.language as T
@@ -15,7 +15,7 @@ from .tile import SLAB_ROW_BYTES, WARPGROUP, WgmmaTile
 
 _SWIZZLE_128B = 1
 _DESCRIPTOR_UNIT = 16
-_CONSUMER_BARRIER, _FIRST_TURN_BARRIER = 1, 2
+_CONSUMER_BARRIER, _FIRST_TURN_BARRIER, FIRST_FREE_BARRIER = 1, 2, 8
 
 
 @T.macro
@@ -39,6 +39,8 @@ class Consumer:
     partial: Any
     group_scales: Any
     descriptor: Any
+    width: int
+    """How many of the tile's tokens it multiplies."""
 
     @staticmethod
     def alloc(tile: WgmmaTile, decoding: Decoding, ring: Ring) -> "Consumer":
@@ -53,6 +55,7 @@ class Consumer:
             partial=acc if decoding.promotion_k is None else T.alloc_local(shape, "float32"),
             group_scales=T.alloc_local((tile.fragments, 2), "float32"),
             descriptor=T.alloc_wgmma_desc(),
+            width=tile.tokens,
         )
 
     @property
@@ -82,6 +85,14 @@ class Consumer:
         for step in T.serial(first_step, last_step):
             self._consume_stage(step == first_step, table)
         self._retire()
+
+    @T.inline
+    def multiply_rows(self, rows: Any, steps: int, table: Any, widths: list[int]) -> None:
+        """All of K for the first `rows` tokens, with the first of `widths` that covers them, or the last."""
+        if len(widths) == 1 or rows <= widths[0]:
+            replace(self, width=widths[0]).multiply(0, steps, table)
+        else:
+            self.multiply_rows(rows, steps, table, widths[1:])
 
     @T.inline
     def _consume_stage(self, is_first: Any, table: Any) -> None:
@@ -147,7 +158,7 @@ class Consumer:
             for fragment in T.unroll(tile.fragments):
                 T.ptx_wgmma_rs(
                     "float32",
-                    f"m64n{tile.tokens}k{self.decoding.mma_k}",
+                    f"m64n{self.width}k{self.decoding.mma_k}",
                     True,
                     mma_type,
                     mma_type,
@@ -181,7 +192,7 @@ class Consumer:
         T.warpgroup_fence_operand(self.partial, num_regs=self.tile.accumulators)
         if self.promotes:
             for fragment in T.unroll(self.tile.fragments):
-                for quad in T.unroll(self.tile.tokens // 8):
+                for quad in T.unroll(self.width // 8):
                     for i in (0, 1, 2, 3):
                         factor = self.group_scales[fragment, i // 2] if self.decoding.scales_sums else 1
                         self.acc[fragment, quad, i] += self.partial[fragment, quad, i] * factor

@@ -13,30 +13,28 @@ from ...macros import instructions
 from ...macros.lookup import hold_int4_constants
 from ...tiling.decoding import Decoding
 from ..decoding import OWN_SYNCHRONISATION, TOKEN_TYPES, DecodingGemm, stage_table, table_param
-from ..raster import place
 from .consumer import Consumer, sync_consumers
 from .output import TileOutput
 from .ring import alloc_ring
-from .tile import PRODUCER_REGISTERS, WgmmaTile
+from .staged import StagedOutput
+from .tile import WgmmaTile
 
 
 def wgmma_gemm(problem: DecodingGemm, decoding: Decoding, tile: WgmmaTile, sm_count: int) -> Any:
     """(A, W, Table, a_scale, w_scale, bias, Y). W is strips; `Table` is the decoding's, if it has one."""
     tile.check(decoding)
-    m, n, epilogue = problem.rows(), problem.n, problem.epilogue
-    output = TileOutput(tile, epilogue, n, decoding.unit)
+    m, n, epilogue = problem.rows(), problem.weight_rows, problem.epilogue
+    grid = problem.grid(m, tile.tokens, tile.channels, alignments=(1, STRIP_ROWS))
+    if tile.staged != (problem.fusion is not None) or (grid.experts and tile.split_k > 1):
+        raise ValueError(
+            f"{tile!r} must be staged for a fusion and only then, and cannot split an expert's K"
+        )
     strips_shape = decoding.strips.shape(n, problem.k)
     steps = -(-strips_shape[1] // tile.records)
-    channel_tiles, token_tiles = -(-n // tile.channels), T.ceildiv(m, tile.tokens)
-    tiles = channel_tiles * token_tiles
-    workers = tiles if tile.split_k > 1 else T.min(tiles, sm_count * tile.blocks_per_sm)
+    workers = grid.tiles if tile.split_k > 1 else T.min(grid.tiles, sm_count * tile.blocks_per_sm)
 
     def turns(worker: Any) -> Any:
-        return 1 if tile.split_k > 1 else T.truncdiv(tiles - worker + workers - 1, workers)
-
-    def first_token_and_strip(index: Any) -> tuple[Any, Any]:
-        token_tile, channel_tile = place(index, token_tiles, channel_tiles, tile.tokens)
-        return token_tile * tile.tokens, channel_tile * tile.strips
+        return 1 if tile.split_k > 1 else T.truncdiv(grid.tiles - worker + workers - 1, workers)
 
     @T.prim_func
     def wgmma(
@@ -46,9 +44,11 @@ def wgmma_gemm(problem: DecodingGemm, decoding: Decoding, tile: WgmmaTile, sm_co
         a_scale: epilogue.a_scale_param(m),  # type: ignore[valid-type]
         w_scale: epilogue.w_scale_param(n),  # type: ignore[valid-type]
         bias: epilogue.bias_param(n),  # type: ignore[valid-type]
-        Y: epilogue.out_param(m, n),  # type: ignore[valid-type]
+        Y: problem.out_param(m),  # type: ignore[valid-type]
     ) -> None:
         T.annotate_pass_configs(OWN_SYNCHRONISATION)
+        finish, direct = problem.declare_finish(Y), TileOutput(tile, epilogue, n, decoding.unit, a_scale, Y)
+        output = direct if finish is None else StagedOutput(tile, epilogue, finish, a_scale)
         with T.Kernel(
             workers * tile.split_k,
             threads=tile.threads,
@@ -58,43 +58,45 @@ def wgmma_gemm(problem: DecodingGemm, decoding: Decoding, tile: WgmmaTile, sm_co
             T.annotate_min_blocks_per_sm(tile.blocks_per_sm)
             ring = alloc_ring(tile, decoding)
             thread = T.get_thread_binding()
-            warp, lane = thread // 32, thread % 32
             worker, rank = block // tile.split_k, block % tile.split_k
             first_step, last_step = rank * steps // tile.split_k, (rank + 1) * steps // tile.split_k
             problem.wait_for_inputs()
 
             if thread >= tile.consumer_threads:
-                T.dec_max_nreg(PRODUCER_REGISTERS)
+                T.dec_max_nreg(tile.producer_registers)
                 if thread < tile.consumer_threads + 32:
                     ring.start()
+                    walker = grid.walk(finish)
                     for turn in T.serial(turns(worker)):
-                        first_token, first_strip = first_token_and_strip(worker + turn * workers)
-                        for step in T.serial(first_step, last_step):
-                            ring.fill(A, W, first_token, first_strip, step)
+                        at = walker.place(worker + turn * workers)
+                        if at.found:
+                            for step in T.serial(first_step, last_step):
+                                ring.fill(A, W, at.token, at.channel // STRIP_ROWS, step)
             else:
                 T.inc_max_nreg(tile.consumer_registers)
                 table = stage_table(decoding, Table) if decoding.uses_table else None
                 if decoding.uses_table:
                     sync_consumers(tile)
-                is_int4_lookup = decoding.is_fp8 and decoding.is_integer
-                lookup = hold_int4_constants() if is_int4_lookup else table
-                consumer = Consumer.alloc(tile, decoding, ring)
+                lookup = hold_int4_constants() if decoding.is_fp8 and decoding.is_integer else table
+                consumer, walker = Consumer.alloc(tile, decoding, ring), grid.walk(finish)
                 consumer.start()
                 for turn in T.serial(turns(worker)):
-                    first_token, first_strip = first_token_and_strip(worker + turn * workers)
-                    channel = T.alloc_var(
-                        "int32", (first_strip + warp * tile.fragments) * STRIP_ROWS + 2 * (lane // 4)
-                    )
-                    token = T.alloc_var("int32", first_token + 2 * (lane % 4))
-                    operands = output.load_operands(channel, w_scale, bias)
-                    consumer.multiply(first_step, last_step, lookup)
-                    if tile.split_k == 1:
-                        ring.release_previous()
-                        output.store(consumer.acc, Y, token, channel, a_scale, operands)
-                    else:
-                        output.reduce_and_store(
-                            consumer.acc, ring.tokens, rank, Y, token, channel, a_scale, operands
-                        )
+                    at = walker.place(worker + turn * workers)
+                    if at.found:
+                        operands = direct.load_operands(at, w_scale, bias)
+                        if grid.experts is None:
+                            consumer.multiply(first_step, last_step, lookup)
+                        else:
+                            consumer.multiply_rows(at.end_row - at.token, steps, lookup, tile.widths)
+                        if tile.split_k == 1:
+                            ring.release_previous()
+                            output.store(consumer.acc, at, operands)
+                        else:
+                            share = direct.reduce(consumer.acc, ring.tokens, rank)
+                            output.store(share, at, operands, rank, tile.split_k)
+                            T.cluster_wait()
                 consumer.finish()
+                if finish is not None:
+                    finish.clear_rest(walker, block, workers * tile.split_k, thread, tile.consumer_threads)
 
     return wgmma

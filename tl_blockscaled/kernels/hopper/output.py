@@ -10,8 +10,10 @@ from typing import Any
 import tilelang.language as T
 
 from ...layouts.strips import STRIP_ROWS
+from ...macros.bits import variable
 from ...macros.instructions import load_cluster, store_shared
 from ..epilogue import Epilogue
+from ..grid import Place
 from .consumer import sync_consumers
 from .tile import WgmmaTile
 
@@ -23,12 +25,15 @@ class TileOutput:
     n: int
     unit: float
     """What every sum is multiplied by, beside the epilogue's scales."""
+    a_scale: Any
+    out: Any
 
     @T.inline
-    def load_operands(self, channel: Any, w_scale: Any, bias: Any) -> tuple[Any, Any]:
+    def load_operands(self, at: Place, w_scale: Any, bias: Any) -> tuple[Any, Any]:
         """The lane's tensor scales and biases, read early so that the main loop hides the latency."""
+        channel = self._channel(at)
         scales = T.alloc_local((2 * self.tile.fragments,), "float32")
-        biases = T.alloc_local((2 * self.tile.fragments,), self.epilogue.bias or "float32")
+        biases = T.alloc_local((2 * self.tile.fragments,), self.epilogue.bias_dtype)
         for i in T.unroll(2 * self.tile.fragments):
             column = T.min(channel + i // 2 * STRIP_ROWS + i % 2, self.n - 1)
             if self.epilogue.w_scale is not None:
@@ -40,15 +45,16 @@ class TileOutput:
         return scales, biases
 
     @T.inline
-    def store(self, acc: Any, Y: Any, token: Any, channel: Any, a_scale: Any, operands: Any) -> None:
-        for quad in T.unroll(self.tile.tokens // 8):
-            self._store_quads(acc, quad, Y, token + 8 * quad, channel, a_scale, operands)
+    def store(self, sums: Any, at: Place, operands: Any, first_quad: Any = 0, stride: int = 1) -> None:
+        """Quad q of `sums` is quad `first_quad + q * stride` of the tile."""
+        token, channel = T.alloc_var("int32", at.token + 2 * (T.get_thread_binding() % 4)), self._channel(at)
+        for quad in T.unroll(sums.shape[1]):
+            if first_quad + quad * stride < self.tile.tokens // 8:
+                self._store_quads(sums, quad, token + 8 * (first_quad + quad * stride), channel, operands)
 
     @T.inline
-    def reduce_and_store(
-        self, acc: Any, scratch: Any, rank: Any, Y: Any, token: Any, channel: Any, a_scale: Any, operands: Any
-    ) -> None:
-        """Each block of the cluster adds up a share of the tile, in the order of the ranks."""
+    def reduce(self, acc: Any, scratch: Any, rank: Any) -> Any:
+        """Every `split_k`th quad, summed over the cluster in order. End the kernel with `T.cluster_wait`."""
         tile, quads = self.tile, self.tile.tokens // 8
         shares = -(-quads // tile.split_k)
         parts = T.alloc_local((shares, tile.fragments, tile.split_k, 4), "float32")
@@ -76,20 +82,19 @@ class TileOutput:
                         total[fragment, share, i] += parts[share, fragment, source, i]
         # No block may exit while another still reads its shared memory.
         T.cluster_arrive()
-        for share in T.unroll(shares):
-            quad = share * tile.split_k + rank
-            if quad < quads:
-                self._store_quads(total, share, Y, token + 8 * quad, channel, a_scale, operands)
-        T.cluster_wait()
+        return total
+
+    def _channel(self, at: Place) -> Any:
+        thread = T.get_thread_binding()
+        return variable(at.channel + thread // 32 * self.tile.fragments * STRIP_ROWS + thread % 32 // 4 * 2)
 
     def _scratch_offset(self, quad: Any, fragment: Any, thread: Any) -> Any:
         return ((quad * self.tile.fragments + fragment) * self.tile.consumer_threads + thread) * 16
 
     @T.inline
-    def _store_quads(
-        self, sums: Any, quad: Any, Y: Any, token: Any, channel: Any, a_scale: Any, operands: Any
-    ) -> None:
+    def _store_quads(self, sums: Any, quad: Any, token: Any, channel: Any, operands: Any) -> None:
         """One quad of each fragment."""
+        Y, a_scale = self.out, self.a_scale
         pair = T.alloc_local((2,), self.epilogue.out_dtype)
         token_scale = T.alloc_local((1,), "float32")
         staged = replace(self.epilogue, w_scale="per_row")

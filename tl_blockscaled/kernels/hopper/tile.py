@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 from ...layouts.strips import RECORD_K, STRIP_ROWS
 from ...tiling.decoding import Decoding
+from ..finish import ROW_PADDING
 
 SLAB_ROW_BYTES = 128
 """Tokens are staged in slabs of this much K, the width of the widest swizzle."""
 
 WARPGROUP = 128
-PRODUCER_REGISTERS = 24
 
 _SHARED_BYTES_PER_SM = 228 * 1024
 _SHARED_BYTES_RESERVED = 4096
@@ -37,6 +37,8 @@ class WgmmaTile:
     """Decode the next batch into registers of its own while the last one runs."""
     staggered: bool = False
     """Consumers issue in turn. Left alone they keep in step, and all leave the tensor cores idle at once."""
+    staged: bool = False
+    """Leave room in shared memory for a fusion's sums."""
 
     def __str__(self) -> str:
         split = f", K split {self.split_k} ways" if self.split_k > 1 else ""
@@ -76,9 +78,23 @@ class WgmmaTile:
         return min(_REGISTERS_PER_SM // (self.threads * self.blocks_per_sm), 255) // 8 * 8
 
     @property
+    def producer_registers(self) -> int:
+        return 32 if self.staged else 24
+
+    @property
     def consumer_registers(self) -> int:
-        pool = self.launch_registers * (self.consumers + 1) - PRODUCER_REGISTERS
+        pool = self.launch_registers * (self.consumers + 1) - self.producer_registers
         return min(pool // self.consumers // 8 * 8, 248)
+
+    @property
+    def widths(self) -> list[int]:
+        """For experts: fine steps below the tile's tokens, where most counts end, and two for leftovers."""
+        widths = {16, 64, *range(self.tokens, max(self.tokens - 64, 0), -16)}
+        return sorted(width for width in widths if width <= self.tokens)
+
+    @property
+    def staged_tokens(self) -> int:
+        return min(self.tokens, 32 // self.fragments) if self.staged else 0
 
     @property
     def slab_bytes(self) -> int:
@@ -89,6 +105,7 @@ class WgmmaTile:
 
     def stages(self, decoding: Decoding) -> int:
         room = _SHARED_BYTES_PER_SM // self.blocks_per_sm - _SHARED_BYTES_RESERVED
+        room -= self.staged_tokens * (self.channels + ROW_PADDING * self.consumers) * 4
         for stages in range(_MOST_STAGES, 0, -1):
             weights = stages * self.records * self.strips * decoding.strips.record_words * 4
             if weights + self.slabs(decoding, stages) * self.slab_bytes <= room:

@@ -4,6 +4,8 @@ Weights go from global memory straight to registers, and take the 16-row side of
 few strips of rows for all of K. Its warps take turns along K, and add their sums in a fixed order at the end.
 """
 
+from functools import partial
+from operator import add
 from typing import Any
 
 import tilelang.language as T
@@ -14,31 +16,35 @@ from ...macros.codes import SOURCE
 from ...tiling.decoding import Decoding
 from ...toolchain.targets import VECTOR_BYTES
 from ..decoding import OWN_SYNCHRONISATION, TOKEN_TYPES, DecodingGemm, table_param
+from ..finish import ROW_PADDING
+from ..grid import Place
 from .pairs import PairStep
 from .quads import QuadStep
 from .step import Held
 from .tile import SmallMTile
 from .weights import RowMajorWeights, StripWeights
 
+_FINISHING_THREADS = 64
+
 
 def small_m_gemm(problem: DecodingGemm, decoding: Decoding, tile: SmallMTile, repacked: bool) -> Any:
     """(A, W, SFW, a_scale, w_scale, bias, Y). If `repacked`, W is strips and SFW the decoding's table."""
-    m, n, k, epilogue = problem.rows(), problem.n, problem.token_k, problem.epilogue
+    m, n, k, epilogue = problem.rows(), problem.weight_rows, problem.token_k, problem.epilogue
     weights = StripWeights(decoding.strips, n, k) if repacked else RowMajorWeights(decoding.format, n, k)
     scales_param = weights.scales_param() if isinstance(weights, RowMajorWeights) else table_param(decoding)
     stepper: Any = (QuadStep if decoding.is_fp8 else PairStep)(tile, decoding, weights)  # type: ignore[arg-type]
     strips, records, _ = decoding.strips.shape(n, k)
     steps, vector_k = -(-records * RECORD_K // stepper.k), VECTOR_BYTES // decoding.operand.itemsize
-    channel_tiles, groups, threads = -(-strips // tile.strips), tile.groups, 32 * tile.warps
+    grid = problem.grid(m, tile.tokens, tile.channels, alignments=(1, STRIP_ROWS))
+    groups, threads = tile.groups, 32 * tile.warps
     ahead = min(tile.prefetch_steps, records)
 
     @T.macro
     def load(A: Any, W: Any, SFW: Any, held: Held, slot: int, origin: Any, step: Any) -> None:
         first_token, first_strip, g, q = origin
         for strip in T.unroll(tile.strips):
-            source = T.int64(
-                T.min(first_strip + strip, strips - 1) if strips % tile.strips else first_strip + strip
-            )
+            overhangs = strips % tile.strips != 0 or grid.experts is not None
+            source = T.int64(T.min(first_strip + strip, strips - 1) if overhangs else first_strip + strip)
             stepper.load_weights(W, SFW, source, step, g, q, held, slot * tile.strips + strip)
         for group in T.unroll(groups):
             token = T.int64(T.min(first_token + 8 * group + g, m - 1))
@@ -49,6 +55,35 @@ def small_m_gemm(problem: DecodingGemm, decoding: Decoding, tile: SmallMTile, re
                     A[token, column], inside
                 )
 
+    @T.macro
+    def store(acc: Any, at: Place, operands: Any, Y: Any, finish: Any) -> None:
+        sums = T.alloc_shared((tile.warps * tile.tokens, tile.channels + ROW_PADDING), "float32")
+        total, thread = T.alloc_local((1,), "float32"), T.get_thread_binding()
+        for strip in T.unroll(tile.strips):
+            for token in T.unroll(2 * groups):
+                for row in T.unroll(2):
+                    line = thread // 32 * tile.tokens + 8 * (token // 2) + 2 * (thread % 4) + token % 2
+                    column = STRIP_ROWS * strip + thread % 32 // 4 * 2 + row
+                    sums[line, column] = acc[strip, token // 2, 2 * row + token % 2]
+        T.sync_threads()
+        for batch in T.unroll(T.ceildiv(tile.tokens * tile.channels, threads)):
+            index = batch * threads + thread
+            token, channel = index // tile.channels, index % tile.channels
+            row, column = at.token + token, at.channel + channel
+            if token < tile.tokens and row < m and column < n:
+                total[0] = sums[token, channel]
+                for other in T.unroll(1, tile.warps):
+                    total[0] += sums[other * tile.tokens + token, channel]
+                value = epilogue.apply(total[0] * decoding.unit, row, column, *operands)
+                if finish is None:
+                    Y[T.int64(row), column] = value
+                else:
+                    sums[token, channel] = value
+        if finish is not None:
+            T.sync_threads()
+            if thread < _FINISHING_THREADS:
+                finish.store(sums, 0, tile.tokens, partial(add, at.token), at, thread, _FINISHING_THREADS)
+
     @T.prim_func
     def small_m(
         A: T.Tensor((m, k), TOKEN_TYPES[decoding.operand]),  # type: ignore[valid-type]
@@ -57,67 +92,49 @@ def small_m_gemm(problem: DecodingGemm, decoding: Decoding, tile: SmallMTile, re
         a_scale: epilogue.a_scale_param(m),  # type: ignore[valid-type]
         w_scale: epilogue.w_scale_param(n),  # type: ignore[valid-type]
         bias: epilogue.bias_param(n),  # type: ignore[valid-type]
-        Y: epilogue.out_param(m, n),  # type: ignore[valid-type]
+        Y: problem.out_param(m),  # type: ignore[valid-type]
     ) -> None:
         T.annotate_pass_configs(OWN_SYNCHRONISATION)
-        with T.Kernel(channel_tiles * T.ceildiv(m, tile.tokens), threads=threads) as block:
+        finish = problem.declare_finish(Y)
+        with T.Kernel(grid.tiles, threads=threads) as block:
             T.import_source(instructions.SOURCE + SOURCE)
             T.annotate_min_blocks_per_sm(tile.blocks_per_sm)
             codes = T.alloc_local((tile.depth * tile.strips, stepper.code_words), "uint32")
             scales = T.alloc_local((tile.depth * tile.strips, 2), "uint32")
             tokens = T.alloc_local((tile.depth * groups, 8), "uint32")
             acc = T.alloc_local((tile.strips, groups, 4), "float32")
-            total = T.alloc_local((1,), "float32")
-            # Four floats of padding keep a warp's stores in different banks.
-            partial = T.alloc_shared((tile.warps, tile.tokens, tile.channels + 4), "float32")
 
             thread = T.get_thread_binding()
             warp, g, q = thread // 32, thread % 32 // 4, thread % 4
-            first_token, first_strip = (
-                block // channel_tiles * tile.tokens,
-                block % channel_tiles * tile.strips,
-            )
-            held, origin = Held(codes, scales, tokens), (first_token, first_strip, g, q)
+            if grid.experts is not None:
+                problem.wait_for_inputs()
+            walker = grid.walk(finish)
+            at = walker.place(block)
+            first_strip = at.channel // STRIP_ROWS
+            held, origin = Held(codes, scales, tokens), (at.token, first_strip, g, q)
+            if grid.experts is None:
+                stream = thread % weights.prefetch_streams
+                prefetched = first_strip + thread // weights.prefetch_streams
+                if ahead and prefetched < T.min(first_strip + tile.strips, strips):
+                    weights.prefetch(W, prefetched, stream, ahead)
+                problem.wait_for_inputs()
 
-            stream = thread % weights.prefetch_streams
-            prefetched = first_strip + thread // weights.prefetch_streams
-            if ahead and prefetched < T.min(first_strip + tile.strips, strips):
-                weights.prefetch(W, prefetched, stream, ahead)
-            problem.wait_for_inputs()
-
-            T.clear(acc)
-            for slot in tuple(range(tile.depth)):
-                if warp + slot * tile.warps < steps:
-                    load(A, W, SFW, held, slot, origin, warp + slot * tile.warps)
-            lookup = stepper.alloc_lookup(SFW)
-            stride = tile.depth * tile.warps
-            for turn in T.unroll(T.ceildiv(steps, stride), unroll_factor=1):
+            if at.found:
+                T.clear(acc)
                 for slot in tuple(range(tile.depth)):
-                    step = turn * stride + slot * tile.warps + warp
-                    if step < steps:
-                        stepper.multiply(held, slot, step, q, lookup, acc)
-                    if step + stride < steps:
-                        load(A, W, SFW, held, slot, origin, step + stride)
-
-            for strip in T.unroll(tile.strips):
-                for token in T.unroll(2 * groups):
-                    for row in T.unroll(2):
-                        partial[
-                            warp, 8 * (token // 2) + 2 * q + token % 2, STRIP_ROWS * strip + 2 * g + row
-                        ] = acc[strip, token // 2, 2 * row + token % 2]
-            T.sync_threads()
-            for batch in T.unroll(T.ceildiv(tile.tokens * tile.channels, threads)):
-                token, channel = (
-                    (batch * threads + thread) // tile.channels,
-                    (batch * threads + thread) % tile.channels,
-                )
-                row, column = first_token + token, first_strip * STRIP_ROWS + channel
-                if token < tile.tokens and row < m and column < n:
-                    total[0] = partial[0, token, channel]
-                    for other in T.unroll(1, tile.warps):
-                        total[0] += partial[other, token, channel]
-                    Y[T.int64(row), column] = epilogue.apply(
-                        total[0] * decoding.unit, row, column, a_scale, w_scale, bias
-                    )
+                    if warp + slot * tile.warps < steps:
+                        load(A, W, SFW, held, slot, origin, warp + slot * tile.warps)
+                lookup = stepper.alloc_lookup(SFW)
+                stride = tile.depth * tile.warps
+                for turn in T.unroll(T.ceildiv(steps, stride), unroll_factor=1):
+                    for slot in tuple(range(tile.depth)):
+                        step = turn * stride + slot * tile.warps + warp
+                        if step < steps:
+                            stepper.multiply(held, slot, step, q, lookup, acc)
+                        if step + stride < steps:
+                            load(A, W, SFW, held, slot, origin, step + stride)
+                store(acc, at, (a_scale, w_scale, bias), Y, finish)
+            if finish is not None:
+                finish.clear_rest(walker, block, grid.tiles, thread, threads)
 
     return small_m

@@ -9,7 +9,7 @@ from .tuned import tuned_tiles
 __all__ = ["ANCHORS", "DecodingTile", "Shape", "choose", "is_tuned", "menu", "microseconds", "ranked"]
 
 ANCHORS = (1, 16, 64, 128, 256, 1024, 4096)
-"""The M that tiles are picked for. Every other M takes the best of those, so that few kernels serve all."""
+"""The M, per expert, that tiles are picked for. Others take the best of those, so few kernels serve all."""
 
 _NEARLY_AS_FAST = 1.03
 
@@ -23,7 +23,7 @@ def ranked(shape: Shape, m: int) -> list[DecodingTile]:
 def menu(shape: Shape) -> tuple[DecodingTile, ...]:
     tuned = tuned_tiles(shape)
     tiles = dict.fromkeys(tuned.values())
-    for m in reversed([m for m in ANCHORS if m not in tuned]):
+    for m in reversed([m * (shape.experts or 1) for m in ANCHORS if m not in tuned]):
         best = ranked(shape, m)[0]
         enough = _NEARLY_AS_FAST * microseconds(shape, best, m)
         if all(microseconds(shape, tile, m) > enough for tile in tiles):

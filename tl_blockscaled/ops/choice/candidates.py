@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from ...formats import E2M1
@@ -30,6 +30,7 @@ _SMALL_M_FP8_TILES = (
 
 _SPARE_REGISTERS = 28
 """What a consumer needs beside its accumulators and operands."""
+_FINISH_REGISTERS = 24
 
 
 @dataclass(frozen=True)
@@ -40,14 +41,26 @@ class Shape:
     repacked: bool
     sm_count: int
     has_wgmma: bool
+    granule: int | None = None
+    """With a fusion, what a tile's channels must be a multiple of."""
+    experts: int | None = None
+    """`n` is each one's."""
 
 
 @cache
 def candidates(shape: Shape) -> tuple[DecodingTile, ...]:
     decoding = shape.decoding
-    small = _small_m_tiles(decoding)
-    wgmma = _wgmma_tiles(decoding) if shape.has_wgmma else ()
-    return (*small, *(tile for tile in wgmma if tile.split_k * tile.k <= max(shape.k, tile.k)))
+    # Blocks that are not persistent would each have to walk the experts' counts.
+    small = () if shape.experts and shape.has_wgmma else _small_m_tiles(decoding)
+    wgmma = _wgmma_tiles(decoding, staged=shape.granule is not None) if shape.has_wgmma else ()
+    return (
+        *(tile for tile in small if tile.channels % (shape.granule or 1) == 0),
+        *(
+            tile
+            for tile in wgmma
+            if tile.split_k == 1 or (tile.split_k * tile.k <= shape.k and not shape.experts)
+        ),
+    )
 
 
 def _small_m_tiles(decoding: Decoding) -> tuple[SmallMTile, ...]:
@@ -57,17 +70,19 @@ def _small_m_tiles(decoding: Decoding) -> tuple[SmallMTile, ...]:
     return _SMALL_M_FP8_TILES if (decoding.promotion_k or QuadStep.k) == QuadStep.k else ()
 
 
-def _wgmma_tiles(decoding: Decoding) -> Iterator[WgmmaTile]:
+def _wgmma_tiles(decoding: Decoding, staged: bool) -> Iterator[WgmmaTile]:
+    spare = _SPARE_REGISTERS + (_FINISH_REGISTERS if staged else 0)
     sums = 1 if decoding.promotion_k is None else 2
     for tokens, (consumers, fragments), split_k, blocks in itertools.product(
         (16, 32, 64, 96, 128, 176, 192, 256), ((1, 1), (2, 1), (3, 1), (2, 2)), (1, 2, 3), (1, 2)
     ):
-        tile = _pipelined(decoding, tokens, consumers, fragments, split_k, blocks)
+        tile = replace(_pipelined(decoding, tokens, consumers, fragments, split_k, blocks), staged=staged)
         operands = 4 * tile.operand_buffers * tile.batch * fragments
-        fits = sums * tile.accumulators + operands + _SPARE_REGISTERS <= tile.consumer_registers
+        fits = sums * tile.accumulators + operands + spare <= tile.consumer_registers
         # ptxas refuses an instruction with more registers than a thread has at launch.
         fits &= tokens // 2 + _SPARE_REGISTERS <= tile.launch_registers
-        if fits and tile.stages(decoding) >= 3 and (blocks == 1 or consumers * fragments <= 2):
+        fits &= blocks == 1 or (consumers * fragments <= 2 and tokens <= 128 and split_k <= 2)
+        if fits and tile.stages(decoding) >= 3:
             yield tile
 
 

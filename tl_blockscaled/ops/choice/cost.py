@@ -1,44 +1,80 @@
-"""The time that a tile should take. The constants are fitted to the timings of `maint.tune` on an H100."""
+"""The microseconds that a tile should take. The constants are fitted to `maint.tune`'s times on an H100."""
+
+import math
+from statistics import fmean
+from typing import NamedTuple
 
 from ...kernels.hopper.tile import WgmmaTile
 from ...kernels.small_m.tile import SmallMTile
 from ...layouts.strips import RECORD_K
 from .candidates import DecodingTile, Shape
 
-_BYTES_PER_US = 3.0e6
+_BYTES_PER_US = 3.1e6
+_L2_BYTES_PER_US_AND_SM = 81e3
+
+
+class _Demand(NamedTuple):
+    matrices: int
+    """Of weights that are read."""
+    token_tiles: int
+    width: float
+    """The tokens that each tile multiplies."""
 
 
 def microseconds(shape: Shape, tile: DecodingTile, m: int) -> float:
-    strips, records, words = shape.decoding.strips.shape(shape.n, shape.k)
-    reading = 4 * strips * records * words / _BYTES_PER_US
-    tiles = _ceil_div(m, tile.tokens) * _ceil_div(shape.n, tile.channels)
+    one_matrix = 4 * math.prod(shape.decoding.strips.shape(shape.n, shape.k)) / _BYTES_PER_US
+    demand = _demand(shape, tile, m)
+    reading, tiles = demand.matrices * one_matrix, demand.token_tiles * _ceil_div(shape.n, tile.channels)
     if isinstance(tile, SmallMTile):
-        slowdown = 1.0 if shape.repacked else 1.2
-        return 2.2 + slowdown * max(reading, _small_m_work(shape, tile, tiles))
-    repacking = 0.0 if shape.repacked else 2.0 + 2 * reading
-    return repacking + 3.6 + 0.5 * (tile.split_k > 1) + max(reading, _wgmma_work(shape, tile, tiles))
+        return 2.2 + (1.0 if shape.repacked else 1.2) * _overlapped(reading, _small_m(shape, tile, m, tiles))
+    repacking = 0.0 if shape.repacked else 2.0 + 2 * one_matrix * (shape.experts or 1)
+    main_loops, stores = _wgmma(shape, tile, m, demand, tiles)
+    return repacking + 2.0 + 0.6 * (tile.split_k > 1) + _overlapped(reading, main_loops) + stores
 
 
-def _small_m_work(shape: Shape, tile: SmallMTile, tiles: int) -> float:
-    steps = _ceil_div(shape.k, RECORD_K * tile.warps) * tile.warps
-    step = (
-        tile.strips * (0.014 + 0.0008 * tile.tokens) + 0.00025 * tile.tokens * shape.decoding.operand.itemsize
-    )
+def _demand(shape: Shape, tile: DecodingTile, m: int) -> _Demand:
+    if shape.experts is None:
+        return _Demand(1, _ceil_div(m, tile.tokens), tile.tokens)
+    # Counts are not known on the host, so rows are taken to choose their experts at random.
+    used = round(shape.experts * (1 - (1 - 1 / shape.experts) ** m))
+    counts = [max(1, round(m / used + spread * math.sqrt(m / used))) for spread in (-1.6, -0.6, 0, 0.6, 1.6)]
+    tiles = round(used * fmean(_ceil_div(count, tile.tokens) for count in counts))
+    return _Demand(used, tiles, min(tile.tokens, m / tiles + 12))
+
+
+def _small_m(shape: Shape, tile: SmallMTile, m: int, tiles: int) -> float:
+    records = _ceil_div(shape.k, RECORD_K * tile.warps) * tile.warps
+    loading_tokens = 0.00014 * min(m, tile.tokens) * shape.decoding.operand.itemsize
+    record = tile.strips * (0.012 + 0.0012 * tile.tokens) + loading_tokens
     later_waves = _ceil_div(tiles, shape.sm_count * tile.blocks_per_sm) - 1
-    return _ceil_div(tiles, shape.sm_count) * steps * step + later_waves * 1.5 / tile.blocks_per_sm**2
+    return _ceil_div(tiles, shape.sm_count) * records * record + later_waves * 1.6 / tile.blocks_per_sm**2
 
 
-def _wgmma_work(shape: Shape, tile: WgmmaTile, tiles: int) -> float:
-    decoding = shape.decoding
+def _wgmma(shape: Shape, tile: WgmmaTile, m: int, demand: _Demand, tiles: int) -> tuple[float, float]:
+    """The busiest SM's main loops, and its stores."""
+    decoding, size = shape.decoding, shape.decoding.operand.itemsize
+    # A cluster lies within one GPC, and larger ones leave some of its SMs over.
     sms = shape.sm_count if tile.split_k <= 2 else int(0.85 * shape.sm_count)
-    turns = _ceil_div(tiles, sms // tile.split_k)
-    per_token = (0.0006 if decoding.is_fp8 else 0.00112) + (0.00015 if decoding.promotion_k else 0)
-    fragment = max(0.085, per_token * tile.tokens + 0.038)
-    alone = tile.consumers == 1 and min(turns, tile.blocks_per_sm) == 1
-    record = tile.consumers * tile.fragments * fragment * (1.25 if alone else 1)
+    turns = _ceil_div(tiles, max(1, sms // tile.split_k))
+
+    promoting = 0.01 + 0.00015 * demand.width if decoding.promotion_k else 0
+    fragment = _overlapped(0.08 if decoding.is_fp8 else 0.098, 0.00056 * size * demand.width + promoting)
+    multiplying = tile.consumers * tile.fragments * fragment + 0.045 / min(turns, tile.blocks_per_sm)
+
+    busy = tiles * tile.split_k / (shape.sm_count * turns)
+    loading = busy * RECORD_K * (tile.tokens * size + 0.56 * tile.channels) / _L2_BYTES_PER_US_AND_SM
+    # TMA takes longer to fill a row with zeros than to load one.
+    loading += 0.00095 * size * (-m % tile.tokens) / min(turns, demand.token_tiles)
+
     records = _ceil_div(shape.k, tile.k * tile.split_k) * tile.records
-    later_waves = _ceil_div(turns, tile.blocks_per_sm) - 1
-    return turns * records * record + later_waves * (3.5 if tile.split_k > 1 else 0.3)
+    later_waves = (_ceil_div(turns, tile.blocks_per_sm) - 1) * (3.7 if tile.split_k > 1 else 0)
+    stores = 1e-4 * turns * demand.width * tile.channels
+    return turns * records * _overlapped(multiplying, loading) + later_waves, stores
+
+
+def _overlapped(first: float, second: float) -> float:
+    """Two things at once take a little longer than the slower."""
+    return (first**8 + second**8) ** (1 / 8)
 
 
 def _ceil_div(a: int, b: int) -> int:

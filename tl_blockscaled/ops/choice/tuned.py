@@ -23,7 +23,7 @@ def name_of(tile: DecodingTile) -> str:
 @cache
 def tuned_tiles(shape: Shape) -> dict[int, DecodingTile]:
     """By M. A winner that is no candidate for this decoding leaves its M to the cost model."""
-    if not (shape.repacked and shape.has_wgmma):
+    if not (shape.repacked and shape.has_wgmma) or shape.experts:
         return {}
     by_name = {name_of(tile): tile for tile in candidates(shape)}
     winners = json.loads(TABLE.read_text(encoding="utf-8")).get(key_of(shape), {})
