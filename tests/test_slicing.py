@@ -65,7 +65,7 @@ def test_a_pytree_is_rebuilt_from_its_leaves(format, kind):
     assert all(_pytree.key_get(q, path) is leaf for path, leaf in paths)
     structure = _pytree.treespec_loads(_pytree.treespec_dumps(structure))
     copy = _pytree.tree_unflatten([leaf.clone() for _, leaf in paths], structure)
-    assert type(copy) is type(q)
+    assert (type(copy), vars(copy).keys()) == (type(q), vars(q).keys())
     assert_same_bytes(copy, plain)
 
 

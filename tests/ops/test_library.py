@@ -82,14 +82,15 @@ def test_one_graph_serves_every_m(device):
 
 
 @pytest.mark.parametrize("format", ["nvfp4", "mxfp6_e2m3", "fp8", "int4"])
-def test_every_kind_of_format_goes_in_and_comes_out(format):
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_every_kind_of_format_goes_in_and_comes_out(format, dynamic):
     options = {"nvfp4": {"tensor_scale": 0.25}, "int4": {"group_size": 32}}.get(format, {})
 
     def requantize(a, w):
         return bs.quantize(bs.linear(a, w, out_dtype=torch.float16), format, **options)
 
     backend, w = CompileCounterWithBackend("aot_eager"), bs.quantize(normal(N, K), format)
-    compiled = torch.compile(requantize, backend=backend, fullgraph=True)
+    compiled = torch.compile(requantize, backend=backend, fullgraph=True, dynamic=dynamic)
     for m in (3, 5, 9, 200, 300, 400):
         a = bs.quantize(tokens(m), format)
         assert_same_bytes(compiled(a, w), requantize(a, w))
@@ -105,6 +106,13 @@ def test_a_compiled_layer_has_the_same_gradients(activations):
         y = run(x)
         results.append((y, *torch.autograd.grad(y, (x, layer.bias), normal(5, N))))
     torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+def test_a_compiled_call_gives_a_kernel_its_strips():
+    x, w = tokens(2), weights()
+    compiled = torch.compile(bs.linear, backend="eager", fullgraph=True)
+    wanted = x.double() @ bs.dequantize(w, torch.float64).T
+    torch.testing.assert_close(compiled(x, w, emulate="sm_90a"), wanted.bfloat16())
 
 
 def test_slicing_and_joining_compile():

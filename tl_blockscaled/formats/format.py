@@ -1,5 +1,6 @@
 """Block-scaled formats: value = element x block scale x tensor scale."""
 
+import operator
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Literal
@@ -135,7 +136,8 @@ def get_format(
 
 def format_key(format: Format) -> str:
     """One word, for where only text can go. It means the same in every process."""
-    return f"{format.name}/{format.block_size}/{format.scale.name}"
+    # With dynamic=True, torch.compile takes every int that it finds for a variable.
+    return f"{format.name}/{operator.index(format.block_size)}/{format.scale.name}"
 
 
 @cache
