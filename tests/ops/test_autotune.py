@@ -29,7 +29,7 @@ def file(tmp_path, monkeypatch):
     path = tmp_path / "new folder" / "tuning.json"
     monkeypatch.setenv("TL_BLOCKSCALED_TUNING", str(path))
     yield path
-    launch.forget_choices()
+    launch.find_kernel.cache_clear()
 
 
 @pytest.fixture

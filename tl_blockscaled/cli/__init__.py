@@ -7,7 +7,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from . import bench, convert, demo, inspect, lower, quantize
+from . import bench, convert, demo, inspect, lower, quantize, selftest
 
 __all__ = ["main"]
 
@@ -17,6 +17,7 @@ _COMMANDS = {
     "inspect": inspect,
     "lower": lower,
     "bench": bench,
+    "selftest": selftest,
     "demo": demo,
 }
 _EXPECTED_ERRORS = (ImportError, OSError, RuntimeError, TypeError, ValueError)

@@ -61,11 +61,11 @@ def autotune(
         return launch.multiply(call, a, weights, bias, tile)
 
     _check_agreement(tiles, multiply, w)
-    times = _time(tiles, multiply, w, m)
+    times = _time(tiles, multiply, w, m, target.emulated)
     ranked = sorted(times, key=times.__getitem__)
     gpu = "cpu" if w.device.type == "cpu" else torch.cuda.get_device_name(w.device)
     plan.tuning.remember(m, ranked[0], {"gpu": gpu, "microseconds": round(times[ranked[0]], 2)})
-    launch.forget_choices()
+    launch.find_kernel.cache_clear()
     return {_name(tile, tiles[0]): times[tile] for tile in ranked}
 
 
@@ -84,7 +84,9 @@ def _check_agreement(tiles: Sequence[Any], multiply: Multiply, w: QuantizedTenso
             )
 
 
-def _time(tiles: Sequence[Any], multiply: Multiply, w: QuantizedTensor, m: int) -> dict[Any, float]:
+def _time(
+    tiles: Sequence[Any], multiply: Multiply, w: QuantizedTensor, m: int, emulated: bool
+) -> dict[Any, float]:
     copies = [w] if w.device.type == "cpu" else clones(w)
 
     def call(tile: Any, index: int) -> torch.Tensor:
@@ -92,5 +94,6 @@ def _time(tiles: Sequence[Any], multiply: Multiply, w: QuantizedTensor, m: int) 
 
     if w.device.type == "cpu":
         return race({tile: HostBurst(partial(call, tile)) for tile in tiles}, rounds=1)
+    length = 1 if emulated else burst_length(m, w.nbytes)
     with torch.cuda.device(w.device):
-        return race({tile: Burst(partial(call, tile), burst_length(m, w.nbytes)) for tile in tiles})
+        return race({tile: Burst(partial(call, tile), length) for tile in tiles})

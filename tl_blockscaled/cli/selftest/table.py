@@ -1,0 +1,25 @@
+"""Which checks each architecture gets."""
+
+from collections.abc import Callable, Iterable
+
+from ...toolchain import ARCHS
+from . import atoms, kernels, probes, speed
+from .check import Check, Place
+
+_HOPPER, _SM120 = ("sm_90a",), ("sm_120a", "sm_121a")
+
+SUITES: tuple[tuple[tuple[str, ...], Callable[[Place], Iterable[Check]]], ...] = (
+    (_HOPPER + _SM120, probes.limits),
+    (_HOPPER + _SM120, atoms.checks),
+    (_SM120, probes.unconfirmed),
+    (tuple(ARCHS), kernels.quantizers),
+    (_SM120, kernels.block_scaled),
+    (_SM120, kernels.sm120_decoding),
+    (_HOPPER, kernels.hopper),
+    (_SM120, speed.sm120),
+    (_HOPPER, speed.hopper),
+)
+
+
+def checks_for(place: Place) -> dict[str, Check]:
+    return {check.name: check for archs, suite in SUITES if place.arch in archs for check in suite(place)}
