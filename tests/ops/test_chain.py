@@ -44,8 +44,9 @@ def test_one_slice_of_nvfp4(device, emulate, hidden_scale):
 
 @pytest.mark.parametrize(("device", "emulate"), [CPU, SM120, GPU])
 def test_slices_add_up_with_one_bias(device, emulate):
-    a = bs.quantize(tokens(9, 160), "mxfp8")
-    (w1, b1), (w2, b2) = layer(600, 160, "mxfp8"), layer(150, 600, "mxfp4")
+    # With one tile of K, the first product lies ahead of the only pipelined loop.
+    a = bs.quantize(tokens(9, 96), "mxfp8")
+    (w1, b1), (w2, b2) = layer(600, 96, "mxfp8"), layer(150, 600, "mxfp4")
     h = bs.quantize((bs.dequantize(a) @ bs.dequantize(w1).T + b1).relu(), "mxfp8")
     y = run(device, emulate, a, w1, w2, b1, b2, out_dtype=torch.float32, activation="relu")
     assert_near(y, bs.dequantize(h) @ bs.dequantize(w2).T + b2)

@@ -8,7 +8,7 @@ import tilelang.language as T
 from ..tiling import Issue, Tile
 from ..tiling.tile import PREFETCH_DEPTH, WARPGROUP_THREADS
 from ..tiling.warpgroups import PlainTileOperand, WarpgroupTile
-from . import assembly
+from . import assembly, roles
 from .assembly import Registers, ScaleWord
 from .buffers import alloc_fragment, check_threads
 from .operand import Operand, RegisterOperand, SharedOperand
@@ -41,8 +41,7 @@ class BlockMma:
 
     def __call__(self, a: SharedOperand, b: SharedOperand, acc: Any) -> None:
         self._check_arguments(a, b, acc)
-        # As one statement, all reads of a stage share one wait, and free it before the last MMAs.
-        reading = T.ws_op("read_stage")
+        reading = roles.product()
         if isinstance(self.tile, WarpgroupTile):
             with reading:
                 WarpgroupProduct(self.tile, a, b, acc).emit()

@@ -9,7 +9,7 @@ from tvm.tirx import Buffer
 
 from ..formats import Element, Format
 from ..layouts import Index
-from .bits import WARP_LANES, WORD_BITS
+from .bits import WARP_LANES, WORD_BITS, variable
 from .buffers import check_matrix, describe, named
 from .codes import decode_words
 from .quantize import SOURCE, hold_tensor_scale, quantize_block
@@ -123,8 +123,10 @@ def _visit_in_passes(tile: Any, scratch: Any, shape: tuple[int, int], threads: i
                 scratch[i % band, _column(j)] = tile[i, j]
         T.sync_threads()
         for lap in T.serial(T.ceildiv(band * across, threads)):
-            piece = lap * threads + T.get_thread_binding()
-            row, column = piece // across % band, piece % across * PIECE
+            # Ahead of a pipelined loop its loading threads come here too, and TileLang would not expect them.
+            thread = variable(T.cast(T.get_thread_binding(), "uint32"))
+            piece = T.cast(lap * threads, "uint32") + thread
+            row, column = T.cast(piece // across % band, "int32"), T.cast(piece % across * PIECE, "int32")
             for i in T.vectorized(PIECE):
                 values[i] = scratch[row, _column(column) + i]
-            visit(values, turn * band + row, column, piece < band * across)
+            visit(values, turn * band + row, column, thread < threads and piece < band * across)

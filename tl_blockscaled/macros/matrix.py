@@ -80,7 +80,9 @@ class QuantizedMatrix:
             self.quantize_piece(values, codes, scales, row + down, col + across, tensor_scale, kept)
 
         for_each_piece(tile, visit)
-        self.zero_padding(scales, row, col, shape, T.get_thread_binding(), T.get_thread_extents()[0])
+        self.zero_padding(
+            scales, row, col, shape, variable(T.get_thread_binding()), T.get_thread_extents()[0]
+        )
 
     def quantize_piece(
         self,

@@ -16,16 +16,25 @@ from . import assembly
 from . import codes as codecs
 from .bits import elements_of, variable
 from .buffers import describe, named
-from .fragments import TensorScale, encode_piece, for_each_piece, read_elements, scale_of_row, tile_shape
+from .fragments import (
+    PIECE,
+    TensorScale,
+    encode_piece,
+    for_each_piece,
+    read_elements,
+    scale_of_row,
+    tile_shape,
+)
 from .source import guarded, importing
 
 _CHUNK_WORDS = math.prod(KMAJOR_CHUNK.tile) // REGISTER_BYTES
 
-_STORE_BYTE = guarded(
-    "bs_store_byte",
+_STORE_IF = guarded(
+    "bs_store_if",
     """
-__device__ __forceinline__ void bs_store_byte(void* word, int byte, unsigned value) {
-  ((unsigned char*)word)[byte] = value;
+template <class Item>
+__device__ __forceinline__ void bs_store_if(bool wanted, void* word, int item, Item value) {
+  if (wanted) ((Item*)word)[item] = value;
 }""",
 )
 
@@ -96,16 +105,19 @@ class SharedOperand:
         def visit(values: Any, row: Index, k: Index, kept: Any) -> None:
             row_scale = scale_of_row(tensor_scale, row, self.operand.tile.rows)
             words, scale = encode_piece(format, chosen, arch, values, row_scale)
-            with importing(_STORE_BYTE), T.If(kept), T.Then():
+            first, byte = (
+                k // PIECE * (PIECE * format.element.bits // 8),
+                k // format.block_size % REGISTER_BYTES,
+            )
+            with importing(_STORE_IF):
                 for n, word in enumerate(elements_of(words)):
-                    T.evaluate(
-                        T.sts32(self.codes[row, k * format.element.bits // 8 + REGISTER_BYTES * n], word)
-                    )
-                with T.If(k % format.block_size == 0), T.Then():
-                    place, byte = self._scale_place(row, k), k // format.block_size % REGISTER_BYTES
-                    T.evaluate(
-                        T.call_extern("handle", "bs_store_byte", T.access_ptr(place, "w"), byte, scale)
-                    )
+                    _store_if(kept, self.codes[row, first + REGISTER_BYTES * n], 0, word)
+                _store_if(
+                    kept & (k % format.block_size == 0),
+                    self._scale_place(row, k),
+                    byte,
+                    T.cast(scale, "uint8"),
+                )
 
         for_each_piece(tile, visit)
         T.evaluate(T.sync_threads())
@@ -240,6 +252,14 @@ class Source:
         if valid == 0 or tile.first_block(step) // REGISTER_BYTES != last_block // REGISTER_BYTES:
             return word
         return word & T.Select(self.k_tile == last_tile, T.uint32((1 << 8 * valid) - 1), T.uint32(0xFFFFFFFF))
+
+
+def _store_if(wanted: Any, word: Any, item: Index, value: Any) -> None:
+    """With no branch that TileLang can see, since it may put a barrier before any store to shared memory."""
+    name = f"bs_store_if<unsigned {'char' if value.dtype == 'uint8' else 'int'}>"
+    T.evaluate(
+        T.call_extern("handle", name, wanted, T.access_ptr(word, "w", 32 // word.dtype.bits), item, value)
+    )
 
 
 def _alloc_words(name: str, count: int) -> Any:
