@@ -39,9 +39,9 @@ def assert_quantizes(q, values, format, tensor_scale=None, flips=2e-3):
 
 @everywhere
 def test_rms_norm(device, emulate):
-    x, weight = noise(2, 67, 2064), noise(1, 2064, dtype=torch.float32)[0] + 1
+    x, weight = noise(2, 67, 4096), noise(1, 4096, dtype=torch.float32)[0] + 1
     q = bs.rms_norm_quantize(x.to(device), weight.to(device), "nvfp4", eps=1e-4, emulate=emulate)
-    assert_quantizes(q, rms_norm(x.double(), (2064,), weight.double(), 1e-4), "nvfp4")
+    assert_quantizes(q, rms_norm(x.double(), (4096,), weight.double(), 1e-4), "nvfp4")
 
 
 @everywhere

@@ -25,6 +25,7 @@ ACTIVATIONS: dict[str | None, Callable[[Any], Any]] = {
     "gelu": lambda x: 0.5 * x * (1 + T.erf(x * 0.5**0.5)),
 }
 
+_MOST_STAGES = 4
 _OTHER_SHARED_BYTES = 6144
 """Barriers, the rows' scales and their reduction, and the alignment of each buffer."""
 
@@ -48,13 +49,15 @@ class Chain:
     def tiles(self, arch: str) -> tuple[Tile, Tile]:
         atoms = find_atom(arch, self.a or "bf16", self.w1), find_atom(arch, self.between, self.w2)
         width, warps = (128, (2, 4)) if atoms[0].kind == wgmma.KIND else (64, (1, 8))
-        tiles = (
-            Tile(atoms[0], (self.tokens, SLICE, 128), warps, stages=1),
-            Tile(atoms[1], (self.tokens, width, SLICE), warps, stages=1),
-        )
-        room = get_arch(arch).shared_bytes - scratch_bytes((self.tokens, SLICE)) - _OTHER_SHARED_BYTES
-        stages = min(max(1, room // sum(tile.shared_bytes for tile in tiles)), 4)
-        return replace(tiles[0], stages=stages), replace(tiles[1], stages=stages)
+        first = Tile(atoms[0], (self.tokens, SLICE, 128), warps, stages=1)
+        second = Tile(atoms[1], (self.tokens, width, SLICE), warps, stages=1)
+        # TileLang cannot be counted on to give both loops the same memory.
+        held = first.shared_bytes + second.shared_bytes + scratch_bytes((self.tokens, SLICE))
+        spare = get_arch(arch).shared_bytes - held - _OTHER_SHARED_BYTES
+        if spare >= second.b.stage_bytes:
+            second, spare = replace(second, stages=2), spare - second.b.stage_bytes
+        stages = 1 + max(0, spare) // (first.a.stage_bytes + first.b.stage_bytes)
+        return replace(first, stages=min(stages, _MOST_STAGES)), second
 
 
 def chain_kernel(chain: Chain, arch: str) -> Any:
@@ -88,8 +91,7 @@ def chain_kernel(chain: Chain, arch: str) -> Any:
         hidden_scale: T.float32,
         Y: second.out_param(m, n),  # type: ignore[valid-type]
     ) -> None:
-        with T.Kernel(T.ceildiv(m, tokens) * slices, threads=tile1.threads) as block:
-            bm, bh = block % T.ceildiv(m, tokens), block // T.ceildiv(m, tokens)
+        with T.Kernel(T.ceildiv(m, tokens), slices, threads=tile1.threads) as (bm, bh):
             a, w1, h = mma1.a.alloc_shared(), mma1.b.alloc_shared(), mma1.alloc_accumulator()
             for ko in T.Pipelined(T.ceildiv(k, tile1.k), num_stages=tile1.stages):
                 a.load(A, SFA, bm, ko)
@@ -124,7 +126,10 @@ def chain_kernel(chain: Chain, arch: str) -> Any:
 @T.macro
 def _row_scales(h: Any, format: Format, given: Any) -> Any:
     largest, scales = T.alloc_fragment(h.shape[:1], "float32"), T.alloc_shared(h.shape[:1], "float32")
-    T.reduce_absmax(h, largest, dim=1)
+    if given > 0:
+        T.fill(largest, 0)
+    else:
+        T.reduce_absmax(h, largest, dim=1)
     for i in T.Parallel(h.shape[0]):
         own = tensor_scale_for(largest[i], tensor_scale_target(format, format.rules[0]))
         scales[i] = T.Select(given > 0, given, own)

@@ -1,4 +1,4 @@
-"""A quantizer with a step before it, which reads its input once. No size is compiled in."""
+"""A quantizer with a step before it, which reads its input once. K is compiled in."""
 
 from typing import Any
 
@@ -24,21 +24,21 @@ from .row_steps import Row, Step
 from .walk import fold_run, wide
 
 
-def fused_quantize_kernel(input: Input, step: Step, rule: str, per_token: bool, arch: str) -> Any:
+def fused_quantize_kernel(input: Input, k: int, step: Step, rule: str, per_token: bool, arch: str) -> Any:
     """The last five parameters are `quantize_kernel`'s. Those that go unused may be None.
 
     With `per_token`, each row's tensor scale comes from its own largest finite magnitude. Then, as for a step
     or a format that needs a whole row, `walk.run * walk.items` pieces must cover it.
     """
     format, walk, layout = input.format, input.walk, scale_layout(input.format)
-    matrix, (rows, pieces) = input.matrix()
-    k, block_rows = matrix.shape[1], walk.threads // walk.run
+    matrix, (rows, pieces) = input.matrix(k)
+    block_rows = walk.threads // walk.run
     lanes = 1 if format.per_row else format.block_size // walk.width
     shape = (rows, 1 if format.per_row else pieces // lanes)
     scale_rows, scale_columns = layout.padded_shape(shape)
     whole_row = step.needs_whole_row or per_token or format.per_row
     spans = 1 if whole_row else T.ceildiv(pieces, walk.run * walk.items)
-    code_bytes, given_scales, used_scales = map(T.dynamic, ("code_bytes", "given_scales", "used_scales"))
+    given_scales, used_scales = T.dynamic("given_scales"), T.dynamic("used_scales")
     other = T.StridedTensor((rows, k), (T.dynamic("other_stride", "int64"), 1), input.dtype)
 
     @T.prim_func
@@ -51,7 +51,7 @@ def fused_quantize_kernel(input: Input, step: Step, rule: str, per_token: bool, 
         number: T.float32,
         Given: T.Tensor((given_scales,), "float32"),  # type: ignore[valid-type]
         Used: T.Tensor((used_scales,), "float32"),  # type: ignore[valid-type]
-        Codes: T.Tensor((rows, code_bytes), "uint8"),  # type: ignore[valid-type]
+        Codes: T.Tensor((rows, pieces * 4 * input.code_words), "uint8"),  # type: ignore[valid-type]
         Scales: scales_type(format),  # type: ignore[valid-type]
     ) -> None:
         # Apart, the buffers of two reductions need no barrier between them.

@@ -55,9 +55,9 @@ class Input:
     def code_words(self) -> int:
         return self.walk.width * self.format.element.bits // WORD_BITS
 
-    def matrix(self) -> tuple[Any, tuple[Any, Any]]:
-        """The input's type, and its shape in pieces, padded to whole blocks."""
-        rows, k, stride = T.dynamic("rows"), T.dynamic("k"), T.dynamic("stride", "int64")
+    def matrix(self, k: Any = None) -> tuple[Any, tuple[Any, Any]]:
+        """The input's type, and its shape in pieces, padded to whole blocks. K is dynamic unless given."""
+        rows, k, stride = T.dynamic("rows"), k or T.dynamic("k"), T.dynamic("stride", "int64")
         pieces = T.ceildiv(self.format.padded(k), self.walk.width)
         return T.StridedTensor((rows, k), (stride, 1), self.dtype), (rows, pieces)
 
@@ -68,8 +68,11 @@ class Input:
 
 
 @T.macro
-def load_pieces(input: Input, X: Any, row: Any, first: Any, held: Any) -> None:
-    """Starts the loads of all of a thread's pieces before any is used. Outside the matrix lie zeros."""
+def load_pieces(input: Input, X: Any, row: Any, first: Any, held: Any, inside: bool = False) -> None:
+    """Starts the loads of all of a thread's pieces before any is used. Outside the matrix lie zeros.
+
+    `inside` promises that no piece lies there.
+    """
     walk, (rows, k) = input.walk, X.shape
     start = wide(first) * walk.width
     left = T.Select(row < rows, k - first * walk.width, 0)
@@ -78,7 +81,9 @@ def load_pieces(input: Input, X: Any, row: Any, first: Any, held: Any) -> None:
         if input.aligned:
             for vector in T.unroll(input.held_words // _VECTOR_WORDS):
                 word = vector * _VECTOR_WORDS
-                loaded = T.ldg128(X[row, start + (step + word * input.per_word)], step < left)
+                loaded = T.ldg128(
+                    X[row, start + (step + word * input.per_word)], None if inside else step < left
+                )
                 held[T.Ramp(item * input.held_words + word, 1, _VECTOR_WORDS)] = loaded
         else:
             for i in T.unroll(walk.width):

@@ -27,11 +27,13 @@ class Row:
     Sum: Any
     eps: Any
 
-    def load(self, matrix: Any, index: Any) -> tuple[Input, Any]:
-        """Starts the loads of the same columns in row `index` of another matrix."""
+    def load(self, matrix: Any) -> tuple[Input, Any]:
+        """Starts the loads of this share of a matrix. Past its last row that one repeats, with no guards."""
         input = replace(self.input, dtype=str(matrix.dtype))
         held, _ = input.alloc()
-        load_pieces(input, matrix, index, self.first, held)
+        walk, (rows, k) = input.walk, matrix.shape
+        row = 0 if matrix is self.Weight else T.min(self.index, rows - 1)
+        load_pieces(input, matrix, row, self.first, held, int(k) % (walk.run * walk.items * walk.width) == 0)
         return input, held
 
     def combine(self, loaded: tuple[Input, Any], function: Any) -> None:
@@ -43,7 +45,7 @@ class Row:
                 T.buffer_store(values, function(*pair), [i])
 
     def start(self) -> None:
-        self.combine(self.load(self.X, self.index), lambda _, x: x)
+        self.combine(self.load(self.X), lambda _, x: x)
 
 
 @dataclass(frozen=True)
@@ -76,17 +78,21 @@ class RmsNorm(Step):
         return self.weight
 
     def emit(self, row: Row) -> None:
-        residual = row.load(row.Other, row.index) if self.residual else None
-        weight = row.load(row.Weight, 0)
+        residual = row.load(row.Other) if self.residual else None
+        weight = row.load(row.Weight)
         row.start()
         if residual:
             row.combine(residual, operator.add)
             for item, values in enumerate(row.pieces):
                 _round_and_store(row, item, values)
-        squares = fold(operator.add, [_sum_of_squares(values) for values in row.pieces])
+        squares = variable(fold(operator.add, [_sum_of_squares(values) for values in row.pieces]))
+        # Ahead of the barrier, this frees the weights' registers.
+        row.combine(weight, operator.mul)
         total = fold_run(row.input.walk, operator.add, squares)
-        factor = variable(T.rsqrt(total / T.cast(row.X.shape[1], "float32") + row.eps))
-        row.combine(weight, lambda x, w: x * factor * w)
+        factor = variable(T.rsqrt(total * T.float32(1 / int(row.X.shape[1])) + row.eps))
+        for values in row.pieces:
+            for i, value in enumerate(elements_of(values)):
+                T.buffer_store(values, value * factor, [i])
 
 
 @dataclass(frozen=True)
@@ -94,7 +100,7 @@ class SiluMul(Step):
     """silu(`X`) x `Other`."""
 
     def emit(self, row: Row) -> None:
-        up = row.load(row.Other, row.index)
+        up = row.load(row.Other)
         row.start()
         row.combine(up, lambda gate, up: gate * sigmoid(gate) * up)
 

@@ -91,7 +91,7 @@ def chain_of(
     (hidden, k), m = w1.shape, math.prod(a.shape[:-1])
     slices = -(-hidden // reference.SLICE)
     # Taller tiles decode each weight less often, but only while they leave no SM idle.
-    tall = target.has_wgmma and m * slices >= 128 * target.sm_count
+    tall = target.has_wgmma and m * slices >= 64 * target.sm_count
     return Chain(
         k,
         hidden,
@@ -103,7 +103,7 @@ def chain_of(
         activation,
         first=epilogue(torch.float32, a, w1, bias1),
         second=epilogue(out_dtype if slices == 1 else torch.float32, None, w2, bias2),
-        tokens=128 if tall else 16 if m <= 16 else 32,
+        tokens=64 if tall else 16 if m <= 16 else 32,
     )
 
 

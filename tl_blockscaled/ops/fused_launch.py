@@ -43,7 +43,7 @@ class Fusion(NamedTuple):
     def walk(self, k: int) -> "Walk":
         return _walk(k, self.step == "rms_norm" or self.per_token or self.format.per_row)
 
-    def program(self, walk: "Walk", arch: str) -> Any:
+    def program(self, k: int, walk: "Walk", arch: str) -> Any:
         from ..kernels import row_steps
         from ..kernels.fused_quantize import fused_quantize_kernel
         from ..kernels.pieces import Input
@@ -55,7 +55,7 @@ class Fusion(NamedTuple):
             "hadamard": row_steps.Hadamard(self.size),
         }[self.step]
         input = Input(self.format, dtype_name(self.dtype), self.aligned, walk)
-        return fused_quantize_kernel(input, step, self.rule, self.per_token, arch)
+        return fused_quantize_kernel(input, k, step, self.rule, self.per_token, arch)
 
 
 def fused_parts(
@@ -121,7 +121,7 @@ def fuse_with_kernel(
     elif format.has_tensor_scale:
         number, given, used = tensor_scale_arguments(tensor_scale, x)
     flat_used = None if used is None else used.view(-1)
-    _kernel(fusion, walk, target)(*inputs, total, eps, number, given, flat_used, codes, scales)
+    _kernel(fusion, k, walk, target)(*inputs, total, eps, number, given, flat_used, codes, scales)
     codes = codes if written_bytes == code_bytes else codes[:, :code_bytes].contiguous()
     parts = (codes.view(*leading, -1), scales, used, None if total is None else total.view(x.shape))
     return [part for part in parts if part is not None]
@@ -196,5 +196,5 @@ def _walk(k: int, whole_row: bool) -> "Walk":
 
 
 @cache
-def _kernel(fusion: Fusion, walk: "Walk", target: Target) -> Callable[..., None]:
-    return target.build(fusion.program(walk, target.arch))
+def _kernel(fusion: Fusion, k: int, walk: "Walk", target: Target) -> Callable[..., None]:
+    return target.build(fusion.program(k, walk, target.arch))
