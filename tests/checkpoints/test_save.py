@@ -95,7 +95,8 @@ def test_it_writes_what_the_tool_wrote(fixture, tmp_path):
 
 @pytest.mark.parametrize("flavor", [CT, MODELOPT])
 @pytest.mark.parametrize("target", ["folder", "one.safetensors"])
-def test_every_bit_comes_back(flavor, target, tmp_path):
+def test_every_bit_comes_back(flavor, target, tmp_path, monkeypatch):
+    monkeypatch.setattr("tl_blockscaled.checkpoints.shards._PIECE_BYTES", 1000)
     # One tensor scale in seven is no float32's reciprocal.
     tensors = {f"layers.{n}.weight": random_weights(seed=n) for n in range(40)}
     shared = torch.randn(6, 5)

@@ -1,6 +1,7 @@
 """`save`."""
 
 import json
+import math
 import os
 import shutil
 import warnings
@@ -117,7 +118,9 @@ def write(
     if not (names := list(model.tensors)) or not all(isinstance(name, str) for name in names):
         raise ValueError("there must be at least one tensor to save, and each must have a string for a name")
     with staged(target) as folder:
-        writer = _Writer(model, flavor, activations, Shards(folder, shard_bytes))
+        writer = _Writer(
+            model, flavor, activations, Shards(folder, math.inf if is_single_file(target) else shard_bytes)
+        )
         for name in names:
             writer.add(name)
             tick()
@@ -196,9 +199,9 @@ class _Writer:
                 self._flavor, self._pairs, ignore
             )
         if is_single_file(target):
-            self._shards.finish_as_one_file({key: json.dumps(value) for key, value in quantization.items()})
+            self._shards.finish({key: json.dumps(value) for key, value in quantization.items()})
             return
-        self._shards.finish_as_shards()
+        self._shards.finish({})
         for name, values in self._model.other_configs.items():
             write_json(folder / name, values)
         if self._model.folder and self._model.folder.is_dir():
