@@ -59,7 +59,8 @@ def _atom_rows() -> list[Row]:
     """Atoms that differ only in their types share a row, if they make up every mix of those."""
     families: dict[tuple[str, ...], list[Atom]] = {}
     for atom in ATOMS:
-        families.setdefault(tuple((_atom_row([atom]) | {"A": "", "B": ""}).values()), []).append(atom)
+        scaled = {"A": str(bool(atom.a.scaling)), "B": str(bool(atom.b.scaling))}
+        families.setdefault(tuple((_atom_row([atom]) | scaled).values()), []).append(atom)
     rows = []
     for atoms in families.values():
         pairs = {(atom.a.name, atom.b.name) for atom in atoms}

@@ -1,3 +1,4 @@
+import ctypes
 from types import SimpleNamespace
 
 import pytest
@@ -5,9 +6,10 @@ import tilelang.language as T
 import torch
 
 import tl_blockscaled as bs
-from tl_blockscaled import emulate
+from tl_blockscaled import emulate, toolchain
 from tl_blockscaled.ops.quantize_launch import quantizer_program
 from tl_blockscaled.toolchain import arch_of_device, compile_kernel
+from tl_blockscaled.toolchain.nvcc import find_cxx, run
 
 # Seven digits do not tell it from its neighbours.
 AWKWARD = 1 + 3 * 2.0**-23
@@ -98,3 +100,19 @@ def test_rocm_devices_are_known_by_name_and_not_by_capability(monkeypatch):
 def test_one_vendors_gpu_does_not_stand_in_for_the_others():
     with pytest.raises(ValueError, match=r"emulate it with \.cpu"):
         emulate.build(scale, "gfx950").for_gpu("sm_90a")
+
+
+@pytest.mark.parametrize("name", ["tanh", "erf"])
+def test_the_stand_ins_mathematics_is_right_to_a_millionth(name, tmp_path):
+    source, library = tmp_path / "math.cc", tmp_path / "math.so"
+    source.write_text(
+        '#define HIP_INLINE static\n#define expf __builtin_expf\n#include "hip_math.h"\n'
+        f'extern "C" void apply(float* x, int n) {{ while (n--) x[n] = {name}f(x[n]); }}'
+    )
+    run([find_cxx(), "-shared", "-fPIC", "-fno-builtin", f"-I{toolchain.__path__[0]}", "-o", library, source])
+    x = torch.cat(
+        [torch.linspace(-6, 6, 20_001), torch.logspace(-30, 30, 999), torch.tensor([torch.inf, torch.nan])]
+    )
+    found = x.clone()
+    ctypes.CDLL(str(library)).apply(ctypes.c_void_p(found.data_ptr()), len(x))
+    torch.testing.assert_close(found.double(), getattr(x.double(), name)(), rtol=1e-6, atol=0, equal_nan=True)

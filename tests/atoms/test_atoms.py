@@ -44,7 +44,7 @@ def test_the_table_has_every_instruction_and_no_other():
 def test_atoms_are_found_by_types_shape_and_kind():
     assert find_atom("sm_90a", torch.float8_e4m3fn, "E5M2").name == "plain_m16n8k32_e4m3_e5m2"
     assert find_atom("sm_90a", "int8", torch.uint8).accumulator == "int32"
-    assert [atom.kind for atom in find_atoms(a="mxfp4", b="mxfp4")] == ["mxf4", "mxf4nvf4", "mxf8f6f4"]
+    assert [atom.kind for atom in find_atoms("sm_120a", "mxfp4", "mxfp4")] == ["mxf4", "mxf4nvf4", "mxf8f6f4"]
     assert find_atom("sm_120a", "mxfp4", "mxfp4").kind == "mxf4"
     assert find_atom("sm_120a", "mxfp4", "mxfp4", shape=(16, 8, 32)).kind == "mxf8f6f4"
     assert find_atom("sm_120a", "mxfp4", "mxfp4", kind="mxf4nvf4").scale_count == 2
@@ -66,7 +66,7 @@ def test_a_failed_query_names_what_is_near(arguments, options, error, message):
         find_atom(*arguments, **options)
 
 
-@pytest.mark.parametrize("atom", ATOMS, ids=lambda atom: atom.name)
+@pytest.mark.parametrize("atom", find_atoms("sm_120a"), ids=lambda atom: atom.name)
 def test_elements_lie_where_the_isa_puts_them(atom):
     lane, width = torch.arange(32)[:, None], atom.k // 8
     for operand, registers, position in ((atom.a, 4, sm120.a_position), (atom.b, 2, sm120.b_position)):

@@ -27,10 +27,10 @@ class Atom:
             raise ValueError(
                 f"A {self.a.codes.shape} times B {self.b.codes.shape} transposed is not C {self.c.shape}"
             )
-        if self.a.scale_count != self.b.scale_count:
+        if len({side.scale_count for side in self._scaled_sides}) > 1:
             raise ValueError(f"A has {self.a.scale_count} scales in a row, and B {self.b.scale_count}")
         maps = [self.a.codes, self.b.codes, self.c]
-        maps += [self.a.scales, self.b.scales] if self.is_scaled else []
+        maps += [side.scales for side in self._scaled_sides]
         if len(lanes := {lane_map.lanes for lane_map in maps}) > 1:
             raise ValueError(f"the lane maps of an atom must span one warp, not {sorted(lanes)} lanes")
 
@@ -39,7 +39,7 @@ class Atom:
 
     @property
     def name(self) -> str:
-        """An identifier that no other atom has."""
+        """An identifier that no other instruction has."""
         return f"{self.kind}_{self.shape_name}_{self.a.name}_{self.b.name}"
 
     @property
@@ -68,13 +68,18 @@ class Atom:
 
     @property
     def is_scaled(self) -> bool:
-        return self.a.scaling is not None
+        return bool(self._scaled_sides)
 
     @property
     def scale_count(self) -> int:
         """Scales along K in each row of A and of B."""
-        return self.a.scale_count
+        return max(self.a.scale_count, self.b.scale_count)
 
     @property
     def scale_type(self) -> Scale | None:
-        return self.a.format.scale if self.is_scaled else None
+        return self._scaled_sides[0].format.scale if self.is_scaled else None
+
+    @property
+    def _scaled_sides(self) -> list[AtomOperand]:
+        """On AMD, one operand may have scales and the other none."""
+        return [side for side in (self.a, self.b) if side.scaling]

@@ -6,7 +6,7 @@ from ..formats import MXFP4, MXFP6_E2M3, MXFP6_E3M2, MXFP8, MXFP8_E5M2, NVFP4, F
 from ..layouts import Digit
 from .atom import Atom
 from .lanes import LaneMap
-from .operand import REGISTER_BITS, AtomOperand, OperandType, Scaling
+from .operand import FP8_TYPES, HALF_TYPES, REGISTER_BITS, AtomOperand, OperandType, Scaling
 
 _SM120 = ("sm_120a", "sm_121a")
 
@@ -18,8 +18,6 @@ _B_SCALES = LaneMap(lane=(_QUAD, Digit("row", 8, 4)), element=_SCALE_WORD)
 _C = LaneMap(lane=(_QUAD, Digit("col", 2, 4)), element=(_SECOND_HALF, Digit("col", 1, 2)))
 
 _TF32 = OperandType("tf32", "float32", 32, 32)
-_HALVES = (OperandType("f16", "float16", 16, 16), OperandType("bf16", "bfloat16", 16, 16))
-_FP8 = (OperandType("e4m3", "float8_e4m3fn", 8, 8), OperandType("e5m2", "float8_e5m2", 8, 8))
 _INT8 = (OperandType("i8", "int8", 8, 8), OperandType("u8", "uint8", 8, 8))
 _PTX_NAMES = {"i8": "s8", "int32": "s32", "float32": "f32"}
 
@@ -61,8 +59,8 @@ def _scaled(kind: str, a_format: Format, b_format: Format) -> Atom:
 
 # Of the atoms for one pair of formats, the first is the one that `find_atom` gives.
 ATOMS = (
-    *(_plain(type, type) for type in (_TF32, *_HALVES)),
-    *(_plain(a, b) for a, b in product(_FP8, repeat=2)),
+    *(_plain(type, type) for type in (_TF32, *HALF_TYPES)),
+    *(_plain(a, b) for a, b in product(FP8_TYPES, repeat=2)),
     *(_plain(a, b, "int32") for a, b in product(_INT8, repeat=2)),
     _scaled("mxf4nvf4", NVFP4, NVFP4),
     _scaled("mxf4", MXFP4, MXFP4),

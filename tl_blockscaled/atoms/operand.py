@@ -1,6 +1,8 @@
 """A or B of one instruction: its type, its lanes and its scales."""
 
+import math
 from dataclasses import dataclass
+from functools import cached_property
 
 from ..formats import Format
 from ..layouts import Index
@@ -26,6 +28,10 @@ class OperandType:
     """The room that it takes in a register. What it leaves over must be zero."""
     shift: int = 0
     """Where it starts in that room."""
+
+
+HALF_TYPES = (OperandType("f16", "float16", 16, 16), OperandType("bf16", "bfloat16", 16, 16))
+FP8_TYPES = (OperandType("e4m3", "float8_e4m3fn", 8, 8), OperandType("e5m2", "float8_e5m2", 8, 8))
 
 
 @dataclass(frozen=True)
@@ -80,7 +86,7 @@ class AtomOperand:
 
     @property
     def registers(self) -> int:
-        return self.elements // self.elements_per_register
+        return self.elements * self.type.slot_bits // REGISTER_BITS
 
     @property
     def is_widened(self) -> bool:
@@ -126,11 +132,12 @@ class AtomOperand:
 
     @property
     def byte_ids(self) -> range:
-        return range(0, self.scales.shape[1], self.scale_count)
+        """On AMD, the values of op_sel."""
+        return range(0, REGISTER_BYTES, REGISTER_BYTES * len(self.thread_ids) // self._issues_per_word)
 
-    @property
+    @cached_property
     def thread_ids(self) -> range:
-        return range(self.scales.shape[0] // self.rows)
+        return range(max(self.scale_thread_id(lane) for lane in range(self.scales.lanes)) + 1)
 
     def scale_row(self, lane: Index) -> Index:
         """The row whose scales `lane` supplies, from the byte id on, to an issue with its thread id."""
@@ -144,6 +151,10 @@ class AtomOperand:
         """The byte id and thread id of an issue whose first scale is [row, block] of `scales`."""
         lane, byte = self.scales.owner(row, block)
         return byte, lane // self.lanes_per_thread_id
+
+    @property
+    def _issues_per_word(self) -> int:
+        return math.prod(self.scales.shape) // (self.rows * self.scale_count)
 
     @property
     def _scaling(self) -> Scaling:

@@ -4,13 +4,13 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from ..formats import FORMATS, Format
-from . import nvidia, wgmma
+from ..formats import FORMATS, Format, get_format
+from . import amd, nvidia, wgmma
 from .atom import Atom
 
 OperandName = str | Format | torch.dtype
 
-ATOMS: tuple[Atom, ...] = nvidia.ATOMS
+ATOMS: tuple[Atom, ...] = (*nvidia.ATOMS, *amd.ATOMS)
 
 _PLAIN_TYPES = dict.fromkeys(side.type for atom in ATOMS if not atom.is_scaled for side in (atom.a, atom.b))
 # float32 is no name for tf32, which drops 13 of its bits.
@@ -59,12 +59,29 @@ def find_atom(
     """The instruction with which `arch` multiplies `a` by `b`. Of several, one with the deepest K.
 
     Hopper has none for formats. There it is a wgmma atom, which only a `Tile` takes: its `BlockMma` decodes.
+    It does the same on AMD, for any block-scaled formats that no instruction there takes as they are.
     """
+    decoding = (*wgmma.ATOMS, *_amd_decoding(arch, a, b))
     a, b = _name_of(a), _name_of(b)
-    if found := _matching((*ATOMS, *wgmma.ATOMS), arch, a, b, shape, kind):
+    if found := _matching((*ATOMS, *decoding), arch, a, b, shape, kind):
         return found[0]
     wanted = "".join(f" with {key}={value!r}" for key, value in (("shape", shape), ("kind", kind)) if value)
     raise ValueError(f"no atom multiplies {a} by {b} on {arch!r}{wanted}; {_nearest(arch, a, b)}")
+
+
+def _amd_decoding(arch: str, a: OperandName, b: OperandName) -> list[Atom]:
+    def kind_of(operand: OperandName) -> Format | str:
+        name = _name_of(operand)
+        return operand if isinstance(operand, Format) else get_format(name) if name in FORMATS else name
+
+    def has_blocks(kind: Format | str) -> bool:
+        return isinstance(kind, Format) and not kind.per_row
+
+    left, right = kind_of(a), kind_of(b)
+    takes_left = has_blocks(left) or left in amd.PLAIN_ACTIVATIONS
+    if arch in amd.ARCHS and takes_left and isinstance(right, Format) and has_blocks(right):
+        return [amd.decoding_atom(arch, left, right)]
+    return []
 
 
 def _nearest(arch: str, a: str, b: str) -> str:

@@ -1,4 +1,4 @@
-"""Print the source, PTX or SASS of the GEMM for a shape. Needs no GPU."""
+"""Print the source, PTX or assembly of the GEMM for a shape. Needs no GPU."""
 
 import argparse
 from dataclasses import asdict
@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--emit",
         type=str.lower,
-        choices=("source", "ptx", "sass"),
+        choices=("source", "ptx", "sass", "assembly"),
         default="source",
         help="(default: %(default)s)",
     )

@@ -10,7 +10,7 @@ from pathlib import Path
 from ..toolchain import get_arch
 from ..toolchain.cache import Files, cached
 from ..toolchain.nvcc import find_cxx, run
-from . import ptx
+from . import amdgcn, ptx  # noqa: F401  (It adds its entries.)
 from .assembly import Asm, replace_asm
 from .errors import NoModel
 from .program import Entry

@@ -19,3 +19,17 @@ KMAJOR_CHUNK = Layout(
 
 STAGED_CHUNK = replace(KMAJOR_CHUNK, name="staged_chunk")
 """One tile's scales in shared memory: the chunks that it touches, end to end, so a bulk copy stages them."""
+
+MFMA_GROUP = Layout(
+    "mfma_group",
+    axes=("row", "col"),
+    digits=(
+        Digit("row", 32),
+        Digit("col", 8),
+        Digit("col", 1, 4),
+        Digit("row", 1, 16),
+        Digit("col", 4, 2),
+        Digit("row", 16, 2),
+    ),
+)
+"""Groups of 32 rows by 8 scales, 256 bytes each. Word `l` of one is lane `l`'s scale register on gfx950."""

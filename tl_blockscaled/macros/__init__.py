@@ -1,5 +1,6 @@
 """Pieces of kernels, to be used inside a `T.prim_func`."""
 
+from .amd.chain import ChainMma, cubic_gelu
 from .block_mma import BlockMma
 from .cooperative import CooperativeMma
 from .matrix import QuantizedMatrix
@@ -8,10 +9,12 @@ from .warp_mma import LaneOperand, WarpMma
 
 __all__ = [
     "BlockMma",
+    "ChainMma",
     "CooperativeMma",
     "LaneOperand",
     "Operand",
     "QuantizedMatrix",
     "SharedOperand",
     "WarpMma",
+    "cubic_gelu",
 ]

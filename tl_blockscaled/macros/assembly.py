@@ -7,8 +7,10 @@ from typing import Any
 import tilelang.language as T
 
 from ..atoms import Atom, AtomOperand, find_atom, wgmma
+from ..atoms.amd import is_amd
 from ..atoms.operand import MATRIX_ROW_BYTES, REGISTER_BYTES
 from ..layouts import Index
+from .amd import assembly as amd
 from .source import guarded, importing
 
 _TILELANGS_OWN = find_atom("sm_120a", "nvfp4", "nvfp4")
@@ -55,6 +57,8 @@ def declare_mma(atom: Atom) -> Any:
     """A context that brings what `emit_mma` and `widen` call. It must hold a statement that is kept."""
     if atom.kind == wgmma.KIND:
         raise ValueError(f"{atom} takes a whole warpgroup; make a Tile of it, and use BlockMma")
+    if is_amd(atom):
+        return importing(amd.mma_source(atom))
     widths = sorted({side.type.bits for side in (atom.a, atom.b) if side.is_widened})
     functions = {f"bs_widen{bits}": _WIDEN[bits] for bits in widths}
     if atom != _TILELANGS_OWN:
@@ -63,9 +67,11 @@ def declare_mma(atom: Atom) -> Any:
 
 
 def emit_mma(atom: Atom, a: Registers, b: Registers, c: Registers, scales: Sequence[ScaleWord] = ()) -> None:
-    """One issue. `scales` are A's and B's, if the atom has any."""
+    """One issue. `scales` are A's and B's, of those that have any."""
     selectors = [selector for scale in scales for selector in (scale.byte_id, scale.thread_id)]
-    if atom == _TILELANGS_OWN:
+    if is_amd(atom):
+        call = amd.mma_call(atom, (c.address, a.address, b.address), scales)
+    elif atom == _TILELANGS_OWN:
         call = T.ptx_mma_block_scale(
             *(atom.accumulator, atom.shape_name, "row", "col", atom.kind, atom.scale_count),
             *(atom.a.type.name, atom.b.type.name, atom.a.format.scale.name),

@@ -27,6 +27,11 @@ def as_bits(value: Any) -> Any:
     return T.reinterpret(value, "uint32")
 
 
+def bits_of(value: Any) -> Any:
+    """Those of a value of any width, in a uint32."""
+    return T.cast(T.reinterpret(value, f"uint{value.dtype.bits}"), "uint32")
+
+
 def nan() -> Any:
     return as_float(T.uint32(0x7FFFFFFF))
 
@@ -37,6 +42,15 @@ def is_finite(magnitude: Any) -> Any:
 
 def elements_of(local: Any) -> list[Any]:
     return [local[i] for i in range(int(local.shape[0]))]
+
+
+def read_code(matrix: Any, row: Any, k: Any, bits: int) -> Any:
+    """Field `k` of a row that is fields of `bits` end to end, whatever its dtype, as a uint32."""
+    size = matrix.dtype.bits
+    first, last = (bits_of(matrix[row, (k * bits + end) // size]) for end in (0, bits - 1))
+    shift = T.cast(k * bits % size, "uint32")
+    window = first >> shift | last << 1 << size - 1 - shift if size % bits else first >> shift
+    return window & T.uint32((1 << bits) - 1)
 
 
 def fold(operation: Operation, values: Sequence[Any]) -> Any:

@@ -5,10 +5,13 @@ from typing import Any
 
 import tilelang.language as T
 
-from ..tiling import Issue, Tile
+from ..tiling import Issue, Tile, TileOperand
 from ..tiling.tile import PREFETCH_DEPTH, WARPGROUP_THREADS
 from ..tiling.warpgroups import PlainTileOperand, WarpgroupTile
+from ..tiling.waves import WaveOperand, WaveTile
 from . import assembly, roles
+from .amd.operand import AmdOperand
+from .amd.product import multiply_waves
 from .assembly import Registers, ScaleWord
 from .buffers import alloc_fragment, check_threads
 from .operand import Operand, RegisterOperand, SharedOperand
@@ -21,8 +24,7 @@ class BlockMma:
 
     def __init__(self, tile: Tile) -> None:
         self.tile = tile
-        self.a = (PlainOperand if isinstance(tile.a, PlainTileOperand) else Operand)("a", tile.a, tile)
-        self.b = Operand("b", tile.b, tile)
+        self.a, self.b = _operand("a", tile.a, tile), _operand("b", tile.b, tile)
         self._accumulators: list[Any] = []
 
     def alloc_accumulator(self) -> Any:
@@ -41,6 +43,8 @@ class BlockMma:
 
     def __call__(self, a: SharedOperand, b: SharedOperand, acc: Any) -> None:
         self._check_arguments(a, b, acc)
+        if isinstance(self.tile, WaveTile):
+            return multiply_waves(self.tile, a, b, acc)
         reading = roles.product()
         if isinstance(self.tile, WarpgroupTile):
             with reading:
@@ -90,3 +94,9 @@ class BlockMma:
             given.staged()
         if not any(own.same_as(acc) for own in self._accumulators):
             raise TypeError("the accumulator must come from this mma.alloc_accumulator(), which lays it out")
+
+
+def _operand(name: str, side: TileOperand, tile: Tile) -> Operand:
+    if isinstance(side, WaveOperand):
+        return AmdOperand(name, side, tile)
+    return (PlainOperand if isinstance(side, PlainTileOperand) else Operand)(name, side, tile)

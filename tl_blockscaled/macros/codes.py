@@ -77,7 +77,7 @@ def encode_words(kind: Element, values: Sequence[Any], arch: str) -> list[Any]:
     count = 8 if kind.bits == 4 else 4
     values = [*values, *[T.float32(0)] * (-len(values) % count)]
     groups = [values[start : start + count] for start in range(0, len(values), count)]
-    return _join([variable(_encode_group(kind, group, arch)) for group in groups], count * kind.bits)
+    return join_fields([variable(_encode_group(kind, group, arch)) for group in groups], count * kind.bits)
 
 
 def repeated(code: int, bits: int) -> Any:
@@ -173,7 +173,7 @@ def _blend(word: Any, shift: int, mask: Any) -> Any:
     return word & mask | word >> shift & ~mask
 
 
-def _join(fields: Sequence[Any], bits: int) -> list[Any]:
+def join_fields(fields: Sequence[Any], bits: int) -> list[Any]:
     """Fields of `bits` each, end to end in words."""
     words = [T.uint32(0)] * -(-len(fields) * bits // WORD_BITS)
     for position, field in enumerate(fields):

@@ -1,4 +1,4 @@
-"""Single NVIDIA instructions that TileLang does not offer."""
+"""Single NVIDIA instructions that TileLang does not offer. AMD has those on pairs of float16."""
 
 from string import Template
 from typing import Any
@@ -7,7 +7,8 @@ import tilelang.language as T
 import torch
 from tvm.ir import Op
 
-from .source import guarded
+from .amd import conversions
+from .source import by_vendor, guarded
 
 _PAIR_TYPES = {torch.bfloat16: "bf16x2", torch.float16: "f16x2"}
 
@@ -76,7 +77,10 @@ __device__ __forceinline__ void bs_load_cluster(const void* base, unsigned offse
 
 SOURCE = guarded(
     "bs_instructions",
-    _OTHER_SOURCE + "".join(_PAIR_SOURCE.substitute(type=name) for name in _PAIR_TYPES.values()),
+    by_vendor(
+        conversions.HALF_PAIRS,
+        _OTHER_SOURCE + "".join(_PAIR_SOURCE.substitute(type=name) for name in _PAIR_TYPES.values()),
+    ),
 )
 """A kernel that uses this module passes this to `T.import_source`."""
 

@@ -5,11 +5,16 @@ from typing import Any
 import tilelang.language as T
 import torch
 
-from ..formats import E4M3, I4
+from ..formats import E2M1, E4M3, I4, Element
 from .instructions import permute_bytes
 
-_INT4_BYTES = E4M3.encode(torch.tensor(I4.values, device="cpu"))
-_INT4_TABLE = [T.uint32(word) for word in _INT4_BYTES.view(torch.uint32).tolist()]
+
+def _table(kind: Element) -> list[Any]:
+    words = E4M3.encode(torch.tensor(kind.values, device="cpu")).view(torch.uint32)
+    return [T.uint32(word) for word in words.tolist()]
+
+
+_INT4_TABLE, _E2M1_TABLE = _table(I4), _table(E2M1)
 _CONSTANTS = (_INT4_TABLE[0], _INT4_TABLE[2], T.uint32(0x32103210))
 
 
@@ -44,13 +49,20 @@ def int4_to_e4m3(codes: Any, constants: Any = _CONSTANTS) -> tuple[Any, Any]:
 
 def int4_to_e4m3_amd(codes: Any) -> Any:
     """Four int4 codes, one in the low nibble of each byte of a uint32, as e4m3 bytes. For AMD."""
-
-    def permute(low: Any, high: Any, selector: Any) -> Any:
-        return T.call_pure_extern("uint32", "__builtin_amdgcn_perm", high, low, selector)
-
     within, half = codes & T.uint32(0x07070707), codes >> 1 & T.uint32(0x04040404) | T.uint32(0x03020100)
-    negative, positive = (permute(_INT4_TABLE[i], _INT4_TABLE[i + 1], within) for i in (0, 2))
-    return permute(negative, positive, half)
+    negative, positive = (permute_bytes_amd(_INT4_TABLE[i], _INT4_TABLE[i + 1], within) for i in (0, 2))
+    return permute_bytes_amd(negative, positive, half)
+
+
+def e2m1_to_e4m3_amd(codes: Any) -> Any:
+    """Like `int4_to_e4m3_amd`, for e2m1."""
+    magnitudes = permute_bytes_amd(_E2M1_TABLE[0], _E2M1_TABLE[1], codes & T.uint32(0x07070707))
+    return magnitudes | codes << 4 & T.uint32(0x80808080)
+
+
+def permute_bytes_amd(low: Any, high: Any, selector: Any) -> Any:
+    """Four of the eight bytes, one for each byte of `selector`. From 8 up, those give 0 or 255."""
+    return T.call_pure_extern("uint32", "__builtin_amdgcn_perm", high, low, selector)
 
 
 def e2m1_to_e4m3(codes: Any, half: int, table_low: Any, table_high: Any) -> Any:

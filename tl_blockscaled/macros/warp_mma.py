@@ -7,10 +7,12 @@ import tilelang.language as T
 from tvm.tirx import IntImm
 
 from ..atoms import Atom, AtomOperand
+from ..atoms.amd import is_amd
 from ..atoms.operand import MATRIX_ROW_BYTES, MATRIX_ROWS
 from ..layouts import Index
 from . import assembly
 from .assembly import Registers, ScaleWord
+from .bits import WORD_BITS, bits_of, read_code
 from .buffers import check_matrix, named
 
 Selectors = tuple[Index, Index]
@@ -37,10 +39,10 @@ class WarpMma:
         return T.get_thread_binding() % self.atom.lanes
 
     def alloc_a(self) -> "LaneOperand":
-        return LaneOperand("a", self.atom.a, self.lane())
+        return LaneOperand("a", self.atom.a, self.lane(), not is_amd(self.atom))
 
     def alloc_b(self) -> "LaneOperand":
-        return LaneOperand("b", self.atom.b, self.lane())
+        return LaneOperand("b", self.atom.b, self.lane(), not is_amd(self.atom))
 
     def alloc_accumulator(self) -> Any:
         """A local buffer of zeros. Its item `n` is the sum at `atom.c.position(lane, n)`."""
@@ -65,10 +67,13 @@ class WarpMma:
         if not any(own.same_as(c) for own in self._accumulators):
             raise TypeError("the accumulator must come from this mma.alloc_accumulator()")
         scales = []
-        if self.atom.is_scaled:
-            scales = [a._select(*a_selectors or (0, 0)), b._select(*b_selectors or (0, 0))]
-        elif a_selectors or b_selectors:
-            raise ValueError(f"{self.atom} has no scales to select; leave the selectors out")
+        for side, selectors in ((a, a_selectors), (b, b_selectors)):
+            if side.operand.scaling:
+                scales.append(side._select(*selectors or (0, 0)))
+            elif selectors:
+                raise ValueError(
+                    f"{side.name} of {self.atom} has no scales to select; leave its selectors out"
+                )
         assembly.emit_mma(self.atom, Registers(a.registers), Registers(b.registers), Registers(c), scales)
 
     def store(self, c: Any, out: Any, row: Index = 0, col: Index = 0) -> None:
@@ -82,8 +87,8 @@ class WarpMma:
 class LaneOperand:
     """A lane's share of A or of B: its uint32 `registers`, and for a scaled atom a word of scales."""
 
-    def __init__(self, name: str, operand: AtomOperand, lane: Any) -> None:
-        self.name, self.operand, self._lane = name, operand, lane
+    def __init__(self, name: str, operand: AtomOperand, lane: Any, has_ldmatrix: bool = True) -> None:
+        self.name, self.operand, self._lane, self._has_ldmatrix = name, operand, lane, has_ldmatrix
         self.registers = named(f"{name}_local", T.alloc_local((operand.registers,), "uint32"))
         with assembly.declare_ldmatrix(operand):
             T.evaluate(T.clear(self.registers))
@@ -94,17 +99,17 @@ class LaneOperand:
 
     def __setitem__(self, n: Index, value: Any) -> None:
         """Sets the element at `position(lane, n)`: a value of the operand's dtype, or one unpacked code."""
-        type, width = self.operand.type, self.operand.elements_per_register
+        type = self.operand.type
         _check_choice("an element's number", n, range(self.operand.elements))
-        bits = _bits_of(T.cast(value, type.dtype))
+        bits = bits_of(T.cast(value, type.dtype))
         if type.bits < 8:
             bits = (bits & T.uint32((1 << type.bits) - 1)) << type.shift
-        _insert(self.registers, n // width, n % width, type.slot_bits, bits)
+        _insert(self.registers, n, type.slot_bits, bits)
 
     def set_scale(self, byte: Index, code: Any) -> None:
         """Sets one byte of the scale word: the code of the scale at `scales.position(lane, byte)`."""
         _check_choice("a scale's byte", byte, range(self.operand.scales.elements))
-        _insert(self._scale_word, 0, byte, 8, _bits_of(T.cast(code, "uint8")))
+        _insert(self._scale_word, byte, 8, bits_of(T.cast(code, "uint8")))
         self._has_scales = True
 
     def gather(self, element: Callable[[Index, Index], Any]) -> None:
@@ -123,10 +128,7 @@ class LaneOperand:
         bits = self.operand.type.bits
         if bits >= 8:
             return source[row, k]
-        window = T.cast(source[row, k * bits // 8], "int32")
-        if 8 % bits:
-            window |= T.cast(source[row, (k * bits + bits - 1) // 8], "int32") << 8
-        return T.cast(window >> k * bits % 8 & (1 << bits) - 1, "uint8")
+        return T.cast(read_code(source, row, k, bits), "uint8")
 
     def load(self, source: Any, row: Index = 0, k: Index = 0) -> None:
         """Loads by position from element [row, k] of a matrix in global or shared memory."""
@@ -162,6 +164,8 @@ class LaneOperand:
 
     def _check_ldmatrix(self, shared: Any, start: Index, transposed: bool) -> None:
         type = self.operand.type
+        if not self._has_ldmatrix:
+            raise ValueError("AMD's GPUs have no ldmatrix; use `load`")
         check_matrix(shared, type.dtype)
         if not shared.scope().startswith("shared"):
             raise TypeError(
@@ -184,14 +188,14 @@ class LaneOperand:
         return ScaleWord(self._scale_word[0], byte_id, thread_id)
 
 
-def _bits_of(value: Any) -> Any:
-    return T.cast(T.reinterpret(value, f"uint{value.dtype.bits}"), "uint32")
-
-
-def _insert(words: Any, word: Index, slot: Index, slot_bits: int, bits: Any) -> None:
-    shift = T.cast(slot * slot_bits, "uint32")
-    others = words[word] & ~(T.uint32((1 << slot_bits) - 1) << shift)
-    T.buffer_store(words, others | bits << shift, [word])
+def _insert(words: Any, slot: Index, slot_bits: int, bits: Any) -> None:
+    word, shift = slot * slot_bits // WORD_BITS, T.cast(slot * slot_bits % WORD_BITS, "uint32")
+    mask = T.uint32((1 << slot_bits) - 1)
+    T.buffer_store(words, words[word] & ~(mask << shift) | bits << shift, [word])
+    if WORD_BITS % slot_bits:
+        # It may end in the next word.
+        word, shift = (slot * slot_bits + slot_bits - 1) // WORD_BITS, WORD_BITS - 1 - shift
+        T.buffer_store(words, words[word] & ~(mask >> 1 >> shift) | bits >> 1 >> shift, [word])
 
 
 def _check_choice(what: str, value: Index, choices: range) -> None:

@@ -46,6 +46,8 @@ def autotune(
         raise ValueError(f"there is nothing to time in {tuple(a.shape)} x {tuple(w.shape)}; give some rows")
     call = launch.Call.of(target, a, w, bias, out_dtype)
     problem = call.problem
+    if problem.route.staged:
+        raise ValueError(f"autotune has no tiles to try for {target.arch}; linear chooses there by the shape")
     if not problem.route.is_block_scaled:
         raise ValueError(
             f"autotune is for tensor cores that apply block scales, and {target.arch} has none for "

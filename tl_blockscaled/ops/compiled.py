@@ -37,7 +37,7 @@ class Gemm:
 
     @property
     def binary(self) -> bytes:
-        """The cubin."""
+        """The cubin, or AMD's code object."""
         return self._kernel.binary
 
     @property
@@ -47,6 +47,11 @@ class Gemm:
     @property
     def sass(self) -> str:
         return self._kernel.sass
+
+    @property
+    def assembly(self) -> str:
+        """The machine instructions, for either vendor."""
+        return self._kernel.assembly
 
     @property
     def resources(self) -> Resources:

@@ -80,7 +80,8 @@ def explain(
     problem, m = call.problem, m * (call.terms if counts is None else 1)
     tile = problem.tile(m)
     kernel, reason = problem.describe(tile, m)
-    shape = "x".join(map(str, tile.shape)) if problem.route.is_block_scaled else str(tile)
+    route = problem.route
+    shape = "x".join(map(str, tile.shape)) if route.is_block_scaled or route.staged else str(tile)
     steps = (*_activation_steps(call, a), *_weight_steps(call, w, kernel), *_precision_notes(call, w))
     if call.fusion and not launching_fused().fuses(call):
         steps += ("PyTorch finishes the float32 sums, in passes of its own",)
@@ -98,7 +99,7 @@ def _activation_steps(call: Any, a: Activations) -> Iterator[str]:
         yield f"activations are expanded exactly to {dtype_name(route.tokens)} first"
     elif route.is_block_scaled:
         return
-    elif call.k != width:
+    elif call.k != width and not route.staged:
         yield f"activations are copied, to pad K = {call.k} to {width}"
     elif not is_aligned(a.codes if isinstance(a, QuantizedTensor) else a):
         yield "activations are copied, as they are not contiguous from a 16-byte boundary"
@@ -113,7 +114,7 @@ def _weight_steps(call: Any, w: QuantizedTensor, kernel: str) -> Iterator[str]:
         yield "the weights' repack does not suit these activations, so every call undoes it; prepare again"
     elif not is_aligned(w.codes):
         yield "the weights' codes are copied on every call, as they do not start on a 16-byte boundary"
-    if route.decoding is None and not route.is_block_scaled:
+    if route.decoding is None and not (route.is_block_scaled or route.staged):
         way_out = "; prepare(w) avoids that" if can_repack else ""
         yield f"weights are expanded exactly to {dtype_name(route.tokens)} on every call{way_out}"
     elif kernel.startswith("wgmma"):

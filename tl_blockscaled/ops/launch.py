@@ -13,12 +13,12 @@ from ..kernels.fusion import Fusion
 from ..kernels.hopper.tile import WgmmaTile
 from ..tensor import QuantizedTensor
 from ..tiling.decoding import Decoding
+from .amd import AmdProblem
 from .operands import ActivationKind, Activations, aligned, dtype_name, kind_of
 from .plan import AnyTile, Problem, build
 from .quantize import expand
 from .repacked import RepackedTensor, repack_for_one_call
 from .route import Route, count_terms, find_route
-from .sm120.plan import workspace
 from .target import Target, check_extents
 
 
@@ -83,7 +83,8 @@ class Call(NamedTuple):
             "per_row" if has_row_scales else self.w_scale,
             self.bias and dtype_name(self.bias),  # type: ignore[arg-type]
         )
-        return Problem(self.target, self.n, self.k, route, epilogue, self.fusion)
+        kind_of_problem = AmdProblem if route.staged else Problem
+        return kind_of_problem(self.target, self.n, self.k, route, epilogue, self.fusion)
 
 
 def multiply(
@@ -102,7 +103,7 @@ def multiply(
         return _multiply_terms(call, a, w, bias)
     problem, tile, kernel = found
     out = torch.empty(m, call.n, dtype=call.out_dtype, device=w.device)
-    kernel(*kernel_operands(problem, tile, a, w, bias, m), out, *workspace(tile, out.device))
+    kernel(*kernel_operands(problem, tile, a, w, bias, m), out, *problem.workspace(tile, m, out.device))
     return out if len(leading) == 1 else out.view(*leading, call.n)
 
 
@@ -131,6 +132,8 @@ def kernel_operands(
 def _tokens(problem: Problem, a: Activations, m: int) -> tuple[torch.Tensor | None, ...]:
     """The kernel's arguments for the activations, and last what multiplies their rows."""
     route = problem.route
+    if route.staged:
+        return _as_stored(a)
     if isinstance(a, torch.Tensor):
         return _as_matrix(a, m, problem.k), None
     if route.is_block_scaled:
@@ -143,6 +146,8 @@ def _tokens(problem: Problem, a: Activations, m: int) -> tuple[torch.Tensor | No
 def _weights(problem: Problem, tile: AnyTile, w: QuantizedTensor) -> tuple[torch.Tensor | None, ...]:
     """The kernel's two arguments for the weights, and what multiplies their rows."""
     route = problem.route
+    if route.staged:
+        return _as_stored(w)
     if isinstance(w, RepackedTensor) and route.repacked:
         return w.strips, w.table, w.row_scales
     if isinstance(tile, WgmmaTile):
@@ -151,6 +156,12 @@ def _weights(problem: Problem, tile: AnyTile, w: QuantizedTensor) -> tuple[torch
         return aligned(w.codes.flatten(0, -2)), w.scales, w.tensor_scale
     groups = w.scales if route.scales_groups else None
     return _expanded(problem, w), groups, _row_scales(w)
+
+
+def _as_stored(x: Activations) -> tuple[torch.Tensor | None, ...]:
+    if isinstance(x, torch.Tensor):
+        return aligned(x.detach().reshape(-1, x.shape[-1])), None, None
+    return aligned(x.codes.reshape(x.rows, -1)), None if x.format.per_row else x.scales, _row_scales(x)
 
 
 def _expanded(problem: Problem, q: QuantizedTensor) -> torch.Tensor:

@@ -21,7 +21,7 @@ from ..tiling import Tile
 from .choice import Shape, choose, is_tuned, menu
 from .route import Route
 from .sm120 import choice as sm120_choice
-from .sm120.plan import Plan
+from .sm120.plan import Plan, workspace
 from .target import Target
 
 AnyTile = Tile | SmallMTile | WgmmaTile | DenseTile
@@ -94,6 +94,10 @@ class Problem:
         if isinstance(tile, WgmmaTile):
             return wgmma_gemm(gemm, route.decoding, tile, self.target.sm_count)
         return small_m_gemm(gemm, route.decoding, tile, route.repacked)
+
+    def workspace(self, tile: AnyTile, m: int, device: torch.device) -> tuple[torch.Tensor | None, ...]:
+        """The arguments that follow the output."""
+        return workspace(tile, device)
 
     @property
     def sm120(self) -> Plan:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, get_args
 
-from ..atoms import Atom, AtomOperand, wgmma
+from ..atoms import Atom, AtomOperand, amd, wgmma
 from ..formats import Format
 from ..layouts import STAGED_CHUNK, Digit, Index
 from ..toolchain.targets import VECTOR_BYTES, get_arch
@@ -47,7 +47,10 @@ class Tile:
 
     def __new__(cls, atom: Any = None, *args: Any, **kwargs: Any) -> "Tile":
         from .warpgroups import WarpgroupTile
+        from .waves import WaveTile
 
+        if isinstance(atom, Atom) and amd.is_amd(atom):
+            return super().__new__(cls if issubclass(cls, WaveTile) else WaveTile)
         if isinstance(atom, Atom):
             return super().__new__(WarpgroupTile if atom.kind == wgmma.KIND else Tile)
         return super().__new__(cls)
@@ -152,7 +155,15 @@ class Tile:
 
     @property
     def _room(self) -> int:
-        return self._shared_limit - _BARRIER_BYTES
+        return self._shared_limit - self._barrier_bytes
+
+    @property
+    def _barrier_bytes(self) -> int:
+        return _BARRIER_BYTES
+
+    @property
+    def _most_threads(self) -> int:
+        return _MAX_THREADS
 
     def _atom_order(self) -> list[tuple[int, int]]:
         rows, cols = range(self.a.atoms), range(self.b.atoms)
@@ -173,10 +184,10 @@ class Tile:
             raise ValueError(f"stages must be a positive int, not {self.stages!r}")
         if self.order not in get_args(Order):
             raise ValueError(f"order must be one of {get_args(Order)}, not {self.order!r}")
-        if self.threads > _MAX_THREADS:
+        if self.threads > (most := self._most_threads):
             raise ValueError(
-                f"warps={self.warps} is {self.threads} threads, and a tile has at most {_MAX_THREADS}: "
-                f"use {_MAX_THREADS // self.atom.lanes} warps or fewer"
+                f"warps={self.warps} is {self.threads} threads, and a tile has at most {most}: "
+                f"use {most // self.atom.lanes} warps or fewer"
             )
 
     def _check_divides(self) -> None:
@@ -196,7 +207,7 @@ class Tile:
         if self.stages > (most := self.most_stages):
             raise ValueError(
                 f"stages={self.stages} of a {self._name} tile take {self.shared_bytes:,} bytes of shared "
-                f"memory, its barriers {_BARRIER_BYTES:,}, and a block has {self._shared_limit:,}; "
+                f"memory, its barriers {self._barrier_bytes:,}, and a block has {self._shared_limit:,}; "
                 f"use {f'stages={most} or ' if most else ''}a smaller tile"
             )
 

@@ -22,6 +22,13 @@ _WAY_OUT = (
     f"put clang-{FIRST_CLANG} on PATH, or name one in TL_BLOCKSCALED_CLANG. "
     f"conda-forge has it: micromamba create -p DIR -c conda-forge clang-{FIRST_CLANG} lld={FIRST_CLANG}"
 )
+_FLAGS = (
+    *("-x", "hip", "-std=c++17", "-O3", "--cuda-device-only"),
+    # HIP's __fmul_rn and __fadd_rn are plain operators, which clang would otherwise fuse.
+    "-ffp-contract=off",
+    # clang 22 would sink a scaled MFMA into a branch that only some of the wave's lanes take.
+    *("-mllvm", "-disable-machine-sink"),
+)
 _STAND_IN = Path(__file__).with_name("hip_standin.h")
 _STOOD_IN_FOR = ("hip_runtime", "hip_bf16", "hip_fp16", "hip_bfloat16")
 _STOOD_IN_FOR_DETAILS = ("amd_warp_functions", "amd_hip_fp8")
@@ -53,8 +60,13 @@ def find_clang(arch: str) -> Clang:
 def build_inputs(arch: str) -> list[str]:
     """All that decides a code object, besides its source and flags."""
     root = _hip_root()
-    header = root / "include/hip/hip_version.h" if root else _STAND_IN
-    return [find_clang(arch).banner, str(root), header.read_text(encoding="utf-8")]
+    headers = [root / "include/hip/hip_version.h"] if root else sorted(_STAND_IN.parent.glob("*.h"))
+    return [
+        find_clang(arch).banner,
+        *_FLAGS,
+        str(root),
+        *(each.read_text(encoding="utf-8") for each in headers),
+    ]
 
 
 def compile_code_object(
@@ -69,9 +81,8 @@ def compile_code_object(
     with tempfile.TemporaryDirectory() as folder:
         source_file, assembly, binary = (Path(folder, f"kernel.{end}") for end in ("hip", "s", "hsaco"))
         source_file.write_text(source, encoding="utf-8")
-        command = [clang, "-x", "hip", "-std=c++17", "-O3", "--cuda-device-only", f"--offload-arch={arch}"]
-        # HIP's __fmul_rn and __fadd_rn are plain operators, which clang would otherwise fuse.
-        command += ["-ffp-contract=off", *_header_flags(Path(folder), arch), f"-I{TILELANG_TEMPLATE_PATH}"]
+        command = [clang, *_FLAGS, f"--offload-arch={arch}", *_header_flags(Path(folder), arch)]
+        command.append(f"-I{TILELANG_TEMPLATE_PATH}")
         run([*command, *flags, "-S", "-o", str(assembly), str(source_file)])
         target = ["--target=amdgcn-amd-amdhsa", f"-mcpu={arch}", "-nogpulib"]
         run([clang, "--no-default-config", *target, "-o", str(binary), str(assembly)], PATH=path)

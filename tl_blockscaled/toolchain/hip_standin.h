@@ -89,6 +89,7 @@ HIP_ATOMIC(Add, add) HIP_ATOMIC(Max, max) HIP_ATOMIC(Min, min) HIP_ATOMIC(Or, or
   HIP_INLINE _Float16 h##name(_Float16 x) { return name##f(x); }
 HIP_EXACT(fabs) HIP_EXACT(floor) HIP_EXACT(ceil) HIP_EXACT(trunc) HIP_EXACT(round) HIP_EXACT(rint) HIP_EXACT(nearbyint)
 HIP_SINGLE(exp) HIP_SINGLE(exp2) HIP_SINGLE(log) HIP_SINGLE(log2) HIP_SINGLE(log10) HIP_SINGLE(sqrt)
+#include "hip_math.h"
 HIP_INLINE float rsqrtf(float x) { return 1 / sqrtf(x); }
 HIP_INLINE float copysignf(float x, float sign) { return __builtin_copysignf(x, sign); }
 HIP_INLINE float fmaf(float a, float b, float c) { return __builtin_fmaf(a, b, c); }

@@ -36,12 +36,12 @@ class Kernel:
 
     @cached_property
     def ptx(self) -> str:
+        self._check_nvidia("PTX")
         return compile_ptx(self.source, self.arch, nvcc_flags(self.func))
 
     @cached_property
     def sass(self) -> str:
-        if get_arch(self.arch).is_amd:
-            raise ValueError(f"SASS is NVIDIA's, and {self.name} is for {self.arch}; read its `assembly`")
+        self._check_nvidia("SASS")
         return disassemble(self.binary)
 
     @property
@@ -58,6 +58,10 @@ class Kernel:
 
     def __repr__(self) -> str:
         return f"Kernel({self.name!r}, {self.arch!r}, {self.resources})"
+
+    def _check_nvidia(self, what: str) -> None:
+        if get_arch(self.arch).is_amd:
+            raise ValueError(f"{what} is NVIDIA's, and {self.name} is for {self.arch}; read its `assembly`")
 
     @cached_property
     def _launcher(self) -> Callable[..., Any]:

@@ -21,7 +21,7 @@ def fused_gemm(problem: DecodingGemm, tile: Tile) -> Any:
     grid = problem.grid(m, tile.m, tile.n, alignments=(tile.m, tile.n))
 
     @T.prim_func
-    def sm120_fused_gemm(
+    def fused_tile_gemm(
         a_codes: mma.a.codes(m, k),  # type: ignore[valid-type]
         a_scales: mma.a.scales(m, k),  # type: ignore[valid-type]
         w_codes: mma.b.codes(n, k),  # type: ignore[valid-type]
@@ -46,4 +46,4 @@ def fused_gemm(problem: DecodingGemm, tile: Tile) -> Any:
                 finish.store_fragment(acc, at, tile.threads)
             finish.clear_rest(walker, block, grid.tiles, T.get_thread_binding(), tile.threads)
 
-    return sm120_fused_gemm
+    return fused_tile_gemm

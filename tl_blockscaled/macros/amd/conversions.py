@@ -1,4 +1,4 @@
-"""AMD's spelling of the instructions that the codecs and scale rules call, under the same names."""
+"""AMD's spelling of the instructions that macros call on every GPU, under the same names."""
 
 from ...formats import E4M3, E5M2
 
@@ -27,4 +27,21 @@ CODES = (
 MAX_OR_NAN = r"""
 __device__ __forceinline__ float bs_max_or_nan(float a, float b) {
   return __builtin_elementwise_maximum(a, b);
+}"""
+
+HALF_PAIRS = r"""
+__device__ __forceinline__ unsigned bs_mul_f16x2(unsigned a, unsigned b) {
+  unsigned d;
+  asm("v_pk_mul_f16 %0, %1, %2" : "=v"(d) : "v"(a), "v"(b));
+  return d;
+}
+__device__ __forceinline__ unsigned bs_max_f16x2(unsigned a, unsigned b) {
+  unsigned d;
+  asm("v_pk_max_f16 %0, %1, %2" : "=v"(d) : "v"(a), "v"(b));
+  return d;
+}
+__device__ __forceinline__ unsigned bs_fma_f16x2(unsigned a, unsigned b, unsigned c) {
+  unsigned d;
+  asm("v_pk_fma_f16 %0, %1, %2, %3" : "=v"(d) : "v"(a), "v"(b), "v"(c));
+  return d;
 }"""

@@ -1,0 +1,112 @@
+"""`linear`, `explain`, `compile_gemm` and an author's own kernels, on AMD's GPUs in emulation."""
+
+import itertools
+import os
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+
+import tl_blockscaled as bs
+from tests.amd.assembly import assert_no_scratch
+from tests.oracles.products import exact_activations, exact_in
+from tl_blockscaled.formats import FORMATS, get_format
+from tl_blockscaled.testing import Place
+
+ARCHS = ("gfx950", "gfx1201")
+BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
+EXAMPLES = Path(__file__).parent.parent.parent / "examples"
+
+CASES = [
+    ("gfx950", "nvfp4", "nvfp4", 70, 208),
+    ("gfx950", "fp8", "mxfp4", 3, 1100),
+    ("gfx950", F16, "int4", 3, 301),
+    ("gfx1201", "fp8", "int4", 70, 640),
+    ("gfx1201", BF16, "nvfp4", 3, 264),
+]
+"""A GPU, the activations, the weights, M and K."""
+if os.environ.get("TL_BLOCKSCALED_TEST_ALL"):
+    WEIGHTS = [*FORMATS, get_format("int4", 32), get_format("int4", "row")]
+    KINDS = [BF16, F16, "fp8", "nvfp4", "mxfp6_e2m3", "int4"]
+    for n, case in enumerate(itertools.product(ARCHS, KINDS, WEIGHTS)):
+        CASES.append((*case, (3, 70, 130)[n % 3], (1100, 301, 208, 512)[n % 7 % 4]))
+
+
+def activations(kind, m, k):
+    return exact_activations(kind, m, k, 0) if isinstance(kind, torch.dtype) else exact_in(kind, m, k, 0)
+
+
+@pytest.mark.parametrize(("arch", "kind", "format", "m", "k"), CASES, ids=str)
+def test_linear_is_exact(arch, kind, format, m, k):
+    (a, a_values), (w, w_values) = activations(kind, m, k), exact_in(format, 140, k, 1)
+    bias = torch.arange(140.0)
+    y = bs.linear(a, w, bias, F32, emulate=arch)
+    assert torch.equal(y.double(), a_values @ w_values.T + bias)
+
+
+def test_tensor_scales_apply_and_a_nan_scale_reaches_only_its_row():
+    (a, a_values), (w, w_values) = (
+        exact_activations("nvfp4", 70, 208, 0),
+        exact_activations("nvfp4", 140, 208, 1),
+    )
+    a.scales[a.layout.offset((69, 12), (70, 13))] = 0x7F
+    y = bs.linear(a, w, emulate="gfx950")
+    assert y[69].isnan().all()
+    assert torch.equal(y[:69], (a_values @ w_values.T)[:69].bfloat16())
+
+
+def test_experts_and_an_epilogue_fuse():
+    (a, a_values), experts = (
+        exact_in("mxfp4", 40, 96, 0),
+        [exact_in("mxfp8", 24, 96, seed) for seed in (1, 2)],
+    )
+    w, relu = bs.stack([each for each, _ in experts]), torch.nn.functional.relu
+    y = bs.grouped_linear(a, w, [7, 33], out_dtype=F32, epilogue=relu, emulate="gfx950")
+    assert torch.equal(
+        y.double(), relu(torch.cat([a_values[:7] @ experts[0][1].T, a_values[7:] @ experts[1][1].T]))
+    )
+
+
+def test_a_fused_gelu_compiles():
+    gelu = torch.nn.functional.gelu
+    assert_no_scratch(
+        bs.compile_gemm(256, 256, 16, "fp8", "mxfp8", "gfx1201", epilogue=gelu, out_format="mxfp8")
+    )
+
+
+def test_explain_names_the_instruction_and_the_schedule():
+    w = bs.quantize(torch.zeros(4096, 2048), "int4")
+    few, many = (bs.explain(bs.quantize(torch.zeros(m, 2048), "fp8"), w, arch="gfx1201") for m in (1, 128))
+    assert (few.kernel, few.tile) == ("stream-K v_wmma_f32_16x16x16_fp8_fp8 GEMM", "32x128x64")
+    assert (many.kernel, many.tile, many.extra_steps) == (
+        "v_wmma_f32_16x16x16_fp8_fp8 GEMM",
+        "128x128x64",
+        (),
+    )
+    assert "weights are decoded exactly to e4m3, with their scales on the sums" in many
+    assert "three bfloat16 terms" in bs.explain(torch.zeros(1, 2048), w, arch="gfx950")
+
+
+@pytest.mark.parametrize(
+    ("arch", "a", "w", "instructions"),
+    [
+        ("gfx1201", "fp8", "int4", ("v_wmma_f32_16x16x16_fp8_fp8", "v_perm_b32")),
+        ("gfx950", "bf16", "nvfp4", ("v_mfma_f32_16x16x32_bf16",)),
+    ],
+)
+def test_compile_gemm_has_the_instruction_and_no_scratch(arch, a, w, instructions):
+    gemm = bs.compile_gemm(4096, 4096, a=a, w=w, arch=arch)
+    assert [name for name in instructions if f"\t{name} " not in gemm.assembly] == []
+    assert gemm.binary.startswith(b"\x7fELF")
+    assert_no_scratch(gemm)
+
+
+@pytest.mark.parametrize(
+    ("name", "arch"),
+    [("03_gemm.py", "gfx1201"), ("06_fused_mlp.py", "gfx950"), ("02_one_tile.py", "gfx1201")],
+)
+def test_an_authors_kernel_runs_unchanged(name, arch, capsys):
+    torch.manual_seed(0)
+    runpy.run_path(str(EXAMPLES / name))["main"](Place(arch))
+    assert f"PyTorch on {arch}, emulated on cpu" in capsys.readouterr().out

@@ -1,0 +1,153 @@
+"""A piece of a row, from global memory to what an AMD atom takes."""
+
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import tilelang.language as T
+
+from ...atoms.amd import RDNA4
+from ...atoms.operand import REGISTER_BITS
+from ...formats import E2M1, E4M3, I4, Format
+from ...formats.packing import codes_per_group
+from ...layouts import Index, Layout
+from ...tiling.waves import PIECE, WaveOperand
+from ...toolchain.targets import VECTOR_BYTES
+from ..bits import as_bits, bits_of, fold, read_code, variable
+from ..codes import decode_scale, decode_words, encode_words, repeated
+from ..cooperative import Order
+from ..lookup import e2m1_to_e4m3_amd, int4_to_e4m3_amd, permute_bytes_amd
+from ..stores import scale_code
+
+
+@dataclass(frozen=True)
+class StoredMatrix:
+    """[rows, k] in global memory. `k` counts the padding of the last block too.
+
+    "col_major" codes are those of the transpose: [k, rows], and packed along the rows.
+    """
+
+    tile: WaveOperand
+    rows: Index
+    k: int
+    scale_layout: Layout | None
+    order: Order = "row_major"
+
+    def codes_type(self) -> Any:
+        bits = self.tile.stored_bits
+        lines, length = (self.rows, self.k) if self.order == "row_major" else (self.k, self.rows)
+        if self.tile.format is None:
+            return T.Tensor((lines, length), self.tile.atom.type.dtype)
+        group = codes_per_group(bits)
+        return T.Tensor((lines, (length + (group - 1)) // group * (group * bits // 8)), "uint8")
+
+    @property
+    def scales_shape(self) -> tuple[Index, int]:
+        return self.rows, self.tile.atom.format.blocks(self.k)
+
+    def place(self, piece: Index) -> tuple[Index, Index]:
+        """A piece's row and first k in the tile. Neighbouring threads read neighbouring bytes."""
+        rows, across = self.tile.pieces_shape
+        if self.order == "col_major":
+            return piece % rows, piece // rows % across * PIECE
+        return piece // across % rows, piece % across * PIECE
+
+    def fetch(self, codes: Any, scales: Any, row: Index, k: Index, held: Any, first: Index) -> None:
+        """Starts to load a piece's words, then its scales, into `held`. Past an edge it reads the edge."""
+        row, words = T.cast(T.min(row, self.rows - 1), "int64"), self.tile.piece_words
+        if self._load_words:
+            self._fetch_vectors(codes, row, k, held, first)
+        else:
+            self._fetch_elements(codes, row, k, held, first)
+        for n in range(self.tile.piece_scales):
+            format = self.tile.atom.format
+            assert self.scale_layout is not None
+            block = T.min(k // format.block_size + n, self.scales_shape[1] - 1)
+            stored = scales[self.scale_layout.offset((row, block), self.scales_shape)]
+            T.buffer_store(held, scale_code(format, stored), [first + words + n])
+
+    def fetched(self, k: Index, held: Any, first: Index, kept: Any = None) -> tuple[list[Any], list[Any]]:
+        """The words and scale codes that `fetch` brought, with zeros past K and unless `kept`."""
+        tile, words = self.tile, self.tile.piece_words
+
+        def masked(value: Any, along: int, otherwise: Any) -> Any:
+            inside = [] if self.k % tile.k == 0 else [k + along < self.k]
+            inside += [] if kept is None else [kept]
+            return variable(T.Select(fold(operator.and_, inside), value, otherwise)) if inside else value
+
+        codes = [masked(held[first + n], n * PIECE // words, self._zeros) for n in range(words)]
+        # A zero code times the scale at the edge might be NaN.
+        blocks = range(0, PIECE, PIECE // tile.piece_scales) if tile.piece_scales else ()
+        return codes, [masked(held[first + words + n], along, T.uint32(0)) for n, along in enumerate(blocks)]
+
+    @property
+    def _load_words(self) -> int:
+        """The widest load on whose boundaries all rows and pieces start, or none."""
+        bits = self.tile.stored_bits
+        width = math.gcd(self.k * bits, PIECE * bits, 8 * VECTOR_BYTES) // REGISTER_BITS
+        return width if self.order == "row_major" else 0
+
+    @property
+    def _zeros(self) -> Any:
+        format = self.tile.format
+        return repeated(format.element.zero_code if format else 0, self.tile.stored_bits)
+
+    def _fetch_vectors(self, codes: Any, row: Index, k: Index, held: Any, first: Index) -> None:
+        width, item_bits = self._load_words, codes.dtype.bits
+        items, last = width * REGISTER_BITS // item_bits, self.k * self.tile.stored_bits // item_bits
+        for n in range(self.tile.piece_words // width):
+            start = k // PIECE * (self.tile.piece_words // width) + n
+            loaded = getattr(T, f"ldg{width * REGISTER_BITS}")(codes[row, T.min(start * items, last - items)])
+            T.buffer_store(held, loaded, [span(first + n * width, width)])
+
+    def _fetch_elements(self, codes: Any, row: Index, k: Index, held: Any, first: Index) -> None:
+        bits = self.tile.stored_bits
+        for n in range(self.tile.piece_words):
+            T.buffer_store(held, T.uint32(0), [first + n])
+        with T.unroll(PIECE) as element:
+            along = T.cast(T.min(k + element, self.k - 1), "int64")
+            index = (row, along) if self.order == "row_major" else (along, row)
+            code = read_code(codes, *index, bits)
+            code = variable(T.Select(k + element < self.k, code, self._zeros & (1 << bits) - 1))
+            shift, word = T.cast(element * bits % REGISTER_BITS, "uint32"), element * bits // REGISTER_BITS
+            T.buffer_store(held, held[first + word] | code << shift, [first + word])
+            if REGISTER_BITS % bits:
+                last = first + (element * bits + bits - 1) // REGISTER_BITS
+                T.buffer_store(held, held[last] | code >> 1 >> REGISTER_BITS - 1 - shift, [last])
+
+
+def span(first: Index, count: int) -> Any:
+    """The index of `count` neighbours, which one instruction moves."""
+    return T.Ramp(first, 1, count) if count > 1 else first
+
+
+def operand_words(tile: WaveOperand, words: Sequence[Any], scales: Sequence[Any]) -> Sequence[Any]:
+    """Packed codes as the instruction's type, exactly; times their scales if those go on the elements."""
+    format, type = tile.atom.decoded, tile.atom.type
+    if format is None or format.element.name == type.name:
+        return words
+    if type.bits == 8 and format.element in (I4, E2M1):
+        return [half for word in words for half in _looked_up(format, word)]
+    values = decode_words(format.element, words, len(words) * REGISTER_BITS // format.element.bits)
+    if type.bits == 8:
+        return encode_words(E4M3, values, RDNA4)
+    if tile.scales_on == "elements":
+        factors = [variable(decode_scale(format.scale, scale)) for scale in scales]
+        values = [value * factors[n // format.block_size] for n, value in enumerate(values)]
+    return [pack_pair(type.dtype, *values[n : n + 2]) for n in range(0, len(values), 2)]
+
+
+def pack_pair(dtype: str, low: Any, high: Any) -> Any:
+    """Two float32 in a word: rounded to float16, or bfloat16 values as they are."""
+    if dtype == "bfloat16":
+        return permute_bytes_amd(as_bits(low), as_bits(high), T.uint32(0x07060302))
+    halves = [bits_of(T.cast(each, dtype)) for each in (low, high)]
+    return halves[0] | halves[1] << 16
+
+
+def _looked_up(format: Format, word: Any) -> list[Any]:
+    look_up = int4_to_e4m3_amd if format.element == I4 else e2m1_to_e4m3_amd
+    even, odd = variable(look_up(word)), variable(look_up(word >> 4))
+    return [permute_bytes_amd(even, odd, T.uint32(order)) for order in (0x05010400, 0x07030602)]

@@ -1,0 +1,109 @@
+"""One turn of an AMD tile's main loop, from shared memory to the accumulator."""
+
+from typing import Any
+
+import tilelang.language as T
+
+from ...layouts import Index
+from ...tiling.waves import Batch, WaveTile
+from .. import assembly
+from ..assembly import Registers, ScaleWord
+from ..buffers import named
+from ..source import by_vendor, guarded, importing
+from .operand import SharedAmdOperand
+from .pieces import span
+
+_ADD_SCALED = guarded(
+    "bs_add_scaled",
+    by_vendor("""
+__device__ __forceinline__ void bs_add_scaled(void* sums, int index, float partial, float scale) {
+  ((float*)sums)[index] = fmaf(partial, scale, ((float*)sums)[index]);
+}"""),
+)
+
+
+def multiply_waves(tile: WaveTile, a: Any, b: Any, acc: Any) -> None:
+    lane = T.get_thread_binding() % tile.atom.lanes
+    # A lane's sums lie in several rows of A, and in one of B.
+    places = [tile.atom.c.position(lane, element) for element in range(tile.atom.c.elements)]
+    with importing(_ADD_SCALED):
+        a_held = _Held(a, tile.subtile[0], tile.batch_steps, [row for row, _ in places])
+        b_held = _Held(b, tile.subtile[1], tile.batch_steps, [places[0][1]])
+        partial = named("partial", T.alloc_local((len(places),), "float32")) if tile.scales_sums else None
+        for batch in tile.batches():
+            if tile.subtile != (tile.a.atoms, tile.b.atoms):
+                # The compiler would otherwise move later reads up, and undo the split.
+                T.evaluate(T.call_extern("handle", "__builtin_amdgcn_sched_barrier", 0))
+            a_held.load(batch.rows, batch.steps)
+            b_held.load(batch.cols, batch.steps)
+            for i, j in batch.atoms:
+                _multiply(tile, batch, (a_held, b_held), (i, j), acc, partial)
+
+
+class _Held:
+    """A lane's registers of one operand, for one batch."""
+
+    def __init__(self, shared: SharedAmdOperand, atoms: int, steps: int, sum_rows: list[Index]) -> None:
+        self._shared, self._tile, self._sum_rows = shared, shared.tile, sum_rows
+        self._atoms, self._steps, name = atoms, steps, shared.operand.name
+        self._codes = named(
+            f"{name}_local", T.alloc_local((atoms * steps * self._tile.atom.registers,), "uint32")
+        )
+        if self._tile.scales_on == "instruction":
+            self._scales = named(f"sf{name}_local", T.alloc_local((self._tile.words,), "uint32"))
+        elif self._tile.scales_on == "sums":
+            self._scales = named(f"sf{name}_local", T.alloc_local((atoms * len(sum_rows),), "float32"))
+
+    def load(self, atoms: range, steps: range) -> None:
+        tile, shared, thread = self._tile, self._shared, T.get_thread_binding()
+        for index in atoms:
+            for step in steps:
+                for register in range(0, tile.atom.registers, width := tile.load_registers):
+                    place = tile.code_position(thread, step, index * tile.atom.registers + register)
+                    into = span(self.codes(index, step).first + register, width)
+                    T.buffer_store(self._codes, shared.words_at(*place, width), [into])
+            for n, row in enumerate(self._sum_rows if tile.scales_on == "sums" else ()):
+                scale = shared.scale_of_sums(tile.first_row(thread, index) + row, steps[0] * tile.atom.k)
+                T.buffer_store(self._scales, scale, [self._sum_slot(index, n)])
+        for step in steps if tile.scales_on == "instruction" else ():
+            if step % tile.steps_per_word == 0:
+                for word in sorted({tile.selector(index, step)[0] for index in atoms}):
+                    T.buffer_store(
+                        self._scales, shared.scale_register(tile.scale_offset(thread, step, word)), [word]
+                    )
+
+    def codes(self, index: int, step: int) -> Registers:
+        slot = index % self._atoms * self._steps + step % self._steps
+        return Registers(self._codes, slot * self._tile.atom.registers)
+
+    def scale_words(self, index: int, step: int) -> list[ScaleWord]:
+        word, byte = self._tile.selector(index, step)
+        return [ScaleWord(self._scales[word], byte, 0)] if self._tile.scales_on == "instruction" else []
+
+    def scale_of_sum(self, index: int, element: Index) -> Any:
+        if self._tile.scales_on != "sums":
+            return T.float32(1)
+        return self._scales[self._sum_slot(index, element % len(self._sum_rows))]
+
+    def _sum_slot(self, index: int, n: Index) -> Index:
+        return index % self._atoms * len(self._sum_rows) + n
+
+
+def _multiply(
+    tile: WaveTile, batch: Batch, held: tuple[_Held, _Held], atom: tuple[int, int], acc: Any, partial: Any
+) -> None:
+    (a, b), (i, j), first = held, atom, tile.first_accumulator(*atom)
+    if partial is not None:
+        with T.unroll(tile.atom.c.elements) as element:
+            T.buffer_store(partial, T.float32(0), [element])
+    sums = Registers(acc, first) if partial is None else Registers(partial)
+    for step in batch.steps:
+        scales = a.scale_words(i, step) + b.scale_words(j, step)
+        assembly.emit_mma(tile.atom, a.codes(i, step), b.codes(j, step), sums, scales)
+    if partial is not None:
+        with T.unroll(tile.atom.c.elements) as element:
+            scale = a.scale_of_sum(i, element) * b.scale_of_sum(j, element)
+            sums_address = Registers(acc, first).address
+            T.evaluate(
+                T.call_extern("handle", "bs_add_scaled", sums_address, element, partial[element], scale)
+            )

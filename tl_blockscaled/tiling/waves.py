@@ -1,0 +1,298 @@
+"""How AMD's atoms cover a thread block. Its threads stage the operands, and decode them on the way."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
+from typing import Literal
+
+import torch
+
+from ..atoms import AtomOperand
+from ..atoms.amd import CDNA4, RDNA4
+from ..atoms.operand import REGISTER_BITS, REGISTER_BYTES
+from ..formats import UE8M0, Format
+from ..layouts import MFMA_GROUP, Digit, Index
+from ..toolchain.targets import VECTOR_BYTES
+from .issue import Issue, OperandUse
+from .operand import TileOperand
+from .tile import Tile, nearest
+from .warps import is_count
+
+PIECE = 32
+"""Neighbours in a row that one thread stages."""
+
+_MAX_THREADS = 1024
+_SIMDS = 4
+_REGISTERS = {CDNA4: (512, 512), RDNA4: (256, 1536)}
+"""The most that a thread can have, and what the waves of one SIMD share."""
+_ADDRESS_REGISTERS = 40
+_DEFAULT_KS = (256, 128, 64, 32)
+
+
+@dataclass(frozen=True)
+class WaveOperand(TileOperand):
+    """Staged rows hold what the instruction takes, and end in padding that spreads them over the banks."""
+
+    threads: int
+
+    @property
+    def format(self) -> Format | None:
+        """That in global memory. A plain matrix has none."""
+        return self.atom.format if self.atom.scaling or self.atom.decoded else None
+
+    @property
+    def stored_bits(self) -> int:
+        return self.format.element.bits if self.format else self.atom.type.bits
+
+    @property
+    def scales_on(self) -> Literal["instruction", "elements", "sums"] | None:
+        """Where the block scales are applied. They go on the elements if those can hold the product."""
+        if self.atom.scaling:
+            return "instruction"
+        if self.format is None or self.format.per_row:
+            return None
+        fits = self.format.has_tensor_scale or (self.format.scale == UE8M0 and self.atom.type.name == "bf16")
+        return "elements" if fits else "sums"
+
+    @property
+    def codes_shape(self) -> tuple[int, int]:
+        return self.rows, self.k * self.atom.type.bits // 8 + VECTOR_BYTES
+
+    @property
+    def scales_shape(self) -> tuple[int, ...]:
+        """One for each piece: floats for the sums, or bytes in whole `MFMA_GROUP`s for each wave."""
+        if not self.atom.scaling:
+            return self.pieces_shape
+        rows, blocks = MFMA_GROUP.padded_shape((self.warp_rows, self.pieces_shape[1]))
+        return self.rows // self.warp_rows * rows, blocks
+
+    @property
+    def stage_bytes(self) -> int:
+        size = {"instruction": 1, "sums": REGISTER_BYTES}.get(str(self.scales_on), 0)
+        return math.prod(self.codes_shape) + size * math.prod(self.scales_shape)
+
+    @property
+    def words(self) -> int:
+        return super().words if self.atom.scaling else 0
+
+    @property
+    def steps_per_word(self) -> int:
+        return self.atom.scales.shape[1] // self.atom.scale_count
+
+    @property
+    def pieces_shape(self) -> tuple[int, int]:
+        return self.rows, self.k // PIECE
+
+    @property
+    def pieces(self) -> int:
+        return math.prod(self.pieces_shape)
+
+    @property
+    def laps(self) -> int:
+        """Pieces that each thread stages."""
+        return -(-self.pieces // self.threads)
+
+    @property
+    def piece_words(self) -> int:
+        """Of its codes in global memory."""
+        return PIECE * self.stored_bits // REGISTER_BITS
+
+    @property
+    def piece_scales(self) -> int:
+        return self.atom.format.blocks(PIECE) if self.scales_on else 0
+
+    @property
+    def load_registers(self) -> int:
+        """Registers that one read of shared memory fills."""
+        return math.gcd(self._run_registers, VECTOR_BYTES // REGISTER_BYTES)
+
+    def code_position(self, thread: Index, step: int, register: int) -> tuple[Index, Index]:
+        index, within = divmod(register, self.atom.registers)
+        run, word = divmod(within, self._run_registers)
+        row, k = self.atom.position(thread % self.atom.codes.lanes, run * self.atom.vector_width)
+        runs_before = (step * self.atom.k + k) // self.atom.vector_width
+        return self.first_row(thread, index) + row, (
+            runs_before * self._run_registers + word
+        ) * REGISTER_BYTES
+
+    def scale_offset(self, thread: Index, step: int, word: int, block: Index = 0) -> Index:
+        word_rows, word_blocks = self.atom.scales.shape
+        row, col = self.atom.scales.position(thread % self.atom.scales.lanes, 0)
+        col += step // self.steps_per_word * word_blocks
+        return self._in_groups(self.warp.of(thread), word * word_rows + row, col)
+
+    def scale_index(self, row: Index, k: Index) -> Index:
+        """Where the scale of element [row, k] is staged."""
+        if not self.atom.scaling:
+            return k // PIECE * self.rows + row
+        return self._in_groups(row // self.warp_rows, row % self.warp_rows, k // PIECE)
+
+    def first_row(self, thread: Index, index: Index = 0) -> Index:
+        """That of a wave's atom number `index`."""
+        return self._first_row(thread) + index * self.atom.rows
+
+    def selector(self, index: int, step: int) -> tuple[int, int]:
+        """The scale word of an issue on a wave's atom number `index`, and its op_sel."""
+        if not self.atom.scaling:
+            return 0, 0
+        word_rows, word_blocks = self.atom.scales.shape
+        word, row = divmod(index * self.atom.rows, word_rows)
+        return word, self.atom.selectors(row, self.first_block(step) % word_blocks)[0]
+
+    def use(self, index: int, step: int, threads: int) -> OperandUse:
+        thread, (word, byte) = torch.arange(threads), self.selector(index, step)
+        registers = range(index * self.atom.registers, (index + 1) * self.atom.registers)
+        places = (self.code_position(thread, step, register) for register in registers)
+        codes = tuple(tuple((row * self.codes_shape[1] + byte).tolist()) for row, byte in places)
+        scales = tuple(self.scale_offset(thread, step, word).tolist()) if self.atom.scaling else ()
+        return OperandUse(registers[0], word, byte, 0, codes, scales)
+
+    def _in_groups(self, wave: Index, row: Index, block: Index) -> Index:
+        wave_rows = self.scales_shape[0] // (self.rows // self.warp_rows)
+        return MFMA_GROUP.offset((wave * wave_rows + row, block), self.scales_shape)
+
+    @property
+    def _run_registers(self) -> int:
+        return self.atom.vector_width * self.atom.type.bits // REGISTER_BITS
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Issues whose operands are in registers together: on these of a wave's atoms, for these K steps."""
+
+    rows: range
+    cols: range
+    steps: range
+    atoms: tuple[tuple[int, int], ...]
+    """In the order of issue. Each takes all its steps before the next begins."""
+
+
+@dataclass(frozen=True)
+class WaveTile(Tile):
+    """What `Tile` gives for an AMD atom. Its default K is the deepest of which two stages fit.
+
+    `registers` is the most that a thread is to use, by default all that the GPU gives it. A wave whose
+    operands do not fit beside its sums takes its tile one `subtile` at a time.
+    """
+
+    registers: int | None = None
+
+    @cached_property
+    def a(self) -> WaveOperand:
+        return self._operand(
+            self.atom.a, self.m, Digit("thread", self.threads // self.warps[0], self.warps[0])
+        )
+
+    @cached_property
+    def b(self) -> WaveOperand:
+        return self._operand(self.atom.b, self.n, Digit("thread", self.atom.lanes, self.warps[1]))
+
+    @property
+    def scales_sums(self) -> bool:
+        return "sums" in (self.a.scales_on, self.b.scales_on)
+
+    @property
+    def batch_steps(self) -> int:
+        """K steps whose products are summed before the scales of the sums apply, or else one."""
+        blocks = [side.atom.format.block_size for side in (self.a, self.b) if side.scales_on == "sums"]
+        return math.gcd(self.k, *blocks) // self.atom.k if blocks else 1
+
+    @cached_property
+    def subtile(self) -> tuple[int, int]:
+        """The atoms along M and N whose operands a wave holds at once: the split with the fewest reads."""
+        shapes = product(_divisors(self.a.atoms), _divisors(self.b.atoms))
+        fitting = [shape for shape in shapes if self._registers_for(*shape) <= self._budget]
+        return min(
+            fitting, key=lambda shape: self.a.atom.registers / shape[1] + self.b.atom.registers / shape[0]
+        )
+
+    def batches(self) -> Iterator[Batch]:
+        """One turn of the main loop, in program order."""
+        for rows, cols in product(*map(_split, (self.a.atoms, self.b.atoms), self.subtile)):
+            atoms = tuple((i, j) for i, j in self._atom_order() if i in rows and j in cols)
+            for steps in _split(self.steps, self.batch_steps):
+                yield Batch(rows, cols, steps, atoms)
+
+    def issues(self) -> list[Issue]:
+        """Registers and words are numbered as if the wave's tile were not split. A byte id is an op_sel."""
+        return [
+            Issue(
+                step,
+                self.first_accumulator(i, j),
+                self.a.use(i, step, self.threads),
+                self.b.use(j, step, self.threads),
+                self.atom.instruction,
+            )
+            for batch in self.batches()
+            for (i, j), step in product(batch.atoms, batch.steps)
+        ]
+
+    def first_accumulator(self, i: int, j: int) -> int:
+        return self._grid.first_accumulator(i, j)
+
+    def uses_tma(self, k: int) -> bool:
+        return False
+
+    def _operand(self, atom: AtomOperand, rows: int, warp: Digit) -> WaveOperand:
+        return WaveOperand(atom, rows, self.k, warp, self.threads)
+
+    def _registers_for(self, rows: int, cols: int) -> int:
+        """Sums, a prefetched turn, addresses, and the operands and scales of a subtile."""
+        total = self.accumulators + _ADDRESS_REGISTERS + self.scales_sums * self.atom.c.elements
+        for side, atoms, sum_scales in ((self.a, rows, self.atom.c.elements), (self.b, cols, 1)):
+            scales = {"instruction": -(-atoms // 2), "sums": atoms * sum_scales}.get(str(side.scales_on), 0)
+            total += side.laps * (side.piece_words + side.piece_scales)
+            total += atoms * self.batch_steps * side.atom.registers + scales
+        return total
+
+    @property
+    def _budget(self) -> int:
+        most, shared = _REGISTERS[self.atom.archs[0]]
+        return min(most, shared // math.ceil(math.prod(self.warps) / _SIMDS), self.registers or most)
+
+    @property
+    def _default_k(self) -> int:
+        def stage_bytes(atom: AtomOperand, k: int) -> int:
+            return WaveOperand(atom, 128, k, Digit("thread", 1, 1), 1).stage_bytes
+
+        sides = self.atom.a, self.atom.b
+        return next(k for k in _DEFAULT_KS if 2 * sum(stage_bytes(each, k) for each in sides) <= self._room)
+
+    @property
+    def _most_threads(self) -> int:
+        return _MAX_THREADS
+
+    @property
+    def _barrier_bytes(self) -> int:
+        return 0
+
+    def _check_atom(self) -> None:
+        """Every AMD atom makes a tile."""
+
+    def _check_divides(self) -> None:
+        for axis, side, warps in (("M", self.a, self.warps[0]), ("N", self.b, self.warps[1])):
+            _check_multiple(axis, side.rows, warps * side.atom.rows, f"for whole atoms on {warps} waves")
+        _check_multiple("K", self.k, math.lcm(PIECE, self.atom.k), "for whole atoms and blocks")
+
+    def _check_registers(self) -> None:
+        if self.registers is not None and not is_count(self.registers):
+            raise ValueError(f"registers must be a positive int or None, not {self.registers!r}")
+        self._refuse_registers(self._registers_for(1, 1), self._budget)
+
+
+def _check_multiple(axis: str, extent: int, unit: int, why: str) -> None:
+    if extent % unit:
+        raise ValueError(
+            f"a tile's {axis} must be a multiple of {unit}, {why}, not {extent}; "
+            f"the nearest legal {axis} is {nearest(extent, range(unit, extent + unit, unit))}"
+        )
+
+
+def _divisors(count: int) -> list[int]:
+    return [each for each in range(count, 0, -1) if count % each == 0]
+
+
+def _split(count: int, size: int) -> list[range]:
+    return [range(first, first + size) for first in range(0, count, size)]
