@@ -18,7 +18,7 @@ from tl_blockscaled.toolchain import compile_kernel, lower
 
 CPU = torch.device("cpu")
 GEMM = "gemm nvfp4 x nvfp4 64x8x256, swapped, split K"
-SAMPLE = ["atoms mxf4nvf4", "probe", "quantize mxfp4", GEMM]
+SAMPLE = ["atoms mxf4nvf4, mxfp4", "probe", "quantize mxfp4", GEMM]
 
 
 def selftest(capsys, *arguments):
@@ -78,13 +78,13 @@ def test_a_wrong_scale_fails_and_is_named(capsys, plant, device):
     assert status == 1
     assert f"FAILED  {GEMM}\n" in out
     assert "at M = 10, N = 198, K = 1088" in out
-    assert "scale" in out
+    assert "B's row 0 gets the scales of row 1, for k % 256 = 0..63" in out
     assert f"1 of 1 checks failed; repeat one with --only '{GEMM}'" in error
 
 
 def test_a_wrong_selector_names_its_instruction(capsys, plant):
     plant(r'"h"\(b_thread\)', '"h"(short(b_thread ^ 1))')
-    status, out, _ = selftest(capsys, "--device", "cpu", "--only", "atoms mxf4nvf4")
+    status, out, _ = selftest(capsys, "--device", "cpu", "--only", "atoms mxf4nvf4, mxfp4")
     assert status == 1
     assert "kind::mxf4nvf4.block_scale.scale_vec::2X.f32.e2m1.e2m1.f32.ue8m0 gives a wrong product" in out
 
@@ -109,9 +109,9 @@ def test_an_error_fails_its_own_check_alone_and_that_is_not_timed(capsys, monkey
 
 def test_a_check_with_no_answer_fails_and_the_rest_are_tried(monkeypatch):
     monkeypatch.setattr(runner, "_PATIENCE_SECONDS", 0.01)
-    found = runner.results(Place("sm_120a", CPU, emulated=True), ["atoms mxf4", GEMM], jobs=2)
+    found = runner.results(Place("sm_120a", CPU, emulated=True), ["quantize fp8", GEMM], jobs=2)
     assert [(each.name, each.passed, "no answer" in each.detail) for each in found] == [
-        ("atoms mxf4", False, True),
+        ("quantize fp8", False, True),
         (GEMM, False, True),
     ]
 

@@ -21,10 +21,10 @@ _INTEGER_RANGES = {"i8": (-128, 128), "u8": (0, 256)}
 
 
 def checks(place: Place) -> Iterator[Check]:
-    """Several atoms share a kernel, which saves compiling."""
+    """Atoms of one kind and one A share a kernel, which saves compiling."""
     groups = defaultdict(list)
     for atom in find_atoms(place.arch):
-        groups[f"{atom.kind}, {atom.a.name} first" if atom.kind == "mxf8f6f4" else atom.kind].append(atom)
+        groups[f"{atom.kind}, {atom.a.name} first"].append(atom)
     for name, atoms in groups.items():
         yield Check(f"atoms {name}", partial(_check, atoms))
 
