@@ -13,7 +13,7 @@ from pathlib import Path
 import tl_blockscaled as bs
 from maint.capture_layers import MODEL
 
-CONSTANT_BYTES = 300_000_000
+CONSTANT_BYTES = 150_000_000
 """Allowed beyond three times the largest tensor, and beyond what starting the command takes."""
 
 # A child's ru_maxrss starts at its parent's.

@@ -1,5 +1,6 @@
 """Writes tensors as they come. They go to disk in small pieces, and pieces are joined into shards."""
 
+import ctypes
 import json
 from pathlib import Path
 from typing import Any
@@ -80,6 +81,9 @@ class Shards:
         except require("safetensors").SafetensorError as error:
             raise OSError(f"cannot write {str(piece)!r}: {first_line(error)}") from None
         self._held, self._addresses, self._held_bytes = {}, set(), 0
+        # glibc keeps what is freed between small, lasting allocations, and that grows with the model.
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            trim(0)
 
     def _write_shard(self) -> None:
         if self._held:
