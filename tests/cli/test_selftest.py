@@ -64,6 +64,14 @@ def test_it_passes_on_hopper_in_emulation(capsys):
     assert any("small-M" in check["detail"] for check in checks)
 
 
+@pytest.mark.parametrize(("arch", "sample"), [("gfx950", "f8f6f4, mxfp4 first"), ("gfx1201", "chain")])
+def test_it_passes_on_amd_in_emulation(capsys, arch, sample):
+    only = [] if os.environ.get("TL_BLOCKSCALED_TEST_ALL") else ["--only", sample]
+    status, out, _ = selftest(capsys, "--device", "cpu", "--emulate", arch, *only)
+    assert status == 0, out
+    assert out.startswith(f"Self-test of {arch} in emulation")
+
+
 @pytest.mark.gpu
 def test_it_passes_on_the_gpu_and_times_beside_torch(capsys):
     status, out, _ = selftest(capsys)

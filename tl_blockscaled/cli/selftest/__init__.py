@@ -12,6 +12,7 @@ from dataclasses import asdict
 import torch
 
 from ...toolchain import ARCHS, arch_of_device, get_arch
+from ...toolchain.clang import find_clang
 from ...toolchain.nvcc import find_nvcc
 from .._shared import Report, add_json, positive, progress_bar, show, usable_device
 from .check import Place
@@ -82,7 +83,9 @@ def _default_jobs(place: Place) -> int:
 def _versions(place: Place) -> dict[str, str]:
     versions = {name: _installed(name) for name in ("tl_blockscaled", "tilelang")}
     versions |= {"torch": torch.__version__, "Python": platform.python_version()}
-    if place.device.type == "cuda" and not get_arch(place.arch).is_amd:
+    if place.device.type == "cuda" and get_arch(place.arch).is_amd:
+        versions["compiler"] = find_clang(place.arch).banner
+    elif place.device.type == "cuda":
         versions["nvcc"] = ".".join(map(str, find_nvcc(arch_of_device(place.device)).version))
     return versions | {"on": platform.platform()}
 

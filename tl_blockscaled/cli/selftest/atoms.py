@@ -9,6 +9,7 @@ import tilelang.language as T
 import torch
 
 from ...atoms import Atom, AtomOperand, find_atoms
+from ...atoms.amd import is_amd
 from ...formats import unpack_codes
 from ...macros import WarpMma
 from ...testing import assert_matches, distinct_operands
@@ -16,7 +17,8 @@ from .check import Check, Place
 
 _ROWS = 32
 """Of A and of B: enough for every thread id."""
-_WORD_SCALES = 4
+_WORD_SCALES = 8
+"""The most blocks that a warp's scale words span."""
 _INTEGER_RANGES = {"i8": (-128, 128), "u8": (0, 256)}
 
 
@@ -24,7 +26,9 @@ def checks(place: Place) -> Iterator[Check]:
     """Atoms of one kind and one A share a kernel, which saves compiling."""
     groups = defaultdict(list)
     for atom in find_atoms(place.arch):
-        groups[f"{atom.kind}, {atom.a.name} first"].append(atom)
+        # A `linear` check has the MFMA with scales on one side only.
+        if bool(atom.a.scaling) == bool(atom.b.scaling):
+            groups[f"{atom.kind}, {atom.a.name} first"].append(atom)
     for name, atoms in groups.items():
         yield Check(f"atoms {name}", partial(_check, atoms))
 
@@ -44,7 +48,7 @@ def _check(atoms: Sequence[Atom], place: Place) -> str:
 
 
 def _steps(atom: Atom) -> int:
-    return len(atom.a.byte_ids) if atom.is_scaled else 2
+    return atom.a.scales.shape[1] // atom.scale_count if atom.is_scaled else 2
 
 
 def _operands(atom: Atom, width: int, seed: int) -> tuple[list[torch.Tensor], torch.Tensor, Any]:
@@ -53,14 +57,18 @@ def _operands(atom: Atom, width: int, seed: int) -> tuple[list[torch.Tensor], to
     if atom.is_scaled:
         *pair, product = distinct_operands(_ROWS, _ROWS, k, atom.a.format, atom.b.format, seed)
         elements = [unpack_codes(q.codes, q.format.element.bits) for q in pair]
-        scales = [q.scale_bytes() for q in pair]
+        scales = [_padded(q.scale_bytes(), _WORD_SCALES) for q in pair]
     else:
         generator = torch.Generator().manual_seed(seed)
         ranges = (_INTEGER_RANGES.get(side.name, (-8, 9)) for side in (atom.a, atom.b))
         elements = [torch.randint(*each, (_ROWS, k), generator=generator).float() for each in ranges]
         scales = [torch.zeros(_ROWS, _WORD_SCALES, dtype=torch.uint8)] * 2
         product = elements[0].double() @ elements[1].double().T
-    return [*(torch.nn.functional.pad(each, (0, width - k)) for each in elements), *scales], product, pair
+    return [*(_padded(each, width) for each in elements), *scales], product, pair
+
+
+def _padded(matrix: torch.Tensor, width: int) -> torch.Tensor:
+    return torch.nn.functional.pad(matrix, (0, width - matrix.shape[1]))
 
 
 def _kernel(atoms: Sequence[Atom], width: int) -> Any:
@@ -84,6 +92,15 @@ def _kernel(atoms: Sequence[Atom], width: int) -> Any:
     return every_atom
 
 
+def _unrolled(atom: Atom, count: int) -> Any:
+    """An op_sel must be a constant before the compiler unrolls anything."""
+    return tuple(range(count)) if is_amd(atom) and atom.is_scaled else T.unroll(count)
+
+
+def _selectors(side: AtomOperand, index: Any, step: Any) -> tuple[Any, Any]:
+    return side.selectors(index * side.rows, step * side.scale_count)
+
+
 @T.macro
 def _multiply(mma: WarpMma, first: int, A: Any, B: Any, SFA: Any, SFB: Any, C: Any) -> None:
     """The loops are unrolled, so that selectors are immediates, as they are in the GEMMs."""
@@ -91,14 +108,14 @@ def _multiply(mma: WarpMma, first: int, A: Any, B: Any, SFA: Any, SFB: Any, C: A
     if atom.is_scaled:
         a.load_scales(SFA, first)
         b.load_scales(SFB, first)
-    for i in T.unroll(_ROWS // atom.m):
-        for j in T.unroll(_ROWS // atom.n):
+    for i in _unrolled(atom, _ROWS // atom.m):
+        for j in _unrolled(atom, _ROWS // atom.n):
             c = mma.alloc_accumulator()
-            for step in T.unroll(_steps(atom)):
+            for step in _unrolled(atom, _steps(atom)):
                 _load(a, atom.a, mma.lane(), A, first + i * atom.m, step * atom.k)
                 _load(b, atom.b, mma.lane(), B, first + j * atom.n, step * atom.k)
                 if atom.is_scaled:
-                    mma(a, b, c, (step * atom.scale_count, i), (step * atom.scale_count, j))
+                    mma(a, b, c, _selectors(atom.a, i, step), _selectors(atom.b, j, step))
                 else:
                     mma(a, b, c)
             mma.store(c, C, first + i * atom.m, j * atom.n)
