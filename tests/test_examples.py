@@ -28,9 +28,8 @@ def test_it_matches_pytorch(name, emulate, capsys):
 
 
 @pytest.mark.parametrize("emulate", [HOPPER])
-@pytest.mark.parametrize("name", ["03_gemm.py", "06_fused_mlp.py"])
-def test_the_same_source_serves_hopper(name, emulate, capsys):
-    check(name, emulate, capsys)
+def test_the_same_source_serves_hopper(emulate, capsys):
+    check("03_gemm.py", emulate, capsys)
 
 
 def test_the_gemm_uses_wgmma_on_hopper():

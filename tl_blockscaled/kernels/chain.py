@@ -54,9 +54,11 @@ class Chain:
         # TileLang cannot be counted on to give both loops the same memory.
         held = first.shared_bytes + second.shared_bytes + scratch_bytes((self.tokens, SLICE))
         spare = get_arch(arch).shared_bytes - held - _OTHER_SHARED_BYTES
-        if spare >= second.b.stage_bytes:
-            second, spare = replace(second, stages=2), spare - second.b.stage_bytes
-        stages = 1 + max(0, spare) // (first.a.stage_bytes + first.b.stage_bytes)
+        # It gives a second loop the square of its stages. The first loop's second stage goes before those.
+        stage, deeper = first.a.stage_bytes + first.b.stage_bytes, 3 * second.b.stage_bytes
+        if spare >= stage + deeper:
+            second, spare = replace(second, stages=2), spare - deeper
+        stages = 1 + max(0, spare) // stage
         return replace(first, stages=min(stages, _MOST_STAGES)), second
 
 
