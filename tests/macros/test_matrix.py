@@ -41,7 +41,7 @@ def round_trip(matrix, tile_shape, threads=512, codes=None, first_col=None):
     ("format", "rule", "k", "tile_shape"),
     [
         ("nvfp4", None, 200, (48, 128)),
-        ("mxfp6_e3m2", "search", 150, (24, 32)),
+        ("mxfp6_e3m2", "search", 150, (48, 32)),
         ("fp8", None, 48, (16, 64)),
         ("int4", None, 130, (8, 128)),
     ],
