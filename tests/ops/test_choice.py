@@ -6,9 +6,13 @@ import pytest
 import torch
 
 import tl_blockscaled as bs
+from tl_blockscaled.kernels.fusion import Fusion
 from tl_blockscaled.kernels.hopper.tile import WgmmaTile
 from tl_blockscaled.ops.choice import Shape, candidates, choose, menu, microseconds, tuned
+from tl_blockscaled.ops.launch import Call
+from tl_blockscaled.ops.target import typical_target
 from tl_blockscaled.tiling.decoding import FP8_OPERAND, Decoding
+from tl_blockscaled.toolchain import compile_kernel
 
 DECODINGS = [
     Decoding(bs.NVFP4),
@@ -60,3 +64,16 @@ def test_every_tuned_entry_names_a_tile_that_is_then_chosen():
                 seen.add(key)
                 assert {m: tuned.name_of(choose(shape, int(m))) for m in winners} == winners
     assert seen == set(table) != set()
+
+
+@pytest.mark.parametrize(
+    ("kind", "decoding", "fusion"),
+    [(bs.FP8, DECODINGS[5], None), (torch.bfloat16, DECODINGS[1], Fusion("sm_90a", experts=32))],
+    ids=["promoted", "experts"],
+)
+def test_the_largest_tiles_neither_spill_nor_wait_for_each_wgmma(kind, decoding, fusion):
+    operands = (kind, decoding.format, decoding, None, None, None, torch.bfloat16)
+    problem = Call(typical_target("sm_90a"), 5760, 2880, *operands, fusion=fusion).problem
+    kernel = compile_kernel(problem.prim_func(problem.tile(4096)), "sm_90a")
+    assert kernel.resources.spill_bytes == 0
+    assert 0 < kernel.sass.count("WARPGROUP.DEPBAR") < kernel.sass.count("GMMA")

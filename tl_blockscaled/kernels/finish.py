@@ -6,7 +6,7 @@ Every kernel holds its sums in lanes of its own. From shared memory, one thread 
 from collections.abc import Callable
 from functools import partial
 from operator import add
-from typing import Any
+from typing import Any, NamedTuple
 
 import tilelang.language as T
 from tvm.tirx.script.builder import arg
@@ -15,6 +15,7 @@ from ..layouts import KMAJOR_CHUNK
 from ..macros import quantize
 from ..macros.bits import WORD_BITS, variable
 from ..macros.formula import apply_formula
+from ..macros.instructions import prefetch_l2
 from ..macros.source import importing
 from ..macros.stores import store_words
 from ..toolchain.targets import VECTOR_BYTES
@@ -29,6 +30,17 @@ ONE_ROLE = {"tl.disable_warp_specialized": True}
 
 _FRAGMENT_ROWS = 32
 _MOST_CLEARING_BLOCKS = 128
+
+
+class _Piece(NamedTuple):
+    """Adjacent outputs: where their inputs are staged, where they go, and whether they are stored."""
+
+    line: Any
+    start: Any
+    row: Any
+    column: Any
+    inside: Any
+    residual: Any
 
 
 class Finish:
@@ -53,39 +65,60 @@ class Finish:
             self._given, self._used = (arg(name, T.Tensor((1,), "float32")) for name in ("Given", "Used"))
 
     @T.inline
-    def store(
+    def prefetch(self, at: Place, tokens: int, channels: int, thread: Any) -> None:
+        """Starts a tile's residual on its way to L2, a row for each thread."""
+        if self._fusion.residual is not None and self._is_aligned and self._fusion.experts is None:
+            row, column = at.token + thread, at.column // self._fusion.arity
+            if thread < tokens and row < self._m:
+                size = T.min(channels // self._fusion.arity, self._n - column) * (
+                    self._residual.dtype.bits // 8
+                )
+                prefetch_l2(self._residual[T.int64(row), column], size)
+
+    def begin(
         self,
         staged: Any,
-        first: Any,
-        rows: Any,
+        most: int,
+        lines: Any,
         row_of: Callable[[Any], Any],
         at: Place,
         thread: Any,
         threads: int,
-    ) -> None:
-        """`rows` lines of `staged` from `first`, by whole warps. The ith is output row `row_of(i)`."""
-        fusion = self._fusion
+    ) -> list["_Piece"]:
+        """Deals out the first `lines`, up to `most`, of those to be staged. The ith is row `row_of(i)`."""
+        fusion, dealt = self._fusion, []
         inputs = fusion.piece * fusion.arity
         pieces = (int(staged.shape[-1]) - ROW_PADDING) // inputs
+        for index in (first + thread for first in range(0, most * pieces, threads)):
+            line, start = T.min(index // pieces, most - 1), index % pieces * inputs
+            row, column = variable(row_of(line)), variable((at.column + start) // fusion.arity)
+            inside = variable(
+                (index // pieces < T.min(lines, most)) & (at.first_row <= row) & (row < at.end_row)
+            )
+            residual = fusion.residual and self._load_residual(T.int64(T.min(row, self._m - 1)), column)
+            dealt.append(_Piece(line, start, row, column, inside, residual))
+        return dealt
+
+    @T.inline
+    def store(self, staged: Any, first_line: Any, pieces: list["_Piece"]) -> None:
+        """Finishes them, by whole warps, once they are staged from `first_line` on."""
+        fusion = self._fusion
+        inputs = fusion.piece * fusion.arity
         sums, values = T.alloc_local((inputs,), "float32"), T.alloc_local((fusion.piece,), "float32")
-        for batch in T.serial(T.ceildiv(rows * pieces, threads)):
-            line, piece = (batch * threads + thread) // pieces, (batch * threads + thread) % pieces
-            row, column = variable(row_of(line)), variable((at.column + piece * inputs) // fusion.arity)
-            inside = variable(line < rows and at.first_row <= row and row < at.end_row)
+        for piece in pieces:
             for quad in T.unroll(inputs // 4):
-                sums[T.Ramp(4 * quad, 1, 4)] = T.reinterpret(
-                    T.lds128(staged[first + T.min(line, rows - 1), piece * inputs + 4 * quad]), "float32x4"
-                )
+                loaded = T.lds128(staged[first_line + piece.line, piece.start + 4 * quad])
+                sums[T.Ramp(4 * quad, 1, 4)] = T.reinterpret(loaded, "float32x4")
             for i in T.unroll(fusion.piece):
                 given = [sums[fusion.arity * i + j] for j in range(fusion.arity)]
                 values[i] = apply_formula(fusion.formula, *given) if fusion.formula is not None else given[0]
-            if fusion.residual is not None and inside:
-                self._add_residual(values, T.int64(row), column)
+                if fusion.residual is not None:
+                    values[i] += T.cast(piece.residual[i], "float32")
             if fusion.format is not None:
                 with importing(quantize.SOURCE):
-                    self._store_quantized(values, row, column, inside)
-            elif inside:
-                self._store_plain(values, T.int64(row), column)
+                    self._store_quantized(values, piece.row, piece.column, piece.inside)
+            elif piece.inside:
+                self._store_plain(values, T.int64(piece.row), piece.column)
 
     @T.inline
     def store_fragment(self, values: Any, at: Place, threads: int) -> None:
@@ -97,9 +130,8 @@ class Finish:
             for i, j in T.Parallel(tokens, channels):
                 if i // rows == chunk:
                     staged[i % rows, j] = values[i, j]
-            self.store(
-                staged, 0, rows, partial(add, at.token + chunk * rows), at, T.get_thread_binding(), threads
-            )
+            row_of = partial(add, at.token + chunk * rows)
+            self.store(staged, 0, self.begin(staged, rows, rows, row_of, at, T.get_thread_binding(), threads))
 
     @T.inline
     def clear_rest(self, walker: Any, block: Any, blocks: Any, thread: Any, threads: int) -> None:
@@ -126,7 +158,7 @@ class Finish:
         return T.if_then_else(self._number > 0, self._number, self._given[0])
 
     @T.inline
-    def _add_residual(self, values: Any, row: Any, column: Any) -> None:
+    def _load_residual(self, row: Any, column: Any) -> Any:
         piece, width = self._fusion.piece, VECTOR_BYTES * 8 // T.dtype(self._fusion.residual).bits
         held = T.alloc_local((piece,), self._fusion.residual)
         if self._is_aligned:
@@ -136,8 +168,7 @@ class Finish:
         else:
             for i in T.unroll(piece):
                 held[i] = self._residual[row, T.max(T.min(column + i, self._n - 1), 0)]
-        for i in T.unroll(piece):
-            values[i] += T.cast(held[i], "float32")
+        return held
 
     @T.inline
     def _store_plain(self, values: Any, row: Any, column: Any) -> None:

@@ -4,10 +4,7 @@ from dataclasses import dataclass
 
 from ..formats import Format
 from ..formula import Formula
-from ..macros.bits import WORD_BITS
 from .epilogue import FloatType
-
-_PIECE = 8
 
 
 @dataclass(frozen=True)
@@ -29,7 +26,7 @@ class Fusion:
     @property
     def piece(self) -> int:
         """The outputs that one thread finishes at a time."""
-        return 2 * _PIECE if self.format and _PIECE * self.format.element.bits % WORD_BITS else _PIECE
+        return 16 if self.format else 8
 
     @property
     def granule(self) -> int:

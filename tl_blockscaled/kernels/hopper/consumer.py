@@ -6,7 +6,7 @@ from typing import Any
 import tilelang.language as T
 
 from ...layouts.strips import RECORD_K
-from ...macros.instructions import barrier_arrive, barrier_sync
+from ...macros.instructions import barrier_arrive, barrier_sync, store_shared
 from ...tiling.decoding import Decoding
 from ..decoding import MMA_TYPES
 from .records import RecordReader
@@ -107,6 +107,8 @@ class Consumer:
             self._read(stage, held, mmas)
             if tile.overlap:
                 self._decode(held, mmas, table)
+                if waits_first:
+                    self._pin(mmas)
             if waits_first:
                 self._retire()
                 if batch == 0 and not is_first:
@@ -143,6 +145,15 @@ class Consumer:
                 RecordReader(self.decoding).decode(
                     held[k // RECORD_K][fragment], k % RECORD_K, table, self.a, slot * fragments + fragment
                 )
+
+    @T.inline
+    def _pin(self, mmas: Any) -> None:
+        """A use of the decoded operands that never runs. Without it ptxas decodes after the next wait."""
+        if self.ring.cursor[0] > self.ring.stages:
+            for slot in tuple(
+                range(mmas[0][0] * self.tile.fragments, (mmas[-1][0] + 1) * self.tile.fragments)
+            ):
+                store_shared(self.ring.tokens, 16 * slot, T.view(self.a, dtype="float32")[slot, 0])
 
     @T.inline
     def _issue(self, stage: Any, mmas: Any) -> None:

@@ -13,10 +13,11 @@ from ...macros import instructions
 from ...macros.lookup import hold_int4_constants
 from ...tiling.decoding import Decoding
 from ..decoding import OWN_SYNCHRONISATION, TOKEN_TYPES, DecodingGemm, stage_table, table_param
+from .cluster import reduce_share
 from .consumer import Consumer, sync_consumers
-from .output import TileOutput
+from .output import store_directly, store_staged
 from .ring import alloc_ring
-from .staged import StagedOutput
+from .share import Share
 from .tile import WgmmaTile
 
 
@@ -47,8 +48,7 @@ def wgmma_gemm(problem: DecodingGemm, decoding: Decoding, tile: WgmmaTile, sm_co
         Y: problem.out_param(m),  # type: ignore[valid-type]
     ) -> None:
         T.annotate_pass_configs(OWN_SYNCHRONISATION)
-        finish, direct = problem.declare_finish(Y), TileOutput(tile, epilogue, n, decoding.unit, a_scale, Y)
-        output = direct if finish is None else StagedOutput(tile, epilogue, finish, a_scale)
+        finish = problem.declare_finish(Y)
         with T.Kernel(
             workers * tile.split_k,
             threads=tile.threads,
@@ -83,17 +83,27 @@ def wgmma_gemm(problem: DecodingGemm, decoding: Decoding, tile: WgmmaTile, sm_co
                 for turn in T.serial(turns(worker)):
                     at = walker.place(worker + turn * workers)
                     if at.found:
-                        operands = direct.load_operands(at, w_scale, bias)
+                        share = Share(tile, at, rank)
+                        operands = share.load(epilogue, decoding.unit, n, a_scale, w_scale, bias)
+                        if finish is not None:
+                            finish.prefetch(at, tile.tokens, tile.channels, thread)
                         if grid.experts is None:
                             consumer.multiply(first_step, last_step, lookup)
                         else:
                             consumer.multiply_rows(at.end_row - at.token, steps, lookup, tile.widths)
                         if tile.split_k == 1:
                             ring.release_previous()
-                            output.store(consumer.acc, at, operands)
+                        sums = (
+                            consumer.acc
+                            if tile.split_k == 1
+                            else reduce_share(share, consumer.acc, ring.tokens)
+                        )
+                        share.apply(epilogue, operands, sums)
+                        if finish is None:
+                            store_directly(share, sums, Y)
                         else:
-                            share = direct.reduce(consumer.acc, ring.tokens, rank)
-                            output.store(share, at, operands, rank, tile.split_k)
+                            store_staged(share, sums, finish)
+                        if tile.split_k > 1:
                             T.cluster_wait()
                 consumer.finish()
                 if finish is not None:

@@ -1,122 +1,80 @@
-"""From wgmma's accumulators to the output matrix.
+"""From a thread's finished sums to the output matrix: directly, or through a `Finish`."""
 
-Four accumulators are a quad: two adjacent channels x two adjacent tokens. A lane's quads lie 8 tokens apart
-within a fragment, and its fragments one strip apart.
-"""
-
-from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import tilelang.language as T
 
 from ...layouts.strips import STRIP_ROWS
 from ...macros.bits import variable
-from ...macros.instructions import load_cluster, store_shared
-from ..epilogue import Epilogue
-from ..grid import Place
-from .consumer import sync_consumers
-from .tile import WgmmaTile
+from ...macros.instructions import barrier_sync, store_shared_pair
+from ..finish import ROW_PADDING, Finish
+from .consumer import FIRST_FREE_BARRIER
+from .share import Share
+from .tile import WARPGROUP
 
 
-@dataclass(frozen=True)
-class TileOutput:
-    tile: WgmmaTile
-    epilogue: Epilogue
-    n: int
-    unit: float
-    """What every sum is multiplied by, beside the epilogue's scales."""
-    a_scale: Any
-    out: Any
+@T.macro
+def _store_pair(pair: Any, Y: Any, row: Any, column: Any, inside: Any, channels: int) -> None:
+    n = int(Y.shape[1])
+    if n % 2:
+        for j in T.unroll(2):
+            if inside and column + j < n:
+                Y[row, column + j] = pair[j]
+    elif Y.dtype == "float32":
+        T.stg64(
+            Y[row, column], T.reinterpret(pair[0:2], "uint32x2"), inside and (n % channels == 0 or column < n)
+        )
+    else:
+        T.stg32(
+            Y[row, column], T.reinterpret(pair[0:2], "uint32"), inside and (n % channels == 0 or column < n)
+        )
 
-    @T.inline
-    def load_operands(self, at: Place, w_scale: Any, bias: Any) -> tuple[Any, Any]:
-        """The lane's tensor scales and biases, read early so that the main loop hides the latency."""
-        channel = self._channel(at)
-        scales = T.alloc_local((2 * self.tile.fragments,), "float32")
-        biases = T.alloc_local((2 * self.tile.fragments,), self.epilogue.bias_dtype)
-        for i in T.unroll(2 * self.tile.fragments):
-            column = T.min(channel + i // 2 * STRIP_ROWS + i % 2, self.n - 1)
-            if self.epilogue.w_scale is not None:
-                scales[i] = w_scale[column if self.epilogue.w_scale == "per_row" else 0] * self.unit
-            else:
-                scales[i] = self.unit
-            if self.epilogue.bias is not None:
-                biases[i] = bias[column]
-        return scales, biases
 
-    @T.inline
-    def store(self, sums: Any, at: Place, operands: Any, first_quad: Any = 0, stride: int = 1) -> None:
-        """Quad q of `sums` is quad `first_quad + q * stride` of the tile."""
-        token, channel = T.alloc_var("int32", at.token + 2 * (T.get_thread_binding() % 4)), self._channel(at)
-        for quad in T.unroll(sums.shape[1]):
-            if first_quad + quad * stride < self.tile.tokens // 8:
-                self._store_quads(sums, quad, token + 8 * (first_quad + quad * stride), channel, operands)
-
-    @T.inline
-    def reduce(self, acc: Any, scratch: Any, rank: Any) -> Any:
-        """Every `split_k`th quad, summed over the cluster in order. End the kernel with `T.cluster_wait`."""
-        tile, quads = self.tile, self.tile.tokens // 8
-        shares = -(-quads // tile.split_k)
-        parts = T.alloc_local((shares, tile.fragments, tile.split_k, 4), "float32")
-        total = T.alloc_local((tile.fragments, shares, 4), "float32")
-        thread = T.get_thread_binding()
-        # Other consumers may still be reading the tokens that `scratch` holds.
-        sync_consumers(tile)
-        for quad in T.unroll(quads):
+@T.macro
+def store_directly(share: Share, sums: Any, Y: Any) -> None:
+    tile, pair = share.tile, T.alloc_local((2,), Y.dtype)
+    first = variable(share.row(T.get_thread_binding() % 4 * 2))
+    left = variable(T.min(share.at.token + tile.tokens, share.at.end_row) - first)
+    row, column = variable(T.int64(first)), variable(T.int64(share.at.channel + share.channel(0)))
+    for quad in T.unroll(share.quads):
+        for token in T.unroll(2):
             for fragment in T.unroll(tile.fragments):
-                store_shared(scratch, self._scratch_offset(quad, fragment, thread), acc[fragment, quad, 0])
-        T.cluster_sync()
-        for share in T.unroll(shares):
-            quad = T.min(share * tile.split_k + rank, quads - 1)
-            for fragment in T.unroll(tile.fragments):
-                for source in T.unroll(tile.split_k):
-                    load_cluster(
-                        scratch,
-                        self._scratch_offset(quad, fragment, thread),
-                        source,
-                        parts[share, fragment, source, 0],
-                    )
-                for i in T.unroll(4):
-                    total[fragment, share, i] = parts[share, fragment, 0, i]
-                    for source in T.unroll(1, tile.split_k):
-                        total[fragment, share, i] += parts[share, fragment, source, i]
-        # No block may exit while another still reads its shared memory.
-        T.cluster_arrive()
-        return total
+                for j in T.unroll(2):
+                    pair[j] = sums[fragment, quad, 2 * j + token]
+                down = 8 * tile.split_k * quad + token
+                _store_pair(pair, Y, row + down, column + fragment * STRIP_ROWS, down < left, tile.channels)
 
-    def _channel(self, at: Place) -> Any:
-        thread = T.get_thread_binding()
-        return variable(at.channel + thread // 32 * self.tile.fragments * STRIP_ROWS + thread % 32 // 4 * 2)
 
-    def _scratch_offset(self, quad: Any, fragment: Any, thread: Any) -> Any:
-        return ((quad * self.tile.fragments + fragment) * self.tile.consumer_threads + thread) * 16
+@T.macro
+def store_staged(share: Share, sums: Any, finish: Finish) -> None:
+    """Each warpgroup stages its own channels, some tokens at a time."""
+    tile, thread, warpgroup = (
+        share.tile,
+        T.get_thread_binding() % WARPGROUP,
+        T.get_thread_binding() // WARPGROUP,
+    )
+    width, each = tile.channels // tile.consumers, min(tile.staged_tokens, 8 * share.quads)
+    staged = T.alloc_shared((tile.consumers * each, width + ROW_PADDING), "float32")
+    own, lines = share.at._replace(column=share.at.column + warpgroup * width), variable(share.lines())
+    # The loop is not unrolled, so that there is one copy of the finish.
+    for chunk in T.unroll(-(-8 * share.quads // each), unroll_factor=1):
+        if chunk * each < lines:
+            pieces = finish.begin(
+                staged, each, lines - chunk * each, partial(_row, share, chunk * each), own, thread, WARPGROUP
+            )
+            barrier_sync(FIRST_FREE_BARRIER + warpgroup, WARPGROUP)
+            for first in tuple(range(0, share.quads, each // 8)):
+                if chunk * each == 8 * first:
+                    for quad in T.unroll(min(each // 8, share.quads - first)):
+                        for fragment in T.unroll(tile.fragments):
+                            for token in (0, 1):
+                                line = warpgroup * each + 8 * quad + thread % 4 * 2 + token
+                                pair = [sums[fragment, first + quad, token + j] for j in (0, 2)]
+                                store_shared_pair(staged[line, share.channel(fragment) % width], *pair)
+            barrier_sync(FIRST_FREE_BARRIER + warpgroup, WARPGROUP)
+            finish.store(staged, warpgroup * each, pieces)
 
-    @T.inline
-    def _store_quads(self, sums: Any, quad: Any, token: Any, channel: Any, operands: Any) -> None:
-        """One quad of each fragment."""
-        Y, a_scale = self.out, self.a_scale
-        pair = T.alloc_local((2,), self.epilogue.out_dtype)
-        token_scale = T.alloc_local((1,), "float32")
-        staged = replace(self.epilogue, w_scale="per_row")
-        for i in T.unroll(2):
-            if token + i < Y.shape[0]:
-                if self.epilogue.a_scale is not None:
-                    token_scale[0] = a_scale[token + i if self.epilogue.a_scale == "per_row" else 0]
-                for fragment in T.unroll(self.tile.fragments):
-                    for j in T.unroll(2):
-                        pair[j] = staged.apply(
-                            sums[fragment, quad, 2 * j + i], 0, 2 * fragment + j, token_scale, *operands
-                        )
-                    self._store_pair(pair, Y, T.int64(token + i), channel + fragment * STRIP_ROWS)
 
-    @T.inline
-    def _store_pair(self, pair: Any, Y: Any, row: Any, column: Any) -> None:
-        if self.n % 2:
-            for j in T.unroll(2):
-                if column + j < self.n:
-                    Y[row, column + j] = pair[j]
-        elif self.n % self.tile.channels == 0 or column < self.n:
-            if self.epilogue.out_dtype == "float32":
-                T.stg64(Y[row, column], T.reinterpret(pair[0:2], "uint32x2"))
-            else:
-                T.stg32(Y[row, column], T.reinterpret(pair[0:2], "uint32"))
+def _row(share: Share, first: Any, line: Any) -> Any:
+    return share.row(first + line)

@@ -94,7 +94,7 @@ class WgmmaTile:
 
     @property
     def staged_tokens(self) -> int:
-        return min(self.tokens, 32 // self.fragments) if self.staged else 0
+        return min(self.tokens, 64 if self.channels <= 128 else 32) if self.staged else 0
 
     @property
     def slab_bytes(self) -> int:

@@ -82,7 +82,8 @@ def small_m_gemm(problem: DecodingGemm, decoding: Decoding, tile: SmallMTile, re
         if finish is not None:
             T.sync_threads()
             if thread < _FINISHING_THREADS:
-                finish.store(sums, 0, tile.tokens, partial(add, at.token), at, thread, _FINISHING_THREADS)
+                rows = (tile.tokens, tile.tokens, partial(add, at.token))
+                finish.store(sums, 0, finish.begin(sums, *rows, at, thread, _FINISHING_THREADS))
 
     @T.prim_func
     def small_m(

@@ -23,7 +23,8 @@ def ranked(shape: Shape, m: int) -> list[DecodingTile]:
 def menu(shape: Shape) -> tuple[DecodingTile, ...]:
     tuned = tuned_tiles(shape)
     tiles = dict.fromkeys(tuned.values())
-    for m in reversed([m * (shape.experts or 1) for m in ANCHORS if m not in tuned]):
+    anchors = (shape.experts // 2 + 1, *(m * shape.experts for m in ANCHORS)) if shape.experts else ANCHORS
+    for m in reversed([m for m in anchors if m not in tuned]):
         best = ranked(shape, m)[0]
         enough = _NEARLY_AS_FAST * microseconds(shape, best, m)
         if all(microseconds(shape, tile, m) > enough for tile in tiles):

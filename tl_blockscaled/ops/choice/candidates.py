@@ -30,7 +30,8 @@ _SMALL_M_FP8_TILES = (
 
 _SPARE_REGISTERS = 28
 """What a consumer needs beside its accumulators and operands."""
-_FINISH_REGISTERS = 24
+_FINISH_REGISTERS, _EXPERT_REGISTERS = 24, 24
+"""With too few, ptxas waits for each wgmma before it issues the next."""
 
 
 @dataclass(frozen=True)
@@ -50,9 +51,8 @@ class Shape:
 @cache
 def candidates(shape: Shape) -> tuple[DecodingTile, ...]:
     decoding = shape.decoding
-    # Blocks that are not persistent would each have to walk the experts' counts.
-    small = () if shape.experts and shape.has_wgmma else _small_m_tiles(decoding)
-    wgmma = _wgmma_tiles(decoding, staged=shape.granule is not None) if shape.has_wgmma else ()
+    small = _small_m_tiles(decoding)
+    wgmma = _wgmma_tiles(shape) if shape.has_wgmma else ()
     return (
         *(tile for tile in small if tile.channels % (shape.granule or 1) == 0),
         *(
@@ -70,8 +70,9 @@ def _small_m_tiles(decoding: Decoding) -> tuple[SmallMTile, ...]:
     return _SMALL_M_FP8_TILES if (decoding.promotion_k or QuadStep.k) == QuadStep.k else ()
 
 
-def _wgmma_tiles(decoding: Decoding, staged: bool) -> Iterator[WgmmaTile]:
-    spare = _SPARE_REGISTERS + (_FINISH_REGISTERS if staged else 0)
+def _wgmma_tiles(shape: Shape) -> Iterator[WgmmaTile]:
+    decoding, staged = shape.decoding, shape.granule is not None
+    spare = _SPARE_REGISTERS + _FINISH_REGISTERS * staged + _EXPERT_REGISTERS * bool(shape.experts)
     sums = 1 if decoding.promotion_k is None else 2
     for tokens, (consumers, fragments), split_k, blocks in itertools.product(
         (16, 32, 64, 96, 128, 176, 192, 256), ((1, 1), (2, 1), (3, 1), (2, 2)), (1, 2, 3), (1, 2)

@@ -47,7 +47,9 @@ def _small_m(shape: Shape, tile: SmallMTile, m: int, tiles: int) -> float:
     loading_tokens = 0.00014 * min(m, tile.tokens) * shape.decoding.operand.itemsize
     record = tile.strips * (0.012 + 0.0012 * tile.tokens) + loading_tokens
     later_waves = _ceil_div(tiles, shape.sm_count * tile.blocks_per_sm) - 1
-    return _ceil_div(tiles, shape.sm_count) * records * record + later_waves * 1.6 / tile.blocks_per_sm**2
+    # Each block walks the experts' counts anew.
+    start = 1.6 + 0.03 * (shape.experts or 0)
+    return _ceil_div(tiles, shape.sm_count) * records * record + later_waves * start / tile.blocks_per_sm**2
 
 
 def _wgmma(shape: Shape, tile: WgmmaTile, m: int, demand: _Demand, tiles: int) -> tuple[float, float]:
