@@ -25,7 +25,7 @@ from tl_blockscaled.kernels.dequantize import Output, dequantize_kernel
 from tl_blockscaled.kernels.walk import Walk
 from tl_blockscaled.ops.quantize_launch import quantize_with_kernels, quantizer_program, row_walk
 from tl_blockscaled.ops.target import target_of
-from tl_blockscaled.ops.timing import Burst, race
+from tl_blockscaled.ops.timing import Burst, copies_for, race
 from tl_blockscaled.toolchain import arch_of_device, compile_kernel
 
 LEAST_SHARE = 0.85
@@ -37,7 +37,6 @@ _BLOCK_WALKS = ("8x2x128x16", "8x4x256x16", "32x2x128x16", "32x4x128x16", "16x4x
 _ROW_WALKS = ("256x2x256x16", "512x1x512x16", "64x8x128x16", "256x4x256x8", "128x8x128x8")
 _MOST_WORKERS = 16
 """Each takes longer to import TileLang than to compile a kernel."""
-_CALLS = 8
 _CHECKED_ROWS = 128
 _NEAR_TIES = 1e-3
 """The share of bytes in which `search` may differ from the CPU."""
@@ -80,6 +79,11 @@ def precompile(case: Case, k: int, arch: str) -> str | None:
     return None
 
 
+def calls(x: torch.Tensor) -> int:
+    """In a burst. Small ones need many, to hide the start of the graph."""
+    return max(8, copies_for(x.nbytes))
+
+
 def measure(case: Case, x: torch.Tensor, copy: Burst) -> dict[str, Any]:
     format, rule = case.format, case.rule or case.format.rules[0]
     given = x.abs().max().item() / tensor_scale_target(format, rule) if format.has_tensor_scale else None
@@ -93,7 +97,7 @@ def measure(case: Case, x: torch.Tensor, copy: Burst) -> dict[str, Any]:
         return made[0].codes
 
     quantize(0)
-    burst = Burst(quantize if case.rule else lambda _: bs.dequantize(made[0], x.dtype), _CALLS)
+    burst = Burst(quantize if case.rule else lambda _: bs.dequantize(made[0], x.dtype), calls(x))
     times, q = race({"ours": burst, "copy": copy}), made[0]
     rows = slice(None, None, max(1, len(x) // _CHECKED_ROWS - 1))
     expected = bs.quantize(x[rows].cpu(), format, rule, given)
@@ -152,7 +156,7 @@ def main() -> None:
 
     x = torch.randn(args.shape, device="cuda", dtype=torch.bfloat16)
     out = torch.empty_like(x)
-    copy, results = Burst(lambda _: out.copy_(x), _CALLS), {}
+    copy, results = Burst(lambda _: out.copy_(x), calls(x)), {}
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {args.shape} bf16\n")
     print(f"| {'Kernel':<36} |      us |  TB/s | Of a copy |\n|---|---:|---:|---:|")
     for case in cases:
