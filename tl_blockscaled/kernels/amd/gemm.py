@@ -4,6 +4,7 @@ from typing import Any
 
 import tilelang.language as T
 
+from ...macros.bits import variable
 from ..decoding import OWN_SYNCHRONISATION
 from .config import GemmConfig
 from .mainloop import MainLoop
@@ -22,7 +23,10 @@ def gemm(config: GemmConfig) -> Any:
     tiles = T.ceildiv(m, tile.m) * across
     blocks = T.dynamic("blocks") if config.stream_k else tiles
     workspace_shape = (blocks, 2, tile.m, tile.n) if config.stream_k else (1,)
-    share = T.ceildiv(tiles * turns, blocks)
+
+    def hold_share() -> Any:
+        """The turns of each block. As an expression, it would slow every proof that TileLang attempts."""
+        return variable(T.ceildiv(tiles * turns, blocks))
 
     @T.macro
     def write(acc: Any, index: Any, a_scale: Any, w_scale: Any, bias: Any, out: Any) -> None:
@@ -44,6 +48,7 @@ def gemm(config: GemmConfig) -> Any:
             row = index // across * tile.m + i
             col = index % across * tile.n + j
             total, lowest, highest = T.alloc_var("float32"), T.alloc_var("int32"), T.alloc_var("int32")
+            share = hold_share()
             lowest = index * turns // share
             highest = (index * turns + turns - 1) // share
             if lowest < highest and row < m and col < n:
@@ -74,9 +79,11 @@ def gemm(config: GemmConfig) -> Any:
                 write(acc, block, a_scale, w_scale, bias, out)
             else:
                 begin, end, first, last = (T.alloc_var("int32") for _ in range(4))
+                share = hold_share()
                 begin = T.min(block * share, tiles * turns)
                 end = T.min(begin + share, tiles * turns)
-                for index in T.serial(begin // turns, T.ceildiv(end, turns)):
+                for visit in T.serial(variable(T.ceildiv(end, turns) - begin // turns)):
+                    index = variable(begin // turns + visit)
                     first = T.max(begin - index * turns, 0)
                     last = T.min(end - index * turns, turns)
                     T.clear(acc)
@@ -86,7 +93,7 @@ def gemm(config: GemmConfig) -> Any:
                     else:
                         # Only a block's first tile and its last can be partial.
                         for i, j in T.Parallel(tile.m, tile.n):
-                            workspace[block, T.min(index - begin // turns, 1), i, j] = acc[i, j]
+                            workspace[block, T.min(visit, 1), i, j] = acc[i, j]
 
         if config.stream_k:
             fix_up(workspace, a_scale, w_scale, bias, out)
