@@ -47,6 +47,10 @@ class Chain:
     tokens: int
 
     def tiles(self, arch: str) -> tuple[Tile, Tile]:
+        if get_arch(arch).is_amd:
+            raise ValueError(
+                f"chained_linear has no kernel for {arch}; call linear twice, first with an out_format"
+            )
         atoms = find_atom(arch, self.a or "bf16", self.w1), find_atom(arch, self.between, self.w2)
         width, warps = (128, (2, 4)) if atoms[0].kind == wgmma.KIND else (64, (1, 8))
         first = Tile(atoms[0], (self.tokens, SLICE, 128), warps, stages=1)
