@@ -100,7 +100,7 @@ def test_explain_names_the_instruction_and_the_schedule():
     ("arch", "a", "w", "instructions"),
     [
         ("gfx1201", "fp8", "int4", ("v_wmma_f32_16x16x16_fp8_fp8", "v_perm_b32")),
-        ("gfx950", "bf16", "nvfp4", ("v_mfma_f32_16x16x32_bf16",)),
+        ("gfx950", "nvfp4", "mxfp8", ("v_mfma_f32_16x16x32_bf16",)),
     ],
 )
 def test_compile_gemm_has_the_instruction_and_no_scratch(arch, a, w, instructions):

@@ -11,8 +11,9 @@ __device__ __forceinline__ unsigned bs_cvt_TYPEx4(float a, float b, float c, flo
   const int low = __builtin_amdgcn_cvt_pk_NAME_f32(bs_clamp_TYPE(a), bs_clamp_TYPE(b), 0, false);
   return __builtin_amdgcn_cvt_pk_NAME_f32(bs_clamp_TYPE(c), bs_clamp_TYPE(d), low, true);
 }
-__device__ __forceinline__ unsigned bs_widen_TYPEx2(unsigned short pair) {
-  const float low = __builtin_amdgcn_cvt_f32_NAME(pair, 0), high = __builtin_amdgcn_cvt_f32_NAME(pair, 1);
+template <int upper> __device__ __forceinline__ unsigned bs_widen_TYPEx2(unsigned word) {
+  const float low = __builtin_amdgcn_cvt_f32_NAME(word, 2 * upper);
+  const float high = __builtin_amdgcn_cvt_f32_NAME(word, 2 * upper + 1);
   return __builtin_bit_cast(unsigned, __builtin_amdgcn_cvt_pkrtz(low, high));
 }"""
 
