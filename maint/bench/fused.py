@@ -38,6 +38,9 @@ MODEL, HIDDEN, TOKENS = 4096, 14336, (16, 4096)
 """Llama-3-8B's MLP."""
 GEMM_SHAPE = (4096, 8192, 8192)
 
+NARROW_CHAIN = (512, 256)
+"""Inputs and hidden columns that `chained_linear` takes in one kernel."""
+
 _TUTORIAL = Path(__file__).parents[2] / "examples" / "03_gemm.py"
 _TENSOR_SCALE = 2.0**-7
 _BF16_TILE = ("bf16", (256, 128, 128), 3)
@@ -144,9 +147,10 @@ def chain(place: Place, m: int, k: int, hidden: int) -> Contest:
         for _ in range(4)
     ]
     prepared = [[bs.prepare(w, "nvfp4") for w in pair] for pair in layers]
+    chained = layers if (k, hidden) == NARROW_CHAIN else prepared
 
     def ours(i: int) -> torch.Tensor:
-        return bs.chained_linear(a, *layers[i % 4], activation="silu", hidden_scale=_TENSOR_SCALE)
+        return bs.chained_linear(a, *chained[i % 4], activation=silu, hidden_scale=_TENSOR_SCALE)
 
     def theirs(i: int) -> torch.Tensor:
         w1, w2 = prepared[i % 4]
@@ -167,7 +171,7 @@ def contests(place: Place, only: list[str], variants: bool) -> Iterator[tuple[st
         for walk in _OTHER_WALKS * variants:
             yield f"{walk}", partial(quantizer, place, "rms_norm", max(TOKENS), walk)
     if "chain" in only:
-        for k, hidden in ((MODEL, HIDDEN), (512, 256)):
+        for k, hidden in ((MODEL, HIDDEN), NARROW_CHAIN):
             for m in TOKENS:
                 yield f"chained_linear {k}-{hidden}-{k}, {m} tokens", partial(chain, place, m, k, hidden)
 

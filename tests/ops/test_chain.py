@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.nn.functional import gelu, silu
 
 import tl_blockscaled as bs
 
@@ -32,45 +33,69 @@ def run(device, emulate, *tensors, **options):
 
 @pytest.mark.parametrize(("device", "emulate"), [CPU, SM120, HOPPER, GPU])
 @pytest.mark.parametrize("hidden_scale", [None, 0.01])
-def test_one_slice_of_nvfp4(device, emulate, hidden_scale):
+def test_nvfp4_in_one_kernel(device, emulate, hidden_scale):
     a = bs.quantize_per_token(tokens(2, 21, 416) * torch.logspace(-1, 1, 21)[:, None])
     (w1, b1), (w2, b2) = layer(224, 416, "nvfp4"), layer(700, 224, "nvfp4")
-    h = torch.nn.functional.gelu(bs.dequantize(a) @ bs.dequantize(w1).T + b1)
+    h = gelu(bs.dequantize(a) @ bs.dequantize(w1).T + b1)
     h = bs.quantize(h, "nvfp4", tensor_scale=hidden_scale or h.abs().amax(-1) / (6 * 448))
-    y = run(device, emulate, a, w1, w2, b1, b2, activation="gelu", hidden_scale=hidden_scale)
+    y = run(device, emulate, a, w1, w2, b1, b2, activation=gelu, hidden_scale=hidden_scale)
     assert y.dtype == torch.bfloat16
     assert_near(y, bs.dequantize(h) @ bs.dequantize(w2).T + b2)
 
 
 @pytest.mark.parametrize(("device", "emulate"), [CPU, SM120, GPU])
-def test_slices_add_up_with_one_bias(device, emulate):
+def test_mixed_formats_and_a_function_of_ones_own(device, emulate):
+    def capped(x):
+        return 2 * torch.tanh(x / 2) + 0.25
+
     # With one tile of K, the first product lies ahead of the only pipelined loop.
     a = bs.quantize(tokens(9, 96), "mxfp8")
-    (w1, b1), (w2, b2) = layer(600, 96, "mxfp8"), layer(150, 600, "mxfp4")
-    h = bs.quantize((bs.dequantize(a) @ bs.dequantize(w1).T + b1).relu(), "mxfp8")
-    y = run(device, emulate, a, w1, w2, b1, b2, out_dtype=torch.float32, activation="relu")
+    (w1, b1), (w2, b2) = layer(200, 96, "mxfp8"), layer(150, 200, "mxfp4")
+    h = bs.quantize(capped(bs.dequantize(a) @ bs.dequantize(w1).T + b1), "mxfp8")
+    y = run(device, emulate, a, w1, w2, b1, b2, out_dtype=torch.float32, activation=capped)
     assert_near(y, bs.dequantize(h) @ bs.dequantize(w2).T + b2)
+
+
+@pytest.mark.parametrize(
+    ("device", "emulate", "hidden_scale"),
+    [
+        (*CPU, None),
+        (*CPU, 0.01),
+        *(pytest.param("cuda", None, scale, marks=pytest.mark.gpu) for scale in (None, 0.01)),
+    ],
+)
+def test_a_wide_hidden_layer_means_the_same_and_repeats(device, emulate, hidden_scale):
+    a = bs.quantize(tokens(9, 128), "nvfp4")
+    (w1, b1), (w2, b2) = layer(640, 128, "nvfp4"), layer(128, 640, "nvfp4")
+    h = silu(bs.dequantize(a) @ bs.dequantize(w1).T + b1)
+    h = bs.quantize(h, "nvfp4", tensor_scale=hidden_scale or h.abs().amax(-1) / (6 * 448))
+    options = {"out_dtype": torch.float32, "activation": silu, "hidden_scale": hidden_scale}
+    y, again = (run(device, emulate, a, w1, w2, b1, b2, **options) for _ in range(2))
+    assert_near(y, bs.dequantize(h) @ bs.dequantize(w2).T + b2)
+    assert torch.equal(y, again)
 
 
 @pytest.mark.parametrize(("device", "emulate"), [CPU, HOPPER])
 def test_plain_activations_and_rows_that_tma_cannot_load(device, emulate):
     a, w1, w2 = tokens(5, 144).bfloat16(), layer(48, 144, "nvfp4")[0], layer(300, 48, "nvfp4")[0]
-    h = bs.quantize(torch.nn.functional.silu(a.float() @ bs.dequantize(w1).T), "mxfp4")
-    y = run(device, emulate, a, w1, w2, activation="silu", hidden_format="mxfp4")
+    h = bs.quantize(silu(a.float() @ bs.dequantize(w1).T), "mxfp4")
+    y = run(device, emulate, a, w1, w2, activation=silu, hidden_format="mxfp4")
     assert_near(y, bs.dequantize(h) @ bs.dequantize(w2).T)
 
 
-def test_it_compiles_into_one_graph():
+@pytest.mark.parametrize("n", [32, 320])
+def test_it_compiles_into_one_graph(n):
     def mlp(a, w1, w2):
-        return bs.chained_linear(a, w1, w2, activation="relu", hidden_scale=0.01)
+        return bs.chained_linear(a, w1, w2, activation=torch.relu, hidden_scale=0.01)
 
-    arguments = tokens(3, 64).bfloat16(), layer(32, 64, "nvfp4")[0], layer(8, 32, "nvfp4")[0]
+    arguments = tokens(3, 64).bfloat16(), layer(n, 64, "nvfp4")[0], layer(8, n, "nvfp4")[0]
     assert torch.equal(torch.compile(mlp, backend="aot_eager", fullgraph=True)(*arguments), mlp(*arguments))
 
 
-def test_no_tokens():
+@pytest.mark.parametrize("emulate", [None, "sm_120a"])
+def test_no_tokens(emulate):
     a = bs.quantize(torch.ones(0, 64), "nvfp4")
-    assert bs.chained_linear(a, layer(32, 64, "nvfp4")[0], layer(8, 32, "nvfp4")[0]).shape == (0, 8)
+    assert run("cpu", emulate, a, layer(32, 64, "nvfp4")[0], layer(8, 32, "nvfp4")[0]).shape == (0, 8)
 
 
 @pytest.mark.parametrize(
@@ -78,7 +103,7 @@ def test_no_tokens():
     [
         ({"w2": layer(8, 64, "mxfp4")[0]}, ValueError, r"w2 must be \[N, 32\]"),
         ({"w2": layer(8, 32, "fp8")[0]}, ValueError, "not fp8; call linear twice"),
-        ({"activation": "tanh"}, ValueError, "activation must be one of"),
+        ({"activation": "tanh"}, TypeError, "expected a function such as torch.relu"),
         ({"hidden_scale": 1.0}, ValueError, "mxfp4 has no tensor scale"),
         ({"a": torch.ones(2, 64)}, TypeError, "quantized or torch.bfloat16, not torch.float32"),
         ({"emulate": "sm_120a"}, ValueError, "no atom multiplies bf16 by mxfp4 on 'sm_120a'"),

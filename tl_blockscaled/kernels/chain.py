@@ -1,6 +1,5 @@
-"""Two GEMMs in one kernel. A block's slice of the hidden layer is requantized through shared memory."""
+"""Two GEMMs in one kernel. A block requantizes its tokens' whole hidden layer through shared memory."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,21 +8,14 @@ import tilelang.language as T
 from ..atoms import find_atom, wgmma
 from ..formats import Format
 from ..formats.rules import tensor_scale_target
+from ..formula import Formula
 from ..macros import BlockMma
+from ..macros.formula import apply_formula
 from ..macros.fragments import scratch_bytes
 from ..macros.quantize import tensor_scale_for
-from ..reference.chain import SLICE
 from ..tiling import Tile
 from ..toolchain import get_arch
 from .epilogue import Epilogue
-
-ACTIVATIONS: dict[str | None, Callable[[Any], Any]] = {
-    None: lambda x: x,
-    # `T.max` would drop a NaN.
-    "relu": lambda x: T.Select(x < 0, T.float32(0), x),
-    "silu": lambda x: x * T.sigmoid(x),
-    "gelu": lambda x: 0.5 * x * (1 + T.erf(x * 0.5**0.5)),
-}
 
 _MOST_STAGES = 4
 _OTHER_SHARED_BYTES = 6144
@@ -41,10 +33,12 @@ class Chain:
     w1: Format
     between: Format
     w2: Format
-    activation: str | None
+    activation: Formula | None
     first: Epilogue
     second: Epilogue
     tokens: int
+    width: int
+    """Of a block's accumulator, which is at least `hidden`."""
 
     def tiles(self, arch: str) -> tuple[Tile, Tile]:
         if get_arch(arch).is_amd:
@@ -52,11 +46,11 @@ class Chain:
                 f"chained_linear has no kernel for {arch}; call linear twice, first with an out_format"
             )
         atoms = find_atom(arch, self.a or "bf16", self.w1), find_atom(arch, self.between, self.w2)
-        width, warps = (128, (2, 4)) if atoms[0].kind == wgmma.KIND else (64, (1, 8))
-        first = Tile(atoms[0], (self.tokens, SLICE, 128), warps, stages=1)
-        second = Tile(atoms[1], (self.tokens, width, SLICE), warps, stages=1)
+        outputs, warps = (128, (2, 4)) if atoms[0].kind == wgmma.KIND else (64, (1, 8))
+        first = Tile(atoms[0], (self.tokens, self.width, 128), warps, stages=1)
+        second = Tile(atoms[1], (self.tokens, outputs, self.width), warps, stages=1)
         # TileLang cannot be counted on to give both loops the same memory.
-        held = first.shared_bytes + second.shared_bytes + scratch_bytes((self.tokens, SLICE))
+        held = first.shared_bytes + second.shared_bytes + scratch_bytes((self.tokens, self.width))
         spare = get_arch(arch).shared_bytes - held - _OTHER_SHARED_BYTES
         # It gives a second loop the square of its stages. The first loop's second stage goes before those.
         stage, deeper = first.a.stage_bytes + first.b.stage_bytes, 3 * second.b.stage_bytes
@@ -67,18 +61,10 @@ class Chain:
 
 
 def chain_kernel(chain: Chain, arch: str) -> Any:
-    """A positive `hidden_scale` is the tensor scale between them. Otherwise each slice of a row has its own.
-
-    With more than one slice, blocks add their parts to `Y`, which must be float32 zeros.
-    """
+    """A positive `hidden_scale` is the tensor scale between them. Otherwise each row has its own."""
     k, hidden, n, first, second = chain.k, chain.hidden, chain.n, chain.first, chain.second
-    m, slices, (tile1, tile2) = T.dynamic("m"), -(-hidden // SLICE), chain.tiles(arch)
-    mma1, mma2, tokens, activation = (
-        BlockMma(tile1),
-        BlockMma(tile2),
-        chain.tokens,
-        ACTIVATIONS[chain.activation],
-    )
+    m, (tile1, tile2) = T.dynamic("m"), chain.tiles(arch)
+    mma1, mma2, tokens, activation = BlockMma(tile1), BlockMma(tile2), chain.tokens, chain.activation
     scaled = chain.between.has_tensor_scale
 
     @T.prim_func
@@ -97,34 +83,31 @@ def chain_kernel(chain: Chain, arch: str) -> Any:
         hidden_scale: T.float32,
         Y: second.out_param(m, n),  # type: ignore[valid-type]
     ) -> None:
-        with T.Kernel(T.ceildiv(m, tokens), slices, threads=tile1.threads) as (bm, bh):
+        with T.Kernel(T.ceildiv(m, tokens), threads=tile1.threads) as bm:
             a, w1, h = mma1.a.alloc_shared(), mma1.b.alloc_shared(), mma1.alloc_accumulator()
             for ko in T.Pipelined(T.ceildiv(k, tile1.k), num_stages=tile1.stages):
                 a.load(A, SFA, bm, ko)
-                w1.load(W1, SFW1, bh, ko)
+                w1.load(W1, SFW1, 0, ko)
                 mma1(a, w1, h)
-            for i, j in T.Parallel(tokens, SLICE):
-                row, col = T.min(bm * tokens + i, m - 1), T.min(bh * SLICE + j, hidden - 1)
+            for i, j in T.Parallel(tokens, chain.width):
+                row, col = T.min(bm * tokens + i, m - 1), T.min(j, hidden - 1)
                 h[i, j] = first.apply(h[i, j], row, col, a_scale, w1_scale, bias1)
-                h[i, j] = T.Select(bh * SLICE + j < hidden, activation(h[i, j]), T.float32(0))
+                if activation is not None:
+                    h[i, j] = apply_formula(activation, h[i, j])
+                h[i, j] = T.Select(j < hidden, h[i, j], T.float32(0))
 
             between, w2 = mma2.a.alloc_shared(), mma2.b.alloc_shared()
             row_scales = _row_scales(h, chain.between, hidden_scale) if scaled else None
             between.quantize(h, tensor_scale=row_scales)
             for bn in T.Pipelined(T.ceildiv(n, tile2.n), num_stages=tile2.stages):
-                w2.load(W2, SFW2, bn, bh)
+                w2.load(W2, SFW2, bn, 0)
                 y = mma2.alloc_accumulator()
                 mma2(between, w2, y)
                 for i, j in T.Parallel(tokens, tile2.n):
                     row, col = bm * tokens + i, bn * tile2.n + j
                     if row < m and col < n:
                         total = y[i, j] if row_scales is None else y[i, j] * row_scales[i]
-                        whole = second.apply(total, row, col, None, w2_scale, bias2)
-                        if slices == 1:
-                            Y[row, col] = whole
-                        else:
-                            part = replace(second, bias=None).apply(total, row, col, None, w2_scale, None)
-                            T.atomic_add(Y[row, col], T.Select(bh == 0, whole, part))
+                        Y[row, col] = second.apply(total, row, col, None, w2_scale, bias2)
 
     return chained_gemms
 

@@ -1,23 +1,31 @@
-"""`chained_linear`: two linear layers in one kernel, with the hidden layer quantized on the way."""
+"""`chained_linear`: two linear layers, with the hidden layer quantized on the way."""
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.compiler import is_compiling
 
-from ..formats import MIN_TENSOR_SCALE, FloatScale, Format, get_format
-from ..reference import chain as reference
-from ..tensor import QuantizedTensor, as_tensor_scale
+from ..formats import FloatScale, Format, get_format
+from ..formula import Formula
+from ..tensor import QuantizedTensor
+from .fused_quantize import quantize_per_token
 from .library import Op
+from .linear import linear
 from .operands import Activations, aligned, check_bias, check_operands, check_weights, dtype_name
+from .product import Product
+from .product_ops import formula_of
 from .quantize_launch import checked_number
 from .target import Target, check_extents, target_of
 
 if TYPE_CHECKING:
     from ..kernels.chain import Chain
+
+_BLOCK_WIDTH = 256
+"""The columns of a hidden layer that one thread block can hold."""
 
 
 def chained_linear(
@@ -28,27 +36,30 @@ def chained_linear(
     bias2: torch.Tensor | None = None,
     out_dtype: torch.dtype = torch.bfloat16,
     *,
-    activation: str | None = None,
+    activation: Callable[[torch.Tensor], torch.Tensor] | None = None,
     hidden_format: str | Format | None = None,
     hidden_scale: float | None = None,
     emulate: str | None = None,
 ) -> torch.Tensor:
-    """`quantize(activation(a @ w1.T + bias1)) @ w2.T + bias2`. The hidden layer never reaches global memory.
+    """`quantize(activation(a @ w1.T + bias1)) @ w2.T + bias2`.
 
-    Operands are NVFP4 or MX, and `a` may be bfloat16 on Hopper. `activation` is "relu", "silu" or "gelu".
-    `hidden_format` is by default that of `a`, or else of `w2`. NVFP4's `hidden_scale` is its tensor scale;
-    without one, each token finds its own for every 256 columns.
+    Operands are NVFP4 or MX, and `a` may be bfloat16 on Hopper. `activation` is an elementwise PyTorch
+    function, like the `epilogue` of `linear`. `hidden_format` is by default that of `a`, or else of `w2`.
+    NVFP4's `hidden_scale` is its tensor scale; without one, each token gets its own.
 
-    Up to 256 hidden columns it is one launch, and repeatable. Beyond that, blocks add to a float32 result
-    in any order, so its last bits vary. No gradients flow.
+    Up to 256 hidden columns it is one kernel, whose weights should not be prepared. Beyond that it is
+    `linear` twice, the first with a quantized output, and they should be. Scales per token then take a
+    third launch, `quantize_per_token` of a float32 hidden layer.
+
+    The same inputs give the same bits on every run. No gradients flow.
     """
     check_operands(a, w1, bias1, out_dtype)
     check_weights(w2)
     if w2.shape[1] != w1.shape[0] or w2.device != w1.device:
         raise ValueError(f"w2 must be [N, {w1.shape[0]}] on {w1.device} to follow w1, not {w2}")
     check_bias(bias2, w2)
-    if activation not in reference.ACTIVATIONS:
-        raise ValueError(f"activation must be one of {tuple(reference.ACTIVATIONS)}, not {activation!r}")
+    formula = formula_of(activation, 1)
+    steps = None if formula is None else ",".join(formula.steps)
     if isinstance(a, torch.Tensor) and a.dtype != torch.bfloat16:
         raise TypeError(f"activations must be quantized or torch.bfloat16, not {a.dtype}; convert them")
     formats = [each.format for each in (a, w2, w1) if isinstance(each, QuantizedTensor)]
@@ -61,7 +72,7 @@ def chained_linear(
         raise TypeError(f"hidden_scale must be a number or None, not {type(hidden_scale).__name__}")
     number = None if hidden_scale is None else float(hidden_scale)
     run = CHAINED_LINEAR if is_compiling() or w1.device.type == "meta" else _chained_linear
-    return run(a, w1, w2, bias1, bias2, out_dtype, activation, between, number, emulate)
+    return run(a, w1, w2, bias1, bias2, out_dtype, steps, between, number, emulate)
 
 
 def chain_of(
@@ -71,7 +82,7 @@ def chain_of(
     bias1: torch.Tensor | None,
     bias2: torch.Tensor | None,
     out_dtype: torch.dtype,
-    activation: str | None,
+    activation: Formula | None,
     between: Format,
     target: Target,
 ) -> "Chain":
@@ -89,9 +100,8 @@ def chain_of(
         return Epilogue(names[0], kinds[0], kinds[1], names[1])
 
     (hidden, k), m = w1.shape, math.prod(a.shape[:-1])
-    slices = -(-hidden // reference.SLICE)
     # Taller tiles decode each weight less often, but only while they leave no SM idle.
-    tall = target.has_wgmma and m * slices >= 64 * target.sm_count
+    tall = target.has_wgmma and m >= 64 * target.sm_count
     return Chain(
         k,
         hidden,
@@ -102,8 +112,9 @@ def chain_of(
         w2.format,
         activation,
         first=epilogue(torch.float32, a, w1, bias1),
-        second=epilogue(out_dtype if slices == 1 else torch.float32, None, w2, bias2),
+        second=epilogue(out_dtype, None, w2, bias2),
         tokens=64 if tall else 16 if m <= 16 else 32,
+        width=_BLOCK_WIDTH,
     )
 
 
@@ -114,22 +125,22 @@ def _chained_linear(
     bias1: torch.Tensor | None,
     bias2: torch.Tensor | None,
     out_dtype: torch.dtype,
-    activation: str | None,
+    steps: str | None,
     between: Format,
     hidden_scale: float | None,
     emulate: str | None,
 ) -> torch.Tensor:
     m, n, device = math.prod(a.shape[:-1]), w2.shape[0], w1.device
-    if (device.type == "cpu" and emulate is None) or 0 in (m, n, *w1.shape):
-        scale = as_tensor_scale(hidden_scale, (), device, least=MIN_TENSOR_SCALE)
-        return reference.chained_linear(a, (w1, w2), (bias1, bias2), activation, between, scale, out_dtype)
+    activation = Formula(1, tuple(steps.split(","))) if steps else None
+    has_kernel = device.type != "cpu" or emulate is not None
+    if not has_kernel or w1.shape[0] > _BLOCK_WIDTH or 0 in (m, n, *w1.shape):
+        with torch.no_grad():
+            hidden = _hidden_layer(a, w1, bias1, activation, between, hidden_scale, emulate)
+            return linear(hidden, w2, bias2, out_dtype, emulate=emulate)
     check_extents(M=m)
     target = target_of(device, emulate)
     chain = chain_of(a, w1, w2, bias1, bias2, out_dtype, activation, between, target)
-    kernel, adds = _kernel(chain, target), chain.hidden > reference.SLICE
-    y = (torch.zeros if adds else torch.empty)(
-        (m, n), dtype=torch.float32 if adds else out_dtype, device=device
-    )
+    kernel, y = _kernel(chain, target), torch.empty((m, n), dtype=out_dtype, device=device)
     vectors = (getattr(a, "tensor_scale", None), w1.tensor_scale, bias1, w2.tensor_scale, bias2)
     kernel(
         *(part for operand in (a, w1, w2) for part in _parts(operand)),
@@ -137,7 +148,23 @@ def _chained_linear(
         0.0 if hidden_scale is None else checked_number(hidden_scale),
         y,
     )
-    return y.to(out_dtype).view(*a.shape[:-1], n)
+    return y.view(*a.shape[:-1], n)
+
+
+def _hidden_layer(
+    a: Activations,
+    w: QuantizedTensor,
+    bias: torch.Tensor | None,
+    activation: Formula | None,
+    format: Format,
+    scale: float | None,
+    emulate: str | None,
+) -> Activations:
+    product = Product(a, w, bias, torch.float32, formula=activation, emulate=emulate)
+    if format.has_tensor_scale and scale is None:
+        values: Any = product.run()
+        return quantize_per_token(values, format, emulate=emulate)
+    return replace(product, out_format=format, out_tensor_scale=scale).run()
 
 
 def _parts(operand: Activations) -> tuple[torch.Tensor, torch.Tensor | None]:
