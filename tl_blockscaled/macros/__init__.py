@@ -1,5 +1,6 @@
 """Pieces of kernels, to be used inside a `T.prim_func`."""
 
+from ..toolchain.logs import quiet_tracing_errors
 from .amd.chain import ChainMma, cubic_gelu
 from .block_mma import BlockMma
 from .cooperative import CooperativeMma
@@ -18,3 +19,5 @@ __all__ = [
     "WarpMma",
     "cubic_gelu",
 ]
+
+quiet_tracing_errors()

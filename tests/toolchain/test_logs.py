@@ -1,0 +1,42 @@
+import logging
+
+import pytest
+import tilelang.language as T
+
+from tl_blockscaled.macros import QuantizedMatrix
+
+
+@pytest.fixture
+def log(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("tilelang"), "handlers", [caplog.handler])
+    return caplog
+
+
+def trace(mistake):
+    @T.prim_func
+    def kernel(X: T.Tensor((8,), "float32")):
+        with T.Kernel(1):
+            mistake()
+
+
+def misuse():
+    QuantizedMatrix("nvfp4", (8, 0), "sm_120a")
+
+
+def test_a_refusal_while_tracing_is_the_exception_alone(log):
+    with pytest.raises(ValueError, match="k must be a positive int") as caught:
+        trace(misuse)
+    assert log.text == ""
+    assert "kernel" in [entry.name for entry in caught.traceback]
+
+
+def test_debugging_brings_tilelangs_listing_back(log):
+    with log.at_level(logging.DEBUG, "tilelang"), pytest.raises(ValueError, match="positive"):
+        trace(misuse)
+    assert "Failed to build prim_func" in log.text
+
+
+def test_errors_that_are_not_ours_are_left_to_tilelang(log):
+    with pytest.raises(ZeroDivisionError):
+        trace(lambda: 1 / 0)
+    assert "Failed to build prim_func" in log.text
