@@ -15,7 +15,7 @@ from .linear import launching
 from .operands import Activations, activation_kind, check_float_dtype, check_rounding, dtype_name, kind_of
 from .product import Product, launching_fused
 from .repacked import best_decoding
-from .target import target_of, typical_target
+from .target import check_extents, target_of, typical_target
 
 _TYPICAL_M = 4096
 """A kernel for every M takes the tile that suits this many tokens."""
@@ -143,6 +143,7 @@ def compile_gemm(
     for name, extent in (("n", n), ("k", k), ("m", 1 if m is None else m)):
         if not isinstance(extent, int) or isinstance(extent, bool) or extent < 1:
             raise ValueError(f"{name} must be a positive int, not {extent!r}")
+    check_extents(M=m or 1, N=n, K=k)
     kind, format = activation_kind(a), get_format(w)
     check_rounding(round_weights, kind)
     check_float_dtype(out_dtype, "out_dtype")

@@ -17,7 +17,7 @@ from .library import Op
 from .operands import dtype_name
 from .quantize import empty_parts
 from .quantize_launch import PIECE, checked_tensor_scale, stored_sizes, tensor_scale_arguments
-from .target import Target, check_extents, target_of
+from .target import Target, check_extents, check_rows, target_of
 
 if TYPE_CHECKING:
     from ..kernels.walk import Walk
@@ -89,6 +89,7 @@ def fused_parts(
         target = target_of(x.device, emulate)
         if x.numel():
             return fuse_with_kernel(fusion, x, other, weight, eps, given, target)
+    check_rows(x.shape)
     with torch.no_grad():
         return _fuse_with_pytorch(fusion, x, other, weight, eps, given)
 

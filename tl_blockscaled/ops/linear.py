@@ -18,7 +18,7 @@ from .operands import Activations, check_operands
 from .product import Product
 from .product_ops import carry_out, formula_of
 from .quantize import DEQUANTIZE
-from .target import target_of
+from .target import check_extents, target_of
 
 
 def linear(
@@ -75,6 +75,7 @@ def _linear(
     device = w.device
     if device.type != "cuda" and emulate is None:
         if device.type == "cpu":
+            check_extents(M=math.prod(a.shape[:-1]), N=w.shape[0], K=w.shape[1])
             return reference.linear(a, w, bias, out_dtype)
         if device.type == "meta":
             return _empty_product(a, w, bias, out_dtype)

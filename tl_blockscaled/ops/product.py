@@ -1,5 +1,6 @@
 """A product with more than a bias after it, or with experts: what it needs, and how it is carried out."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import accumulate, pairwise
@@ -15,7 +16,7 @@ from ..reference.finish import finish
 from ..tensor import QuantizedTensor, TensorScale
 from .operands import Activations, check_float_dtype, check_operands, dtype_name
 from .quantize import quantize
-from .target import Target, target_of
+from .target import Target, check_extents, target_of
 
 Result = torch.Tensor | QuantizedTensor
 
@@ -131,6 +132,7 @@ class Product:
 
     def _reference_sums(self) -> torch.Tensor:
         a, w, bias = self.a, self.w, self.bias
+        check_extents(M=math.prod(a.shape[:-1]), N=w.rows, K=w.shape[-1])
         if self.counts is None:
             return reference.linear(a, w, bias, torch.float32)
         sums = torch.zeros(a.shape[0], w.shape[1], device=w.device)

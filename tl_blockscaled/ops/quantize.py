@@ -11,7 +11,7 @@ from ..tensor import QuantizedTensor, TensorScale, scale_layout
 from .library import Op
 from .operands import FLOAT_DTYPES
 from .quantize_launch import checked_tensor_scale, decode_with_kernel, quantize_with_kernels
-from .target import Target, target_of
+from .target import Target, check_rows, target_of
 
 _OUTPUT_DTYPES = (*FLOAT_DTYPES, torch.float64)
 
@@ -81,6 +81,7 @@ def _quantize(
         target = target_of(x.device, emulate)
         if x.numel():
             return quantize_with_kernels(x, format, rule, tensor_scale, target)
+    check_rows(x.shape)
     return reference.quantize(x, format, rule, checked_tensor_scale(tensor_scale, x))
 
 
@@ -117,6 +118,7 @@ def empty_parts(
 
 def _dequantize(q: QuantizedTensor, dtype: torch.dtype, emulate: str | None) -> torch.Tensor:
     if q.device.type == "cpu" and emulate is None:
+        check_rows(q.shape)
         return reference.dequantize(q, dtype)
     if q.device.type == "meta":
         return _empty_values(q, dtype)

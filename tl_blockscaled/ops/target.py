@@ -1,6 +1,7 @@
 """Where a kernel is to run, and the one place that turns a `T.prim_func` into something to call."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -41,8 +42,13 @@ def check_extents(**extents: int) -> None:
     for name, extent in extents.items():
         if extent > _MAX_EXTENT:
             raise ValueError(
-                f"in a kernel, {name} is at most {_MAX_EXTENT:,}, not {extent:,}; reshape or split the tensor"
+                f"{name} is at most {_MAX_EXTENT:,}, not {extent:,}; reshape or split the tensor"
             )
+
+
+def check_rows(shape: Sequence[int]) -> None:
+    """For PyTorch's twins of the kernels, so that what runs on a CPU runs on a GPU too."""
+    check_extents(rows=math.prod(shape[:-1]), K=shape[-1])
 
 
 @cache
