@@ -14,8 +14,8 @@ TYPE_BYTES = {
 _LEVELS = ("||", "&&", "|", "^", "&", "== !=", "< <= > >=", "<< >>", "+ -", "* / %")
 _PRECEDENCE = {operator: level for level, names in enumerate(_LEVELS) for operator in names.split()}
 _TOKEN = re.compile(r"[A-Za-z_]\w*(?:(?:::|\.)\w+)*|\d\w*|<<|>>|[<>=!]=|&&|\|\||\S")
-_INTEGER = re.compile(r"(0x[0-9a-f]+|\d+)[ul]*", re.IGNORECASE)
-_KERNEL = re.compile(r"__global__ void __launch_bounds__\((\d+).*\{$")
+_INTEGER = re.compile(r"(0x[0-9a-f]{1,16}|0|[1-9][0-9]{0,18})[ul]*", re.IGNORECASE)
+_KERNEL = re.compile(r"__global__ void __launch_bounds__\(([1-9]\d{0,3})\b.*\{$")
 
 
 class SourceError(ValueError):

@@ -14,6 +14,7 @@ from ._values import WARP, Integers, Loaded, Pointer, Value, Widened, constant, 
 from ._variables import Variables
 
 _WORD = 4
+_MOST_STATEMENTS = 10_000_000
 _MMA_REGISTERS = (4, 2)
 _TILELANG_MMA = "tl::sm120_mma_sync_blockscaled"
 _TILELANG_INSTRUCTION = (
@@ -83,6 +84,10 @@ class _Tracer:
         for statement in statements:
             try:
                 self._run(statement)
+            except RecursionError:
+                raise SourceError(
+                    f"line {statement.line}: this refers to itself, or nests too deeply"
+                ) from None
             except SourceError as error:
                 if str(error).startswith("line "):
                     raise
@@ -95,7 +100,7 @@ class _Tracer:
         elif instruction := self._instruction(text):
             self._mma(statement.line, instruction, parse_expression(text.removesuffix(";")))
         elif match := _LDMATRIX.match(text):
-            self._ldmatrix(int(match[1]), *parse_expression(text.removesuffix(";")).operands)
+            self._ldmatrix(int(match[1]), parse_expression(text.removesuffix(";")))
         elif _WAIT.search(text):
             self._waited = True
         elif self._variables.run(text, self._threads, self._integers):
@@ -126,6 +131,10 @@ class _Tracer:
     def _enter(self, block: Statement) -> None:
         if match := _FOR.fullmatch(block.text):
             start, stop = (self._constant(parse_expression(match[i]), "a loop bound") for i in (2, 3))
+            if (stop - start) * len(block.walk()) > _MOST_STATEMENTS:
+                raise SourceError(
+                    f"a loop of {stop - start:,} turns is too long to follow; use smaller sizes"
+                )
             for index in range(start, stop):
                 self._names[match[1]] = index
                 self.run(block.body)
@@ -149,9 +158,12 @@ class _Tracer:
         """The block-scaled MMA that a statement calls, if any."""
         return self._instructions.get(_CALLEE.findall(text)[0])
 
-    def _ldmatrix(self, matrices: int, source: Expression, destination: Expression) -> None:
+    def _ldmatrix(self, matrices: int, call: Expression) -> None:
         """Lanes 8r to 8r + 7 address the rows of register r's matrix. Each row feeds four lanes."""
         self._check_whole_warps()
+        if len(call.operands) != 2:
+            raise SourceError(f"ldmatrix takes 2 arguments, not {len(call.operands)}")
+        source, destination = call.operands
         rows, lane = self._pointer(source), np.arange(WARP)
         by_warp = self._per_thread(rows.offset).reshape(-1, WARP)
         for register in range(matrices):

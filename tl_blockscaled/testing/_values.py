@@ -71,7 +71,7 @@ def evaluate(expression: Expression, look_up: Callable[[str], Value]) -> Value:
     operands = [evaluate(operand, look_up) for operand in expression.operands]
     match expression.kind, expression.text, operands:
         case "number", digits, _:
-            return int(digits, 0)
+            return (int(digits, 0) + 2**63) % 2**64 - 2**63
         case "name", name, _:
             return look_up(name)
         case "cast", name, [Pointer() as pointer] if name.endswith("*"):
@@ -83,9 +83,9 @@ def evaluate(expression: Expression, look_up: Callable[[str], Value]) -> Value:
             return Loaded(_advance(pointer, index))
         case "index", _, [item, index] if callable(item):
             return item(constant(index, "an index into an array of integers"))
-        case "call", "__shfl_sync", [_, value, lane, _]:
-            by_warp = np.reshape(integers(value), (-1, WARP))
-            return by_warp[:, constant(lane, "the lane of a shuffle")].repeat(WARP)
+        case "call", "__shfl_sync", [_, value, lane, _] if np.size(integers(value)) % WARP == 0:
+            by_warp = np.reshape(value, (-1, WARP))
+            return by_warp[:, constant(lane, "the lane of a shuffle") % WARP].repeat(WARP)
         case "unary", "*", [Pointer() as pointer]:
             return Loaded(pointer)
         case "unary", "&", [Loaded(address)]:
@@ -100,10 +100,12 @@ def evaluate(expression: Expression, look_up: Callable[[str], Value]) -> Value:
             return _widen(6, low, high, integers(first))
         case "binary", "<<", [Widened() as codes, shift]:
             return replace(codes, shift=codes.shift + constant(shift, "a shift of codes"))
+        case "binary", "/" | "%", [_, divisor] if not np.all(integers(divisor)):
+            raise SourceError("this divides by zero")
         case "select", _, _:
             return np.where(*map(integers, operands))
     function = {"unary": _UNARY, "binary": _BINARY, "call": _FUNCTIONS}.get(expression.kind, {})
-    if expression.text not in function:
+    if expression.text not in function or (expression.kind == "call" and len(operands) != 2):
         raise SourceError(f"cannot evaluate the {expression.kind} {expression.text!r} on these operands")
     return np.asarray(function[expression.text](*map(integers, operands)), dtype=np.int64)
 
@@ -113,6 +115,8 @@ def integers(value: Value) -> Integers:
         raise SourceError(f"an integer depends on the contents of {value.address.buffer}")
     if isinstance(value, Pointer):
         raise SourceError(f"expected an integer and found a pointer into {value.buffer}")
+    if callable(value):
+        raise SourceError("expected an integer and found an array")
     return value
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from ._syntax import SourceError, Statement
 from ._values import Integers
 
-_DECLARATION = re.compile(r"(?:int|bool) (\w+)(?:\[(\d+)\]| = (.+));")
+_DECLARATION = re.compile(r"(?:int|bool) (\w+)(?:\[(\d{1,4})\]| = (.+));")
 _ASSIGNMENT = re.compile(r"(\w+)(?:\[(.*?)\])? = (.+);")
 
 
@@ -40,7 +40,7 @@ class Variables:
             name, index, value = match.groups()
         else:
             return False
-        if index is not None and not index.isdigit():
+        if not (index or "0").isdecimal() or int(index or 0) >= len(self._items[name]):
             self.forget(name, SourceError(f"cannot follow {name}[{index}]"))
             return True
         items, item = self._items[name], int(index or 0)
@@ -61,6 +61,8 @@ class Variables:
         """A scalar's values, or a function that gives those of an array's item."""
 
         def item(index: int) -> Integers:
+            if not 0 <= index < len(self._items[name]):
+                raise SourceError(f"{name} has no item {index}")
             if isinstance(values := self._items[name][index], SourceError):
                 raise values
             return values[threads]
