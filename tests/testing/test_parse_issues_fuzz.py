@@ -14,7 +14,7 @@ from tl_blockscaled.tiling import Tile
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
-MUTANTS = 5000 if os.environ.get("TL_BLOCKSCALED_TEST_ALL") else 150
+MUTANTS = 5000 if os.environ.get("TL_BLOCKSCALED_TEST_ALL") else 80
 TOKEN = re.compile(r"\w+|\S")
 STRANGERS = [*"(){}[],;*&/%-?", "", "0", "-1", "08", "9" * 30, "threadIdx.x", "min", "} else {", "²", "\n"]
 

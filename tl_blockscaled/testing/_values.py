@@ -84,7 +84,7 @@ def evaluate(expression: Expression, look_up: Callable[[str], Value]) -> Value:
         case "index", _, [item, index] if callable(item):
             return item(constant(index, "an index into an array of integers"))
         case "call", "__shfl_sync", [_, value, lane, _] if np.size(integers(value)) % WARP == 0:
-            by_warp = np.reshape(value, (-1, WARP))
+            by_warp = np.reshape(integers(value), (-1, WARP))
             return by_warp[:, constant(lane, "the lane of a shuffle") % WARP].repeat(WARP)
         case "unary", "*", [Pointer() as pointer]:
             return Loaded(pointer)
