@@ -1,5 +1,6 @@
 """The places where `linear` runs. Tests give CPU tensors and get a CPU tensor back."""
 
+import os
 from dataclasses import dataclass
 
 import pytest
@@ -27,5 +28,15 @@ BACKENDS = [
     pytest.param(Backend("cuda"), id="gpu", marks=pytest.mark.gpu),
     pytest.param(Backend("cuda", prepared=True), id="prepared", marks=pytest.mark.gpu),
 ]
-SM120_IN_EMULATION = pytest.param(Backend("cpu", emulate="sm_120a"), id="sm120")
-"""Each distinct kernel takes a second or two to build, so only a sample of the tests adds this."""
+_EVERYTHING = bool(os.environ.get("TL_BLOCKSCALED_TEST_ALL"))
+EMULATED = ("sm_120a", "gfx950", "gfx1201") if _EVERYTHING else ("sm_120a",)
+"""Each distinct kernel takes seconds to build, so only a sample of the tests adds these."""
+EVERY_VENDOR = EMULATED if _EVERYTHING else (*EMULATED, "gfx950")
+
+on_every_backend = pytest.mark.parametrize("backend", BACKENDS)
+also_emulated, on_every_vendor = (
+    pytest.mark.parametrize(
+        "backend", [*BACKENDS, *(pytest.param(Backend("cpu", emulate=arch), id=arch) for arch in archs)]
+    )
+    for archs in (EMULATED, EVERY_VENDOR)
+)

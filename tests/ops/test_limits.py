@@ -22,6 +22,7 @@ PRODUCTS = {
     "epilogue": lambda x, **place: bs.linear(x, W, epilogue=torch.relu, out_format="fp8", **place),
     "gated": lambda x, **place: bs.gated_linear(x, W, **place),
     "grouped": lambda x, **place: bs.grouped_linear(x, bs.stack([W, W]), [1, 1], **place),
+    "chained": lambda x, **place: bs.chained_linear(x, W, W, **place),
 }
 OPS = QUANTIZERS | PRODUCTS
 everywhere = pytest.mark.parametrize("emulate", [None, "sm_120a", "sm_90a", "gfx950"])

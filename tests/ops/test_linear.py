@@ -4,11 +4,9 @@ import pytest
 import torch
 
 import tl_blockscaled as bs
-from tests.ops.backends import BACKENDS, SM120_IN_EMULATION
+from tests.ops.backends import also_emulated, on_every_backend, on_every_vendor
 from tests.oracles.products import exact_activations, exact_operand, operand
 
-on_every_backend = pytest.mark.parametrize("backend", BACKENDS)
-also_emulated = pytest.mark.parametrize("backend", [*BACKENDS, SM120_IN_EMULATION])
 KINDS = [torch.bfloat16, torch.float16, "nvfp4"]
 
 
@@ -73,7 +71,7 @@ def test_joined_parts_keep_their_tensor_scales(backend):
     assert backend.linear(torch.ones(1, 64, dtype=torch.bfloat16), w).tolist() == [[64] * 4 + [80] * 4]
 
 
-@also_emulated
+@on_every_vendor
 @pytest.mark.parametrize("m", [5, 100])
 def test_poisoned_scale_padding_is_not_read(backend, m):
     a, w = sixes(m, 80), sixes(8, 80)
@@ -111,7 +109,7 @@ def test_a_nan_token_stays_in_its_row(backend):
         )
 
 
-@also_emulated
+@on_every_vendor
 @pytest.mark.parametrize(("m", "n", "k"), [(0, 8, 64), (3, 0, 64), (3, 8, 0)])
 def test_nothing_to_do(backend, m, n, k):
     bias = torch.arange(n, dtype=torch.float32)

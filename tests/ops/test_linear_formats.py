@@ -5,12 +5,11 @@ import torch
 
 import tl_blockscaled as bs
 from tests.formats.cases import NAMES
-from tests.ops.backends import BACKENDS, Backend
+from tests.ops.backends import Backend, also_emulated, on_every_backend
 from tests.oracles import rules
 from tests.oracles.products import exact_activations, exact_in
 from tl_blockscaled.formats import get_format
 
-on_every_backend = pytest.mark.parametrize("backend", BACKENDS)
 INT4_VARIANTS = [get_format("int4", 32), get_format("int4", 64, torch.float16), get_format("int4", "row")]
 WEIGHTS = [*map(get_format, NAMES), *INT4_VARIANTS]
 N, K = 72, 416
@@ -44,7 +43,7 @@ def test_the_routes_for_other_pairs_in_emulation(kind, weights):
     assert torch.equal(Backend("cpu", emulate="sm_120a").linear(a, w).double(), a_values @ w_values.T)
 
 
-@on_every_backend
+@also_emulated
 @pytest.mark.parametrize("m", [1, 8, 33])
 def test_mxfp4_tails(backend, m):
     a, w = (bs.quantize(torch.full((rows, 96), 6.0), "mxfp4") for rows in (m, 48))
@@ -64,9 +63,9 @@ def test_mxfp4_rows_of_any_span_are_exact(backend, kind, span):
     assert torch.equal(backend.linear(a if kind == "fp8" else a.to(kind), w).double(), values.T)
 
 
-@on_every_backend
+@also_emulated
 @pytest.mark.parametrize("m", [4, 130])
-@pytest.mark.parametrize("scale_bytes", [(0, 134, 254), (0, 134, 254, 255)], ids=["finite", "nan"])
+@pytest.mark.parametrize("scale_bytes", [(0, 134, 254, 254), (0, 134, 254, 255)], ids=["finite", "nan"])
 def test_the_ends_of_ue8m0(backend, m, scale_bytes):
     w, values = mxfp4(torch.tensor([2] + [0] * 15, dtype=torch.uint8), [[byte] for byte in scale_bytes])
     out = backend.linear(torch.ones(m, 32, dtype=torch.bfloat16), w)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 import tl_blockscaled as bs
 from tests.formats.cases import assert_same_bytes
+from tests.ops import backends
 from tests.oracles import rules
 from tests.oracles.products import exact_activations, exact_in
 from tests.test_formula import FUNCTIONS
@@ -35,11 +36,7 @@ class Kernel:
             return x.to(self.device) if isinstance(x, torch.Tensor | bs.QuantizedTensor) else x
 
         w = moved(w)
-        if (
-            self.emulate != "sm_120a"
-            and (self.emulate or self.device == "cuda")
-            and w.format.element.bits == 4
-        ):
+        if (self.emulate == "sm_90a" or self.device == "cuda") and w.format.element.bits == 4:
             w = RepackedTensor(w, bs.FP8 if self.activations == "fp8" else torch.bfloat16)
         options = {name: moved(value) for name, value in options.items()}
         return op(moved(a), w, *map(moved, args), emulate=self.emulate, **options).cpu()
@@ -178,7 +175,12 @@ def test_float32_activations_for_experts(kernel):
 
 
 @pytest.mark.parametrize(
-    "kernel", [CPU, EMULATED["sm120"], pytest.param(NATIVE["many"], marks=pytest.mark.gpu)]
+    "kernel",
+    [
+        CPU,
+        *(Kernel("cpu", arch, "nvfp4", "nvfp4", 2) for arch in backends.EMULATED),
+        pytest.param(NATIVE["many"], marks=pytest.mark.gpu),
+    ],
 )
 def test_experts_are_not_padded_as_one(kernel):
     a, *experts = (
@@ -187,6 +189,8 @@ def test_experts_are_not_padded_as_one(kernel):
     )
     w = bs.stack(experts)
     assert kernel(bs.grouped_linear, a, w, [1, 1]).tolist() == [[2304] * 144, [4608] * 144]
+    assert kernel(bs.grouped_linear, a, w, [0, 2]).tolist() == [[4608] * 144] * 2
+    assert kernel(bs.grouped_linear, a, w, [0, 0]).tolist() == [[0] * 144] * 2
 
 
 def test_gradients_pass_through_functions_and_experts():

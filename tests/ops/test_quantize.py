@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import tl_blockscaled as bs
+from tests.ops.backends import EMULATED, EVERY_VENDOR
 from tests.oracles import nvfp4 as oracle
 from tests.oracles.products import operand
 
@@ -33,8 +34,11 @@ BACKENDS = [
     pytest.param(Backend("cuda"), id="gpu", marks=pytest.mark.gpu),
 ]
 on_every_backend = pytest.mark.parametrize("backend", BACKENDS)
-also_emulated = pytest.mark.parametrize(
-    "backend", [*BACKENDS, pytest.param(Backend("cpu", "sm_120a"), id="sm120")]
+also_emulated, on_every_vendor = (
+    pytest.mark.parametrize(
+        "backend", [*BACKENDS, *(pytest.param(Backend("cpu", arch), id=arch) for arch in archs)]
+    )
+    for archs in (EMULATED, EVERY_VENDOR)
 )
 
 RULES = ("nearest", "ceil")
@@ -140,7 +144,7 @@ def test_a_subnormal_scale_without_a_tensor_scale(backend):
     assert backend.dequantize(q).tolist() == [[0.01171875] * 16]
 
 
-@also_emulated
+@on_every_vendor
 def test_scale_padding_is_written(backend, monkeypatch):
     empty = torch.empty
     monkeypatch.setattr(torch, "empty", lambda *args, **kwargs: empty(*args, **kwargs).fill_(0x7F))
@@ -148,7 +152,7 @@ def test_scale_padding_is_written(backend, monkeypatch):
     assert (len(scales), (scales == 0x38).sum(), (scales == 0).sum()) == (1024, 25, 999)
 
 
-@also_emulated
+@on_every_vendor
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
 def test_a_bad_value_spoils_only_its_block(backend, bad):
     x = varied(8, 64)
@@ -175,14 +179,14 @@ def test_zeros_and_tiny_values_stay_finite(backend, rule, value):
     assert (backend.dequantize(backend.quantize(x, rule)).abs() <= 2 * value).all()
 
 
-@also_emulated
+@on_every_vendor
 @pytest.mark.parametrize("rule", RULES)
 def test_a_scale_saturates(backend, rule):
     q = backend.quantize(filled(6000, 1, 16), rule, 1)
     assert (q.scale_bytes().tolist(), backend.dequantize(q).tolist()) == ([[0x7E]], [[2688] * 16])
 
 
-@also_emulated
+@on_every_vendor
 @pytest.mark.parametrize("rule", RULES)
 def test_ties_go_to_even(backend, rule):
     ties, rounded = torch.tensor([[0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, 6], [0, 1, 1, 2, 2, 4, 4, 6]])
@@ -191,19 +195,31 @@ def test_ties_go_to_even(backend, rule):
 
 
 @also_emulated
+@pytest.mark.parametrize(("rule", "seven"), [("floor", (127, 6)), ("ceil", (128, 8))])
+def test_mx_rules_part_at_seven_and_keep_a_nan(backend, rule, seven):
+    x = filled(1, 3, 64)
+    x[0, 0], x[1, 0], x[2, 3] = 5.5, 7, torch.nan
+    q = bs.quantize(backend.place(x), "mxfp4", rule, emulate=backend.emulate).cpu()
+    assert q.scale_bytes().tolist() == [[127, 125], [seven[0], 125], [0xFF, 125]]
+    values = bs.dequantize(q)
+    assert values[:2, 0].tolist() == [6, seven[1]]
+    assert (values[:, 32:] == 1).all()
+
+
+@on_every_vendor
 def test_a_neighbouring_buffer_is_not_read(backend):
     x = torch.cat([filled(6, 4, 64), filled(96, 4, 64)], 1)[:, :64]
     assert (backend.quantize(x, tensor_scale=1).scale_bytes() == 0x38).all()
 
 
-@also_emulated
+@on_every_vendor
 def test_no_two_threads_write_one_byte(backend):
     values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
     q = backend.quantize(torch.cat([values, -values]).bfloat16().repeat(130, 37), tensor_scale=1)
     assert q.codes.numpy().tobytes() == bytes.fromhex("1032547698badcfe") * 130 * 37
 
 
-@also_emulated
+@on_every_vendor
 @pytest.mark.parametrize(("shape", "codes"), [((0, 64), (0, 32)), ((3, 0), (3, 0)), ((2, 0, 20), (2, 0, 16))])
 def test_nothing_to_do(backend, shape, codes):
     q = backend.quantize(filled(6, *shape))
