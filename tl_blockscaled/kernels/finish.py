@@ -17,7 +17,7 @@ from ..macros.bits import WORD_BITS, variable
 from ..macros.formula import apply_formula
 from ..macros.instructions import prefetch_l2
 from ..macros.source import importing
-from ..macros.stores import store_words
+from ..macros.stores import cells, store_words, zero_scales
 from ..toolchain.targets import VECTOR_BYTES
 from .fusion import Fusion
 from .grid import Place
@@ -140,13 +140,12 @@ class Finish:
         if (fusion.experts is not None or fusion.format is not None) and block < clearing:
             used, share = variable(walker.used_rows()), (block * threads + thread, clearing * threads)
             if fusion.experts is not None:
-                for row, column in _cells(used, self._m, 0, int(self._out.shape[1]), *share):
+                for row, column in cells(used, self._m, 0, int(self._out.shape[1]), *share):
                     self._out[row, column] = 0
             if fusion.format is not None:
                 rows, columns = KMAJOR_CHUNK.padded_shape(self._scales_shape)
                 for top, bottom, left in ((used, rows, 0), (0, used, self._scales_shape[1])):
-                    for cell in _cells(top, bottom, left, int(columns), *share):
-                        self._scales[KMAJOR_CHUNK.offset(cell, self._scales_shape)] = 0
+                    zero_scales(self._scales, self._scales_shape, top, bottom, left, int(columns), *share)
                 if fusion.format.has_tensor_scale and share[0] == 0:
                     self._used[0] = self._tensor_scale()
 
@@ -202,11 +201,3 @@ class Finish:
             if column % format.block_size == 0:
                 cell = (T.int64(row), column // format.block_size)
                 self._scales[KMAJOR_CHUNK.offset(cell, self._scales_shape)] = T.cast(code, "uint8")
-
-
-def _cells(top: Any, bottom: Any, left: int, right: int, thread: Any, threads: Any) -> Any:
-    """This thread's share of a rectangle. It yields once, inside the kernel's loop."""
-    if width := right - left:
-        with T.serial(T.truncdiv(T.int64(bottom - top) * width - thread + threads - 1, threads)) as turn:
-            index = turn * threads + thread
-            yield top + index // width, left + index % width

@@ -25,7 +25,7 @@ from .fragments import (
     tile_shape,
 )
 from .source import importing
-from .stores import scale_code, scale_dtype, store_words, stored_scale
+from .stores import scale_code, scale_dtype, store_words, stored_scale, zero_scales
 
 
 class QuantizedMatrix:
@@ -77,22 +77,20 @@ class QuantizedMatrix:
         self._check_tile(tile, col)
 
         def visit(values: Any, down: Index, across: Index, kept: Any) -> None:
-            self.quantize_piece(values, codes, scales, row + down, col + across, tensor_scale, kept)
+            self._quantize_piece(values, codes, scales, row + down, col + across, tensor_scale, kept)
 
         for_each_piece(tile, visit)
-        self.zero_padding(
-            scales, row, col, shape, variable(T.get_thread_binding()), T.get_thread_extents()[0]
-        )
+        self._zero_padding(scales, row, col, shape)
 
-    def quantize_piece(
+    def _quantize_piece(
         self,
         values: Any,
         codes: Any,
         scales: Any,
         row: Index,
         col: Index,
-        tensor_scale: TensorScale = None,
-        kept: Any = True,
+        tensor_scale: TensorScale,
+        kept: Any,
     ) -> None:
         """Stores a thread's float32 local of 16 values, which it overwrites, from [row, col] on if `kept`.
 
@@ -109,22 +107,19 @@ class QuantizedMatrix:
         self._store_piece(values, codes, scales, row, col, tensor_scale, kept)
 
     @T.inline
-    def zero_padding(
-        self, scales: Any, row: Index, col: Index, shape: tuple[int, int], thread: Index, threads: int
-    ) -> None:
-        """Zeroes the padding of the scales in and beyond a tile at the matrix's edge, `threads` at a time."""
+    def _zero_padding(self, scales: Any, row: Index, col: Index, shape: tuple[int, int]) -> None:
+        """Zeroes the padding of the scales below and beside a tile, if it is at the matrix's edge."""
         rows, blocks = self._scales_shape
         all_rows, all_blocks = self._layout.padded_shape(self._scales_shape)
-        # The last tile's share runs on to the end of its chunk.
-        down, across = shape[0] + self._layout.tile[0], shape[1] // self._block + self._layout.tile[1]
-        first = col // self._block
-        row_end = T.Select(row + shape[0] < rows, row + shape[0], all_rows)
-        block_end = T.Select(col + shape[1] < self.k, first + shape[1] // self._block, all_blocks)
-        if max(self._layout.tile) > 1 and (row_end > rows or block_end > blocks):
-            for lap in T.serial(T.ceildiv(down * across, threads)):
-                i, j = row + (lap * threads + thread) // across, first + (lap * threads + thread) % across
-                if i < row_end and j < block_end and (i >= rows or j >= blocks):
-                    scales[self._scale_offset(i, j)] = 0
+        share = variable(T.get_thread_binding()), T.get_thread_extents()[0]
+        first, is_last = col // self._block, col + shape[1] >= self.k
+        if max(self._layout.tile) > 1 and row < rows and col < self.k:
+            if row + shape[0] >= rows:
+                end = T.Select(is_last, all_blocks, first + shape[1] // self._block)
+                zero_scales(scales, self._scales_shape, rows, all_rows, first, end, *share)
+            if is_last:
+                bottom = T.min(row + shape[0], rows)
+                zero_scales(scales, self._scales_shape, row, bottom, blocks, int(all_blocks), *share)
 
     def dequantize(self, codes: Any, scales: Any, row: Index, col: Index, tile: Any) -> None:
         """Fills a fragment or shared tile with element x block scale from [row, col] on, and zeros beyond."""

@@ -5,7 +5,7 @@ from typing import Any
 import tilelang.language as T
 
 from ..formats import FloatScale, Format
-from ..layouts import Index
+from ..layouts import KMAJOR_CHUNK, Index
 from .bits import WORD_BITS
 
 
@@ -25,6 +25,22 @@ def store_words(words: Any, Codes: Any, row: Index, piece: Index, skip: Index = 
         T.stg32(Codes[line, start], words[0])
     else:
         getattr(T, f"stg{count * WORD_BITS}")(Codes[line, start], words[T.Ramp(0, 1, count)])
+
+
+def cells(top: Index, bottom: Index, left: Index, right: Index, thread: Index, threads: Index) -> Any:
+    """This thread's share of a rectangle. It yields once, inside the kernel's loop."""
+    width = right - left
+    if not isinstance(width, int) or width:
+        with T.serial(T.truncdiv(T.int64(bottom - top) * width - thread + threads - 1, threads)) as turn:
+            index = turn * threads + thread
+            yield top + index // width, left + index % width
+
+
+@T.macro
+def zero_scales(scales: Any, shape: tuple[Index, int], *share: Index) -> None:
+    """Zeroes the `cells(*share)` of scales in K-major chunks."""
+    for cell in cells(*share):
+        scales[KMAJOR_CHUNK.offset(cell, shape)] = 0
 
 
 def stored_scale(format: Format, code: Any) -> Any:
