@@ -1,4 +1,4 @@
-"""Rewrites the docs' tables of formats and instructions from the code.
+"""Rewrites the docs' tables of formats and instructions, and api.md, from the code.
 
 maint/run python -m maint.tables
 """
@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from itertools import product
 from pathlib import Path
 
+from maint import api
 from tl_blockscaled.atoms import ATOMS, Atom
 from tl_blockscaled.formats import FORMATS, GROUP_SIZES, INT4, INT4_SCALES, Format
 
@@ -23,12 +24,12 @@ def markdown(rows: Sequence[Row]) -> str:
 
 
 def current_pages() -> dict[Path, str]:
-    """Each page, with the table that the code gives."""
+    """Each page, with what the code gives."""
     tables = {
         DOCS / "formats.md": [_format_row(format) for format in FORMATS.values()],
         DOCS / "instructions.md": _atom_rows(),
     }
-    return {page: _with_table(page, rows) for page, rows in tables.items()}
+    return {page: _with_table(page, rows) for page, rows in tables.items()} | {DOCS / "api.md": api.page()}
 
 
 def _with_table(page: Path, rows: Sequence[Row]) -> str:

@@ -83,6 +83,6 @@ def test_the_pictures_are_current():
     assert not stale, "redraw them with: maint/run python -m maint.draw_pictures"
 
 
-def test_the_tables_of_formats_and_instructions_are_current():
+def test_the_generated_tables_and_the_api_page_are_current():
     for page, text in current_pages().items():
         assert page.read_text(encoding="utf-8") == text, "run: maint/run python -m maint.tables"

@@ -6,6 +6,7 @@ _GPT_OSS_LIMIT, _GPT_OSS_SLOPE = 7.0, 1.702
 
 
 def swiglu(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+    """`silu(gate) * up`."""
     return torch.nn.functional.silu(gate) * up
 
 

@@ -5,4 +5,4 @@ from .lanes import LaneMap
 from .operand import AtomOperand, OperandType, Scaling
 from .table import ATOMS, find_atom, find_atoms
 
-__all__ = ["ATOMS", "Atom", "AtomOperand", "LaneMap", "OperandType", "Scaling", "find_atom", "find_atoms"]
+__all__ = ["ATOMS", "Atom", "AtomOperand", "LaneMap", "find_atom", "find_atoms"]

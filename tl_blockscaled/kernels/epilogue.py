@@ -7,6 +7,8 @@ import tilelang.language as T
 
 from ..layouts import Index
 
+__all__ = ["Epilogue"]
+
 FloatType = Literal["bfloat16", "float16", "float32"]
 ScaleKind = Literal["scalar", "per_row"]
 

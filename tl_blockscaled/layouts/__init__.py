@@ -11,6 +11,5 @@ __all__ = [
     "MFMA_GROUP",
     "STAGED_CHUNK",
     "Digit",
-    "Index",
     "Layout",
 ]

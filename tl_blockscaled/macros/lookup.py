@@ -8,6 +8,8 @@ import torch
 from ..formats import E2M1, E4M3, I4, Element
 from .instructions import permute_bytes
 
+__all__ = ["int4_to_e4m3", "int4_to_e4m3_amd"]
+
 
 def _table(kind: Element) -> list[Any]:
     words = E4M3.encode(torch.tensor(kind.values, device="cpu")).view(torch.uint32)
@@ -31,13 +33,14 @@ def hold_int4_constants() -> Any:
     return held
 
 
-def int4_to_e4m3(codes: Any, constants: Any = _CONSTANTS) -> tuple[Any, Any]:
+def int4_to_e4m3(codes: Any, constants: Any = None) -> tuple[Any, Any]:
     """The eight int4 codes of a uint32, lowest nibble first, as two uint32 of four e4m3 bytes. For NVIDIA.
 
     Both halves of the table are looked up, and a third permute chooses. Letting a code's top bit silence
     the wrong half would not do: that selector spreads a sign, and the negative half would give NaN.
     The kernel must pass `macros.instructions.SOURCE` to `T.import_source`.
     """
+    constants = _CONSTANTS if constants is None else constants
     negative, positive = (constants[0], _INT4_TABLE[1]), (constants[1], _INT4_TABLE[3])
     within, half = codes & T.uint32(0x77777777), codes >> 1 & T.uint32(0x44444444) | constants[2]
     low, high = (

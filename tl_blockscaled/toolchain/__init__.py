@@ -9,15 +9,11 @@ from .nvcc import Resources
 from .targets import ARCHS, Arch, arch_of_capability, arch_of_device, get_arch
 
 __all__ = [
-    "ARCHS",
-    "Arch",
     "Kernel",
     "Launch",
     "Lowered",
     "Resources",
-    "arch_of_capability",
     "arch_of_device",
     "compile_kernel",
-    "get_arch",
     "lower",
 ]

@@ -3,4 +3,8 @@
 from .gemm import GemmConfig, gemm, supports
 from .tile import PersistentTile
 
-__all__ = ["GemmConfig", "PersistentTile", "gemm", "supports"]
+__all__ = [
+    "GemmConfig",
+    "PersistentTile",
+    "gemm",
+]
