@@ -50,7 +50,7 @@ def main(place):
     torch.testing.assert_close(y.cpu().float(), expected, rtol=2**-8, atol=1e-4)
     print(f"GEMM, bias and SiLU match PyTorch on {place}")
 
-    if tile.atom.is_scaled:
+    if "sm_120a" in tile.atom.archs:
         assert parse_issues(lower(func, place.arch)) == tile.issues()
         print(f"All {len(tile.issues())} MMAs of the generated main loop follow the contract")
 

@@ -6,13 +6,18 @@ import runpy
 from pathlib import Path
 
 import pytest
+import tilelang.language as T
 import torch
 
 import tl_blockscaled as bs
 from tests.amd.assembly import assert_no_scratch
 from tests.oracles.products import exact_activations, exact_in
+from tl_blockscaled.atoms import find_atom
 from tl_blockscaled.formats import FORMATS, get_format
+from tl_blockscaled.macros import BlockMma
 from tl_blockscaled.testing import Place
+from tl_blockscaled.tiling import Tile
+from tl_blockscaled.toolchain import compile_kernel
 
 ARCHS = ("gfx950", "gfx1201")
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
@@ -118,3 +123,37 @@ def test_an_authors_kernel_runs_unchanged(name, arch, capsys):
     torch.manual_seed(0)
     runpy.run_path(str(EXAMPLES / name))["main"](Place(arch))
     assert f"PyTorch on {arch}, emulated on cpu" in capsys.readouterr().out
+
+
+def test_an_authors_kernel_compiles_unchanged():
+    example = runpy.run_path(str(EXAMPLES / "03_gemm.py"))
+    kernel = compile_kernel(example["gemm"](example["tile_for"]("gfx950"), 1000, 4096, 4096), "gfx950")
+    assert "\tv_mfma_f32_16x16x32_bf16 " in kernel.assembly
+    assert_no_scratch(kernel)
+
+
+def test_staged_operands_read_back_with_zeros_past_their_edges():
+    mma = BlockMma(Tile(find_atom("gfx950", "mxfp6_e2m3", "int4"), (32, 32, 256)))
+
+    @T.prim_func
+    def read_back(
+        A: mma.a.codes(20, 160),
+        SFA: mma.a.scales(20, 160),
+        B: mma.b.codes(20, 128),
+        SFB: mma.b.scales(20, 128),
+        Out: T.Tensor((64, 256), "float32"),
+    ):
+        with T.Kernel(1, threads=mma.tile.threads):
+            a, b, values = mma.a.alloc_shared(), mma.b.alloc_shared(), T.alloc_fragment((32, 256), "float32")
+            a.load(A, SFA, 0, 0)
+            b.load(B, SFB, 0, 0)
+            a.dequantize(values)
+            T.copy(values, Out[0, 0])
+            b.dequantize(values)
+            T.copy(values, Out[32, 0])
+
+    (a, a_values), (b, b_values) = exact_in("mxfp6_e2m3", 20, 160, 0), exact_in("int4", 20, 128, 1)
+    out, expected = torch.empty(64, 256), torch.zeros(64, 256)
+    Place("gfx950").build(read_back)(a.codes, a.scales, b.codes, b.scales, out)
+    expected[:20, :160], expected[32:52, :128] = a_values, b_values
+    assert torch.equal(out, expected)

@@ -8,6 +8,7 @@ import torch
 import tl_blockscaled as bs
 from tl_blockscaled import emulate, toolchain
 from tl_blockscaled.ops.quantize_launch import quantizer_program
+from tl_blockscaled.testing import parse_issues
 from tl_blockscaled.toolchain import arch_of_device, compile_kernel
 from tl_blockscaled.toolchain.nvcc import find_cxx, run
 
@@ -46,6 +47,8 @@ def test_a_kernel_becomes_a_code_object_that_the_runtime_takes():
     kernel.load()
     with pytest.raises(ValueError, match="read its `assembly`"):
         _ = kernel.sass
+    with pytest.raises(ValueError, match="reads CUDA, not HIP for gfx950"):
+        parse_issues(kernel)
 
 
 def test_scratch_memory_is_counted():

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from ..tiling import Issue, OperandUse
-from ..toolchain import Kernel, Lowered
+from ..toolchain import Kernel, Lowered, get_arch
 from ._syntax import SourceError
 from ._trace import Mma, MmaOperand, trace
 from ._values import Pointer, Widened
@@ -19,6 +19,8 @@ def parse_issues(program: Lowered | Kernel | str, values: Mapping[str, int] | No
     """
     if not isinstance(program, Lowered | Kernel | str):
         raise TypeError(f"expected CUDA source or lower(func, arch), not {type(program).__name__}")
+    if not isinstance(program, str) and get_arch(program.arch).is_amd:
+        raise ValueError(f"parse_issues reads CUDA, not HIP for {program.arch}; use emulate.build")
     turns = trace(program if isinstance(program, str) else program.source, values or {})
     if not turns:
         raise SourceError("the kernel runs no block-scaled MMA")
