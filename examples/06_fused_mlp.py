@@ -61,7 +61,7 @@ def main(place):
     expected = x_values + bs.dequantize(hidden) @ bs.dequantize(down).T
 
     tile = Tile(find_atom(place.arch, "mxfp4", "mxfp4"), shape=(32, 128, 128))
-    y = x_values.to(place.device, copy=True)  # The blocks add to the residual.
+    y = x_values.to(place.device, copy=True)  # Blocks add to the residual, in any order.
     parts = [part.to(place.device) for q in (x, gate, up, down) for part in (q.codes, q.scales)]
     place.build(mlp(tile, M, D, H))(*parts, y)
     assert (y.cpu() - expected).norm() < 0.005 * expected.norm()
