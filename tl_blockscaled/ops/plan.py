@@ -11,10 +11,10 @@ from ..formats import Format
 from ..kernels.decoding import DecodingGemm
 from ..kernels.dense import DenseTile, dense_gemm
 from ..kernels.epilogue import Epilogue
+from ..kernels.fused_tile import fused_gemm, fused_tile
 from ..kernels.fusion import Fusion
 from ..kernels.hopper.gemm import wgmma_gemm
 from ..kernels.hopper.tile import WgmmaTile
-from ..kernels.sm120.fused import fused_gemm, fused_tile
 from ..kernels.small_m.gemm import small_m_gemm
 from ..kernels.small_m.tile import SmallMTile
 from ..tiling import Tile

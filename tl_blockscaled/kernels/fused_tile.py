@@ -1,14 +1,14 @@
-"""The full-tile GEMM with a `Fusion`. An expert's tiles lie on the chunks of scales, and store their part."""
+"""`BlockMma` with a `Fusion`. An expert's tiles lie on the chunks of scales, and store their part."""
 
 from typing import Any
 
 import tilelang.language as T
 
-from ...atoms import Atom
-from ...macros import BlockMma
-from ...tiling import Tile
-from ..decoding import DecodingGemm
-from ..finish import ONE_ROLE
+from ..atoms import Atom
+from ..macros import BlockMma
+from ..tiling import Tile
+from .decoding import DecodingGemm
+from .finish import ONE_ROLE
 
 
 def fused_tile(atom: Atom) -> Tile:
