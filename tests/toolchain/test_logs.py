@@ -1,9 +1,12 @@
 import logging
+import os
 
 import pytest
 import tilelang.language as T
 
 from tl_blockscaled.macros import QuantizedMatrix
+from tl_blockscaled.toolchain import ARCHS, lower, lowering
+from tl_blockscaled.toolchain.logs import dropping_from_stderr
 
 
 @pytest.fixture
@@ -40,3 +43,22 @@ def test_errors_that_are_not_ours_are_left_to_tilelang(log):
     with pytest.raises(ZeroDivisionError):
         trace(lambda: 1 / 0)
     assert "Failed to build prim_func" in log.text
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_lowering_prints_nothing(arch, log, capfd):
+    @T.prim_func
+    def kernel(X: T.Tensor((64,), "float32")):
+        with T.Kernel(1, threads=64):
+            X[T.get_thread_binding()] = 0
+
+    lowering._target_and_context.cache_clear()
+    lowering.host_module(kernel, lower(kernel, arch))
+    assert (*capfd.readouterr(), log.text) == ("", "", "")
+
+
+def test_only_the_named_warning_is_dropped(capfd):
+    with dropping_from_stderr("noise"):
+        os.write(2, b"first\nsome noise\nsecond\n")
+    os.write(2, b"noise afterwards\n")
+    assert capfd.readouterr().err == "first\nsecond\nnoise afterwards\n"

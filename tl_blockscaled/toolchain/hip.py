@@ -2,7 +2,6 @@
 
 import math
 import struct
-from functools import cache
 from typing import Any
 
 import torch
@@ -36,7 +35,6 @@ _MENDED = ["tirx.Call", "tirx.Broadcast", "ir.FloatImm"]
 _VECTORS = {"32": "unsigned", "64": "uint2", "128": "uint4"}
 
 
-@cache
 def hip_target(arch: str) -> Any:
     from tilelang import tvm
 

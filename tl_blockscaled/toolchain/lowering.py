@@ -4,9 +4,11 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 from . import hip
+from .logs import dropping_from_stderr
 from .targets import get_arch
 
 PrimFunc = Any
@@ -93,13 +95,26 @@ def check_prim_func(func: PrimFunc) -> None:
 @contextmanager
 def _backend(func: PrimFunc, arch: str) -> Iterator[Any]:
     from tilelang import tvm
-    from tilelang.backend.module import create_backend_context
 
     check_prim_func(func)
-    is_amd = get_arch(arch).is_amd
-    target = hip.hip_target(arch) if is_amd else tvm.target.Target({"kind": "cuda", "arch": arch})
-    with _LOCK, tvm.transform.PassContext(opt_level=3, config=pass_configs(func)), target:
-        yield create_backend_context(target, None, "tvm_ffi")
+    with _LOCK:
+        target, context = _target_and_context(arch)
+        with tvm.transform.PassContext(opt_level=3, config=pass_configs(func)), target:
+            yield context
+
+
+@cache
+def _target_and_context(arch: str) -> tuple[Any, Any]:
+    from tilelang import tvm
+    from tilelang.backend.module import create_backend_context
+
+    if get_arch(arch).is_amd:
+        # TVM asks a card for its version each time that it makes a HIP target. Compiling needs no card.
+        with dropping_from_stderr("Unable to detect ROCm version"):
+            target = hip.hip_target(arch)
+            return target, create_backend_context(target, None, "tvm_ffi")
+    target = tvm.target.Target({"kind": "cuda", "arch": arch})
+    return target, create_backend_context(target, None, "tvm_ffi")
 
 
 def _launch_of(kernel: PrimFunc) -> Launch:
