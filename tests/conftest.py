@@ -23,6 +23,12 @@ def why_no_gpu():
     return None
 
 
+@pytest.fixture(autouse=True)
+def _seeded():
+    """So that a test draws the same numbers whichever tests ran before it."""
+    torch.manual_seed(0)
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     if why_no_gpu():

@@ -87,10 +87,15 @@ def _amd_decoding(arch: str, a: OperandName, b: OperandName) -> list[Atom]:
 def _nearest(arch: str, a: str, b: str) -> str:
     if others := _matching((*ATOMS, *wgmma.ATOMS), arch, a, b, None, None):
         return "there is " + _listed((f"kind={atom.kind!r} at shape={atom.shape}" for atom in others), "and")
-    if others := _matching((*ATOMS, *wgmma.ATOMS), None, a, b, None, None):
-        return f"there is {a} x {b} on " + _listed((name for atom in others for name in atom.archs), "and")
+    hints = []
     if others := _matching((*ATOMS, *wgmma.ATOMS), arch, a, None, None, None):
-        return f"{a} goes with " + _listed((atom.b.name for atom in others), "or")
+        hints.append(f"{a} goes with " + _listed((atom.b.name for atom in others), "or"))
+    if others := _matching((*ATOMS, *wgmma.ATOMS), None, a, b, None, None):
+        hints.append(
+            f"there is {a} x {b} on " + _listed((name for atom in others for name in atom.archs), "and")
+        )
+    if hints:
+        return "; ".join(hints)
     if others := find_atoms(arch):
         return "its atoms take " + _listed((atom.a.name for atom in others), "or")
     return "there are atoms for " + _listed((name for atom in ATOMS for name in atom.archs), "and")
