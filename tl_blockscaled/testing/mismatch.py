@@ -140,7 +140,7 @@ class _Comparison:
         if len(rounded.unique()) > 0.75 * rounded.numel():
             for row, col in places:
                 value = self.actual[row, col].double()
-                found = torch.isclose(value, rounded, self.rtol, self.atol).nonzero()
+                found = torch.isclose(value.expand_as(rounded), rounded, self.rtol, self.atol).nonzero()
                 distances = (found - torch.tensor([row, col])).abs().sum(1)
                 origins.append(found[distances.argmin()].tolist() if len(found) and value != 0 else None)
         return origins if sum(map(bool, origins)) > 0.75 * len(places) else [None] * len(places)
@@ -163,7 +163,7 @@ class _Comparison:
                 seen: torch.Tensor = actual[others],
                 right: torch.Tensor = expected[others],
             ) -> torch.Tensor:
-                return self._agree(seen, right.double() + errors).all(1)
+                return self._agree(seen.expand_as(errors), right.double() + errors).all(1)
 
             factors = (
                 Factor(name, operands[axis], torch.tensor([own])),
