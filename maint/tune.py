@@ -17,6 +17,7 @@ import tl_blockscaled as bs
 from tl_blockscaled.cli._cases import SHAPES, Case, parse_shape, relative_error, values
 from tl_blockscaled.ops import choice
 from tl_blockscaled.ops.choice import DecodingTile, tuned
+from tl_blockscaled.ops.choice.cost import may_crowd
 from tl_blockscaled.ops.launch import Call, multiply
 from tl_blockscaled.ops.operands import Activations, activation_kind
 from tl_blockscaled.ops.plan import Problem, build
@@ -61,8 +62,10 @@ def time_tiles(case: Case, problem: Problem, tiles: list[DecodingTile]) -> Times
 
     for m in choice.ANCHORS:
         a = case.random_activations(m, problem.k)
-        estimates = {tile: choice.microseconds(problem.shape, tile, m) for tile in tiles}
-        hopeful = [tile for tile in tiles if estimates[tile] <= _HOPELESS * min(estimates.values())]
+        # A burst of one kernel would not show what crowding costs.
+        fair = [tile for tile in tiles if not may_crowd(problem.shape, tile, m)]
+        estimates = {tile: choice.microseconds(problem.shape, tile, m) for tile in fair}
+        hopeful = [tile for tile in fair if estimates[tile] <= _HOPELESS * min(estimates.values())]
         bursts = {tile: Burst(partial(run, a, tile), burst_length(m, w.codes.nbytes)) for tile in hopeful}
         times[m], operands = race(bursts, rounds=3), (values(a), values(w))
         for tile, burst in bursts.items():

@@ -51,7 +51,8 @@ class Shape:
 @cache
 def candidates(shape: Shape) -> tuple[DecodingTile, ...]:
     decoding = shape.decoding
-    small = _small_m_tiles(decoding)
+    # Its blocks are not persistent, so each would have to walk the experts' counts.
+    small = () if shape.experts and shape.has_wgmma else _small_m_tiles(decoding)
     wgmma = _wgmma_tiles(shape) if shape.has_wgmma else ()
     return (
         *(tile for tile in small if tile.channels % (shape.granule or 1) == 0),

@@ -11,6 +11,7 @@ from .candidates import DecodingTile, Shape
 
 _BYTES_PER_US = 3.1e6
 _L2_BYTES_PER_US_AND_SM = 81e3
+_CROWDING = 1.5
 
 
 class _Demand(NamedTuple):
@@ -29,7 +30,16 @@ def microseconds(shape: Shape, tile: DecodingTile, m: int) -> float:
         return 2.2 + (1.0 if shape.repacked else 1.2) * _overlapped(reading, _small_m(shape, tile, m, tiles))
     repacking = 0.0 if shape.repacked else 2.0 + 2 * one_matrix * (shape.experts or 1)
     main_loops, stores = _wgmma(shape, tile, m, demand, tiles)
-    return repacking + 2.0 + 0.6 * (tile.split_k > 1) + _overlapped(reading, main_loops) + stores
+    crowding = _CROWDING if may_crowd(shape, tile, m) else 1
+    return repacking + 2.0 + 0.6 * (tile.split_k > 1) + _overlapped(reading, crowding * main_loops) + stores
+
+
+def may_crowd(shape: Shape, tile: DecodingTile, m: int) -> bool:
+    """Launched while another kernel drains, blocks that could each have an SM share the first free ones."""
+    if not isinstance(tile, WgmmaTile) or tile.blocks_per_sm == 1:
+        return False
+    blocks = _demand(shape, tile, m).token_tiles * _ceil_div(shape.n, tile.channels) * tile.split_k
+    return blocks <= shape.sm_count
 
 
 def _demand(shape: Shape, tile: DecodingTile, m: int) -> _Demand:
