@@ -45,7 +45,7 @@ _TUTORIAL = Path(__file__).parents[2] / "examples" / "03_gemm.py"
 _TENSOR_SCALE = 2.0**-7
 _BF16_TILE = ("bf16", (256, 128, 128), 3)
 _OTHER_TILES = (
-    ("nvfp4", (128, 256, 256), 3),
+    ("nvfp4", (128, 256, 256), 2),
     ("nvfp4", (128, 256, 128), 4),
     ("nvfp4", (256, 128, 128), 4),
     ("bf16", (128, 256, 256), 2),

@@ -25,7 +25,7 @@ from tl_blockscaled.kernels.dequantize import Output, dequantize_kernel
 from tl_blockscaled.kernels.walk import Walk
 from tl_blockscaled.ops.quantize_launch import quantize_with_kernels, quantizer_program, row_walk
 from tl_blockscaled.ops.target import target_of
-from tl_blockscaled.ops.timing import Burst, copies_for, race
+from tl_blockscaled.ops.timing import ROTATED_BYTES, Burst, copies_for, race
 from tl_blockscaled.toolchain import arch_of_device, compile_kernel
 
 LEAST_SHARE = 0.85
@@ -110,9 +110,10 @@ def measure(case: Case, x: torch.Tensor, copy: Burst) -> dict[str, Any]:
     return {"microseconds": times["ours"], "rate": rate, "share": rate / copy_rate, "right": right}
 
 
-def shortfalls(results: dict[Case, dict[str, Any]]) -> list[str]:
+def shortfalls(results: dict[Case, dict[str, Any]], nbytes: int) -> list[str]:
     found = [f"{case} differs from the CPU" for case, result in results.items() if not result["right"]]
-    for case, result in results.items():
+    # What fits in L2 says nothing of bandwidth.
+    for case, result in results.items() if nbytes >= ROTATED_BYTES else ():
         if case.walk is None and case.rule not in (None, "search") and result["share"] < LEAST_SHARE:
             found.append(f"{case} moves {result['share']:.3f} of a copy's bytes, below {LEAST_SHARE}")
     if Case(bs.NVFP4, "search") in results:
@@ -172,7 +173,7 @@ def main() -> None:
     if args.json:
         figures = {str(case): result for case, result in results.items()}
         args.json.write_text(json.dumps({"card": torch.cuda.get_device_name(), **figures}, indent=1))
-    if found := shortfalls(results):
+    if found := shortfalls(results, x.nbytes):
         sys.exit("\n".join(found))
 
 
