@@ -8,6 +8,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import tl_blockscaled as bs
 from tests.formats.cases import NAMES, assert_same_bytes, normal
 from tl_blockscaled.formats import get_format
+from tl_blockscaled.ops import product_ops
+from tl_blockscaled.ops.chain import CHAINED_LINEAR
+from tl_blockscaled.ops.fused_launch import FUSED_QUANTIZE
 from tl_blockscaled.ops.linear import LINEAR
 from tl_blockscaled.ops.quantize import DEQUANTIZE, QUANTIZE
 from tl_blockscaled.ops.repacked import RepackedTensor
@@ -50,6 +53,34 @@ def calls(device):
 def test_opcheck_passes(device):
     for op, arguments in calls(device):
         torch.library.opcheck(op.overload, tuple(op.flattened(*arguments)))
+
+
+def test_opcheck_passes_for_the_fused_ops():
+    x, w, bias = tokens(6).requires_grad_(), weights(), normal(N).requires_grad_()
+    experts, counts = bs.stack([w, w]), torch.tensor([1, 4])
+    w2, grad = bs.quantize(normal(8, N), "nvfp4"), normal(6, N).requires_grad_()
+    gate, output = ",".join(product_ops.formula_of(bs.swiglu, 2).steps), (torch.bfloat16, None, None, None)
+    for op, arguments in [
+        (product_ops._PRODUCT, (x, w, bias, None, 2, gate, None, *output, False, None)),
+        (product_ops._SUMS, (x, w, bias, None, False, None)),
+        (product_ops._GRADIENTS, (grad, experts, counts)),
+        (FUSED_QUANTIZE, ("rms_norm", x, x, normal(K), 1e-6, 0, bs.NVFP4, "nearest", None, None, None)),
+        (CHAINED_LINEAR, (x, w, w2, bias, None, torch.bfloat16, None, bs.NVFP4, None, None)),
+    ]:
+        torch.library.opcheck(op.overload, tuple(op.flattened(*arguments)))
+
+
+def test_second_derivatives_pass_through_experts():
+    experts = bs.stack([bs.quantize(normal(N, K, seed=seed), "mxfp4") for seed in (1, 2)])
+    x, bias, of_row = normal(5, K).requires_grad_(), normal(2, N).requires_grad_(), [0, 0, 1, 1, 1]
+    ours = bs.grouped_linear(x, experts, [2, 3], bias, torch.float32)
+    plain = torch.einsum("mk,mnk->mn", x, bs.dequantize(experts)[of_row]) + bias[of_row]
+    results = []
+    for y in (ours, plain):
+        first = torch.autograd.grad(y.square().sum(), (x, bias), create_graph=True)
+        results.append(torch.autograd.grad(sum(each.square().sum() for each in first), (x, bias)))
+    for got, wanted in zip(*results, strict=True):
+        assert (got - wanted).norm() < 1e-5 * wanted.norm()
 
 
 def test_an_eager_call_stays_off_the_dispatcher():

@@ -123,6 +123,19 @@ def _backward(grad: torch.Tensor, needed: Container[str], w: QuantizedTensor, co
     return {name: gradient for name, gradient in gradients if name in needed}
 
 
+def _second_backward(
+    grads: list[torch.Tensor], _: Container[str], w: QuantizedTensor, counts: Any
+) -> Gradients:
+    """The gradients are the transpose of the sums."""
+    return {"grad": _SUMS(grads[0], w, grads[1], counts, False, None)}
+
+
 _PRODUCT = Op("fused_product", _product_parts, fake=_empty_product_parts)
 _SUMS = Op("product_sums", _sums, fake=_empty_sums, backward=_backward, saves=["w", "counts"])
-_GRADIENTS = Op("product_gradients", _gradients_of_sums, fake=_empty_gradients)
+_GRADIENTS = Op(
+    "product_gradients",
+    _gradients_of_sums,
+    fake=_empty_gradients,
+    backward=_second_backward,
+    saves=["w", "counts"],
+)
