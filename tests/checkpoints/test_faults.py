@@ -85,6 +85,7 @@ def test_nothing_is_unpickled(name, tmp_path):
         ("modelopt_nvfp4", "weight_scale_2", lambda t: t.expand(3), "must be []"),
         ("modelopt_nvfp4", "input_scale", lambda t: t * torch.nan, "finite"),
         ("modelopt_nvfp4", "pre_quant_scale", lambda _: torch.ones(64), "not supported"),
+        ("modelopt_nvfp4", "input_quantizer._pre_quant_scale", lambda _: torch.ones(64), "not supported"),
         ("modelopt_nvfp4", "weight", lambda t: t[:, :-1], "whole nvfp4 blocks"),
         ("ct_mxfp4", "weight_scale", lambda t: t.T, "must be [32, 2]"),
         ("ct_mxfp4", "weight_zero_point", lambda _: torch.ones(32, 2), "no use for it"),

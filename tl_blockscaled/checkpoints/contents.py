@@ -28,7 +28,7 @@ def list_entries(
     stored: dict[str, Stored], metadata: dict[str, str], claims: list[Claims]
 ) -> dict[str, Entry]:
     for tensor in stored.values():
-        if problem := _UNSUPPORTED.get(tensor.name.rpartition(".")[2]):
+        if problem := _UNSUPPORTED.get(tensor.name.rpartition(".")[2].lstrip("_")):
             raise tensor.fault(problem)
     entries: dict[str, Entry] = {}
     taken: set[Stored] = set()
