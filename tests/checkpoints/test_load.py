@@ -143,6 +143,14 @@ def test_an_untidy_config_loads_like_a_clean_one(fixture, encode, tmp_path):
     ]
 
 
+def test_a_class_of_layers_in_lower_case(tmp_path):
+    file = copy_of("ct_nvfp4", tmp_path) / "config.json"
+    text = file.read_text()
+    assert '"Linear"' in text
+    file.write_text(text.lower())
+    assert contents(bs.load(file.parent)) == contents(bs.load(FIXTURES / "ct_nvfp4"))
+
+
 def test_a_model_by_name(hub):
     copy_of("ct_nvfp4", hub.folder / "some")
     (hub.folder / "some" / "ct_nvfp4" / "consolidated.safetensors").write_text("a second copy")

@@ -156,3 +156,20 @@ def test_what_could_not_be_read_back_is_not_saved(tmp_path):
     with pytest.raises(bs.CheckpointError, match=r"a\.weight_scale"):
         bs.save({"a.weight": torch.ones(2, 2), "a.weight_scale": torch.ones(2)}, tmp_path / "out")
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("flavor", [CT, MODELOPT])
+@pytest.mark.parametrize(
+    "formats",
+    [
+        {"A": "nvfp4", "B": "mxfp4"},
+        {"proj.weight": None, "attn.proj.weight": "nvfp4"},
+        {"1.weight": None, "2.1.weight": "nvfp4"},
+        {"fc.weight": "nvfp4", "head.fc.weight": "mxfp4"},
+    ],
+)
+def test_a_layers_name_is_not_taken_for_a_class_or_a_pattern(formats, flavor, tmp_path):
+    x = torch.randn(4, 64)
+    tensors = {name: bs.quantize(x, format) if format else x for name, format in formats.items()}
+    bs.save(tensors, tmp_path / "saved", flavor)
+    assert contents(bs.load(tmp_path / "saved")) == contents(tensors)

@@ -97,7 +97,7 @@ def read_origin(source: Source, revision: str | None = None) -> Origin:
         return Origin(files.weights, None, None, list_gguf_entries(first))
     stored, metadata = list_tensors(files)
     embedded = metadata.get(QUANTIZATION_KEYS[0])
-    claims = read_claims(files.folder, None if embedded is None else Settings.read(first, embedded))
+    claims = read_claims(files.folder, None if embedded is None else Settings.read(first, embedded), stored)
     config = find(files.folder, CONFIG)
     entries = list_entries(stored, metadata, claims)
     return Origin(files.weights, files.folder, Settings.read(config) if config else None, entries)

@@ -1,12 +1,13 @@
 """What a checkpoint's configs say of each layer."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from ..formats import FORMATS, GroupSize
+from .entry import layer_of
 from .errors import fault
 from .files import CONFIG, MODELOPT_CONFIG, QUANTIZATION_CONFIGS, find
 from .schemes import (
@@ -24,7 +25,7 @@ from .settings import Settings
 QUANTIZATION_KEYS = ("quantization_config", "compression_config")
 """Of config.json. The second is compressed-tensors' older name."""
 
-_EMBEDDING = "Embedding"
+_LINEAR, _EMBEDDING = "Linear", "Embedding"
 _LOOSE_PACKINGS = ("", "mixed-precision", "naive-quantized", "int-quantized")
 
 Rule = tuple[Callable[[str], object], Scheme | None]
@@ -42,8 +43,12 @@ class Claims:
         return replace(scheme, said_by=self.file.name) if scheme else None
 
 
-def read_claims(folder: Path | None, embedded: Settings | None) -> list[Claims]:
-    """A checkpoint may have several configs, and each must agree with its tensors."""
+def read_claims(folder: Path | None, embedded: Settings | None, tensors: Iterable[str]) -> list[Claims]:
+    """A checkpoint may have several configs, and each must agree with its tensors.
+
+    Where a config has just the name of a stored layer, it means that layer, and no pattern or class.
+    """
+    layers = {layer_of(name.removesuffix("_packed")) for name in tensors}
     configs = [embedded]
     if file := find(folder, CONFIG):
         model = Settings.read(file)
@@ -51,19 +56,19 @@ def read_claims(folder: Path | None, embedded: Settings | None) -> list[Claims]:
             part.section(key) for part in (model, model.section("text_config")) for key in QUANTIZATION_KEYS
         ]
     configs += [Settings.read(file) for name in QUANTIZATION_CONFIGS if (file := find(folder, name))]
-    return [claims for config in configs if config and (claims := _parse(config))]
+    return [claims for config in configs if config and (claims := _parse(config, layers))]
 
 
-def _parse(config: Settings) -> Claims | None:
+def _parse(config: Settings, layers: Container[str]) -> Claims | None:
     method = config.word("quant_method").replace("_", "-")
     if config.file.name.lower() == MODELOPT_CONFIG or method.startswith(MODELOPT) or config.raw("quant_algo"):
-        return _modelopt(config.section("quantization") or config)
+        return _modelopt(config.section("quantization") or config, layers)
     if method == COMPRESSED_TENSORS or (not method and config.raw("config_groups")):
-        return _compressed_tensors(config)
+        return _compressed_tensors(config, layers)
     if method in (GPTQ, "auto-round", "intel/auto-round") or (not method and config.raw("bits")):
         return _gptq(config)
     if method == "mxfp4":
-        rules = [*_excluded(config.names("modules_to_not_convert")), (_anything, Scheme("mxfp4"))]
+        rules = [*_excluded(config.names("modules_to_not_convert"), layers), (_anything, Scheme("mxfp4"))]
         return Claims(config.file, GPT_OSS, rules)
     raise fault(
         config.file,
@@ -72,7 +77,7 @@ def _parse(config: Settings) -> Claims | None:
     )
 
 
-def _modelopt(config: Settings) -> Claims | None:
+def _modelopt(config: Settings, layers: Container[str]) -> Claims | None:
     def scheme(settings: Settings) -> Scheme:
         algorithm = settings.word("quant_algo").upper()
         weights, activations = MODELOPT_ALGORITHMS.get(algorithm, (f"quant_algo {algorithm!r}", None))
@@ -83,17 +88,18 @@ def _modelopt(config: Settings) -> Claims | None:
     # Without one, only the KV cache is quantized.
     if not (algorithm := config.word("quant_algo")):
         return None
-    rules = _excluded(config.names("exclude_modules") + config.names("ignore"))
+    rules = _excluded(config.names("exclude_modules") + config.names("ignore"), layers)
     if algorithm == "mixed_precision":
         rules += [
-            (_within(name), scheme(each)) for name, each in config.section("quantized_layers").sections()
+            (_within(name, layers), scheme(each))
+            for name, each in config.section("quantized_layers").sections()
         ]
     else:
         rules.append((_anything, scheme(config)))
     return Claims(config.file, MODELOPT, rules)
 
 
-def _compressed_tensors(config: Settings) -> Claims | None:
+def _compressed_tensors(config: Settings, layers: Container[str]) -> Claims | None:
     if config.section("transform_config").raw("config_groups"):
         raise fault(config.file, "its transform_config rotates activations, which is not supported")
     if (sparsity := config.section("sparsity_config").word("format", "dense")) != "dense":
@@ -107,11 +113,19 @@ def _compressed_tensors(config: Settings) -> Claims | None:
         for target in group.names("targets")
     ]
     # A name goes before a pattern, and a pattern before a class.
-    targets.sort(key=lambda each: (_is_class(each[0]), each[0].startswith("re:"), each[0] != _EMBEDDING))
+    targets.sort(
+        key=lambda each: (
+            _is_class(each[0], layers),
+            each[0].startswith("re:"),
+            each[0].title() != _EMBEDDING,
+        )
+    )
     rules: list[Rule] = [
-        (_target(config, name), None) for name in config.names("ignore") if not _is_class(name)
+        (_target(config, name, layers), None)
+        for name in config.names("ignore")
+        if not _is_class(name, layers)
     ]
-    rules += [(_target(config, name), scheme) for name, scheme in targets]
+    rules += [(_target(config, name, layers), scheme) for name, scheme in targets]
     return Claims(config.file, COMPRESSED_TENSORS, rules) if targets else None
 
 
@@ -175,16 +189,18 @@ def _anything(layer: str) -> bool:
     return True
 
 
-def _is_class(target: str) -> bool:
-    return target[:1].isupper() and "." not in target
+def _is_class(target: str, layers: Container[str]) -> bool:
+    if target in layers and target != _LINEAR:
+        return False
+    return (target[:1].isupper() and "." not in target) or target.title() in (_LINEAR, _EMBEDDING)
 
 
-def _target(config: Settings, target: str) -> Callable[[str], object]:
+def _target(config: Settings, target: str, layers: Container[str]) -> Callable[[str], object]:
     if target.startswith("re:"):
         return _pattern(config, target.removeprefix("re:"))
-    if target == _EMBEDDING:
-        return re.compile("embed").search
-    return _anything if _is_class(target) else target.__eq__
+    if not _is_class(target, layers):
+        return target.__eq__
+    return re.compile("embed").search if target.title() == _EMBEDDING else _anything
 
 
 def _pattern(config: Settings, pattern: str) -> Callable[[str], object]:
@@ -194,10 +210,12 @@ def _pattern(config: Settings, pattern: str) -> Callable[[str], object]:
         raise fault(config.file, f"{pattern!r} is no regular expression ({error})") from None
 
 
-def _within(module: str) -> Callable[[str], object]:
+def _within(module: str, layers: Container[str]) -> Callable[[str], object]:
     """Matches a module, with wildcards, and whatever is inside it."""
+    if module in layers:
+        return module.__eq__
     return lambda layer: fnmatchcase(f".{layer}.", f"*.{module}.*")
 
 
-def _excluded(modules: list[str]) -> list[Rule]:
-    return [(_within(module), None) for module in modules]
+def _excluded(modules: list[str], layers: Container[str]) -> list[Rule]:
+    return [(_within(module, layers), None) for module in modules]
