@@ -104,3 +104,24 @@ def test_misuse_is_refused():
         assert_matches(PRODUCT, PRODUCT, operands=(W, A))
     with pytest.raises(ValueError, match="k must be a positive int"):
         distinct_operands(1, 1, 0)
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected"),
+    [
+        (torch.tensor([2**24 + 1], dtype=torch.int32), torch.tensor([2.0**24])),
+        (torch.tensor([1], dtype=torch.int32), torch.tensor([1.5])),
+        (torch.tensor([2**31 + 1], dtype=torch.uint32), torch.tensor([2**31])),
+        (torch.tensor([2**60]), torch.tensor([2**60 + 1])),
+    ],
+)
+def test_integers_are_compared_exactly_with_any_dtype(actual, expected):
+    assert_matches(actual, actual.long())
+    with pytest.raises(AssertionError, match=f"is {actual.item()}, not {expected.item()}"):
+        assert_matches(actual, expected)
+
+
+def test_wrong_integers_are_reported_with_operands_too():
+    a, w, expected = distinct_operands(8, 8, 64)
+    with pytest.raises(AssertionError, match="64 of 64 values"):
+        assert_matches(expected.int() + 2, expected, operands=(a, w))

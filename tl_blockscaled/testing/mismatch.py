@@ -91,7 +91,9 @@ class _Comparison:
 
     def _agree(self, actual: torch.Tensor, exact: torch.Tensor) -> torch.Tensor:
         if not actual.is_floating_point() and not self.rtol and not self.atol:
-            return actual == exact
+            # PyTorch would compare with floats in their own precision, and refuses to promote uint32.
+            wide = torch.float64 if exact.is_floating_point() else torch.int64
+            return actual.to(wide) == exact.to(wide)
         rounded = exact.to(actual.dtype) if actual.is_floating_point() else exact
         return torch.isclose(actual.double(), rounded.double(), self.rtol, self.atol, equal_nan=True)
 
@@ -139,14 +141,16 @@ class _Comparison:
         rounded = self.expected.to(self.actual.dtype).double()
         if len(rounded.unique()) > 0.75 * rounded.numel():
             for row, col in places:
-                value = self.actual[row, col].double()
-                found = torch.isclose(value.expand_as(rounded), rounded, self.rtol, self.atol).nonzero()
+                value = self.actual[row, col]
+                found = self._agree(value, self.expected).nonzero()
                 distances = (found - torch.tensor([row, col])).abs().sum(1)
-                origins.append(found[distances.argmin()].tolist() if len(found) and value != 0 else None)
+                telling = len(found) and abs(value.item()) > 0  # Neither zero nor NaN.
+                origins.append(found[distances.argmin()].tolist() if telling else None)
         return origins if sum(map(bool, origins)) > 0.75 * len(places) else [None] * len(places)
 
     def _cause(self, operands: Sequence[QuantizedTensor], row: int, col: int) -> str | None:
-        bits = -math.log2(max(self.rtol, torch.finfo(self.actual.dtype).eps))
+        dtype = self.actual.dtype if self.actual.is_floating_point() else torch.float32
+        bits = -math.log2(max(self.rtol, torch.finfo(dtype).eps))
         for axis, name in enumerate("AB"):
             # Wrong sums that share this row of this operand, and one MMA.
             own, across = (row, col) if axis == 0 else (col, row)
