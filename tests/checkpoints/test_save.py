@@ -116,6 +116,13 @@ def test_fused_layers_with_their_own_scales_get_a_warning(tmp_path):
         bs.save(bs.quantize_model(tiny_llama()), tmp_path)
 
 
+def test_nvfp4_experts_get_a_warning(tmp_path):
+    with pytest.warns(
+        UserWarning, match="drops the tensor scales of NVFP4 experts such as 'moe.experts.0.w1'"
+    ):
+        bs.save({"moe.experts.0.w1.weight": bs.quantize(torch.randn(8, 32), "nvfp4")}, tmp_path)
+
+
 def test_a_config_from_a_folder_brings_its_tokenizer(tmp_path):
     (source := tmp_path / "source").mkdir()
     for name in ("config.json", "tokenizer.json", "hf_quant_config.json", "pytorch_model.bin"):

@@ -186,6 +186,12 @@ class _Writer:
         for name in sorted(set(self._input_scales) - set(map(input_scale_of, self._pairs))):
             self._add_plain(name, self._model.tensors[name])  # type: ignore[arg-type]
         self._warn_of_unshared_scales()
+        if experts := [name for name in self._tensor_scales if "experts" in name.split(".")]:
+            warnings.warn(
+                f"transformers 5.27 drops the tensor scales of NVFP4 experts such as {experts[0]!r}, and "
+                "gives wrong logits; load them with load_model, or quantize to mxfp4 or int4",
+                stacklevel=4,
+            )
         if self._stacks and self._model.config:
             warnings.warn(
                 f"{self._flavor} is for matrices, so other tools may not read {self._stacks[0]!r}",
