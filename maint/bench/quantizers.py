@@ -19,6 +19,7 @@ from typing import Any
 import torch
 
 import tl_blockscaled as bs
+from tl_blockscaled.cli._cases import parse_shape
 from tl_blockscaled.formats import FORMATS, GROUP_SIZES, Format, get_format
 from tl_blockscaled.formats.rules import tensor_scale_target
 from tl_blockscaled.kernels.dequantize import Output, dequantize_kernel
@@ -127,11 +128,6 @@ def shortfalls(results: dict[Case, dict[str, Any]], nbytes: int) -> list[str]:
 def parse_walk(text: str) -> Walk:
     run, items, threads, width = map(int, text.split("x"))
     return Walk(run, items, threads, width)
-
-
-def parse_shape(text: str) -> tuple[int, int]:
-    rows, k = map(int, text.split("x"))
-    return rows, k
 
 
 def main() -> None:

@@ -15,7 +15,7 @@ from ..tensor import QuantizedTensor
 from .fused_quantize import quantize_per_token
 from .library import Op
 from .linear import linear
-from .operands import Activations, aligned, check_bias, check_operands, check_weights, dtype_name
+from .operands import Activations, aligned, check_bias, check_operands, check_weights, dtype_name, scale_kind
 from .product import Product
 from .product_ops import formula_of
 from .quantize_launch import checked_number
@@ -92,12 +92,8 @@ def chain_of(
     def epilogue(
         dtype: torch.dtype, a: Activations | None, w: QuantizedTensor, bias: torch.Tensor | None
     ) -> Epilogue:
-        scales = (getattr(each, "tensor_scale", None) for each in (a, w))
-        kinds: list[Any] = [
-            None if scale is None else "per_row" if scale.ndim else "scalar" for scale in scales
-        ]
         names: list[Any] = [dtype_name(dtype), None if bias is None else dtype_name(bias.dtype)]
-        return Epilogue(names[0], kinds[0], kinds[1], names[1])
+        return Epilogue(names[0], scale_kind(a), scale_kind(w), names[1])
 
     (hidden, k), m = w1.shape, math.prod(a.shape[:-1])
     # Taller tiles decode each weight less often, but only while they leave no SM idle.

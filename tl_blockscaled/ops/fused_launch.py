@@ -12,11 +12,17 @@ from ..formats import Format
 from ..formats.rules import tensor_scale_target
 from ..reference import fused
 from ..tensor import TensorScale
-from ..toolchain.targets import VECTOR_BYTES
 from .library import Op
 from .operands import dtype_name
 from .quantize import empty_parts
-from .quantize_launch import PIECE, checked_tensor_scale, stored_sizes, tensor_scale_arguments
+from .quantize_launch import (
+    PIECE,
+    checked_tensor_scale,
+    has_aligned_rows,
+    stored_sizes,
+    strided_rows,
+    tensor_scale_arguments,
+)
 from .target import Target, check_extents, check_rows, target_of
 
 if TYPE_CHECKING:
@@ -109,8 +115,8 @@ def fuse_with_kernel(
     rows = math.prod(leading)
     check_extents(rows=rows, K=k)
     walk = walk or fusion.walk(k)
-    inputs = [None if each is None else _as_matrix(each) for each in (x, other, weight)]
-    if k % PIECE or any(_row_starts(each) % VECTOR_BYTES for each in inputs if each is not None):
+    inputs = [None if each is None else strided_rows(each) for each in (x, other, weight)]
+    if not all(has_aligned_rows(each) for each in inputs if each is not None):
         fusion = fusion._replace(aligned=False)
     code_bytes, written_bytes, scale_count = stored_sizes(format, rows, k)
     codes = torch.empty((rows, written_bytes), dtype=torch.uint8, device=device)
@@ -170,15 +176,6 @@ def _fuse_with_pytorch(
         used = None if checked is None else checked.clone()
     q = reference.quantize(values, fusion.format, fusion.rule, used)
     return [part for part in (q.codes, q.scales, used, total) if part is not None]
-
-
-def _as_matrix(x: torch.Tensor) -> torch.Tensor:
-    matrix = x.detach().reshape(-1, x.shape[-1])
-    return matrix if matrix.stride(1) == 1 else matrix.contiguous()
-
-
-def _row_starts(matrix: torch.Tensor) -> int:
-    return matrix.data_ptr() | matrix.stride(0) * matrix.itemsize
 
 
 @lru_cache(maxsize=4096)

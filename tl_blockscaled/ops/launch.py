@@ -14,7 +14,7 @@ from ..kernels.hopper.tile import WgmmaTile
 from ..tensor import QuantizedTensor
 from ..tiling.decoding import Decoding
 from .amd import AmdProblem
-from .operands import ActivationKind, Activations, aligned, dtype_name, kind_of
+from .operands import ActivationKind, Activations, aligned, dtype_name, kind_of, scale_kind
 from .plan import AnyTile, Problem, build
 from .quantize import expand
 from .repacked import RepackedTensor, repack_for_one_call
@@ -50,7 +50,7 @@ class Call(NamedTuple):
     ) -> "Call":
         *_, n, k = w.shape
         stored = w.decoding if isinstance(w, RepackedTensor) else None
-        scales = _scale_kind(a) if isinstance(a, QuantizedTensor) else None, _scale_kind(w)
+        scales = scale_kind(a), scale_kind(w)
         bias_dtype = None if bias is None else bias.dtype
         return Call(
             target, n, k, kind_of(a), w.format, stored, *scales, bias_dtype, out_dtype, fast_accumulation
@@ -202,11 +202,6 @@ def _as_matrix(x: torch.Tensor, rows: int, k: int) -> torch.Tensor:
     if (width := token_width(k)) != k and (missing := width - x.shape[1]):
         x = torch.nn.functional.pad(x, (0, missing))
     return aligned(x)
-
-
-def _scale_kind(q: QuantizedTensor) -> ScaleKind | None:
-    scale = q.tensor_scale
-    return None if scale is None else "per_row" if scale.ndim else "scalar"
 
 
 def _row_scales(q: QuantizedTensor) -> torch.Tensor | None:

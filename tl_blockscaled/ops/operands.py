@@ -1,5 +1,7 @@
 """What `linear` asks of its operands, and the form in which kernels take them."""
 
+from typing import Literal
+
 import torch
 
 from ..formats import FORMATS, FP8, Format
@@ -96,6 +98,12 @@ def activation_kind(kind: str | ActivationKind) -> ActivationKind:
 
 def kind_of(a: Activations) -> ActivationKind:
     return a.format if isinstance(a, QuantizedTensor) else a.dtype
+
+
+def scale_kind(x: Activations | None) -> Literal["scalar", "per_row"] | None:
+    """Of its tensor scale, if it has one."""
+    scale = x.tensor_scale if isinstance(x, QuantizedTensor) else None
+    return None if scale is None else "per_row" if scale.ndim else "scalar"
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -36,11 +36,8 @@ def quantize_with_kernels(
     *leading, k = x.shape
     rows, device = math.prod(leading), x.device
     check_extents(rows=rows, K=k)
-    matrix = x.detach().reshape(rows, k)
-    if matrix.stride(1) != 1:
-        matrix = matrix.contiguous()
-    row_starts = matrix.data_ptr() | matrix.stride(0) * matrix.itemsize
-    variant = (format, x.dtype, row_starts % VECTOR_BYTES == 0 and k % PIECE == 0, target)
+    matrix = strided_rows(x)
+    variant = (format, x.dtype, has_aligned_rows(matrix), target)
     code_bytes, written_bytes, scale_count = stored_sizes(format, rows, k)
     codes = torch.empty((rows, written_bytes), dtype=torch.uint8, device=device)
     scales = torch.empty(scale_count, dtype=format.scale.dtype, device=device)
@@ -81,6 +78,18 @@ def decode_with_kernel(
     kernel = _dequantizer(format, dtype, whole_vectors, tensor_scale is not None, scales is not None, target)
     kernel(aligned(codes), scales, None if tensor_scale is None else tensor_scale.view(-1), out)
     return out
+
+
+def strided_rows(x: torch.Tensor) -> torch.Tensor:
+    """[rows, K], in place if its last axis is contiguous. `x` is not empty."""
+    matrix = x.detach().reshape(-1, x.shape[-1])
+    return matrix if matrix.stride(1) == 1 else matrix.contiguous()
+
+
+def has_aligned_rows(matrix: torch.Tensor) -> bool:
+    """Whether every row starts on a vector, and is whole pieces."""
+    row_starts = matrix.data_ptr() | matrix.stride(0) * matrix.itemsize
+    return row_starts % VECTOR_BYTES == 0 and matrix.shape[1] % PIECE == 0
 
 
 def checked_tensor_scale(tensor_scale: TensorScale, x: torch.Tensor) -> torch.Tensor | None:
