@@ -55,18 +55,18 @@ class WarpgroupProduct:
         if self._decodes_a:
             # The other warpgroup may still be multiplying the last tile.
             T.evaluate(T.sync_threads())
-            self._decode_slab(a_strips, 0)
+            for k in range(0, SLAB_K, BATCH_K):
+                self._decode_a(a_strips, k)
         T.warpgroup_fence_operand(self._acc, num_regs=tile.accumulators)
         for k in range(0, tile.k, BATCH_K):
             registers = self._b_registers[k // BATCH_K % 2]
             for strip, decoder in enumerate(self._b_strips):
                 decoder.decode(k, registers, strip * _BATCH_REGISTERS)
-            starts_slab = self._decodes_a and k % SLAB_K == 0
-            if starts_slab:
+            if self._decodes_a and k % SLAB_K == 0:
                 T.evaluate(T.sync_threads())
             self._issue(k, registers)
-            if starts_slab and k + SLAB_K < tile.k:
-                self._decode_slab(a_strips, k + SLAB_K)
+            if self._decodes_a and k + SLAB_K < tile.k:
+                self._decode_a(a_strips, k + SLAB_K)
             # That frees the other registers for the next batch.
             T.evaluate(T.warpgroup_wait(1 if k + BATCH_K < tile.k else 0))
         T.warpgroup_fence_operand(self._acc, num_regs=tile.accumulators)
@@ -77,18 +77,19 @@ class WarpgroupProduct:
         rows = [start + self._warp * OPERAND.rows for start in starts]
         return [(row, StripDecoder(self._a, row, self._interleaved, self._a_gain)) for row in rows]
 
-    def _decode_slab(self, strips: list[tuple[Any, StripDecoder]], first_k: int) -> None:
+    def _decode_a(self, strips: list[tuple[Any, StripDecoder]], k: int) -> None:
+        """One batch. A whole slab at once would leave the tensor cores idle."""
         down, along = matrix_position(T.get_thread_binding() % self._tile.atom.lanes)
         registers = _alloc_words("a_local", _BATCH_REGISTERS)
         for row, decoder in strips:
             with T.If(row < self._tile.m), T.Then():
-                for k in range(first_k, first_k + SLAB_K, BATCH_K):
-                    decoder.decode(k, registers, 0)
-                    for step in range(BATCH_STEPS):
-                        place = self._slabs[row + down, k + step * OPERAND.k + along]
-                        words = (registers[step * OPERAND.registers + n] for n in range(OPERAND.registers))
-                        T.evaluate(instructions.store_matrices(place, *words))
-        T.evaluate(T.fence_proxy_async())
+                decoder.decode(k, registers, 0)
+                for step in range(BATCH_STEPS):
+                    place = self._slabs[row + down, k + step * OPERAND.k + along]
+                    words = (registers[step * OPERAND.registers + n] for n in range(OPERAND.registers))
+                    T.evaluate(instructions.store_matrices(place, *words))
+        if (k + BATCH_K) % SLAB_K == 0:
+            T.evaluate(T.fence_proxy_async())
 
     def _issue(self, first_k: int, registers: Any) -> None:
         tile = self._tile
