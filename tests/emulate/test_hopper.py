@@ -21,6 +21,7 @@ N, K = 200, 1440
 TWO_SMS = replace(target_of(torch.device("cpu"), "sm_90a"), sm_count=2)
 """So that a persistent block takes several tiles."""
 SPLIT = WgmmaTile(tokens=16, consumers=2, fragments=1, split_k=2, blocks_per_sm=2, staggered=True)
+TWO_PASSES = WgmmaTile(tokens=64, fragments=1, records=2, batch=4, overlap=False, staggered=True, passes=2)
 
 
 @cache
@@ -53,6 +54,7 @@ def test_linear_is_exact_with_the_tile_that_it_picks(kind, weights, m, prepared,
     [
         (torch.bfloat16, "mxfp4", False, WgmmaTile(tokens=32)),
         ("fp8", "int4", True, WgmmaTile(tokens=32, fragments=1, records=4, batch=4, staggered=True)),
+        ("fp8", "int4", True, TWO_PASSES),
         (torch.bfloat16, "nvfp4", True, SPLIT),
     ],
     ids=str,

@@ -50,6 +50,13 @@ def test_no_estimate_beats_the_card(decoding):
         assert floor < microseconds(shape, choose(shape, m), m) < 2.5 * floor
 
 
+def test_the_menu_leaves_no_deep_gap_between_its_anchors():
+    shape = on_h100(5120, 7168, DECODINGS[0])
+    for m in (300, 400, 700):
+        best = min(microseconds(shape, tile, m) for tile in candidates(shape))
+        assert microseconds(shape, choose(shape, m), m) < 1.25 * best
+
+
 def test_few_channels_are_spread_over_the_sms():
     tile = choose(on_h100(4096, 16384, DECODINGS[0]), 64)
     assert 4096 // tile.channels * (64 // tile.tokens) * tile.split_k > 100

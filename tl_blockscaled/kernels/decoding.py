@@ -7,6 +7,7 @@ import tilelang.language as T
 import torch
 
 from ..formats import BFLOAT16
+from ..macros.instructions import byte_times
 from ..tiling.decoding import FP8_OPERAND, Decoding
 from ..toolchain.targets import VECTOR_BYTES
 from .epilogue import Epilogue
@@ -16,6 +17,8 @@ from .grid import Grid
 
 MMA_TYPES = {torch.bfloat16: "bf16", torch.float16: "fp16", FP8_OPERAND: "e4m3"}
 TOKEN_TYPES = {torch.bfloat16: "bfloat16", torch.float16: "float16", FP8_OPERAND: "uint8"}
+
+_ENTRY_BYTES = 8
 
 OWN_SYNCHRONISATION = {
     "tl.disable_thread_storage_sync": True,
@@ -46,6 +49,12 @@ def stage_table(decoding: Decoding, table: Any) -> Any:
     if thread < decoding.table_entries:
         staged[thread, 0:2] = T.ldg64(table[thread, 0])
     return staged
+
+
+def table_entry(staged: Any, word: Any, byte: Any) -> Any:
+    """The two words for the scale in that byte of `word`."""
+    offset = T.cast(byte_times(word, byte, _ENTRY_BYTES), "int32")
+    return T.lds64(T.view(staged, (staged.shape[0] * _ENTRY_BYTES,), "uint8")[offset])
 
 
 def float_scale(decoding: Decoding, word: Any, byte: int) -> Any:

@@ -36,6 +36,11 @@ __device__ __forceinline__ unsigned bs_prmt(unsigned low, unsigned high, unsigne
   asm("prmt.b32 %0, %1, %2, %3;" : "=r"(d) : "r"(low), "r"(high), "r"(selector));
   return d;
 }
+__device__ __forceinline__ unsigned bs_dp4a(unsigned a, unsigned b) {
+  unsigned d;
+  asm("dp4a.u32.u32 %0, %1, %2, 0;" : "=r"(d) : "r"(a), "r"(b));
+  return d;
+}
 template <unsigned mask> __device__ __forceinline__ unsigned bs_mask_or(unsigned word, unsigned set) {
   unsigned d;
   asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(d) : "r"(word), "r"(mask), "r"(set));
@@ -88,6 +93,11 @@ SOURCE = guarded(
 def permute_bytes(low: Any, high: Any, selector: Any) -> Any:
     """Four of the eight bytes, one per nibble of `selector`. A nibble's bit 3 spreads that byte's sign."""
     return T.call_pure_extern("uint32", "bs_prmt", low, high, selector)
+
+
+def byte_times(word: Any, byte: Any, factor: int) -> Any:
+    """One byte of `word` times a factor below 256, as a dot product: one instruction, off the logic pipe."""
+    return T.call_pure_extern("uint32", "bs_dp4a", word, T.uint32(factor) << T.cast(8 * byte, "uint32"))
 
 
 def mask_or(word: Any, mask: int, bits: Any) -> Any:

@@ -58,6 +58,12 @@ statement(
 )
 statement(r"selp.[subf](?:16|32|64)", "{0} = {3} ? {1} : {2};")
 statement(r"prmt.b32", "{0} = emu::prmt({1}, {2}, {3});")
+statement(
+    r"dp4a.u32.u32",
+    "{0} = {3}"
+    + "".join(f" + ({{1}} >> {bit} & 255) * ({{2}} >> {bit} & 255)" for bit in range(0, 32, 8))
+    + ";",
+)
 statement(r"lop3.b32", "{0} = emu::lop3({1}, {2}, {3}, {4});")
 
 

@@ -44,15 +44,15 @@ class Consumer:
 
     @staticmethod
     def alloc(tile: WgmmaTile, decoding: Decoding, ring: Ring) -> "Consumer":
-        shape = (tile.fragments, tile.tokens // 8, 4)
-        acc = T.alloc_local(shape, "float32")
+        acc = T.alloc_local((tile.fragments, tile.tokens // 8, 4), "float32")
+        run_shape = (tile.fragments, tile.run_tokens // 8, 4)
         return Consumer(
             tile,
             decoding,
             ring,
             a=T.alloc_local((tile.operand_buffers * tile.batch * tile.fragments, 4), "uint32"),
             acc=acc,
-            partial=acc if decoding.promotion_k is None else T.alloc_local(shape, "float32"),
+            partial=acc if decoding.promotion_k is None else T.alloc_local(run_shape, "float32"),
             group_scales=T.alloc_local((tile.fragments, 2), "float32"),
             descriptor=T.alloc_wgmma_desc(),
             width=tile.tokens,
@@ -61,6 +61,10 @@ class Consumer:
     @property
     def promotes(self) -> bool:
         return self.partial is not self.acc
+
+    @property
+    def runs(self) -> list[range]:
+        return self.tile.runs(self.width)
 
     @T.inline
     def start(self) -> None:
@@ -81,10 +85,10 @@ class Consumer:
         if self.promotes:
             T.clear(self.partial)
             T.clear(self.group_scales)
-        T.warpgroup_fence_operand(self.partial, num_regs=self.tile.accumulators)
+        T.warpgroup_fence_operand(self.partial)
         for step in T.serial(first_step, last_step):
             self._consume_stage(step == first_step, table)
-        self._retire()
+        self._retire(self.runs[-1])
 
     @T.inline
     def multiply_rows(self, rows: Any, steps: int, table: Any, widths: list[int]) -> None:
@@ -110,7 +114,7 @@ class Consumer:
                 if waits_first:
                     self._pin(mmas)
             if waits_first:
-                self._retire()
+                self._retire(self.runs[-1])
                 if batch == 0 and not is_first:
                     self.ring.release_previous()
             if not tile.overlap:
@@ -120,7 +124,10 @@ class Consumer:
                 for fragment in tuple(range(tile.fragments)):
                     for row in (0, 1):
                         self.group_scales[fragment, row] = reader.group_scale(held[record][fragment], row, k)
-            self._issue(stage, mmas)
+            for run in self.runs[:-1]:
+                self._issue(stage, mmas, run)
+                self._retire(run)
+            self._issue(stage, mmas, self.runs[-1])
             if not waits_first:
                 T.warpgroup_wait(1)
                 if batch == 0 and not is_first:
@@ -156,7 +163,7 @@ class Consumer:
                 store_shared(self.ring.tokens, 16 * slot, T.view(self.a, dtype="float32")[slot, 0])
 
     @T.inline
-    def _issue(self, stage: Any, mmas: Any) -> None:
+    def _issue(self, stage: Any, mmas: Any, run: range) -> None:
         tile, mma_type = self.tile, MMA_TYPES[self.decoding.operand]
         T.warpgroup_fence_operand(
             self.a[mmas[0][0] * tile.fragments, 0], num_regs=tile.batch * tile.fragments * 4
@@ -169,7 +176,7 @@ class Consumer:
             for fragment in T.unroll(tile.fragments):
                 T.ptx_wgmma_rs(
                     "float32",
-                    f"m64n{self.width}k{self.decoding.mma_k}",
+                    f"m64n{len(run)}k{self.decoding.mma_k}",
                     True,
                     mma_type,
                     mma_type,
@@ -178,9 +185,9 @@ class Consumer:
                     (slot * tile.fragments + fragment) * 4,
                     self.descriptor.data,
                     (stage * self.ring.stage_slabs + slab) * (tile.slab_bytes // _DESCRIPTOR_UNIT)
-                    + byte // _DESCRIPTOR_UNIT,
+                    + (run.start * SLAB_ROW_BYTES + byte) // _DESCRIPTOR_UNIT,
                     self.partial.data,
-                    fragment * tile.tokens // 2,
+                    fragment * tile.run_tokens // 2,
                     0 if self.promotes and slot == mmas[0][0] else 1,
                     1,
                     1,
@@ -198,14 +205,15 @@ class Consumer:
         barrier_arrive(_FIRST_TURN_BARRIER + (_warpgroup() + 1) % self.tile.consumers, 2 * WARPGROUP)
 
     @T.inline
-    def _retire(self) -> None:
+    def _retire(self, run: range) -> None:
+        first = run.start // 8
         T.warpgroup_wait(0)
-        T.warpgroup_fence_operand(self.partial, num_regs=self.tile.accumulators)
+        T.warpgroup_fence_operand(self.partial)
         if self.promotes:
             for fragment in T.unroll(self.tile.fragments):
-                for quad in T.unroll(self.width // 8):
+                for quad in T.unroll(len(run) // 8):
                     for i in (0, 1, 2, 3):
                         factor = self.group_scales[fragment, i // 2] if self.decoding.scales_sums else 1
-                        self.acc[fragment, quad, i] += self.partial[fragment, quad, i] * factor
+                        self.acc[fragment, first + quad, i] += self.partial[fragment, quad, i] * factor
             # Unfenced, those sums could sink below the next wgmma, which would have to wait for them.
             T.warpgroup_fence_operand(self.acc, num_regs=self.tile.accumulators)

@@ -13,7 +13,7 @@ from ...macros.decode import PairDecoder
 from ...macros.instructions import spread_half
 from ...macros.lookup import e2m1_to_e4m3, int4_to_e4m3
 from ...tiling.decoding import Decoding
-from ..decoding import float_scale
+from ..decoding import float_scale, table_entry
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class RecordReader:
             if self.decoding.uses_table:
                 entry = T.alloc_local((2,), "uint32")
                 word, byte = self._scale(held, register % 2, k + 16 * (register // 2))
-                entry[0:2] = T.lds64(table[T.cast(word >> 8 * byte & 0xFF, "int32"), 0])
+                entry[0:2] = table_entry(table, word, byte)
                 a[slot, register] = e2m1_to_e4m3(
                     self._codes(held, k, register), register // 2, entry[0], entry[1]
                 )

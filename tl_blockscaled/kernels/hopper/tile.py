@@ -39,6 +39,8 @@ class WgmmaTile:
     """Consumers issue in turn. Left alone they keep in step, and all leave the tensor cores idle at once."""
     staged: bool = False
     """Leave room in shared memory for a fusion's sums."""
+    passes: int = 1
+    """Where sums are promoted, the tokens go in this many runs, which share registers for partial sums."""
 
     def __str__(self) -> str:
         split = f", K split {self.split_k} ways" if self.split_k > 1 else ""
@@ -68,6 +70,14 @@ class WgmmaTile:
     @property
     def accumulators(self) -> int:
         return self.fragments * self.tokens // 2
+
+    @property
+    def run_tokens(self) -> int:
+        return self.tokens // self.passes
+
+    def runs(self, tokens: int) -> list[range]:
+        """Those that cover the first `tokens`."""
+        return [range(tokens)[first : first + self.run_tokens] for first in range(0, tokens, self.run_tokens)]
 
     @property
     def operand_buffers(self) -> int:
@@ -125,5 +135,7 @@ class WgmmaTile:
             raise ValueError(f"{self} cuts through a slab of tokens or a group of scales of {decoding}")
         if (decoding.promotion_k or batch_k) % batch_k:
             raise ValueError(f"{decoding} needs batches that divide {decoding.promotion_k}, not {batch_k}")
+        if self.tokens % (8 * self.passes) or (self.passes > 1 and decoding.promotion_k is None):
+            raise ValueError(f"{self} cannot take its tokens in {self.passes} passes for {decoding}")
         if self.stages(decoding) < 2:
             raise ValueError(f"{self} leaves shared memory for fewer than two stages")

@@ -15,7 +15,7 @@ from ...macros.decode import PairDecoder
 from ...macros.instructions import permute_bytes
 from ...macros.lookup import e2m1_to_e4m3
 from ...tiling.decoding import Decoding
-from ..decoding import float_scale, stage_table
+from ..decoding import float_scale, stage_table, table_entry
 from .step import Held, mma
 from .tile import SmallMTile
 from .weights import StripWeights
@@ -67,7 +67,7 @@ class QuadStep:
             at = slot * tile.strips + strip
             if decoding.uses_table:
                 for row, half in _BOTH:
-                    entries[row, half, 0:2] = T.lds64(lookup[self._scale_byte(held, at, q, row, half), 0])
+                    entries[row, half, 0:2] = table_entry(lookup, *self._scale(held, at, q, row, half))
             T.clear(partial)
             for word in (0, 1, 2, 3):
                 for half in (0, 1):
@@ -106,8 +106,9 @@ class QuadStep:
         )
         return codes.widen_bytes(E4M3, quad, pair)
 
-    def _scale_byte(self, held: Held, at: Any, q: Any, row: int, half: int) -> Any:
+    def _scale(self, held: Held, at: Any, q: Any, row: int, half: int) -> tuple[Any, Any]:
+        """The word that holds a scale, and its byte there."""
         layout = self.decoding.strips
         word, first = divmod(row * layout.row_scale_bytes, 4)
         block = q % 2 * (_LANE_K // layout.block) + half * (_LANE_K // 2) // layout.block
-        return T.cast(held.scales[at, word] >> T.cast(8 * (first + block), "uint32") & 0xFF, "int32")
+        return held.scales[at, word], first + block

@@ -22,11 +22,13 @@ _SMALL_M_TILES = (
 )
 
 _SMALL_M_FP8_TILES = (
-    *(SmallMTile(tokens, strips, depth=2 if strips < 3 else 1) for tokens in (8, 16) for strips in (1, 2, 3)),
-    SmallMTile(8, 4, depth=1),
+    *(SmallMTile(8, strips, depth=2 if strips < 3 else 1) for strips in (1, 2, 3, 4)),
+    *(SmallMTile(16, strips, depth=2 if strips < 2 else 1) for strips in (1, 2, 3)),
     SmallMTile(8, 1, depth=1, prefetch_steps=64, blocks_per_sm=2),
     *(SmallMTile(tokens, 2, warps=8, prefetch_steps=0, blocks_per_sm=2) for tokens in (8, 16)),
 )
+
+_MOST_TOKENS = 256
 
 _SPARE_REGISTERS = 28
 """What a consumer needs beside its accumulators and operands."""
@@ -74,13 +76,13 @@ def _small_m_tiles(decoding: Decoding) -> tuple[SmallMTile, ...]:
 def _wgmma_tiles(shape: Shape) -> Iterator[WgmmaTile]:
     decoding, staged = shape.decoding, shape.granule is not None
     spare = _SPARE_REGISTERS + _FINISH_REGISTERS * staged + _EXPERT_REGISTERS * bool(shape.experts)
-    sums = 1 if decoding.promotion_k is None else 2
     for tokens, (consumers, fragments), split_k, blocks in itertools.product(
         (16, 32, 64, 96, 128, 176, 192, 256), ((1, 1), (2, 1), (3, 1), (2, 2)), (1, 2, 3), (1, 2)
     ):
         tile = replace(_pipelined(decoding, tokens, consumers, fragments, split_k, blocks), staged=staged)
         operands = 4 * tile.operand_buffers * tile.batch * fragments
-        fits = sums * tile.accumulators + operands + spare <= tile.consumer_registers
+        partial_sums = 0 if decoding.promotion_k is None else tile.accumulators // tile.passes
+        fits = tile.accumulators + partial_sums + operands + spare <= tile.consumer_registers
         # ptxas refuses an instruction with more registers than a thread has at launch.
         fits &= tokens // 2 + _SPARE_REGISTERS <= tile.launch_registers
         fits &= blocks == 1 or (consumers * fragments <= 2 and tokens <= 128 and split_k <= 2)
@@ -91,17 +93,19 @@ def _wgmma_tiles(shape: Shape) -> Iterator[WgmmaTile]:
 def _pipelined(
     decoding: Decoding, tokens: int, consumers: int, fragments: int, split_k: int, blocks: int
 ) -> WgmmaTile:
-    stage_k = 2 * RECORD_K
+    stage_k, staggered, passes = 2 * RECORD_K, False, 1
     if decoding.promotion_k is not None:
-        batch_k, is_large = min(decoding.promotion_k, stage_k), tokens > 64
-        overlap = decoding.is_fp8 and 64 < tokens < 192
-        stage_k, staggered = max(stage_k, 2 * batch_k if overlap else 0), is_large and consumers > 1
+        batch_k, passes = min(decoding.promotion_k, stage_k), 1 + (tokens == _MOST_TOKENS)
+        # Several consumers hide each other's decoding, and ptxas weaves it into the promotion.
+        staggered, overlap = tokens > 64 and consumers > 1, tokens > 64 and consumers == 1 and decoding.is_fp8
+        stage_k = max(stage_k, 2 * batch_k) if overlap else stage_k
+    elif decoding.is_fp8 and tokens == _MOST_TOKENS and consumers > 1:
+        batch_k, staggered, overlap = stage_k, True, False
     else:
-        batch_k, staggered = (
-            (4 if tokens * fragments <= 128 and fragments == 1 else 2) * decoding.mma_k,
-            False,
-        )
+        batch_k = (4 if tokens <= 128 and fragments == 1 else 2) * decoding.mma_k
         overlap = tokens > 64 or fragments > 1 or not decoding.is_fp8
         stage_k = 2 * batch_k if overlap and (fragments == 1 or decoding.is_fp8) else stage_k
     records, batch = stage_k // RECORD_K, batch_k // decoding.mma_k
-    return WgmmaTile(tokens, consumers, fragments, records, batch, split_k, blocks, overlap, staggered)
+    return WgmmaTile(
+        tokens, consumers, fragments, records, batch, split_k, blocks, overlap, staggered, passes=passes
+    )

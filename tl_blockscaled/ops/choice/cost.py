@@ -69,7 +69,7 @@ def _wgmma(shape: Shape, tile: WgmmaTile, m: int, demand: _Demand, tiles: int) -
     sms = shape.sm_count if tile.split_k <= 2 else int(0.85 * shape.sm_count)
     turns = _ceil_div(tiles, max(1, sms // tile.split_k))
 
-    promoting = 0.01 + 0.00015 * demand.width if decoding.promotion_k else 0
+    promoting = 0.01 + 0.00012 * demand.width if decoding.promotion_k else 0
     fragment = _overlapped(0.08 if decoding.is_fp8 else 0.098, 0.00056 * size * demand.width + promoting)
     multiplying = tile.consumers * tile.fragments * fragment + 0.045 / min(turns, tile.blocks_per_sm)
 
