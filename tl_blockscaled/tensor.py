@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -160,6 +160,10 @@ class QuantizedTensor:
     def cuda(self, device: torch.device | str | int | None = None) -> "QuantizedTensor":
         return self.to("cuda" if device is None else device)
 
+    def _signature(self) -> tuple[Hashable, ...]:
+        scale = self._tensor_scale
+        return self._format, self._shape, self._codes.device, None if scale is None else scale.ndim
+
     def _flatten(self) -> tuple[list[torch.Tensor], str]:
         """The storage, and as text the rest but for the leading axes, which torch.compile may let vary."""
         parts = [self._codes, self._scales, *([] if self._tensor_scale is None else [self._tensor_scale])]
@@ -210,6 +214,7 @@ register_pytree(QuantizedTensor)
 
 def cat(parts: Sequence[QuantizedTensor]) -> QuantizedTensor:
     """Joins tensors along their first axis, losslessly: each row keeps the tensor scale of its part."""
+    parts = list(parts)
     if not parts:
         raise ValueError("cat needs at least one tensor")
     first = parts[0]

@@ -13,6 +13,7 @@ from tl_blockscaled.cli import main
 from tl_blockscaled.cli.selftest import probes, runner, table
 from tl_blockscaled.cli.selftest.check import Check, Place
 from tl_blockscaled.ops import launch
+from tl_blockscaled.ops.linear import forget_launches
 from tl_blockscaled.ops.target import Target
 from tl_blockscaled.toolchain import compile_kernel, lower
 
@@ -40,7 +41,7 @@ def plant(monkeypatch):
 
     def forget_kernels():
         launch.build.cache_clear()
-        launch.find_kernel.cache_clear()
+        forget_launches()
 
     yield plant
     forget_kernels()

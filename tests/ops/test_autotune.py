@@ -14,6 +14,7 @@ import torch
 import tl_blockscaled as bs
 from tests.oracles.products import exact_operand
 from tl_blockscaled.ops import launch
+from tl_blockscaled.ops.linear import forget_launches
 from tl_blockscaled.ops.sm120 import choice, store
 from tl_blockscaled.ops.target import typical_target
 
@@ -29,7 +30,7 @@ def file(tmp_path, monkeypatch):
     path = tmp_path / "new folder" / "tuning.json"
     monkeypatch.setenv("TL_BLOCKSCALED_TUNING", str(path))
     yield path
-    launch.find_kernel.cache_clear()
+    forget_launches()
 
 
 @pytest.fixture

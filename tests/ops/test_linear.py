@@ -161,6 +161,18 @@ def test_bad_operands_are_refused_by_name(change, error, message):
             function(**arguments)
 
 
+@also_emulated
+def test_a_repeated_call_reads_its_own_operands_and_still_checks_them(backend):
+    (w, w_values), (other, other_values) = (exact_operand(33, 464, seed, tensor_scale=0.5) for seed in (1, 2))
+    for seed, (weights, values) in enumerate([(w, w_values), (other, other_values), (w, w_values)]):
+        a, a_values = exact_activations(torch.bfloat16, 13, 464, seed)
+        assert torch.equal(backend.linear(a, weights).double(), a_values @ values.T)
+    with pytest.raises(TypeError, match="dense tensor"):
+        backend.linear(a.to_sparse(), w)
+    with pytest.raises(ValueError, match="one value per weight row"):
+        backend.linear(a, w, torch.ones(32))
+
+
 def test_an_unsupported_device_is_refused():
     with pytest.raises(ValueError, match="no kernels for 'meta' tensors"):
         bs.prepare(sixes(8, 64).to("meta"))

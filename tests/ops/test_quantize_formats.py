@@ -12,7 +12,7 @@ import torch
 
 import tl_blockscaled as bs
 from tests.formats.cases import NAMES, RECIPES, assert_same_bytes, label, normal, spread
-from tl_blockscaled.ops.quantize import expand
+from tl_blockscaled.ops.quantize_launch import find_decoder
 from tl_blockscaled.ops.target import target_of
 
 HOPPER, SM120, CDNA4, RDNA4 = "sm_90a", "sm_120a", "gfx950", "gfx1201"
@@ -157,7 +157,9 @@ def test_expand_is_exact_and_pads_with_zeros(name, scaled, arch):
     q = bs.quantize(spread(5, 75, 30), name, group_size=None if scaled else "row")
     expected = bs.dequantize(q, F64) / (1 if scaled else q.scale_values())
     placed = place(q, arch)
-    actual = expand(placed, BF16, target_of(placed.device, arch), k=128, scaled=scaled)
+    actual = find_decoder(placed.format, placed.shape, 128, BF16, target_of(placed.device, arch), scaled)(
+        placed
+    )
     assert_equal(actual.double(), torch.nn.functional.pad(expected, (0, 128 - 75)))
 
 

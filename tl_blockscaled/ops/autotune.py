@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..tensor import QuantizedTensor
-from .linear import launching
+from .linear import forget_launches, launching
 from .operands import Activations, check_operands, kind_of
 from .target import target_of
 from .timing import Burst, HostBurst, burst_length, clones, race
@@ -67,7 +67,7 @@ def autotune(
     ranked = sorted(times, key=times.__getitem__)
     gpu = "cpu" if w.device.type == "cpu" else torch.cuda.get_device_name(w.device)
     plan.tuning.remember(m, ranked[0], {"gpu": gpu, "microseconds": round(times[ranked[0]], 2)})
-    launch.find_kernel.cache_clear()
+    forget_launches()
     return {_name(tile, tiles[0]): times[tile] for tile in ranked}
 
 

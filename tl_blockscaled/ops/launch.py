@@ -1,7 +1,9 @@
 """Puts checked, non-empty operands into the form that their kernel takes, and launches it."""
 
 import math
-from functools import lru_cache
+from collections.abc import Callable
+from functools import lru_cache, partial
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -14,12 +16,15 @@ from ..kernels.hopper.tile import WgmmaTile
 from ..tensor import QuantizedTensor
 from ..tiling.decoding import Decoding
 from .amd import AmdProblem
-from .operands import ActivationKind, Activations, aligned, dtype_name, kind_of, scale_kind
+from .linear import MOST_LAUNCHES, Multiply
+from .operands import ActivationKind, Activations, aligned, dtype_name, flat, kind_of, scale_kind
 from .plan import AnyTile, Problem, build
-from .quantize import expand
+from .quantize_launch import find_decoder
 from .repacked import RepackedTensor, repack_for_one_call
 from .route import Route, count_terms, find_route
 from .target import Target, check_extents
+
+_Arguments = tuple[torch.Tensor | None, ...]
 
 
 class Call(NamedTuple):
@@ -87,6 +92,35 @@ class Call(NamedTuple):
         return kind_of_problem(self.target, self.n, self.k, route, epilogue, self.fusion)
 
 
+class Launch:
+    """One kernel, and the way to its arguments from activations of one shape. Choices are made here, once."""
+
+    def __init__(self, call: Call, shape: torch.Size, tile: AnyTile | None, static_m: int | None) -> None:
+        self._call, self._leading, self._m = call, shape[:-1], math.prod(shape[:-1])
+        problem = call.problem
+        self._tile = tile or problem.tile(self._m)
+        self._tokens, self._weights = (
+            _token_reader(problem, call.activations, shape),
+            _weight_reader(problem, self._tile),
+        )
+        self._workspace = problem.workspace
+        self.kernel = build(problem, self._tile, static_m)
+
+    def __call__(self, a: Activations, w: QuantizedTensor, bias: torch.Tensor | None) -> torch.Tensor:
+        call, device = self._call, w.device
+        out = torch.empty(self._m, call.n, dtype=call.out_dtype, device=device)
+        self.kernel(*self.operands(a, w, bias), out, *self._workspace(self._tile, self._m, device))
+        return out if len(self._leading) == 1 else out.view(*self._leading, call.n)
+
+    def operands(self, a: Activations, w: QuantizedTensor, bias: torch.Tensor | None) -> _Arguments:
+        """The kernel's arguments, up to its output."""
+        *tokens, a_scale = self._tokens(a)
+        *weights, w_scale = self._weights(w)
+        if bias is not None:
+            bias = aligned(bias.detach() if bias.requires_grad else bias)
+        return *tokens, *weights, flat(a_scale), flat(w_scale), bias
+
+
 def multiply(
     call: Call,
     a: Activations,
@@ -96,66 +130,48 @@ def multiply(
     static_m: int | None = None,
 ) -> torch.Tensor:
     """`tile` and `static_m` pin the kernel. By default it is chosen for this many tokens."""
-    *leading, _ = a.shape
-    m = math.prod(leading)
-    found = find_kernel(call, m, tile, static_m)
-    if found is None:
-        return _multiply_terms(call, a, w, bias)
-    problem, tile, kernel = found
-    out = torch.empty(m, call.n, dtype=call.out_dtype, device=w.device)
-    kernel(*kernel_operands(problem, tile, a, w, bias, m), out, *problem.workspace(tile, m, out.device))
-    return out if len(leading) == 1 else out.view(*leading, call.n)
+    return find_launch(call, a.shape, tile, static_m)(a, w, bias)
 
 
-@lru_cache(maxsize=1 << 16)
-def find_kernel(
-    call: Call, m: int, tile: AnyTile | None, static_m: int | None
-) -> tuple[Problem, AnyTile, Any] | None:
-    """None where the activations must be split into terms."""
-    check_extents(M=m, N=call.n * ((call.fusion and call.fusion.experts) or 1), K=call.k)
-    if call.terms > 1:
-        return None
-    problem = call.problem
-    tile = tile or problem.tile(m)
-    return problem, tile, build(problem, tile, static_m)
+@lru_cache(maxsize=MOST_LAUNCHES)
+def find_launch(call: Call, shape: torch.Size, tile: AnyTile | None, static_m: int | None) -> Multiply:
+    """A `Launch`, unless the activations must be split into terms."""
+    experts = (call.fusion and call.fusion.experts) or 1
+    check_extents(M=math.prod(shape[:-1]), N=call.n * experts, K=call.k)
+    return partial(_multiply_terms, call) if call.terms > 1 else Launch(call, shape, tile, static_m)
 
 
-def kernel_operands(
-    problem: Problem, tile: AnyTile, a: Activations, w: QuantizedTensor, bias: torch.Tensor | None, m: int
-) -> tuple[torch.Tensor | None, ...]:
-    """A kernel's arguments, up to its output."""
-    *tokens, a_scale = _tokens(problem, a, m)
-    *weights, w_scale = _weights(problem, tile, w)
-    return *tokens, *weights, _flat(a_scale), _flat(w_scale), bias if bias is None else aligned(bias.detach())
-
-
-def _tokens(problem: Problem, a: Activations, m: int) -> tuple[torch.Tensor | None, ...]:
-    """The kernel's arguments for the activations, and last what multiplies their rows."""
-    route = problem.route
+def _token_reader(problem: Problem, kind: ActivationKind, shape: torch.Size) -> Callable[[Any], _Arguments]:
+    """Gives the kernel's arguments for the activations, and last what multiplies their rows."""
+    route, m, width = problem.route, math.prod(shape[:-1]), token_width(problem.k)
     if route.staged:
-        return _as_stored(a)
-    if isinstance(a, torch.Tensor):
-        return _as_matrix(a, m, problem.k), None
+        return _as_stored
+    if not isinstance(kind, Format):
+        return lambda a: (_as_matrix(a, m, width), None)
     if route.is_block_scaled:
-        return aligned(a.codes.reshape(m, -1)), a.scales, a.tensor_scale
+        return lambda a: (_as_matrix(a.codes, m), a.scales, a.tensor_scale)
     if isinstance(route.tokens, Format):
-        return _as_matrix(a.codes, m, problem.k), a.scales
-    return _expanded(problem, a), _row_scales(a)
+        return lambda a: (_as_matrix(a.codes, m, width), a.scales)
+    expand = _expander(problem, kind, shape)
+    return lambda a: (expand(a), _row_scales(a))
 
 
-def _weights(problem: Problem, tile: AnyTile, w: QuantizedTensor) -> tuple[torch.Tensor | None, ...]:
-    """The kernel's two arguments for the weights, and what multiplies their rows."""
+def _weight_reader(problem: Problem, tile: AnyTile) -> Callable[[Any], _Arguments]:
+    """Gives the kernel's two arguments for the weights, and what multiplies their rows."""
     route = problem.route
     if route.staged:
-        return _as_stored(w)
-    if isinstance(w, RepackedTensor) and route.repacked:
-        return w.strips, w.table, w.row_scales
+        return _as_stored
+    if route.repacked:
+        return attrgetter("strips", "table", "row_scales")
     if isinstance(tile, WgmmaTile):
-        return repack_for_one_call(w, problem.target), None, w.tensor_scale
+        return lambda w: (repack_for_one_call(w, problem.target), None, w.tensor_scale)
     if route.is_block_scaled or route.decoding:
-        return aligned(w.codes.flatten(0, -2)), w.scales, w.tensor_scale
-    groups = w.scales if route.scales_groups else None
-    return _expanded(problem, w), groups, _row_scales(w)
+        return lambda w: (aligned(w.codes.flatten(0, -2)), w.scales, w.tensor_scale)
+    return lambda w: (
+        _expander(problem, w.format, w.shape)(w),
+        w.scales if route.scales_groups else None,
+        _row_scales(w),
+    )
 
 
 def _as_stored(x: Activations) -> tuple[torch.Tensor | None, ...]:
@@ -164,11 +180,12 @@ def _as_stored(x: Activations) -> tuple[torch.Tensor | None, ...]:
     return aligned(x.codes.reshape(x.rows, -1)), None if x.format.per_row else x.scales, _row_scales(x)
 
 
-def _expanded(problem: Problem, q: QuantizedTensor) -> torch.Tensor:
+def _expander(
+    problem: Problem, format: Format, shape: torch.Size
+) -> Callable[[QuantizedTensor], torch.Tensor]:
     """Elements times their block scales, unless those are floats: no operand type holds that product."""
-    assert isinstance(problem.route.tokens, torch.dtype)
-    scaled = not isinstance(q.format.scale, FloatScale)
-    return expand(q, problem.route.tokens, problem.target, token_width(problem.k), scaled)
+    dtype, scaled = problem.route.tokens, not isinstance(format.scale, FloatScale)
+    return find_decoder(format, shape, token_width(problem.k), dtype, problem.target, scaled)
 
 
 def _multiply_terms(
@@ -184,7 +201,7 @@ def _multiply_terms(
 def split_into_terms(call: Call, a: Activations) -> torch.Tensor:
     """bfloat16 [terms, ..., K], the smallest first."""
     if isinstance(a, QuantizedTensor):
-        a = expand(a, torch.float32, call.target, call.k).view(a.shape)
+        a = find_decoder(a.format, a.shape, call.k, torch.float32, call.target)(a).view(a.shape)
     terms, rest = [], a.detach().float()
     for _ in range(call.terms):
         # Cutting bits off, unlike rounding, cannot overflow.
@@ -194,19 +211,15 @@ def split_into_terms(call: Call, a: Activations) -> torch.Tensor:
     return torch.stack(terms[::-1])
 
 
-def _as_matrix(x: torch.Tensor, rows: int, k: int) -> torch.Tensor:
+def _as_matrix(x: torch.Tensor, rows: int, least_width: int = 0) -> torch.Tensor:
     if x.requires_grad:
         x = x.detach()
     if x.ndim != 2:
         x = x.reshape(rows, -1)
-    if (width := token_width(k)) != k and (missing := width - x.shape[1]):
+    if (missing := least_width - x.shape[1]) > 0:
         x = torch.nn.functional.pad(x, (0, missing))
     return aligned(x)
 
 
 def _row_scales(q: QuantizedTensor) -> torch.Tensor | None:
     return q.scales.float() if q.format.per_row else q.tensor_scale
-
-
-def _flat(scale: torch.Tensor | None) -> torch.Tensor | None:
-    return scale if scale is None or scale.ndim == 1 else scale.view(-1)

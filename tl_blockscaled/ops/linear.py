@@ -1,7 +1,7 @@
 """`linear`: PyTorch on the CPU, and on a GPU the kernel that suits the shape."""
 
 import math
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Hashable
 from functools import cache
 from itertools import compress
 from types import ModuleType
@@ -14,11 +14,16 @@ from .. import reference
 from ..formats import Format, get_format
 from ..tensor import QuantizedTensor, TensorScale
 from .library import Gradients, Op
-from .operands import Activations, check_operands
+from .operands import Activations, check_operands, signature
 from .product import Product
 from .product_ops import carry_out, formula_of
 from .quantize import DEQUANTIZE
 from .target import check_extents, target_of
+
+Multiply = Callable[[Activations, QuantizedTensor, torch.Tensor | None], torch.Tensor]
+
+MOST_LAUNCHES = 1 << 14
+_LAUNCHES: dict[Hashable, Multiply] = {}
 
 
 def linear(
@@ -71,6 +76,17 @@ def _linear(
     fast_accumulation: bool,
     emulate: str | None,
 ) -> torch.Tensor:
+    # Checking and choosing would take the host longer than the launch, so each signature pays once.
+    key: Hashable
+    try:
+        key = signature(a), signature(w), signature(bias), out_dtype, fast_accumulation, emulate
+        known = _LAUNCHES.get(key)
+    except (AttributeError, TypeError, RuntimeError):
+        # The checks will say what is wrong with such an argument.
+        key = known = None
+    if known is not None:
+        return known(a, w, bias)
+
     check_operands(a, w, bias, out_dtype)
     device = w.device
     if device.type != "cuda" and emulate is None:
@@ -83,8 +99,19 @@ def _linear(
     if m == 0 or 0 in w.shape:
         out = torch.zeros((*a.shape[:-1], w.shape[0]), dtype=out_dtype, device=w.device)
         return out if bias is None else out.copy_(bias)
-    launch = launching()
-    return launch.multiply(launch.Call.of(target, a, w, bias, out_dtype, fast_accumulation), a, w, bias)
+    call = launching().Call.of(target, a, w, bias, out_dtype, fast_accumulation)
+    launch: Multiply = launching().find_launch(call, a.shape, None, None)
+    if len(_LAUNCHES) >= MOST_LAUNCHES:
+        _LAUNCHES.clear()
+    if key is not None:
+        _LAUNCHES[key] = launch
+    return launch(a, w, bias)
+
+
+def forget_launches() -> None:
+    """Every product will choose its kernel anew."""
+    launching().find_launch.cache_clear()
+    _LAUNCHES.clear()
 
 
 @cache

@@ -1,5 +1,6 @@
 """What `linear` asks of its operands, and the form in which kernels take them."""
 
+from collections.abc import Hashable
 from typing import Literal
 
 import torch
@@ -104,6 +105,17 @@ def scale_kind(x: Activations | None) -> Literal["scalar", "per_row"] | None:
     """Of its tensor scale, if it has one."""
     scale = x.tensor_scale if isinstance(x, QuantizedTensor) else None
     return None if scale is None else "per_row" if scale.ndim else "scalar"
+
+
+def signature(x: Activations | None) -> Hashable:
+    """All that checks and the choice of a kernel ask of an operand, in a form that is quick to hash."""
+    if isinstance(x, QuantizedTensor):
+        return x._signature()
+    return None if x is None else (x.dtype, x.shape, x.device, x.layout, x.is_nested)
+
+
+def flat(scale: torch.Tensor | None) -> torch.Tensor | None:
+    return scale if scale is None or scale.ndim == 1 else scale.view(-1)
 
 
 def dtype_name(dtype: torch.dtype) -> str:

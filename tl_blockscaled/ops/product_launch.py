@@ -7,7 +7,7 @@ import torch
 
 from ..kernels.fusion import Fusion
 from ..tensor import QuantizedTensor, TensorScale, scale_layout
-from .launch import Call, find_kernel, kernel_operands, multiply, split_into_terms
+from .launch import Call, Launch, find_launch, multiply, split_into_terms
 from .operands import Activations, aligned
 from .plan import AnyTile
 from .quantize_launch import tensor_scale_arguments
@@ -35,12 +35,12 @@ def multiply_fused(
     """Operands are checked and not empty, and the activations need no splitting."""
     *leading, _ = a.shape
     m, fusion, device = math.prod(leading), call.fusion, w.device
-    found = find_kernel(call, m, tile, static_m)
+    launch = find_launch(call, a.shape, tile, static_m)
     assert fusion is not None
-    assert found is not None
-    problem, tile, kernel = found
+    assert isinstance(launch, Launch)
+    kernel = launch.kernel
     n, format = call.n // fusion.arity, fusion.format
-    operands = kernel_operands(problem, tile, a, w, bias if bias is None else bias.reshape(-1), m)
+    operands = launch.operands(a, w, bias if bias is None else bias.reshape(-1))
     extras: list[torch.Tensor | float] = [] if counts is None else [aligned(counts).view(torch.int32)]
     if residual is not None:
         extras.append(aligned(residual.detach().reshape(m, n)))

@@ -10,8 +10,8 @@ from ..formats import GROUP_SIZES, INT4, Format, GroupSize, get_format
 from ..tensor import QuantizedTensor, TensorScale, scale_layout
 from .library import Op
 from .operands import FLOAT_DTYPES
-from .quantize_launch import checked_tensor_scale, decode_with_kernel, quantize_with_kernels
-from .target import Target, check_rows, target_of
+from .quantize_launch import checked_tensor_scale, find_decoder, quantize_with_kernels
+from .target import check_rows, target_of
 
 _OUTPUT_DTYPES = (*FLOAT_DTYPES, torch.float64)
 
@@ -62,18 +62,6 @@ def dequantize(
     return (DEQUANTIZE if is_compiling() else _dequantize)(q, dtype, emulate)
 
 
-def expand(
-    q: QuantizedTensor, dtype: torch.dtype, target: Target, k: int | None = None, scaled: bool = True
-) -> torch.Tensor:
-    """element x block scale, without the tensor scale: [rows, k], zero-padded, by default to whole blocks.
-
-    That is exact in both 16-bit types for NVFP4; in bfloat16 for MX, within bfloat16's range; in float32
-    for int4; and in float64 for fp8. If not `scaled` it gives bare elements, which both 16-bit types hold.
-    """
-    k = q.format.padded(q.shape[-1]) if k is None else k
-    return decode_with_kernel(q, q.scales if scaled else None, None, k, dtype, target)
-
-
 def _quantize(
     x: torch.Tensor, format: Format, rule: str, tensor_scale: TensorScale, emulate: str | None
 ) -> QuantizedTensor:
@@ -122,8 +110,8 @@ def _dequantize(q: QuantizedTensor, dtype: torch.dtype, emulate: str | None) -> 
         return reference.dequantize(q, dtype)
     if q.device.type == "meta":
         return _empty_values(q, dtype)
-    target = target_of(q.device, emulate)
-    return decode_with_kernel(q, q.scales, q.tensor_scale, q.shape[-1], dtype, target).view(q.shape)
+    target, scaled = target_of(q.device, emulate), q.tensor_scale is not None
+    return find_decoder(q.format, q.shape, q.shape[-1], dtype, target, scaled=scaled)(q).view(q.shape)
 
 
 def _empty_values(q: QuantizedTensor, dtype: torch.dtype, **_: object) -> torch.Tensor:

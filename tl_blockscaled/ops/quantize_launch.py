@@ -11,7 +11,7 @@ from ..formats import MIN_TENSOR_SCALE, Format, pack_codes
 from ..formats.rules import tensor_scale_target
 from ..tensor import QuantizedTensor, TensorScale, as_tensor_scale, scale_layout
 from ..toolchain.targets import VECTOR_BYTES
-from .operands import aligned, dtype_name
+from .operands import aligned, dtype_name, flat
 from .target import Target, check_extents
 
 if TYPE_CHECKING:
@@ -56,28 +56,38 @@ def quantize_with_kernels(
     return QuantizedTensor(codes.view(*leading, -1), scales, format, x.shape, used)
 
 
-def decode_with_kernel(
-    q: QuantizedTensor,
-    scales: torch.Tensor | None,
-    tensor_scale: torch.Tensor | None,
+@lru_cache(maxsize=4096)
+def find_decoder(
+    format: Format,
+    shape: torch.Size,
     k: int,
     dtype: torch.dtype,
     target: Target,
-) -> torch.Tensor:
-    """[rows, k]: the elements of `q`, times those of its scales that are passed."""
-    format, rows = q.format, q.rows
+    block_scaled: bool = True,
+    scaled: bool = False,
+) -> Callable[[QuantizedTensor], torch.Tensor]:
+    """From tensors of that format and shape to [rows, k], zero-padded: elements x block scale x tensor scale.
+
+    Without the tensor scale that is exact in both 16-bit types for NVFP4; in bfloat16 for MX, within its
+    range; in float32 for int4; and in float64 for fp8. Both 16-bit types hold every bare element.
+    """
+    rows = math.prod(shape[:-1])
     check_extents(rows=rows, K=k)
-    if rows * k * q.shape[-1] == 0:
-        return torch.zeros((rows, k), dtype=dtype, device=q.device)
-    out = torch.empty((rows, k), dtype=dtype, device=q.device)
-    codes = q.codes.reshape(rows, -1)
-    code_bytes, read_bytes, _ = stored_sizes(format, rows, q.shape[-1])
-    if read_bytes != code_bytes:
-        codes = torch.nn.functional.pad(codes, (0, read_bytes - code_bytes), value=_zero_byte(format))
-    whole_vectors = k * dtype.itemsize % VECTOR_BYTES == 0
-    kernel = _dequantizer(format, dtype, whole_vectors, tensor_scale is not None, scales is not None, target)
-    kernel(aligned(codes), scales, None if tensor_scale is None else tensor_scale.view(-1), out)
-    return out
+    if rows * k * shape[-1] == 0:
+        return lambda q: torch.zeros((rows, k), dtype=dtype, device=q.device)
+    code_bytes, read_bytes, _ = stored_sizes(format, rows, shape[-1])
+    kernel = _dequantizer(format, dtype, k * dtype.itemsize % VECTOR_BYTES == 0, scaled, block_scaled, target)
+
+    def decode(q: QuantizedTensor) -> torch.Tensor:
+        codes = q.codes if len(shape) == 2 else q.codes.reshape(rows, -1)
+        if read_bytes != code_bytes:
+            codes = torch.nn.functional.pad(codes, (0, read_bytes - code_bytes), value=_zero_byte(format))
+        out = torch.empty(rows, k, dtype=dtype, device=codes.device)
+        tensor_scale = flat(q.tensor_scale) if scaled else None
+        kernel(aligned(codes), q.scales if block_scaled else None, tensor_scale, out)
+        return out
+
+    return decode
 
 
 def strided_rows(x: torch.Tensor) -> torch.Tensor:

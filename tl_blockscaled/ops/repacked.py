@@ -1,6 +1,6 @@
 """Weights repacked into strips, for the kernels that decode them in registers."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from functools import cache
 from typing import Any
 
@@ -54,6 +54,10 @@ class RepackedTensor(QuantizedTensor):
         # Made now, it is one constant for torch.compile to guard.
         words = (format_key(format), *w.shape, dtype_name(self.decoding.operand), int(self.decoding.folded))
         self._form = " ".join(map(str, (self.FORM, *words)))
+
+    def _signature(self) -> tuple[Hashable, ...]:
+        scale = self._tensor_scale
+        return self._form, self.strips.device, None if scale is None else scale.ndim
 
     def _flatten(self) -> tuple[list[torch.Tensor], str]:
         by_row = self.row_scales if self._tensor_scale is None else self._tensor_scale
