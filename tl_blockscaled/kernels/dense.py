@@ -50,6 +50,7 @@ def dense_gemm(problem: DecodingGemm, dtype: torch.dtype, tile: DenseTile, group
             w = T.alloc_shared((tile.channels, step_k), operand)
             acc = T.alloc_fragment((tile.tokens, tile.channels), "float32")
             partial = T.alloc_fragment((tile.tokens, tile.channels), "float32") if groups is not None else acc
+            scales = T.alloc_fragment((tile.channels,), groups.scale.name) if groups is not None else None
             walker = grid.walk(finish)
             at = walker.place(block)
             if at.found:
@@ -59,10 +60,12 @@ def dense_gemm(problem: DecodingGemm, dtype: torch.dtype, tile: DenseTile, group
                     T.copy(W[at.channel, step * step_k], w)
                     T.gemm(a, w, partial, transpose_B=True, clear_accum=groups is not None)
                     if groups is not None:
-                        for i, j in T.Parallel(tile.tokens, tile.channels):
+                        # With a cast in this loop, TileLang would try to load strided scales as a vector.
+                        for j in T.Parallel(tile.channels):
                             first = T.int64(T.min(at.channel + j, n - 1)) * blocks
-                            scale = Scales[first + step * step_k // group]  # type: ignore[index]
-                            acc[i, j] += partial[i, j] * T.cast(scale, "float32")
+                            scales[j] = Scales[first + step * step_k // group]  # type: ignore[index]
+                        for i, j in T.Parallel(tile.tokens, tile.channels):
+                            acc[i, j] += partial[i, j] * T.cast(scales[j], "float32")
                 epilogue.apply_to_tile(acc, at, (m, n), a_scale, w_scale, bias)
                 if finish is None:
                     T.copy(acc, Y[at.token, at.channel])
