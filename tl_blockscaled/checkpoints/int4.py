@@ -3,6 +3,7 @@
 import torch
 
 from ..formats import GROUP_SIZES, INT4, Format, get_format, pack_codes
+from ..integers import ceil_div
 from ..ops.operands import FLOAT_DTYPES
 from ..tensor import QuantizedTensor
 from .entry import Entry
@@ -21,11 +22,11 @@ def packed(parts: Parts, scheme: Scheme | None) -> Entry:
     extents.expect((max(len(words.shape), 1),), f"for codes of shape {list(words.shape)}")
     *rows, k = extents.read().tolist()
     words.expect(
-        (*rows, -(-k // _CODES_PER_WORD)), f"for 4-bit weights whose {extents.name!r} is {[*rows, k]}"
+        (*rows, ceil_div(k, _CODES_PER_WORD)), f"for 4-bit weights whose {extents.name!r} is {[*rows, k]}"
     )
     order = parts.take("_g_idx") if parts.has("_g_idx") else None
     size = _group_size(words, k, scales.shape[-1:], scheme)
-    scales.expect((*rows, -(-k // size)), _for_groups(k, size, scheme))
+    scales.expect((*rows, ceil_div(k, size)), _for_groups(k, size, scheme))
     if parts.has("_zero_point"):
         _check_zero_points(parts.take("_zero_point"), (0x88,), rows[-1] if rows else 1)
     _check_order(order, k, size)
@@ -45,7 +46,7 @@ def unpacked(parts: Parts, scheme: Scheme | None) -> Entry:
         raise values.fault("int8 weights are not supported; 4-bit ones in bytes need their config.json")
     *rows, k = values.shape
     size = _group_size(values, k, (), scheme)
-    scales.expect((*rows, -(-k // size)), _for_groups(k, size, scheme))
+    scales.expect((*rows, ceil_div(k, size)), _for_groups(k, size, scheme))
     format, element = _int4_format(scales, k, size, scheme), INT4.element
 
     def read() -> QuantizedTensor:
@@ -65,8 +66,8 @@ def gptq(parts: Parts, scheme: Scheme | None) -> Entry:
     k, n = words.shape[0] * _CODES_PER_WORD, words.shape[1]
     order = parts.take("g_idx") if parts.has("g_idx") else None
     size = _group_size(words, k, scales.shape[:1], scheme)
-    scales.expect((-(-k // size), n), _for_groups(k, size, scheme))
-    zeros.expect((-(-k // size), -(-n // _CODES_PER_WORD)), f"for 4-bit weights of shape {[n, k]}")
+    scales.expect((ceil_div(k, size), n), _for_groups(k, size, scheme))
+    zeros.expect((ceil_div(k, size), ceil_div(n, _CODES_PER_WORD)), f"for 4-bit weights of shape {[n, k]}")
     _check_zero_points(zeros, _ZERO_POINTS, n, transposed=True)
     _check_order(order, k, size)
     format = _int4_format(scales, k, size, scheme)
@@ -82,8 +83,8 @@ def _group_size(words: Stored, k: int, groups: tuple[int, ...], scheme: Scheme |
     if scheme and scheme.group_size:
         return k if scheme.group_size == "row" else max(scheme.group_size, 1)
     count = max((*groups, 1))
-    usual = (size for size in GROUP_SIZES if isinstance(size, int) and -(-k // size) == count)
-    return k if count == 1 else next(usual, -(-k // count))
+    usual = (size for size in GROUP_SIZES if isinstance(size, int) and ceil_div(k, size) == count)
+    return k if count == 1 else next(usual, ceil_div(k, count))
 
 
 def _for_groups(k: int, size: int, scheme: Scheme | None) -> str:

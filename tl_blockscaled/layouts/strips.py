@@ -7,6 +7,7 @@ that the lane's results are adjacent too.
 
 from dataclasses import dataclass
 
+from ..integers import round_up
 from .layout import Digit, Index, Layout
 
 STRIP_ROWS, RECORD_K = 16, 64
@@ -105,7 +106,7 @@ class Strips:
 
     def shape(self, n: int, k: int) -> tuple[int, int, int]:
         strips, records = self.codes.tiles((n, k))
-        return strips, -(-records // self.span) * self.span, self.record_words
+        return strips, round_up(records, self.span), self.record_words
 
     def scale_word(self, record: Index, row: Index) -> tuple[Index, Index]:
         """The record and word at which the scales of `row` in `record` start. Those of `row + 1` follow."""

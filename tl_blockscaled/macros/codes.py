@@ -7,6 +7,7 @@ import tilelang.language as T
 
 from ..formats import E2M1, E2M3, E3M2, E4M3, E5M2, Element, FloatScale, Integer, Minifloat, Scale
 from ..formats.minifloat import FLOAT32_BIAS, FLOAT32_MANTISSA_BITS
+from ..integers import ceil_div
 from ..toolchain import get_arch
 from .amd import conversions
 from .bits import WORD_BITS, as_bits, as_float, nan, variable
@@ -175,7 +176,7 @@ def _blend(word: Any, shift: int, mask: Any) -> Any:
 
 def join_fields(fields: Sequence[Any], bits: int) -> list[Any]:
     """Fields of `bits` each, end to end in words."""
-    words = [T.uint32(0)] * -(-len(fields) * bits // WORD_BITS)
+    words = [T.uint32(0)] * ceil_div(len(fields) * bits, WORD_BITS)
     for position, field in enumerate(fields):
         word, shift = divmod(position * bits, WORD_BITS)
         words[word] |= field << shift

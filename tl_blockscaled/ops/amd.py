@@ -8,6 +8,7 @@ import torch
 
 from ..atoms.amd import CDNA4, decoding_atom
 from ..formats import Format
+from ..integers import ceil_div
 from ..kernels import amd
 from ..tiling.waves import WaveTile
 from .plan import AnyTile, Problem
@@ -83,10 +84,10 @@ class AmdProblem(Problem):
         return amd.GemmConfig(tile, self.n, self.k, m, self.epilogue, stream_k=isinstance(tile, StreamKTile))
 
     def _turns(self, tile: WaveTile) -> int:
-        return -(-self.k // tile.k)
+        return ceil_div(self.k, tile.k)
 
     def _count(self, tile: WaveTile, m: int) -> int:
-        return -(-m // tile.m) * -(-self.n // tile.n)
+        return ceil_div(m, tile.m) * ceil_div(self.n, tile.n)
 
     def _busy(self, tile: WaveTile, m: int) -> float:
         count = self._count(tile, m)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from ..formats import unpack_codes
+from ..integers import ceil_div
 from ..reference.dequantize import row_scales
 from ..tensor import QuantizedTensor
 
@@ -115,7 +116,7 @@ def _taken(values: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
 
 def _parts_of_k(k: int) -> Iterator[tuple[str, torch.Tensor]]:
     """All of K, one aligned run, everything from one on, or the same run of every period."""
-    piece = torch.arange(-(-k // _PIECE))
+    piece = torch.arange(ceil_div(k, _PIECE))
     yield "all of K", piece >= 0
     for run in reversed(_RUNS):
         for first in range(0, len(piece), run):

@@ -13,6 +13,7 @@ from ..atoms import AtomOperand
 from ..atoms.amd import CDNA4, RDNA4
 from ..atoms.operand import REGISTER_BITS, REGISTER_BYTES
 from ..formats import UE8M0, Format
+from ..integers import ceil_div
 from ..layouts import MFMA_GROUP, Digit, Index
 from ..toolchain.targets import VECTOR_BYTES
 from .issue import Issue, OperandUse
@@ -92,7 +93,7 @@ class WaveOperand(TileOperand):
     @property
     def laps(self) -> int:
         """Pieces that each thread stages."""
-        return -(-self.pieces // self.threads)
+        return ceil_div(self.pieces, self.threads)
 
     @property
     def piece_words(self) -> int:
@@ -242,7 +243,9 @@ class WaveTile(Tile):
         """Sums, a prefetched turn, addresses, and the operands and scales of a subtile."""
         total = self.accumulators + _ADDRESS_REGISTERS + self.scales_sums * self.atom.c.elements
         for side, atoms, sum_scales in ((self.a, rows, self.atom.c.elements), (self.b, cols, 1)):
-            scales = {"instruction": -(-atoms // 2), "sums": atoms * sum_scales}.get(str(side.scales_on), 0)
+            scales = {"instruction": ceil_div(atoms, 2), "sums": atoms * sum_scales}.get(
+                str(side.scales_on), 0
+            )
             total += side.laps * (side.piece_words + side.piece_scales)
             total += atoms * self.batch_steps * side.atom.registers + scales
         return total

@@ -4,6 +4,7 @@ from typing import Any
 
 import tilelang.language as T
 
+from ...integers import ceil_div
 from ...macros.bits import variable
 from ..decoding import OWN_SYNCHRONISATION
 from .config import GemmConfig
@@ -19,7 +20,7 @@ def gemm(config: GemmConfig) -> Any:
     """
     tile, epilogue, n = config.tile, config.epilogue, config.n
     m = T.dynamic("m") if config.m is None else config.m
-    loop, turns, across = MainLoop(config, m), -(-config.k // tile.k), -(-n // tile.n)
+    loop, turns, across = MainLoop(config, m), ceil_div(config.k, tile.k), ceil_div(n, tile.n)
     tiles = T.ceildiv(m, tile.m) * across
     blocks = T.dynamic("blocks") if config.stream_k else tiles
     workspace_shape = (blocks, 2, tile.m, tile.n) if config.stream_k else (1,)

@@ -5,6 +5,7 @@ from typing import Any
 
 import tilelang.language as T
 
+from ...integers import ceil_div
 from ...macros import BlockMma, assembly, instructions
 from ...macros.bits import variable
 from ...macros.buffers import named
@@ -13,7 +14,7 @@ from ..decoding import OWN_SYNCHRONISATION, DecodingGemm
 from ..raster import place
 from .output import QUAD, Output
 from .stages import Stages
-from .tile import CONSUMER_THREADS, PersistentTile, Work, ceil_div
+from .tile import CONSUMER_THREADS, PersistentTile, Work
 
 _FIRST_TURN_BARRIER = 1
 _PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 40, 232

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from ...integers import ceil_div
 from ...layouts import Index
 from ...tiling import Tile
 from ...tiling.tile import WARPGROUP_THREADS
@@ -117,7 +118,3 @@ class Work:
     def busy(self) -> float:
         """The share of all blocks' time, up to the end of the longest, in which they have a step to do."""
         return self.tiles * self.steps / (self.tile.blocks * self.longest)
-
-
-def ceil_div(a: Index, b: Index) -> Index:
-    return (a + b - 1) // b

@@ -8,8 +8,9 @@ from functools import cache, lru_cache
 
 from ...atoms import Atom, find_atom
 from ...formats import Format
+from ...integers import round_up
 from ...kernels.sm120 import GemmConfig, PersistentTile
-from ...kernels.sm120.tile import Work, ceil_div
+from ...kernels.sm120.tile import Work
 from ...tiling import Tile
 
 LEAST_BUSY = 0.8
@@ -49,7 +50,7 @@ class Shape:
 
 def size_class(m: int) -> int:
     """The largest M that has as many tiles as `m`, whichever candidate they are of."""
-    return _width(m) or ceil_div(m, _WIDE_TOKENS) * _WIDE_TOKENS
+    return _width(m) or round_up(m, _WIDE_TOKENS)
 
 
 def candidates(shape: Shape, m: int) -> tuple[PersistentTile, ...]:
