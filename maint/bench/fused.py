@@ -23,7 +23,7 @@ from torch.nn.functional import rms_norm, silu
 import tl_blockscaled as bs
 from tl_blockscaled.atoms import find_atom
 from tl_blockscaled.kernels.walk import Walk
-from tl_blockscaled.ops.fused_launch import Fusion, fuse_with_kernel
+from tl_blockscaled.ops.fused_launch import FusedQuantizer, fuse_with_kernel
 from tl_blockscaled.ops.target import target_of
 from tl_blockscaled.ops.timing import Burst, copies_for, race
 from tl_blockscaled.reference.fused import hadamard
@@ -99,7 +99,7 @@ def quantizer(place: Place, name: str, m: int, walk: Walk | None = None) -> Cont
         return bs.quantize(x, "nvfp4", tensor_scale=largest / bs.NVFP4.max)
 
     def walked(x: torch.Tensor, _: torch.Tensor) -> bs.QuantizedTensor:
-        fusion = Fusion("rms_norm", bs.NVFP4, "nearest", False)
+        fusion = FusedQuantizer("rms_norm", bs.NVFP4, "nearest", False)
         target = target_of(x.device, place.arch if place.emulated else None)
         codes, scales, used = fuse_with_kernel(fusion, x, None, weight, 1e-6, _TENSOR_SCALE, target, walk)
         return bs.QuantizedTensor(codes, scales, bs.NVFP4, x.shape, used)

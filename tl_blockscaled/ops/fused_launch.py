@@ -33,7 +33,7 @@ _LONGEST_ROW = 65_536
 _MOST_THREADS = 512
 
 
-class Fusion(NamedTuple):
+class FusedQuantizer(NamedTuple):
     """What is compiled into a kernel."""
 
     step: str
@@ -80,7 +80,7 @@ def fused_parts(
     """Codes, scales, the tensor scale if the format has one, and the sum if there is a residual."""
     given = number if tensor_scale is None else tensor_scale
     per_token = format.has_tensor_scale and given is None
-    fusion = Fusion(
+    quantizer = FusedQuantizer(
         step,
         format,
         rule,
@@ -94,14 +94,14 @@ def fused_parts(
     if not x.is_cpu or emulate is not None:
         target = target_of(x.device, emulate)
         if x.numel():
-            return fuse_with_kernel(fusion, x, other, weight, eps, given, target)
+            return fuse_with_kernel(quantizer, x, other, weight, eps, given, target)
     check_rows(x.shape)
     with torch.no_grad():
-        return _fuse_with_pytorch(fusion, x, other, weight, eps, given)
+        return _fuse_with_pytorch(quantizer, x, other, weight, eps, given)
 
 
 def fuse_with_kernel(
-    fusion: Fusion,
+    quantizer: FusedQuantizer,
     x: torch.Tensor,
     other: torch.Tensor | None,
     weight: torch.Tensor | None,
@@ -111,24 +111,24 @@ def fuse_with_kernel(
     walk: "Walk | None" = None,
 ) -> list[torch.Tensor]:
     """`x` is not empty. `walk` pins the kernel's way through it."""
-    (*leading, k), format, device = x.shape, fusion.format, x.device
+    (*leading, k), format, device = x.shape, quantizer.format, x.device
     rows = math.prod(leading)
     check_extents(rows=rows, K=k)
-    walk = walk or fusion.walk(k)
+    walk = walk or quantizer.walk(k)
     inputs = [None if each is None else strided_rows(each) for each in (x, other, weight)]
     if not all(has_aligned_rows(each) for each in inputs if each is not None):
-        fusion = fusion._replace(aligned=False)
+        quantizer = quantizer._replace(aligned=False)
     code_bytes, written_bytes, scale_count = stored_sizes(format, rows, k)
     codes = torch.empty((rows, written_bytes), dtype=torch.uint8, device=device)
     scales = torch.empty(scale_count, dtype=format.scale.dtype, device=device)
-    total = x.new_empty((rows, k)) if fusion.step == "rms_norm" and fusion.has_other else None
+    total = x.new_empty((rows, k)) if quantizer.step == "rms_norm" and quantizer.has_other else None
     number, given, used = 0.0, None, None
-    if fusion.per_token:
+    if quantizer.per_token:
         used = torch.empty(leading, dtype=torch.float32, device=device)
     elif format.has_tensor_scale:
         number, given, used = tensor_scale_arguments(tensor_scale, x)
     flat_used = None if used is None else used.view(-1)
-    _kernel(fusion, k, walk, target)(*inputs, total, eps, number, given, flat_used, codes, scales)
+    _kernel(quantizer, k, walk, target)(*inputs, total, eps, number, given, flat_used, codes, scales)
     codes = codes if written_bytes == code_bytes else codes[:, :code_bytes].contiguous()
     parts = (codes.view(*leading, -1), scales, used, None if total is None else total.view(x.shape))
     return [part for part in parts if part is not None]
@@ -153,7 +153,7 @@ FUSED_QUANTIZE = Op("fused_quantize", fused_parts, fake=_empty_fused_parts)
 
 
 def _fuse_with_pytorch(
-    fusion: Fusion,
+    quantizer: FusedQuantizer,
     x: torch.Tensor,
     other: torch.Tensor | None,
     weight: torch.Tensor | None,
@@ -167,14 +167,14 @@ def _fuse_with_pytorch(
     elif other is not None:
         values = fused.silu_mul(x, other)
     else:
-        values = fused.hadamard(x, fusion.size) if fusion.size else x
+        values = fused.hadamard(x, quantizer.size) if quantizer.size else x
     used: torch.Tensor | None
-    if fusion.per_token:
-        used = fused.token_scales(values, tensor_scale_target(fusion.format, fusion.rule))
+    if quantizer.per_token:
+        used = fused.token_scales(values, tensor_scale_target(quantizer.format, quantizer.rule))
     else:
         checked = checked_tensor_scale(tensor_scale, x)
         used = None if checked is None else checked.clone()
-    q = reference.quantize(values, fusion.format, fusion.rule, used)
+    q = reference.quantize(values, quantizer.format, quantizer.rule, used)
     return [part for part in (q.codes, q.scales, used, total) if part is not None]
 
 
@@ -194,5 +194,5 @@ def _walk(k: int, whole_row: bool) -> "Walk":
 
 
 @cache
-def _kernel(fusion: Fusion, k: int, walk: "Walk", target: Target) -> Callable[..., None]:
-    return target.build(fusion.program(k, walk, target.arch))
+def _kernel(quantizer: FusedQuantizer, k: int, walk: "Walk", target: Target) -> Callable[..., None]:
+    return target.build(quantizer.program(k, walk, target.arch))
