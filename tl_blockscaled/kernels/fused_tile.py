@@ -1,4 +1,7 @@
-"""`BlockMma` with a `Fusion`. An expert's tiles lie on the chunks of scales, and store their part."""
+"""A GEMM made of `BlockMma` alone, with a thread block for each tile, and perhaps with a `Fusion`.
+
+An expert's tiles lie on the chunks of scales, and store their part.
+"""
 
 from typing import Any
 
@@ -9,6 +12,7 @@ from ..macros import BlockMma
 from ..tiling import Tile
 from .decoding import DecodingGemm
 from .finish import ONE_ROLE
+from .grid import Grid, Place
 
 
 def fused_tile(atom: Atom) -> Tile:
@@ -21,7 +25,7 @@ def fused_gemm(problem: DecodingGemm, tile: Tile) -> Any:
     grid = problem.grid(m, tile.m, tile.n, alignments=(tile.m, tile.n))
 
     @T.prim_func
-    def fused_tile_gemm(
+    def tile_gemm(
         a_codes: mma.a.codes(m, k),  # type: ignore[valid-type]
         a_scales: mma.a.scales(m, k),  # type: ignore[valid-type]
         w_codes: mma.b.codes(n, k),  # type: ignore[valid-type]
@@ -31,19 +35,30 @@ def fused_gemm(problem: DecodingGemm, tile: Tile) -> Any:
         bias: epilogue.bias_param(n),  # type: ignore[valid-type]
         out: problem.out_param(m),  # type: ignore[valid-type]
     ) -> None:
-        T.annotate_pass_configs(ONE_ROLE)
         finish = problem.declare_finish(out)
+        if finish is not None:
+            T.annotate_pass_configs(ONE_ROLE)
+        # Only a grid's first axis goes beyond 65,535.
         with T.Kernel(grid.tiles, threads=tile.threads) as block:
             a, w, acc = mma.a.alloc_shared(), mma.b.alloc_shared(), mma.alloc_accumulator()
             walker = grid.walk(finish)
-            at = walker.place(block)
+            at = _row_by_row(grid, block) if finish is None else walker.place(block)
             if at.found:
                 for ko in T.Pipelined(T.ceildiv(k, tile.k), num_stages=tile.stages):
                     a.load(a_codes, a_scales, at.token // tile.m, ko)
                     w.load(w_codes, w_scales, at.channel // tile.n, ko)
                     mma(a, w, acc)
                 epilogue.apply_to_tile(acc, at, (m, n), a_scale, w_scale, bias)
-                finish.store_fragment(acc, at, tile.threads)
-            finish.clear_rest(walker, block, grid.tiles, T.get_thread_binding(), tile.threads)
+                if finish is None:
+                    T.copy(acc, out[at.token, at.channel])
+                else:
+                    finish.store_fragment(acc, at, tile.threads)
+            if finish is not None:
+                finish.clear_rest(walker, block, grid.tiles, T.get_thread_binding(), tile.threads)
 
-    return fused_tile_gemm
+    return tile_gemm
+
+
+def _row_by_row(grid: Grid, block: Any) -> Place:
+    channel = block % grid.channel_tiles * grid.channels
+    return Place(block // grid.channel_tiles * grid.tokens, channel, 0, grid.m, channel)

@@ -1,16 +1,14 @@
-"""A GEMM's config, and its simplest schedule: one thread block for each tile of the output."""
+"""A GEMM's config, and the schedule that its tile asks for."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import tilelang.language as T
-
 from ...atoms import find_atom, find_atoms
 from ...formats import NVFP4, Format, get_format
-from ...macros import BlockMma
 from ...tiling import Tile
 from ..decoding import DecodingGemm
 from ..epilogue import Epilogue
+from ..fused_tile import fused_gemm
 from .persistent import persistent_gemm
 from .tile import PersistentTile
 
@@ -79,42 +77,7 @@ class GemmConfig:
 
 def gemm(config: GemmConfig) -> Any:
     """The `T.prim_func`. Its tensors must be contiguous, and start on 16-byte boundaries."""
-    if not isinstance(config.tile, PersistentTile):
-        return _full_tile_gemm(config)
     problem = DecodingGemm(config.n, config.k, config.epilogue, config.m, config.dependent_launch)
-    return persistent_gemm(problem, config.tile)
-
-
-def _full_tile_gemm(config: GemmConfig) -> Any:
-    tile, epilogue, n, k = config.chosen_tile, config.epilogue, config.n, config.k
-    m = T.dynamic("m") if config.m is None else config.m
-    mma = BlockMma(tile)
-
-    @T.prim_func
-    def sm120_gemm(
-        a_codes: mma.a.codes(m, k),  # type: ignore[valid-type]
-        a_scales: mma.a.scales(m, k),  # type: ignore[valid-type]
-        w_codes: mma.b.codes(n, k),  # type: ignore[valid-type]
-        w_scales: mma.b.scales(n, k),  # type: ignore[valid-type]
-        a_scale: epilogue.a_scale_param(m),  # type: ignore[valid-type]
-        w_scale: epilogue.w_scale_param(n),  # type: ignore[valid-type]
-        bias: epilogue.bias_param(n),  # type: ignore[valid-type]
-        out: epilogue.out_param(m, n),  # type: ignore[valid-type]
-    ) -> None:
-        # Only a grid's first axis goes beyond 65,535.
-        with T.Kernel(T.ceildiv(m, tile.m) * T.ceildiv(n, tile.n), threads=tile.threads) as block:
-            bm = block // T.ceildiv(n, tile.n)
-            bn = block % T.ceildiv(n, tile.n)
-            a, w, acc = mma.a.alloc_shared(), mma.b.alloc_shared(), mma.alloc_accumulator()
-            for ko in T.Pipelined(T.ceildiv(k, tile.k), num_stages=tile.stages):
-                a.load(a_codes, a_scales, bm, ko)
-                w.load(w_codes, w_scales, bn, ko)
-                mma(a, w, acc)
-            for i, j in T.Parallel(tile.m, tile.n):
-                # Unlike guarded loads, clamped ones are shared along a row or column, and so spill nothing.
-                row = T.min(bm * tile.m + i, m - 1)
-                col = T.min(bn * tile.n + j, n - 1)
-                acc[i, j] = epilogue.apply(acc[i, j], row, col, a_scale, w_scale, bias)
-            T.copy(acc, out[bm * tile.m, bn * tile.n])
-
-    return sm120_gemm
+    if isinstance(config.tile, PersistentTile):
+        return persistent_gemm(problem, config.tile)
+    return fused_gemm(problem, config.chosen_tile)
