@@ -140,6 +140,9 @@ def compile_gemm(
     dtypes. An NVFP4 operand has one tensor scale. `epilogue` and `out_format` are as for `linear`, `gate` as
     for `gated_linear`, and the last two arguments as for `prepare`.
     """
+    from ..kernels.fusion import Fusion
+    from .launch import Call
+
     for name, extent in (("n", n), ("k", k), ("m", 1 if m is None else m)):
         if not isinstance(extent, int) or isinstance(extent, bool) or extent < 1:
             raise ValueError(f"{name} must be a positive int, not {extent!r}")
@@ -163,11 +166,9 @@ def compile_gemm(
     scales = [
         "scalar" if isinstance(each, Format) and each.has_tensor_scale else None for each in (kind, format)
     ]
-    call = launching().Call(target, n, k, kind, format, stored, *scales, bias, out_dtype, fast_accumulation)
+    call = Call(target, n, k, kind, format, stored, *scales, bias, out_dtype, fast_accumulation)
     if formula or residual or output:
-        call = call._replace(
-            fusion=launching_fused().Fusion(target.arch, formula, residual and dtype_name(residual), output)
-        )
+        call = call._replace(fusion=Fusion(target.arch, formula, residual and dtype_name(residual), output))
     if call.terms > 1:
         raise TypeError(
             f"no one kernel takes {kind} activations and {format} weights exactly; "

@@ -11,9 +11,8 @@ from ..formats import FP8, NVFP4, Format, get_format
 from ..tensor import QuantizedTensor, TensorScale
 from ..tiling.decoding import Decoding
 from .gated import Gate, counts_beside, formula_for
-from .linear import launching
 from .operands import Activations, check_weights, dtype_name, is_aligned
-from .product import Product, launching_fused
+from .product import Product
 from .repacked import RepackedTensor
 from .target import target_of, typical_target
 
@@ -83,7 +82,7 @@ def explain(
     route = problem.route
     shape = "x".join(map(str, tile.shape)) if route.is_block_scaled or route.staged else str(tile)
     steps = (*_activation_steps(call, a), *_weight_steps(call, w, kernel), *_precision_notes(call, w))
-    if call.fusion and not launching_fused().fuses(call):
+    if call.fusion and call.terms > 1:
         steps += ("PyTorch finishes the float32 sums, in passes of its own",)
     if apart:
         steps += (f"the output is quantized in a second pass, as {apart}",)
@@ -91,7 +90,9 @@ def explain(
 
 
 def _activation_steps(call: Any, a: Activations) -> Iterator[str]:
-    route, width = call.route, launching().token_width(call.k)
+    from ..kernels.decoding import token_width
+
+    route, width = call.route, token_width(call.k)
     if call.terms > 1:
         terms = {2: "two", 3: "three"}[call.terms]
         yield f"activations are split exactly into {terms} bfloat16 terms, at {terms} times the work"

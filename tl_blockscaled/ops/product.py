@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from itertools import accumulate, pairwise
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -14,9 +14,12 @@ from ..formats import FloatScale, Format
 from ..formula import Formula
 from ..reference.finish import finish
 from ..tensor import QuantizedTensor, TensorScale
-from .operands import Activations, check_float_dtype, check_operands, dtype_name
+from .operands import Activations, check_float_dtype, check_operands
 from .quantize import quantize
 from .target import Target, check_extents, target_of
+
+if TYPE_CHECKING:
+    from .launch import Call
 
 Result = torch.Tensor | QuantizedTensor
 
@@ -84,16 +87,8 @@ class Product:
         """Up to the bias."""
         return replace(self.in_float32(), formula=None, residual=None)
 
-    def call(self, target: Target) -> Any:
-        launch, counts = launching_fused(), self.counts
-        call = launch.Call.of(target, self.a, self.w, self.bias, self.out_dtype, self.fast_accumulation)
-        if counts is None and self.formula is None and self.residual is None and self.out_format is None:
-            return call
-        residual = None if self.residual is None else dtype_name(self.residual.dtype)
-        experts = None if counts is None else len(counts)
-        return call._replace(
-            fusion=launch.Fusion(target.arch, self.formula, residual, self.out_format, experts)
-        )
+    def call(self, target: Target) -> "Call":
+        return launching_fused().call_of(self, target)
 
     def run(self) -> Result:
         """Checked operands, without gradients."""
@@ -103,19 +98,7 @@ class Product:
             return self.finished(self._reference_sums())
         if self.why_quantized_apart():
             return self._rounded(self.in_float32().run())
-        launch = launching_fused()
-        call = self.call(target_of(self.w.device, self.emulate))
-        if call.fusion is None:
-            return launch.multiply(call, self.a, self.w, self.bias)
-        if launch.fuses(call):
-            return launch.multiply_fused(
-                call, self.a, self.w, self.bias, self.counts, self.residual, self.out_tensor_scale
-            )
-        if self.counts is None:
-            return self.finished(self.sums().run())
-        *smaller, largest = (replace(self.sums(), a=term) for term in launch.split_into_terms(call, self.a))
-        sums: list[Any] = [*(replace(each, bias=None).run() for each in smaller), largest.run()]
-        return self.finished(sum(sums))
+        return launching_fused().run_kernels(self, target_of(self.w.device, self.emulate))
 
     def finished(self, sums: Any) -> Result:
         """The result, by way of PyTorch, from that of `sums()`."""
@@ -170,6 +153,7 @@ def rows_of_experts(counts: torch.Tensor) -> list[slice]:
 
 @cache
 def launching_fused() -> ModuleType:
+    """The GPU side of a `Product`, which imports TileLang."""
     from . import product_launch
 
     return product_launch

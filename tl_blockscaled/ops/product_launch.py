@@ -1,23 +1,47 @@
-"""Launches a product whose kernel has a `Fusion`."""
+"""Carries out a `Product` with kernels."""
 
 import math
+from dataclasses import replace
 from functools import cache
+from typing import Any
 
 import torch
 
 from ..kernels.fusion import Fusion
 from ..tensor import QuantizedTensor, TensorScale, scale_layout
 from .launch import Call, find_kernel, kernel_operands, multiply, split_into_terms
-from .operands import Activations, aligned
+from .operands import Activations, aligned, dtype_name
 from .plan import AnyTile
+from .product import Product, Result
 from .quantize_launch import tensor_scale_arguments
+from .target import Target
 
-__all__ = ["Call", "Fusion", "fuses", "multiply", "multiply_fused", "split_into_terms"]
+
+def call_of(p: Product, target: Target) -> Call:
+    call = Call.of(target, p.a, p.w, p.bias, p.out_dtype, p.fast_accumulation)
+    if p.counts is None and p.formula is None and p.residual is None and p.out_format is None:
+        return call
+    residual: Any = None if p.residual is None else dtype_name(p.residual.dtype)
+    experts = None if p.counts is None else len(p.counts)
+    return call._replace(fusion=Fusion(target.arch, p.formula, residual, p.out_format, experts))
+
+
+def run_kernels(p: Product, target: Target) -> Result:
+    """It is not empty, and a GEMM's own kernel can quantize its output."""
+    call = call_of(p, target)
+    if call.fusion is None:
+        return multiply(call, p.a, p.w, p.bias)
+    if _takes_one_kernel(call):
+        return multiply_fused(call, p.a, p.w, p.bias, p.counts, p.residual, p.out_tensor_scale)
+    if p.counts is None:
+        return p.finished(p.sums().run())
+    *smaller, largest = (replace(p.sums(), a=term) for term in split_into_terms(call, p.a))
+    sums: list[Any] = [*(replace(each, bias=None).run() for each in smaller), largest.run()]
+    return p.finished(sum(sums))
 
 
 @cache
-def fuses(call: Call) -> bool:
-    """Whether one kernel can do it all."""
+def _takes_one_kernel(call: Call) -> bool:
     return call.terms == 1
 
 
