@@ -193,6 +193,11 @@ def test_experts_are_not_padded_as_one(kernel):
     assert kernel(bs.grouped_linear, a, w, [0, 0]).tolist() == [[0] * 144] * 2
 
 
+def test_experts_may_come_from_a_generator():
+    parts, values = zip(*(exact_in("mxfp4", 8, K, seed) for seed in range(3)), strict=True)
+    assert torch.equal(bs.dequantize(bs.stack(part for part in parts), torch.float64), torch.stack(values))
+
+
 def test_gradients_pass_through_functions_and_experts():
     w, w_values = experts_of("nvfp4", 3, 8)
     a, bias = (torch.randn(shape, requires_grad=True) for shape in ((6, K), (3, 8)))
@@ -255,6 +260,8 @@ def test_a_graph_replays_with_new_counts_and_cuts_bad_ones():
         ),
         (lambda a, w: bs.stack([w[0], w[1][:3]]), ValueError, "one shape"),
         (lambda a, w: bs.stack([]), ValueError, "one or more"),
+        (lambda a, w: bs.stack(iter(())), ValueError, "one or more"),
+        (lambda a, w: bs.stack(None), ValueError, "one or more"),
     ],
 )
 def test_bad_arguments_are_refused_by_name(call, error, message):

@@ -1,6 +1,6 @@
 """Several weights as the one operand of a fused op."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 import torch
 
@@ -9,10 +9,12 @@ from .operands import check_weights
 from .prepare import lay_out
 
 
-def stack(experts: Sequence[QuantizedTensor]) -> QuantizedTensor:
+def stack(experts: Iterable[QuantizedTensor]) -> QuantizedTensor:
     """[experts, N, K], losslessly, for `grouped_linear`. It is a copy, laid out for 16-bit activations."""
-    joined = _joined("stack", experts)
-    shape, scale = (len(experts), *experts[0].shape), joined.tensor_scale
+    if isinstance(experts, QuantizedTensor) or not isinstance(experts, Iterable) or not (parts := [*experts]):
+        raise ValueError("stack needs a list of one or more [N, K] weights")
+    joined = _joined("stack", parts)
+    shape, scale = (len(parts), *parts[0].shape), joined.tensor_scale
     codes = joined.codes.unflatten(0, shape[:2])
     stacked = QuantizedTensor(
         codes, joined.scales, joined.format, shape, scale if scale is None else scale.view(shape[:2])
@@ -22,13 +24,11 @@ def stack(experts: Sequence[QuantizedTensor]) -> QuantizedTensor:
 
 def interleave(gate: QuantizedTensor, up: QuantizedTensor) -> QuantizedTensor:
     """[2 N, K], losslessly, for `gated_linear`: row 2i is the gate's row i, and row 2i + 1 the other's."""
-    joined = _joined("interleave", (gate, up))
+    joined = _joined("interleave", [gate, up])
     return joined[torch.arange(joined.rows, device=joined.device).view(2, -1).T.flatten()]
 
 
-def _joined(name: str, parts: Sequence[QuantizedTensor]) -> QuantizedTensor:
-    if isinstance(parts, QuantizedTensor) or not len(parts):
-        raise ValueError(f"{name} needs a list of one or more [N, K] weights")
+def _joined(name: str, parts: list[QuantizedTensor]) -> QuantizedTensor:
     for part in parts:
         check_weights(part)
         if part.shape != parts[0].shape:
