@@ -41,6 +41,11 @@ def test_the_table_has_every_instruction_and_no_other():
     assert len({atom.name for atom in ATOMS}) == len(ATOMS)
 
 
+@pytest.mark.parametrize("name", ["f16", "fp16", "FP16", "float16", torch.float16], ids=str)
+def test_float16_goes_by_each_name_that_the_ops_take(name):
+    assert find_atom("sm_90a", name, name).instruction.endswith("m16n8k16.row.col.f32.f16.f16.f32")
+
+
 def test_atoms_are_found_by_types_shape_and_kind():
     assert find_atom("sm_90a", torch.float8_e4m3fn, "E5M2").name == "plain_m16n8k32_e4m3_e5m2"
     assert find_atom("sm_90a", "int8", torch.uint8).accumulator == "int32"

@@ -15,6 +15,7 @@ ATOMS: tuple[Atom, ...] = (*nvidia.ATOMS, *amd.ATOMS)
 _PLAIN_TYPES = dict.fromkeys(side.type for atom in ATOMS if not atom.is_scaled for side in (atom.a, atom.b))
 # float32 is no name for tf32, which drops 13 of its bits.
 _BY_DTYPE = {type.dtype: type.name for type in _PLAIN_TYPES if type.name != "tf32"}
+_ALIASES = _BY_DTYPE | {"fp16": "f16"}
 _NAMES = (*(type.name for type in _PLAIN_TYPES), *FORMATS)
 
 
@@ -110,7 +111,7 @@ def _name_of(operand: OperandName) -> str:
     if not isinstance(operand, OperandName):
         raise TypeError(f"an operand is a Format, a torch.dtype or a name such as 'f16', not {operand!r}")
     name = str(operand).lower().removeprefix("torch.")
-    name = _BY_DTYPE.get(name, name)
+    name = _ALIASES.get(name, name)
     if name not in _NAMES:
         raise ValueError(f"unknown operand type {operand!r}; choose from {', '.join(_NAMES)}")
     return name
