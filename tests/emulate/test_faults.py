@@ -149,6 +149,8 @@ def test_calls_are_checked_as_on_a_gpu():
         ((x, y, "0"), TypeError, "not str"),
         ((x, y.to("meta"), zero), ValueError, "on one device, and got 'cpu' and 'meta'"),
         ((x.float(), y, zero), RuntimeError, "X dtype mismatch, expected int32"),
+        ((x, y, 2**32), ValueError, "zero is int32, from -2,147,483,648 to 2,147,483,647, and cannot be"),
+        ((x, y, -(2**31) - 1), ValueError, "cannot be -2,147,483,649"),
         ((x, y[:64], zero), RuntimeError, r"Y shape\[0\]"),
         ((x[::2], y[:64], zero), RuntimeError, r"X strides\[0\]"),
         ((None, y, zero), RuntimeError, "X is expected to have non-NULL"),

@@ -39,9 +39,23 @@ def _cast(dtype: str, value: Any) -> Any:
         return torch.tensor(value, dtype=torch.float64).to(getattr(torch, dtype)).item()
     if dtype == "bool":
         return bool(value)
-    count = 2 ** int(dtype.partition("int")[2])
-    least = 0 if dtype.startswith("u") else -count // 2
+    least, count = _integers(dtype)
     return (int(value) - least) % count + least
+
+
+def _integers(dtype: str) -> tuple[int, int]:
+    """The least value of an integer type, and how many it has."""
+    count = 2 ** int(dtype.partition("int")[2])
+    return 0 if dtype.startswith("u") else -count // 2, count
+
+
+def _check_fits(name: str, dtype: str, value: Any) -> None:
+    """TileLang's host function would drop the high bits."""
+    if isinstance(value, int) and "int" in dtype and _cast(dtype, value) != value:
+        least, count = _integers(dtype)
+        raise ValueError(
+            f"{name} is {dtype}, from {least:,} to {least + count - 1:,}, and cannot be {value:,}"
+        )
 
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -144,6 +158,8 @@ class _Host:
 
 def calls_of(program: Program, arguments: Sequence[Any], addresses: Sequence[int]) -> list[Call]:
     """The launches that these arguments lead to, given each tensor's address."""
+    for each in zip(program.parameter_names, program.parameter_dtypes, arguments, strict=True):
+        _check_fits(*each)
     device_type = _ROCM if get_arch(program.arch).is_amd else _CUDA
     values = [_argument(*each, device_type) for each in zip(arguments, addresses, strict=True)]
     host = _Host({1: values, 2: len(arguments)})

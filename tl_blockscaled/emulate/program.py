@@ -31,6 +31,7 @@ class Program:
     source: str
     entries: list[Entry]
     parameter_names: list[str]
+    parameter_dtypes: list[str]
     arch: str
     host: Tree
     """TileLang's host function, which checks arguments, describes tensors to TMA and launches."""
@@ -71,7 +72,8 @@ def _describe(func: PrimFunc, lowered: Lowered) -> Program:
     ]
     (host,) = lowered.host_mod.functions.values()
     variables = {parameter: number for number, parameter in enumerate(host.params)}
-    return Program(name_of(func), lowered.source, entries, names, lowered.arch, _tree(host.body, variables))
+    dtypes, tree = [str(each.dtype) for each in func.params], _tree(host.body, variables)
+    return Program(name_of(func), lowered.source, entries, names, dtypes, lowered.arch, tree)
 
 
 _PARTS = {
