@@ -2,6 +2,7 @@
 
 import pickle
 
+import gguf
 import pytest
 import torch
 
@@ -31,6 +32,28 @@ def test_a_truncated_file(fixture, file, tensor, tmp_path):
     for length in (0, 3, 50):
         path.write_bytes(whole[:length])
         refusal(path, str(path), "not a whole")
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "mxfp8", "fp8", "int4"])
+def test_nan_block_scales_load_with_a_warning(format, tmp_path):
+    weight, path = torch.ones(4, 256), tmp_path / "one.safetensors"
+    weight[1, 0], weight[3, 255] = torch.nan, torch.inf
+    bs.save(
+        {"good.weight": bs.quantize(weight[::2], format), "bad.weight": bs.quantize(weight, format)}, path
+    )
+    with pytest.warns(UserWarning, match="one.safetensors', tensor 'bad.weight_scale': 2 of its") as caught:
+        loaded = bs.load(path)
+    assert len(caught) == 1
+    assert bs.dequantize(loaded["bad.weight"]).isnan().any(1).tolist() == [False, True, False, True]
+
+
+def test_a_nan_block_scale_in_gguf_loads_with_a_warning(tmp_path):
+    path = copy_of("gguf", tmp_path) / "model.gguf"
+    tensors = gguf.GGUFReader(path, "r+").tensors
+    tensor = next(each for each in tensors if each.tensor_type.name == "MXFP4")
+    tensor.data.flat[0] = 0xFF
+    with pytest.warns(UserWarning, match=f"tensor '{tensor.name}': 1 of its block scales"):
+        bs.load(path)
 
 
 def test_a_missing_shard(tmp_path):

@@ -17,9 +17,12 @@ class CheckpointError(ValueError):
 
 
 def fault(file: Path, problem: str, tensor: str | None = None) -> CheckpointError:
+    return CheckpointError(f"{where(file, tensor)}: {problem}")
+
+
+def where(file: Path, tensor: str | None) -> str:
     # `repr` keeps a name from a file on one line, and its control characters off the terminal.
-    where = repr(str(file)) + ("" if tensor is None else f", tensor {tensor!r}")
-    return CheckpointError(f"{where}: {problem}")
+    return repr(str(file)) + ("" if tensor is None else f", tensor {tensor!r}")
 
 
 def first_line(error: BaseException) -> str:

@@ -11,6 +11,7 @@ from ..formats import INT4, MXFP4, Format, get_format, pack_codes
 from ..tensor import QuantizedTensor
 from .entry import Entry, Value
 from .errors import CheckpointError, fault, first_line, require
+from .parts import warn_of_bad_scales
 from .schemes import GGUF
 
 _MAGIC = b"GGUF"
@@ -86,7 +87,9 @@ def _read(path: Path, tensor: Any) -> Value:
     *rows, _ = reversed(tensor.shape.tolist())
     data, kind = data.reshape(*rows, -1), _KINDS.get(tensor.tensor_type.name)
     if isinstance(kind, Format):
-        return _from_blocks(torch.from_numpy(data), kind)
+        q = _from_blocks(torch.from_numpy(data), kind)
+        warn_of_bad_scales(q, path, tensor.name)
+        return q
     if kind is not None:
         return torch.from_numpy(data).view(kind)
     try:

@@ -1,12 +1,15 @@
 """The stored tensors of one quantized tensor."""
 
+import warnings
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 
 from ..formats import Format
 from ..tensor import QuantizedTensor
 from .entry import Entry
+from .errors import where
 from .stored import Stored
 
 
@@ -46,6 +49,19 @@ def assemble(
 ) -> QuantizedTensor:
     shape = None if k is None else (*codes.shape[:-1], k)
     try:
-        return QuantizedTensor.from_parts(codes, scales, format, tensor_scale, shape, format.group_size)
+        q = QuantizedTensor.from_parts(codes, scales, format, tensor_scale, shape, format.group_size)
     except (TypeError, ValueError) as error:
         raise stored_scales.fault(str(error)) from None
+    warn_of_bad_scales(q, stored_scales.file, stored_scales.name)
+    return q
+
+
+def warn_of_bad_scales(q: QuantizedTensor, file: Path, name: str) -> None:
+    """It is no error: `quantize` gives such a scale to a block that holds NaN or Inf, and `save` keeps it."""
+    bad = ~q.scales.isfinite() if q.scales.is_floating_point() else q.scales == q.format.scale.nan_code
+    if count := int(bad.count_nonzero()):
+        warnings.warn(
+            f"{where(file, name)}: {count:,} of its block scales are NaN or Inf, and so is every output that "
+            "they reach; the file is damaged, or the weights held such values when they were quantized",
+            stacklevel=2,
+        )
