@@ -1,9 +1,11 @@
-"""A tiny Llama: the decoding benchmark's logic, and what users do with a quantized model."""
+"""Tiny models: the decoding benchmark's logic, and what users do with a quantized model."""
 
 import copy
 
+import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from transformers import FalconConfig, FalconForCausalLM
 
 import tl_blockscaled as bs
 from maint.bench import decode
@@ -51,3 +53,28 @@ def test_a_quantized_model_generates_and_trains_what_lies_below():
         (gradient,) = torch.autograd.grad(each(ids, labels=ids).loss, embeddings)
         results.append((gradient, each.generate(ids, max_new_tokens=4, do_sample=False)))
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-5)
+
+
+def test_falcons_subclass_of_linear_is_quantized_saved_and_loaded(tmp_path):
+    config = FalconConfig(
+        vocab_size=32, hidden_size=64, num_hidden_layers=1, num_attention_heads=2, bias=True
+    )
+    model, ids = FalconForCausalLM(config).eval(), torch.tensor([[5, 17, 3]])
+    quantized = bs.quantize_model(copy.deepcopy(model))
+    bs.save(quantized, tmp_path / "falcon")
+    for each in (quantized, bs.load_model(tmp_path / "falcon")):
+        layers = {name: layer for name, layer in each.named_modules() if isinstance(layer, bs.Linear)}
+        assert len(layers) == 4
+        for name, layer in layers.items():
+            model.get_submodule(name).weight.data = bs.dequantize(layer.weight)
+        torch.testing.assert_close(each(ids).logits, model(ids).logits)
+
+
+@pytest.mark.parametrize("others", [{}, {"lm_head": torch.nn.Linear(8, 8)}])
+def test_another_subclass_is_left_out_by_name(others):
+    class Doubling(torch.nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    with pytest.raises(ValueError, match="Its Doubling layers are left out, as they have a forward of their"):
+        bs.quantize_model(torch.nn.ModuleDict({"body": Doubling(8, 8), **others}))

@@ -23,6 +23,12 @@ Filter = Callable[[str, torch.nn.Linear], bool] | str | Iterable[str] | None
 FUSED_LAYERS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("w1", "w3"))
 """Siblings that serving engines join into one matrix with one tensor scale."""
 
+_PLAIN_FORWARDS = (
+    ("torch.nn.modules.linear", "Linear.forward"),
+    ("transformers.models.falcon.modeling_falcon", "FalconLinear.forward"),
+)
+"""Those known to be `x @ weight.T + bias` and no more. By name, as transformers is optional."""
+
 
 def quantize_model(
     model: Model,
@@ -89,7 +95,7 @@ def choose_layers(model: torch.nn.Module, filter: Filter) -> list[str]:
         raise TypeError("a lone layer cannot be replaced in place; use Linear.from_float(layer)")
     layers = {name: layer for name, layer in model.named_modules() if is_plain_linear(layer)}
     if not layers:
-        raise ValueError(f"this {type(model).__name__} has no unquantized nn.Linear layer")
+        raise ValueError(f"this {type(model).__name__} has no unquantized nn.Linear layer{_left_out(model)}")
     if filter is None:
         kept = _kept_by_default(model)
         names = [name for name, layer in layers.items() if layer not in kept]
@@ -101,7 +107,7 @@ def choose_layers(model: torch.nn.Module, filter: Filter) -> list[str]:
     if not names:
         raise ValueError(
             f"the filter chooses none of the {len(layers)} unquantized layers, which have names such as "
-            f"{next(iter(layers))!r}; filter='*' chooses all"
+            f"{next(iter(layers))!r}; filter='*' chooses all{_left_out(model)}"
         )
     return names
 
@@ -113,9 +119,21 @@ def replace_layer(model: torch.nn.Module, old: torch.nn.Module, new: torch.nn.Mo
 
 
 def is_plain_linear(layer: torch.nn.Module) -> bool:
+    forward = type(layer).forward
+    name = getattr(forward, "__module__", None), getattr(forward, "__qualname__", None)
     # nn.MultiheadAttention reads the weights of its NonDynamicallyQuantizableLinear, and never calls it.
-    return type(layer).forward is torch.nn.Linear.forward and not isinstance(
-        layer, NonDynamicallyQuantizableLinear
+    return name in _PLAIN_FORWARDS and not isinstance(layer, NonDynamicallyQuantizableLinear)
+
+
+def _left_out(model: torch.nn.Module) -> str:
+    """The end of a refusal, where subclasses may be what was meant."""
+    layers = (each for each in model.modules() if isinstance(each, torch.nn.Linear))
+    kinds = {type(each) for each in layers if not is_plain_linear(each)} - {NonDynamicallyQuantizableLinear}
+    if not kinds:
+        return ""
+    return (
+        f". Its {' and '.join(sorted(kind.__name__ for kind in kinds))} layers are left out, as they have a "
+        "forward of their own; where that is only x @ weight.T + bias, replace each with Linear.from_float"
     )
 
 
