@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -163,15 +163,18 @@ def compile_gemm(
     target = typical_target(arch) if arch else target_of(torch.device("cuda", torch.cuda.current_device()))
     can_repack = target.has_wgmma and Decoding.exists_for(format)
     stored = best_decoding(format, kind, round_weights) if can_repack else None
-    scales = [
-        "scalar" if isinstance(each, Format) and each.has_tensor_scale else None for each in (kind, format)
-    ]
+    scales = _scale_kind(kind), _scale_kind(format)
     call = Call(target, n, k, kind, format, stored, *scales, bias, out_dtype, fast_accumulation)
     if formula or residual or output:
-        call = call._replace(fusion=Fusion(target.arch, formula, residual and dtype_name(residual), output))
+        added: Any = residual and dtype_name(residual)
+        call = call._replace(fusion=Fusion(target.arch, formula, added, output))
     if call.terms > 1:
         raise TypeError(
             f"no one kernel takes {kind} activations and {format} weights exactly; "
             "compile for 'bf16', or use linear"
         )
     return Gemm(call, m)
+
+
+def _scale_kind(kind: torch.dtype | Format) -> Literal["scalar"] | None:
+    return "scalar" if isinstance(kind, Format) and kind.has_tensor_scale else None

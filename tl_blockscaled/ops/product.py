@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from itertools import accumulate, pairwise
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -17,9 +17,6 @@ from ..tensor import QuantizedTensor, TensorScale
 from .operands import Activations, check_float_dtype, check_operands
 from .quantize import quantize
 from .target import Target, check_extents, target_of
-
-if TYPE_CHECKING:
-    from .launch import Call
 
 Result = torch.Tensor | QuantizedTensor
 
@@ -87,7 +84,7 @@ class Product:
         """Up to the bias."""
         return replace(self.in_float32(), formula=None, residual=None)
 
-    def call(self, target: Target) -> "Call":
+    def call(self, target: Target) -> Any:
         return launching_fused().call_of(self, target)
 
     def run(self) -> Result:
