@@ -32,18 +32,28 @@ def test_k_that_does_not_fill_its_last_block(backend, kind):
     assert torch.equal(backend.linear(a, w).double(), a_values @ w_values.T)
 
 
+def every_scale_byte():
+    """Each row has every code and one scale byte. The NaN is not last, so that a leak from it would show."""
+    codes = torch.arange(16, dtype=torch.uint8).repeat(129, 4)
+    return operand(codes, (torch.arange(129) % 128).to(torch.uint8).roll(1)[:, None].expand(129, 4))
+
+
+def assert_same_numbers(actual, expected):
+    torch.testing.assert_close(actual.double(), expected, rtol=0, atol=0, equal_nan=True)
+
+
 @also_emulated
 @pytest.mark.parametrize("m", [16, 128])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_every_scale_byte_times_every_code(backend, dtype, m):
-    """Row r has scale byte r, and a NaN there reaches no other row."""
-    codes = torch.arange(16, dtype=torch.uint8).repeat(129, 4)
-    scales = (torch.arange(129) % 128).to(torch.uint8).roll(1)[:, None].expand(129, 4)
-    w, values = operand(codes, scales)
-    a = torch.eye(64).repeat(2, 1)[:m]
-    torch.testing.assert_close(
-        backend.linear(a.to(dtype), w).double(), a.double() @ values.T, rtol=0, atol=0, equal_nan=True
-    )
+    (w, values), a = every_scale_byte(), torch.eye(64).repeat(2, 1)[:m]
+    assert_same_numbers(backend.linear(a.to(dtype), w), a.double() @ values.T)
+
+
+@on_every_vendor
+def test_every_scale_byte_times_every_other(backend):
+    q, values = every_scale_byte()
+    assert_same_numbers(backend.linear(q, q), values @ values.T)
 
 
 @also_emulated
@@ -57,14 +67,14 @@ def test_per_row_scales_and_bias_round_once(backend, m):
     assert torch.equal(backend.linear(a, w, bias, torch.bfloat16), expected)
 
 
-@also_emulated
+@on_every_vendor
 def test_tensor_scales_apply_before_narrowing(backend):
     codes, scales = torch.full((8, 64), 7, dtype=torch.uint8), torch.full((8, 4), 0x7E, dtype=torch.uint8)
     q, _ = operand(codes, scales, 2.0**-10)
     assert backend.linear(q, q, out_dtype=torch.float16).unique().tolist() == [441]
 
 
-@also_emulated
+@on_every_vendor
 def test_joined_parts_keep_their_tensor_scales(backend):
     codes, scales = torch.full((4, 64), 2, dtype=torch.uint8), torch.full((4, 4), 0x38, dtype=torch.uint8)
     w = bs.cat([operand(codes, scales, 1.0)[0], operand(codes, scales, 1.25)[0]])
@@ -89,6 +99,19 @@ def test_strided_misaligned_and_batched_activations(backend):
         assert torch.equal(backend.linear(a, w).double(), a.cpu().double() @ w_values.T)
 
 
+@on_every_vendor
+def test_rows_too_odd_for_tma_and_codes_off_their_boundary(backend):
+    a, w = sixes(3, 464).to(backend.device), sixes(33, 464).to(backend.device)
+    shifted = (torch.cat([q.codes.new_zeros(1), q.codes.flatten()])[1:].view_as(q.codes) for q in (a, w))
+    views = [
+        bs.QuantizedTensor.from_parts(codes, q.scale_bytes(), "nvfp4", 1.0)
+        for codes, q in zip(shifted, (a, w), strict=True)
+    ]
+    assert [view.codes.data_ptr() % 16 for view in views] == [1, 1]
+    for operands in ((a, w), views):
+        assert backend.linear(*operands).unique().tolist() == [16704]
+
+
 @also_emulated
 def test_float32_activations_keep_every_bit(backend):
     codes, scales = 2 * torch.eye(64, dtype=torch.uint8), torch.full((64, 4), 0x38, dtype=torch.uint8)
@@ -104,9 +127,7 @@ def test_a_nan_token_stays_in_its_row(backend):
     for m in (3, 70):
         a, a_values = exact_activations(torch.bfloat16, m, 464, seed=10)
         a[1, 0] = a_values[1, 0] = math.nan
-        torch.testing.assert_close(
-            backend.linear(a, w).double(), a_values @ w_values.T, rtol=0, atol=0, equal_nan=True
-        )
+        assert_same_numbers(backend.linear(a, w), a_values @ w_values.T)
 
 
 @on_every_vendor

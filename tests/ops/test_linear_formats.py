@@ -5,7 +5,7 @@ import torch
 
 import tl_blockscaled as bs
 from tests.formats.cases import NAMES
-from tests.ops.backends import Backend, also_emulated, on_every_backend
+from tests.ops.backends import Backend, also_emulated, on_every_backend, on_every_vendor
 from tests.oracles import rules
 from tests.oracles.products import exact_activations, exact_in
 from tl_blockscaled.formats import get_format
@@ -43,7 +43,7 @@ def test_the_routes_for_other_pairs_in_emulation(kind, weights):
     assert torch.equal(Backend("cpu", emulate="sm_120a").linear(a, w).double(), a_values @ w_values.T)
 
 
-@also_emulated
+@on_every_vendor
 @pytest.mark.parametrize("m", [1, 8, 33])
 def test_mxfp4_tails(backend, m):
     a, w = (bs.quantize(torch.full((rows, 96), 6.0), "mxfp4") for rows in (m, 48))
@@ -70,6 +70,17 @@ def test_the_ends_of_ue8m0(backend, m, scale_bytes):
     w, values = mxfp4(torch.tensor([2] + [0] * 15, dtype=torch.uint8), [[byte] for byte in scale_bytes])
     out = backend.linear(torch.ones(m, 32, dtype=torch.bfloat16), w)
     torch.testing.assert_close(out.double(), values[:, 0].expand(m, -1), rtol=0, atol=0, equal_nan=True)
+
+
+@on_every_vendor
+def test_the_ends_of_ue8m0_in_both_operands(backend):
+    """Each product is far from the ends of float32."""
+    one = torch.tensor([2] + [0] * 15, dtype=torch.uint8)
+    low, high = mxfp4(one, [[0], [20], [255], [27]])[0], mxfp4(one, [[254], [134], [255], [254]])[0]
+    expected = torch.tensor([2.0**-127, 2.0**-107, torch.nan, 2.0**-100], dtype=torch.float64)[:, None]
+    expected = expected * torch.tensor([2.0**127, 128, torch.nan, 2.0**127], dtype=torch.float64)
+    for a, w, wanted in ((low, high, expected), (high, low, expected.T)):
+        torch.testing.assert_close(backend.linear(a, w).double(), wanted, rtol=0, atol=0, equal_nan=True)
 
 
 @on_every_backend

@@ -178,7 +178,7 @@ def test_float32_activations_for_experts(kernel):
     "kernel",
     [
         CPU,
-        *(Kernel("cpu", arch, "nvfp4", "nvfp4", 2) for arch in backends.EMULATED),
+        *(Kernel("cpu", arch, "nvfp4", "nvfp4", 2) for arch in backends.EVERY_VENDOR),
         pytest.param(NATIVE["many"], marks=pytest.mark.gpu),
     ],
 )

@@ -138,7 +138,7 @@ def test_dequantize_rounds_every_code_and_scale_once(backend, dtype, k):
         torch.testing.assert_close(backend.dequantize(q, dtype), expected, rtol=0, atol=0, equal_nan=True)
 
 
-@also_emulated
+@on_every_vendor
 def test_a_subnormal_scale_without_a_tensor_scale(backend):
     q, _ = operand(torch.full((1, 16), 7, dtype=torch.uint8), torch.ones(1, 1, dtype=torch.uint8))
     assert backend.dequantize(q).tolist() == [[0.01171875] * 16]
@@ -170,7 +170,7 @@ def test_a_bad_value_spoils_only_its_block(backend, bad):
     assert (q.scale_bytes().tolist(), q.codes.tolist()) == ([[0x7F, 0x38]], [[0] * 8 + [0x77] * 8])
 
 
-@also_emulated
+@on_every_vendor
 @pytest.mark.parametrize("rule", RULES)
 @pytest.mark.parametrize("value", [0.0, -0.0, 1e-42])
 def test_zeros_and_tiny_values_stay_finite(backend, rule, value):
@@ -194,7 +194,7 @@ def test_ties_go_to_even(backend, rule):
     assert torch.equal(backend.dequantize(q), torch.cat([rounded, -rounded]))
 
 
-@also_emulated
+@on_every_vendor
 @pytest.mark.parametrize(("rule", "seven"), [("floor", (127, 6)), ("ceil", (128, 8))])
 def test_mx_rules_part_at_seven_and_keep_a_nan(backend, rule, seven):
     x = filled(1, 3, 64)

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -58,7 +59,8 @@ def assemble(
 
 def warn_of_bad_scales(q: QuantizedTensor, file: Path, name: str) -> None:
     """It is no error: `quantize` gives such a scale to a block that holds NaN or Inf, and `save` keeps it."""
-    bad = ~q.scales.isfinite() if q.scales.is_floating_point() else q.scales == q.format.scale.nan_code
+    scales = q.scales
+    bad: Any = ~scales.isfinite() if scales.is_floating_point() else scales == q.format.scale.nan_code
     if count := int(bad.count_nonzero()):
         warnings.warn(
             f"{where(file, name)}: {count:,} of its block scales are NaN or Inf, and so is every output that "

@@ -50,7 +50,6 @@ def dense_gemm(problem: DecodingGemm, dtype: torch.dtype, tile: DenseTile, group
             w = T.alloc_shared((tile.channels, step_k), operand)
             acc = T.alloc_fragment((tile.tokens, tile.channels), "float32")
             partial = T.alloc_fragment((tile.tokens, tile.channels), "float32") if groups is not None else acc
-            scales = T.alloc_fragment((tile.channels,), groups.scale.name) if groups is not None else None
             walker = grid.walk(finish)
             at = walker.place(block)
             if at.found:
@@ -60,6 +59,7 @@ def dense_gemm(problem: DecodingGemm, dtype: torch.dtype, tile: DenseTile, group
                     T.copy(W[at.channel, step * step_k], w)
                     T.gemm(a, w, partial, transpose_B=True, clear_accum=groups is not None)
                     if groups is not None:
+                        scales = T.alloc_fragment((tile.channels,), groups.scale.name)
                         # With a cast in this loop, TileLang would try to load strided scales as a vector.
                         for j in T.Parallel(tile.channels):
                             first = T.int64(T.min(at.channel + j, n - 1)) * blocks
