@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -140,6 +140,9 @@ def compile_gemm(
     dtypes. An NVFP4 operand has one tensor scale. `epilogue` and `out_format` are as for `linear`, `gate` as
     for `gated_linear`, and the last two arguments as for `prepare`.
     """
+    from ..kernels.fusion import Fusion
+    from .launch import Call
+
     for name, extent in (("n", n), ("k", k), ("m", 1 if m is None else m)):
         if not isinstance(extent, int) or isinstance(extent, bool) or extent < 1:
             raise ValueError(f"{name} must be a positive int, not {extent!r}")
@@ -160,17 +163,18 @@ def compile_gemm(
     target = typical_target(arch) if arch else target_of(torch.device("cuda", torch.cuda.current_device()))
     can_repack = target.has_wgmma and Decoding.exists_for(format)
     stored = best_decoding(format, kind, round_weights) if can_repack else None
-    scales = [
-        "scalar" if isinstance(each, Format) and each.has_tensor_scale else None for each in (kind, format)
-    ]
-    call = launching().Call(target, n, k, kind, format, stored, *scales, bias, out_dtype, fast_accumulation)
+    scales = _scale_kind(kind), _scale_kind(format)
+    call = Call(target, n, k, kind, format, stored, *scales, bias, out_dtype, fast_accumulation)
     if formula or residual or output:
-        call = call._replace(
-            fusion=launching_fused().Fusion(target.arch, formula, residual and dtype_name(residual), output)
-        )
+        added: Any = residual and dtype_name(residual)
+        call = call._replace(fusion=Fusion(target.arch, formula, added, output))
     if call.terms > 1:
         raise TypeError(
             f"no one kernel takes {kind} activations and {format} weights exactly; "
             "compile for 'bf16', or use linear"
         )
     return Gemm(call, m)
+
+
+def _scale_kind(kind: torch.dtype | Format) -> Literal["scalar"] | None:
+    return "scalar" if isinstance(kind, Format) and kind.has_tensor_scale else None
