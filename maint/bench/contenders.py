@@ -84,6 +84,9 @@ def humming(case: Case, w: bs.QuantizedTensor, ms: Sequence[int]) -> Bind | None
         weight_config=dict(_HUMMING_WEIGHTS[case.weights]),
         input_config={"dtype": _HUMMING_INPUTS[case.activations]},
         torch_dtype=torch.bfloat16,
+        # Its tiles must divide the weights, as they do not at 2880.
+        pad_n_to_multiple=256,
+        pad_k_to_multiple=128,
     ).cuda()
     stored = {
         "weight": w.codes.view(torch.int32),

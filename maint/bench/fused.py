@@ -24,6 +24,8 @@ import tl_blockscaled as bs
 from tl_blockscaled.atoms import find_atom
 from tl_blockscaled.kernels.walk import Walk
 from tl_blockscaled.ops.fused_launch import FusedQuantizer, fuse_with_kernel
+from tl_blockscaled.ops.operands import activation_kind
+from tl_blockscaled.ops.prepare import lay_out
 from tl_blockscaled.ops.target import target_of
 from tl_blockscaled.ops.timing import Burst, copies_for, race
 from tl_blockscaled.reference.fused import hadamard
@@ -75,7 +77,7 @@ def gemm(place: Place, a_kind: str, shape: tuple[int, int, int] | None = None, s
     x = _noise(place, m, k)
     a = x if a_kind == "bf16" else bs.quantize(x, a_kind, tensor_scale=_TENSOR_SCALE)
     weights = [bs.quantize(_noise(place, n, k), "nvfp4", tensor_scale=_TENSOR_SCALE) for _ in range(4)]
-    prepared, y = [bs.prepare(w, a_kind) for w in weights], x.new_empty(m, n)
+    prepared, y = [lay_out(w, activation_kind(a_kind)) for w in weights], x.new_empty(m, n)
     parts, alpha = ((x, None), _TENSOR_SCALE) if a is x else ((a.codes, a.scales), _TENSOR_SCALE**2)
 
     def ours(i: int) -> torch.Tensor:
@@ -146,7 +148,7 @@ def chain(place: Place, m: int, k: int, hidden: int) -> Contest:
         ]
         for _ in range(4)
     ]
-    prepared = [[bs.prepare(w, "nvfp4") for w in pair] for pair in layers]
+    prepared = [[lay_out(w, bs.NVFP4) for w in pair] for pair in layers]
     chained = layers if (k, hidden) == NARROW_CHAIN else prepared
 
     def ours(i: int) -> torch.Tensor:

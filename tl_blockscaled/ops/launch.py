@@ -99,10 +99,8 @@ class Launch:
         self._call, self._leading, self._m = call, shape[:-1], math.prod(shape[:-1])
         problem = call.problem
         self._tile = tile or problem.tile(self._m)
-        self._tokens, self._weights = (
-            _token_reader(problem, call.activations, shape),
-            _weight_reader(problem, self._tile),
-        )
+        self._tokens = _token_reader(problem, call.activations, shape)
+        self._weights = _weight_reader(problem, self._tile)
         self._workspace = problem.workspace
         self.kernel = build(problem, self._tile, static_m)
 
@@ -174,7 +172,7 @@ def _weight_reader(problem: Problem, tile: AnyTile) -> Callable[[Any], _Argument
     )
 
 
-def _as_stored(x: Activations) -> tuple[torch.Tensor | None, ...]:
+def _as_stored(x: Activations) -> _Arguments:
     if isinstance(x, torch.Tensor):
         return aligned(x.detach().reshape(-1, x.shape[-1])), None, None
     return aligned(x.codes.reshape(x.rows, -1)), None if x.format.per_row else x.scales, _row_scales(x)
