@@ -3,8 +3,11 @@ import os
 
 import pytest
 import tilelang.language as T
+import torch
 
+import tl_blockscaled as bs
 from tl_blockscaled.macros import QuantizedMatrix
+from tl_blockscaled.ops import compiled
 from tl_blockscaled.toolchain import ARCHS, lower, lowering
 from tl_blockscaled.toolchain.logs import dropping_from_stderr
 
@@ -54,6 +57,15 @@ def test_lowering_prints_nothing(arch, log, capfd):
 
     lowering._target_and_context.cache_clear()
     lowering.host_module(kernel, lower(kernel, arch))
+    assert (*capfd.readouterr(), log.text) == ("", "", "")
+
+
+@pytest.mark.parametrize(
+    ("a", "w", "options"), [("bf16", "int4", {}), ("nvfp4", "nvfp4", {"epilogue": torch.relu})]
+)
+def test_a_product_with_16_bit_scales_or_bias_lowers_in_silence(a, w, options, log, capfd, monkeypatch):
+    monkeypatch.setattr(compiled, "compile_kernel", lower)
+    bs.compile_gemm(66, 512, a=a, w=w, arch="sm_120a", bias=torch.bfloat16, **options)
     assert (*capfd.readouterr(), log.text) == ("", "", "")
 
 

@@ -6,6 +6,7 @@ from typing import Any, Literal, get_args
 import tilelang.language as T
 
 from ..layouts import Index
+from ..macros.bits import variable
 
 __all__ = ["Epilogue"]
 
@@ -68,4 +69,5 @@ class Epilogue:
         for i, j in T.Parallel(*sums.shape):
             # Unlike guarded loads, clamped ones are shared along a row or column, and so spill nothing.
             row, col = T.min(origin[0] + i, shape[0] - 1), T.min(origin[1] + j, shape[1] - 1)
-            sums[i, j] = self.apply(sums[i, j], row, col, *parameters)
+            # The variable keeps TileLang from trying those loads as vectors, and warning that it cannot.
+            sums[i, j] = variable(self.apply(sums[i, j], row, col, *parameters))
