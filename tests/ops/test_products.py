@@ -98,6 +98,13 @@ def test_bias_then_function_then_residual_then_one_rounding(kernel):
     assert torch.equal(out, ((a_values @ w_values.T + bias).relu() * 0.75 + residual).bfloat16())
 
 
+def test_the_wide_dense_tile_leaves_sm120_room_for_a_residual():
+    kernel = Kernel("cpu", "sm_120a", torch.bfloat16, "fp8", 70)
+    (a, a_values), (w, w_values), residual = kernel.tokens(), exact_in("fp8", 40, K, seed=0), integers(70, 40)
+    out = kernel(bs.linear, a, w, None, torch.float32, residual=residual)
+    assert torch.equal(out.double(), a_values @ w_values.T + residual)
+
+
 @on_every_kernel
 def test_a_gated_product_requantized(kernel):
     (a, a_values), (gate, g), (up, u) = (

@@ -7,8 +7,9 @@ import tilelang.language as T
 import torch
 
 from ..formats import Format
+from ..toolchain import get_arch
 from .decoding import TOKEN_TYPES, DecodingGemm
-from .finish import ONE_ROLE
+from .finish import ONE_ROLE, fragment_bytes
 
 _STEP_K = 64
 
@@ -29,7 +30,10 @@ def dense_gemm(problem: DecodingGemm, dtype: torch.dtype, tile: DenseTile, group
     m, n, k, epilogue = problem.rows(), problem.weight_rows, problem.token_k, problem.epilogue
     operand, grid = TOKEN_TYPES[dtype], problem.grid(m, tile.tokens, tile.channels)
     group, blocks = (groups.block_size, groups.blocks(k)) if groups else (_STEP_K, 0)
-    step_k = min(group, _STEP_K)
+    step_k, stages = min(group, _STEP_K), tile.stages
+    if problem.fusion:
+        room = get_arch(problem.fusion.arch).shared_bytes - fragment_bytes(tile.tokens, tile.channels)
+        stages = min(stages, room // ((tile.tokens + tile.channels) * step_k * dtype.itemsize))
     scales_param = T.Tensor((n * blocks,), groups.scale.name) if groups else T.Tensor((1,), "float32")
 
     @T.prim_func
@@ -54,7 +58,7 @@ def dense_gemm(problem: DecodingGemm, dtype: torch.dtype, tile: DenseTile, group
             at = walker.place(block)
             if at.found:
                 T.clear(acc)
-                for step in T.Pipelined(T.ceildiv(k, step_k), num_stages=tile.stages):
+                for step in T.Pipelined(T.ceildiv(k, step_k), num_stages=stages):
                     T.copy(A[at.token, step * step_k], a)
                     T.copy(W[at.channel, step * step_k], w)
                     T.gemm(a, w, partial, transpose_B=True, clear_accum=groups is not None)

@@ -32,6 +32,11 @@ _FRAGMENT_ROWS = 32
 _MOST_CLEARING_BLOCKS = 128
 
 
+def fragment_bytes(tokens: int, channels: int) -> int:
+    """The shared memory that `Finish.store_fragment` takes for such a tile."""
+    return min(tokens, _FRAGMENT_ROWS) * (channels + ROW_PADDING) * 4
+
+
 class _Piece(NamedTuple):
     """Adjacent outputs: where their inputs are staged, where they go, and whether they are stored."""
 
