@@ -73,6 +73,19 @@ def test_experts_and_an_epilogue_fuse():
     )
 
 
+def test_bfloat16_is_widened_in_pairs():
+    @T.prim_func
+    def widen(X: T.Tensor((256,), "bfloat16"), Y: T.Tensor((256,), "float32")):
+        with T.Kernel(1, threads=64):
+            for i in T.Parallel(256):
+                Y[i] = X[i]
+
+    kernel, out = Place("gfx950").build(widen), torch.empty(256)
+    kernel(torch.arange(256).bfloat16(), out)
+    assert "bfloat16x2" in kernel.source
+    assert out.tolist() == list(range(256))
+
+
 def test_a_fused_gelu_compiles():
     gelu = torch.nn.functional.gelu
     assert_no_scratch(

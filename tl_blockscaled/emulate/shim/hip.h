@@ -10,6 +10,7 @@
 #define __builtin_amdgcn_sched_barrier(mask)
 #define __builtin_amdgcn_perm emu::v_perm_b32
 
+struct bfloat16x2 { bfloat16_t x, y; };
 using float32x16 = float __attribute__((vector_size(64)));
 
 inline unsigned long long __ballot(int vote) { return emu::ballot(~0ull, vote); }
