@@ -125,6 +125,9 @@ def test_the_filter_chooses_layers(filter, chosen):
     ("arguments", "message"),
     [
         ({"filter": "*.mlp"}, "chooses none"),
+        ({"filter": [0]}, "filter is a function"),
+        ({"filter": torch.nn.Linear}, "filter is a function"),
+        ({"progress": True}, "progress is a function"),
         ({"weights": "fp5"}, "unknown format"),
         ({"activations": "fp5"}, "unknown kind"),
         ({"rule": "floor"}, "no scale rule"),
@@ -132,9 +135,15 @@ def test_the_filter_chooses_layers(filter, chosen):
 )
 def test_bad_arguments_leave_the_model_alone(arguments, message):
     model = mlp()
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises((TypeError, ValueError), match=message):
         bs.quantize_model(model, **arguments)
     assert not any(isinstance(layer, bs.Linear) for layer in model)
+
+
+def test_a_layer_says_what_takes_quantized_inputs():
+    q = bs.quantize(torch.ones(2, 16), "nvfp4")
+    with pytest.raises(TypeError, match="not QuantizedTensor; `linear` takes"):
+        bs.Linear(q)(q)
 
 
 def test_a_model_on_the_meta_device_takes_a_state():

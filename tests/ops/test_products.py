@@ -253,6 +253,8 @@ def test_a_graph_replays_with_new_counts_and_cuts_bad_ones():
         (lambda a, w: bs.grouped_linear(a, w[0], [4]), ValueError, r"must be \[experts, N, K\]"),
         (lambda a, w: bs.grouped_linear(a, w, [4]), ValueError, r"counts must be of shape \(2,\)"),
         (lambda a, w: bs.grouped_linear(a, w, [4, 1]), ValueError, "more than the 4 rows"),
+        (lambda a, w: bs.grouped_linear(a, w, None), TypeError, "counts must be a tensor or a list of ints"),
+        (lambda a, w: bs.grouped_linear(a, w, iter([1, 1])), TypeError, "list of ints.*list_iterator"),
         (lambda a, w: bs.grouped_linear(a, w, [-1, 1]), ValueError, "not be negative"),
         (lambda a, w: bs.grouped_linear(a, w, [1.0, 1.0]), TypeError, "counts must be torch.int32"),
         (lambda a, w: bs.grouped_linear(a, w, [1, 1], torch.ones(7)), ValueError, r"weight row, \(2, 7\)"),

@@ -80,6 +80,12 @@ def test_parts_that_do_not_fit_are_refused(name, width, scales, message):
         from_parts(torch.zeros(2, width).byte(), scales, name)
 
 
+@pytest.mark.parametrize("shape", [64, (), (2, 63.5), (2, -3)], ids=str)
+def test_a_shape_that_no_tensor_has_is_refused(shape):
+    with pytest.raises(ValueError, match="shape must be the tensor's sizes"):
+        from_parts(torch.zeros(2, 0).byte(), torch.zeros(2, 0).byte(), "mxfp4", shape=shape)
+
+
 def test_cat_names_the_group_size_that_differs():
     parts = [bs.quantize(torch.ones(2, 128), "int4", group_size=size) for size in (128, 32)]
     with pytest.raises(ValueError, match="group_size=32"):

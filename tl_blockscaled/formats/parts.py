@@ -26,6 +26,7 @@ def as_codes(codes: torch.Tensor, format: Format) -> torch.Tensor:
 
 def as_scales(scales: torch.Tensor, format: Format, shape: Sequence[int]) -> tuple[Format, torch.Tensor]:
     """The format with the scale type that holds `scales` exactly, and `scales` as it stores them."""
+    _check_shape(shape)
     if not isinstance(format.scale, FloatScale):
         scales = _as_bytes(scales, "scales", (PYTORCH_TWINS[format.scale],))
         if format.scale == UE4M3:
@@ -68,6 +69,12 @@ def zero_padding(codes: torch.Tensor, format: Format, k: int) -> torch.Tensor:
     elements = unpack_codes(codes, format.element.bits)
     elements[..., k:] = format.element.zero_code
     return pack_codes(elements, format.element.bits)
+
+
+def _check_shape(shape: Sequence[int]) -> None:
+    sizes = shape if isinstance(shape, Sequence) else ()
+    if not sizes or not all(hasattr(size, "__index__") and size >= 0 for size in sizes):
+        raise ValueError(f"shape must be the tensor's sizes, such as (rows, K), not {shape!r}")
 
 
 def _widths(format: Format, shape: Sequence[int]) -> tuple[int, int]:

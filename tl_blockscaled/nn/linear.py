@@ -164,6 +164,10 @@ def activation_format(activations: str | Format | None) -> Format | None:
 
 
 def under_autocast(x: torch.Tensor) -> torch.Tensor:
+    if not isinstance(x, torch.Tensor):
+        raise TypeError(
+            f"a layer takes a torch.Tensor, not {type(x).__name__}; `linear` takes quantized ones"
+        )
     device = "cuda" if x.is_cuda else "cpu"
     return x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
 

@@ -55,6 +55,8 @@ def quantize_model(
     `progress` is called after each layer, with the number done and the number in all.
     """
     format, tokens = get_format(weights), activation_format(activations)
+    if progress is not None and not callable(progress):
+        raise TypeError(f"progress is a function of the layers done and the layers in all, not {progress!r}")
     if calibration is not None:
         if rule not in (None, best_rule(format)):
             raise ValueError(f"calibration chooses its own scales; leave rule={rule!r} out")
@@ -99,10 +101,10 @@ def choose_layers(model: torch.nn.Module, filter: Filter) -> list[str]:
     if filter is None:
         kept = _kept_by_default(model)
         names = [name for name, layer in layers.items() if layer not in kept]
-    elif callable(filter):
+    elif callable(filter) and not isinstance(filter, type):
         names = [name for name, layer in layers.items() if filter(name, layer)]
     else:
-        patterns = [filter] if isinstance(filter, str) else list(filter)
+        patterns = _as_patterns(filter)
         names = [name for name in layers if any(fnmatchcase(name, pattern) for pattern in patterns)]
     if not names:
         raise ValueError(
@@ -110,6 +112,15 @@ def choose_layers(model: torch.nn.Module, filter: Filter) -> list[str]:
             f"{next(iter(layers))!r}; filter='*' chooses all{_left_out(model)}"
         )
     return names
+
+
+def _as_patterns(filter: object) -> list[str]:
+    given = list(filter) if isinstance(filter, Iterable) and not isinstance(filter, str) else [filter]
+    if len(patterns := [each for each in given if isinstance(each, str)]) < len(given):
+        raise TypeError(
+            f"filter is a function of a name and a layer, or patterns such as '*.mlp.*', not {filter!r}"
+        )
+    return patterns
 
 
 def replace_layer(model: torch.nn.Module, old: torch.nn.Module, new: torch.nn.Module) -> None:

@@ -80,7 +80,13 @@ def counts_beside(
     experts: QuantizedTensor, counts: torch.Tensor | Sequence[int], a: Activations
 ) -> torch.Tensor:
     """Counts from the host are checked, and copied to the experts' device."""
-    counts = counts if isinstance(counts, torch.Tensor) else torch.tensor(counts, device="cpu")
+    if not isinstance(counts, torch.Tensor):
+        try:
+            counts = torch.tensor(counts, device="cpu")
+        except (TypeError, ValueError, RuntimeError):
+            raise TypeError(
+                f"counts must be a tensor or a list of ints, one for each expert, not {counts!r:.80}"
+            ) from None
     if counts.device == experts.device or not counts.is_cpu:
         return counts
     check_counts(counts, math.prod(getattr(a, "shape", ())[:-1]))
