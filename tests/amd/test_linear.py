@@ -86,6 +86,14 @@ def test_bfloat16_is_widened_in_pairs():
     assert out.tolist() == list(range(256))
 
 
+@pytest.mark.parametrize("arch", ARCHS)
+def test_three_kernels_serve_every_m(arch):
+    w = bs.quantize(torch.empty(4096, 2048, device="meta"), "mxfp4")
+    tokens = torch.empty(4096, 2048, dtype=BF16, device="meta")
+    chosen = (bs.explain(tokens[:m], w, arch=arch) for m in (*range(1, 130), *range(130, 4097, 61)))
+    assert len({(each.kernel, each.tile) for each in chosen}) <= 3
+
+
 def test_a_fused_gelu_compiles():
     gelu = torch.nn.functional.gelu
     assert_no_scratch(

@@ -1,6 +1,8 @@
 """What only a real GPU can show: streams, graphs, dependent launches, repeatability and size."""
 
 import io
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -27,6 +29,21 @@ def test_every_m_is_exact_and_compiles_nothing(weights, monkeypatch):
     expected = (tokens.double() @ values.T).bfloat16()
     for m in [*range(1, 300), *range(300, 4200, 97)]:
         assert torch.equal(bs.linear(tokens[:m], prepared), expected[:m]), bs.explain(tokens[:m], prepared)
+
+
+def test_a_new_process_compiles_nothing_for_any_m():
+    program = """
+import sys, torch, tl_blockscaled as bs
+from tl_blockscaled.toolchain import kernel
+if sys.argv[1] == "again":
+    kernel.lower = lambda *_: sys.exit("compiled again")
+sixes = torch.full((4096, 256), 6.0, dtype=torch.bfloat16, device="cuda")
+w = bs.prepare(bs.quantize(sixes[:256], "nvfp4", tensor_scale=1.0))
+for m in range(1, 4097):
+    assert (bs.linear(sixes[:m], w) == 36 * 256).all()
+"""
+    for turn in ("first", "again"):
+        subprocess.run([sys.executable, "-c", program, turn], check=True)
 
 
 def test_a_prepared_tensor_is_one_copy_that_can_be_undone(weights):

@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import pytest
 import tilelang.language as T
 import torch
@@ -44,6 +48,21 @@ def test_each_target_has_its_own_cache_entry(monkeypatch):
         again = compile_kernel(reverse(512), arch)
         assert (again.binary, again.resources.shared_bytes) == (binary, 512)
         assert f"code for {arch}" in again.sass
+
+
+def test_a_new_process_finds_each_gemm_on_disk():
+    """Its hashes of strings differ, so a key must not depend on the order of a set."""
+    program = """
+import sys, tl_blockscaled as bs
+from tl_blockscaled.toolchain import kernel
+if sys.argv[1] == "again":
+    kernel.lower = lambda *_: sys.exit("compiled again")
+for arch, a, m in ("sm_120a", "nvfp4", None), ("sm_90a", "bf16", 1), ("sm_90a", "bf16", None):
+    assert bs.compile_gemm(n=4096, k=7168, m=m, a=a, arch=arch).binary
+"""
+    for seed, turn in enumerate(("first", "again")):
+        environment = os.environ | {"PYTHONHASHSEED": str(seed)}
+        subprocess.run([sys.executable, "-c", program, turn], env=environment, check=True)
 
 
 def test_the_launcher_loads_without_a_gpu_and_refuses_cpu_tensors():
