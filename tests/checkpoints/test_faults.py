@@ -56,6 +56,15 @@ def test_a_nan_block_scale_in_gguf_loads_with_a_warning(tmp_path):
         bs.load(path)
 
 
+def test_a_file_that_changes_while_it_is_open(tmp_path):
+    path = tmp_path / "one.safetensors"
+    bs.save({"b": torch.ones(4)}, path)
+    opened = bs.open_checkpoint(path)
+    bs.save({"a": torch.zeros(4), "b": torch.ones(4)}, path)
+    with pytest.raises(bs.CheckpointError, match="tensor 'b': the file has changed"):
+        opened["b"]
+
+
 def test_a_missing_shard(tmp_path):
     folder, shard = copy_of("ct_nvfp4", tmp_path), "model-00002-of-00002.safetensors"
     (folder / shard).unlink()

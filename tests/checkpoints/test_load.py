@@ -6,8 +6,10 @@ import pickle
 import re
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
+import safetensors.torch
 import torch
 from safetensors.torch import load_file, save_file
 
@@ -200,3 +202,12 @@ def test_auto_round_names_its_activations(tmp_path):
         config["quantization_config"] = {"quant_method": "auto-round", "bits": 4, "data_type": "mx_fp"}
         config["quantization_config"] |= {"act_bits": 8, "act_data_type": "mx_fp_rceil"}
     assert bs.load_model(folder).get_submodule(LAYER).activations == bs.MXFP8
+
+
+def test_a_header_is_parsed_once_however_many_tensors_it_lists(tmp_path, monkeypatch):
+    dtypes, shapes = (torch.bool, torch.bfloat16, torch.float8_e5m2, torch.int64), ((), (0, 3), (5,), (3, 7))
+    tensors = {f"{shape} {dtype}": (9 * torch.rand(shape)).to(dtype) for shape in shapes for dtype in dtypes}
+    safetensors.torch.save_file(tensors, tmp_path / "many.safetensors")
+    monkeypatch.setattr(safetensors, "safe_open", Mock(wraps=safetensors.safe_open))
+    assert contents(bs.load(tmp_path / "many.safetensors")) == contents(tensors)
+    assert safetensors.safe_open.call_count == 1

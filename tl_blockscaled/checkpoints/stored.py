@@ -31,6 +31,9 @@ _LENGTH_BYTES = 8
 _MAX_HEADER_BYTES = 100_000_000
 _COPY_BYTES = 1 << 24
 
+Stamp = tuple[int, int]
+"""A file's size, and when it was written."""
+
 
 @dataclass(frozen=True)
 class Stored:
@@ -38,14 +41,26 @@ class Stored:
     name: str
     dtype: torch.dtype
     shape: tuple[int, ...]
+    offset: int
+    stamp: Stamp
+    """Of the file, when `offset` was read from it."""
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def read(self) -> torch.Tensor:
-        with _opened(self.file, self.name) as file:
-            return file.get_tensor(self.name)
+        """The library would parse the whole header again, for each of perhaps 20,000 tensors."""
+        data = torch.empty(self.nbytes, dtype=torch.uint8, device="cpu")
+        with self.file.open("rb") as file:
+            file.seek(self.offset)
+            if file.readinto(data.numpy().data) != self.nbytes or _stamp(file.fileno()) != self.stamp:
+                raise self.fault("the file has changed since it was opened; open it again")
+        return (
+            data.view(self.dtype).view(self.shape)
+            if self.nbytes
+            else data.new_empty(self.shape, dtype=self.dtype)
+        )
 
     def fault(self, problem: str) -> CheckpointError:
         return fault(self.file, problem, self.name)
@@ -64,19 +79,24 @@ def list_tensors(files: Files) -> tuple[dict[str, Stored], dict[str, str]]:
     tensors: dict[str, Stored] = {}
     metadata: dict[str, str] = {}
     for path in files.weights:
+        stamp = _stamp(path)
         with _opened(path) as file:
             metadata |= file.metadata() or {}
-            for name in file.keys():  # noqa: SIM118
+            # The library has checked that the tensors lie end to end, up to the end of the file.
+            offset = stamp[0]
+            for name in reversed(file.offset_keys()):
                 view = file.get_slice(name)
                 if name in tensors:
                     raise fault(path, f"{tensors[name].file.name!r} holds it too; remove one file", name)
                 if view.get_dtype() not in _DTYPES:
                     raise fault(path, f"its type, {view.get_dtype()}, is not supported", name)
-                tensors[name] = Stored(path, name, _DTYPES[view.get_dtype()], tuple(view.get_shape()))
+                dtype, shape = _DTYPES[view.get_dtype()], tuple(view.get_shape())
+                offset -= math.prod(shape) * dtype.itemsize
+                tensors[name] = Stored(path, name, dtype, shape, offset, stamp)
     for name, shard in files.index.items():
         if name not in tensors or tensors[name].file != shard:
             raise fault(shard, f"{INDEX} puts it in this shard, which does not hold it", name)
-    return tensors, metadata
+    return dict(sorted(tensors.items())), metadata
 
 
 def join_files(pieces: list[Path], target: Path, metadata: dict[str, str]) -> None:
@@ -104,20 +124,24 @@ def join_files(pieces: list[Path], target: Path, metadata: dict[str, str]) -> No
                 out.writelines(file.read(min(_COPY_BYTES, end - at)) for at in range(begin, end, _COPY_BYTES))
 
 
+def _stamp(file: Path | int) -> Stamp:
+    status = os.stat(file)
+    return status.st_size, status.st_mtime_ns
+
+
 @contextmanager
-def _opened(path: Path, tensor: str | None = None) -> Iterator[Any]:
+def _opened(path: Path) -> Iterator[Any]:
     safetensors = require("safetensors")
     if tuple(map(int, safetensors.__version__.split(".")[:2])) < (0, 8):
         raise ImportError("this needs safetensors 0.8 or newer: pip install 'tl_blockscaled[checkpoints]'")
     # The library reports every failure to open as a missing file.
     path.open("rb").close()
     try:
-        # With mmap, every page that was read would stay in this process's memory.
         with safetensors.safe_open(path, framework="pt", backend="pread") as file:
             yield file
     except (safetensors.SafetensorError, RuntimeError) as error:
         problem = f"not a whole safetensors file ({first_line(error)!r:.200}); fetch or copy it again"
-        raise fault(path, problem, tensor or _first_cut_off(path)) from None
+        raise fault(path, problem, _first_cut_off(path)) from None
 
 
 def _header(path: Path) -> tuple[int, dict[str, Any]]:
