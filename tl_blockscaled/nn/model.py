@@ -65,7 +65,7 @@ def quantize_model(
     names = choose_layers(model, filter)
     shared = _shared_scales(model, names, rule) if share_scales and format.has_tensor_scale else {}
     samples = ((name, None) for name in names) if calibration is None else observe(model, names, calibration)
-    unreached = []
+    paths, unreached = _paths(model), []
     for done, (name, seen) in enumerate(samples, 1):
         layer, input_scale = cast(torch.nn.Linear, model.get_submodule(name)), None
         try:
@@ -77,7 +77,9 @@ def quantize_model(
                 input_scale = tensor_scale_for(seen.largest, NVFP4, "nearest") if tokens == NVFP4 else None
         except (TypeError, ValueError) as error:
             raise type(error)(f"{name}: {error}") from error
-        replace_layer(model, layer, Linear(weight, layer.bias, tokens, input_scale).train(layer.training))
+        quantized = Linear(weight, layer.bias, tokens, input_scale).train(layer.training)
+        for path in paths[id(layer)]:
+            model.set_submodule(path, quantized)
         if progress is not None:
             progress(done, len(names))
     if unreached and calibration is not None:
@@ -123,10 +125,12 @@ def _as_patterns(filter: object) -> list[str]:
     return patterns
 
 
-def replace_layer(model: torch.nn.Module, old: torch.nn.Module, new: torch.nn.Module) -> None:
-    """Wherever `model` holds it, which may be in several places."""
-    for name in [name for name, layer in model.named_modules(remove_duplicate=False) if layer is old]:
-        model.set_submodule(name, new)
+def _paths(model: torch.nn.Module) -> dict[int, list[str]]:
+    """Every place where `model` holds each module. By id, so that a replaced one can be freed."""
+    paths = defaultdict(list)
+    for name, module in model.named_modules(remove_duplicate=False):
+        paths[id(module)].append(name)
+    return paths
 
 
 def is_plain_linear(layer: torch.nn.Module) -> bool:
