@@ -1,6 +1,7 @@
 """A product with more than a bias after it, or with experts: what it needs, and how it is carried out."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import accumulate, pairwise
@@ -116,10 +117,13 @@ class Product:
         if self.counts is None:
             return reference.linear(a, w, bias, torch.float32)
         sums = torch.zeros(a.shape[0], w.shape[1], device=w.device)
-        for expert, rows in enumerate(rows_of_experts(self.counts) if sums.numel() else ()):
+        if not sums.numel():
+            return sums
+        tokens, weights = _indexer(a), _indexer(w)
+        for expert, rows in enumerate(rows_of_experts(self.counts)):
             if rows.start < rows.stop:
                 sums[rows] = reference.linear(
-                    a[rows], w[expert], bias if bias is None else bias[expert], torch.float32
+                    tokens(rows), weights(expert), bias if bias is None else bias[expert], torch.float32
                 )
         return sums
 
@@ -132,6 +136,20 @@ class Product:
             raise ValueError(
                 f"{name} is on {x.device} and weights on {self.w.device}; move it with .to(device)"
             )
+
+
+def _indexer(x: Activations) -> Callable[[int | slice], Any]:
+    """Indexes the first axis. A quantized tensor's own indexing would unpack all its scales each time."""
+    if isinstance(x, torch.Tensor):
+        return x.__getitem__
+    codes, scales, tensor_scale = x.codes, x.scale_bytes(), x.tensor_scale
+
+    def part(index: int | slice) -> QuantizedTensor:
+        own = tensor_scale[index] if tensor_scale is not None and tensor_scale.ndim else tensor_scale
+        shape = (len(codes[index]), x.shape[-1])
+        return QuantizedTensor(codes[index], x.layout.pack(scales[index]), x.format, shape, own)
+
+    return part
 
 
 def check_counts(counts: torch.Tensor, rows: int) -> None:
