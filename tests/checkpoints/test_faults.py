@@ -61,7 +61,9 @@ def test_a_file_that_changes_while_it_is_open(tmp_path):
     bs.save({"b": torch.ones(4)}, path)
     opened = bs.open_checkpoint(path)
     bs.save({"a": torch.zeros(4), "b": torch.ones(4)}, path)
-    with pytest.raises(bs.CheckpointError, match="tensor 'b': the file has changed"):
+    assert opened["b"].tolist() == [1] * 4
+    path.write_bytes(path.read_bytes()[:-1])
+    with pytest.raises(bs.CheckpointError, match="tensor 'b': not a whole"):
         opened["b"]
 
 

@@ -14,6 +14,8 @@ from safetensors.torch import load_file, save
 import tl_blockscaled as bs
 from tests.checkpoints.helpers import FIXTURES, copy_of
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*block scales are NaN or Inf")
+
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 20))
 FOLDERS = sorted(folder.name for folder in FIXTURES.iterdir() if folder.is_dir())
 OF_SAFETENSORS = [name for name in FOLDERS if name != "gguf"]

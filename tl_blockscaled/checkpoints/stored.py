@@ -50,17 +50,14 @@ class Stored:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def read(self) -> torch.Tensor:
-        """The library would parse the whole header again, for each of perhaps 20,000 tensors."""
+        """The library parses the whole header each time, so it reads only a file that has changed."""
         data = torch.empty(self.nbytes, dtype=torch.uint8, device="cpu")
         with self.file.open("rb") as file:
             file.seek(self.offset)
-            if file.readinto(data.numpy().data) != self.nbytes or _stamp(file.fileno()) != self.stamp:
-                raise self.fault("the file has changed since it was opened; open it again")
-        return (
-            data.view(self.dtype).view(self.shape)
-            if self.nbytes
-            else data.new_empty(self.shape, dtype=self.dtype)
-        )
+            if file.readinto(data.numpy().data) == self.nbytes and _stamp(file.fileno()) == self.stamp:
+                return data.view(self.dtype).view(self.shape)
+        with _opened(self.file, self.name) as opened:
+            return opened.get_tensor(self.name)
 
     def fault(self, problem: str) -> CheckpointError:
         return fault(self.file, problem, self.name)
@@ -130,18 +127,19 @@ def _stamp(file: Path | int) -> Stamp:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def _opened(path: Path, tensor: str | None = None) -> Iterator[Any]:
     safetensors = require("safetensors")
     if tuple(map(int, safetensors.__version__.split(".")[:2])) < (0, 8):
         raise ImportError("this needs safetensors 0.8 or newer: pip install 'tl_blockscaled[checkpoints]'")
     # The library reports every failure to open as a missing file.
     path.open("rb").close()
     try:
+        # With mmap, every page that was read would stay in this process's memory.
         with safetensors.safe_open(path, framework="pt", backend="pread") as file:
             yield file
     except (safetensors.SafetensorError, RuntimeError) as error:
         problem = f"not a whole safetensors file ({first_line(error)!r:.200}); fetch or copy it again"
-        raise fault(path, problem, _first_cut_off(path)) from None
+        raise fault(path, problem, tensor or _first_cut_off(path)) from None
 
 
 def _header(path: Path) -> tuple[int, dict[str, Any]]:
