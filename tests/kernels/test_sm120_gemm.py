@@ -103,7 +103,7 @@ def test_each_sum_meets_the_scales_and_bias_of_its_own_row_and_column():
     source = lowered(TAILS).source
     held = sm120.check_issues(parse_issues(source), TAILS.chosen_tile.shape)
     (threads, registers), (row, column) = np.array(list(held)).T, np.array(list(held.values())).T
-    register = re.search(r"acc\[(\w+)\] = .*w_scale", source)[1]
+    register = re.search(r"acc\[(\w+)\] \* w_scale", source)[1]
     names = {"threadIdx.x": threads + 128, "blockIdx.x": 0, register: registers, "m": 100}
     for name, expected in (("a_scale", row.clip(max=99)), ("w_scale", column), ("bias", column)):
         index = re.search(rf"\b{name}\[(.*?)\]", source)[1]
