@@ -98,6 +98,13 @@ def test_bias_then_function_then_residual_then_one_rounding(kernel):
     assert torch.equal(out, ((a_values @ w_values.T + bias).relu() * 0.75 + residual).bfloat16())
 
 
+def test_the_wide_dense_tile_leaves_sm120_room_for_a_residual():
+    kernel = Kernel("cpu", "sm_120a", torch.bfloat16, "fp8", 70)
+    (a, a_values), (w, w_values), residual = kernel.tokens(), exact_in("fp8", 40, K, seed=0), integers(70, 40)
+    out = kernel(bs.linear, a, w, None, torch.float32, residual=residual)
+    assert torch.equal(out.double(), a_values @ w_values.T + residual)
+
+
 @on_every_kernel
 def test_a_gated_product_requantized(kernel):
     (a, a_values), (gate, g), (up, u) = (
@@ -246,6 +253,8 @@ def test_a_graph_replays_with_new_counts_and_cuts_bad_ones():
         (lambda a, w: bs.grouped_linear(a, w[0], [4]), ValueError, r"must be \[experts, N, K\]"),
         (lambda a, w: bs.grouped_linear(a, w, [4]), ValueError, r"counts must be of shape \(2,\)"),
         (lambda a, w: bs.grouped_linear(a, w, [4, 1]), ValueError, "more than the 4 rows"),
+        (lambda a, w: bs.grouped_linear(a, w, None), TypeError, "counts must be a tensor or a list of ints"),
+        (lambda a, w: bs.grouped_linear(a, w, iter([1, 1])), TypeError, "list of ints.*list_iterator"),
         (lambda a, w: bs.grouped_linear(a, w, [-1, 1]), ValueError, "not be negative"),
         (lambda a, w: bs.grouped_linear(a, w, [1.0, 1.0]), TypeError, "counts must be torch.int32"),
         (lambda a, w: bs.grouped_linear(a, w, [1, 1], torch.ones(7)), ValueError, r"weight row, \(2, 7\)"),

@@ -31,6 +31,9 @@ _LENGTH_BYTES = 8
 _MAX_HEADER_BYTES = 100_000_000
 _COPY_BYTES = 1 << 24
 
+Stamp = tuple[int, int]
+"""A file's size, and when it was written."""
+
 
 @dataclass(frozen=True)
 class Stored:
@@ -38,14 +41,23 @@ class Stored:
     name: str
     dtype: torch.dtype
     shape: tuple[int, ...]
+    offset: int
+    stamp: Stamp
+    """Of the file, when `offset` was read from it."""
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def read(self) -> torch.Tensor:
-        with _opened(self.file, self.name) as file:
-            return file.get_tensor(self.name)
+        """The library parses the whole header each time, so it reads only a file that has changed."""
+        data = torch.empty(self.nbytes, dtype=torch.uint8, device="cpu")
+        with self.file.open("rb") as file:
+            file.seek(self.offset)
+            if file.readinto(data.numpy().data) == self.nbytes and _stamp(file.fileno()) == self.stamp:
+                return data.view(self.dtype).view(self.shape)
+        with _opened(self.file, self.name) as opened:
+            return opened.get_tensor(self.name)
 
     def fault(self, problem: str) -> CheckpointError:
         return fault(self.file, problem, self.name)
@@ -64,19 +76,24 @@ def list_tensors(files: Files) -> tuple[dict[str, Stored], dict[str, str]]:
     tensors: dict[str, Stored] = {}
     metadata: dict[str, str] = {}
     for path in files.weights:
+        stamp = _stamp(path)
         with _opened(path) as file:
             metadata |= file.metadata() or {}
-            for name in file.keys():  # noqa: SIM118
+            # The library has checked that the tensors lie end to end, up to the end of the file.
+            offset = stamp[0]
+            for name in reversed(file.offset_keys()):
                 view = file.get_slice(name)
                 if name in tensors:
                     raise fault(path, f"{tensors[name].file.name!r} holds it too; remove one file", name)
                 if view.get_dtype() not in _DTYPES:
                     raise fault(path, f"its type, {view.get_dtype()}, is not supported", name)
-                tensors[name] = Stored(path, name, _DTYPES[view.get_dtype()], tuple(view.get_shape()))
+                dtype, shape = _DTYPES[view.get_dtype()], tuple(view.get_shape())
+                offset -= math.prod(shape) * dtype.itemsize
+                tensors[name] = Stored(path, name, dtype, shape, offset, stamp)
     for name, shard in files.index.items():
         if name not in tensors or tensors[name].file != shard:
             raise fault(shard, f"{INDEX} puts it in this shard, which does not hold it", name)
-    return tensors, metadata
+    return dict(sorted(tensors.items())), metadata
 
 
 def join_files(pieces: list[Path], target: Path, metadata: dict[str, str]) -> None:
@@ -102,6 +119,11 @@ def join_files(pieces: list[Path], target: Path, metadata: dict[str, str]) -> No
             with piece.open("rb") as file:
                 file.seek(start + begin)
                 out.writelines(file.read(min(_COPY_BYTES, end - at)) for at in range(begin, end, _COPY_BYTES))
+
+
+def _stamp(file: Path | int) -> Stamp:
+    status = os.stat(file)
+    return status.st_size, status.st_mtime_ns
 
 
 @contextmanager

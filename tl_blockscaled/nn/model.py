@@ -55,6 +55,8 @@ def quantize_model(
     `progress` is called after each layer, with the number done and the number in all.
     """
     format, tokens = get_format(weights), activation_format(activations)
+    if progress is not None and not callable(progress):
+        raise TypeError(f"progress is a function of the layers done and the layers in all, not {progress!r}")
     if calibration is not None:
         if rule not in (None, best_rule(format)):
             raise ValueError(f"calibration chooses its own scales; leave rule={rule!r} out")
@@ -63,7 +65,7 @@ def quantize_model(
     names = choose_layers(model, filter)
     shared = _shared_scales(model, names, rule) if share_scales and format.has_tensor_scale else {}
     samples = ((name, None) for name in names) if calibration is None else observe(model, names, calibration)
-    unreached = []
+    paths, unreached = _paths(model), []
     for done, (name, seen) in enumerate(samples, 1):
         layer, input_scale = cast(torch.nn.Linear, model.get_submodule(name)), None
         try:
@@ -75,7 +77,9 @@ def quantize_model(
                 input_scale = tensor_scale_for(seen.largest, NVFP4, "nearest") if tokens == NVFP4 else None
         except (TypeError, ValueError) as error:
             raise type(error)(f"{name}: {error}") from error
-        replace_layer(model, layer, Linear(weight, layer.bias, tokens, input_scale).train(layer.training))
+        quantized = Linear(weight, layer.bias, tokens, input_scale).train(layer.training)
+        for path in paths[id(layer)]:
+            model.set_submodule(path, quantized)
         if progress is not None:
             progress(done, len(names))
     if unreached and calibration is not None:
@@ -99,10 +103,10 @@ def choose_layers(model: torch.nn.Module, filter: Filter) -> list[str]:
     if filter is None:
         kept = _kept_by_default(model)
         names = [name for name, layer in layers.items() if layer not in kept]
-    elif callable(filter):
+    elif callable(filter) and not isinstance(filter, type):
         names = [name for name, layer in layers.items() if filter(name, layer)]
     else:
-        patterns = [filter] if isinstance(filter, str) else list(filter)
+        patterns = _as_patterns(filter)
         names = [name for name in layers if any(fnmatchcase(name, pattern) for pattern in patterns)]
     if not names:
         raise ValueError(
@@ -112,10 +116,21 @@ def choose_layers(model: torch.nn.Module, filter: Filter) -> list[str]:
     return names
 
 
-def replace_layer(model: torch.nn.Module, old: torch.nn.Module, new: torch.nn.Module) -> None:
-    """Wherever `model` holds it, which may be in several places."""
-    for name in [name for name, layer in model.named_modules(remove_duplicate=False) if layer is old]:
-        model.set_submodule(name, new)
+def _as_patterns(filter: object) -> list[str]:
+    given = list(filter) if isinstance(filter, Iterable) and not isinstance(filter, str) else [filter]
+    if len(patterns := [each for each in given if isinstance(each, str)]) < len(given):
+        raise TypeError(
+            f"filter is a function of a name and a layer, or patterns such as '*.mlp.*', not {filter!r}"
+        )
+    return patterns
+
+
+def _paths(model: torch.nn.Module) -> dict[int, list[str]]:
+    """Every place where `model` holds each module. By id, so that a replaced one can be freed."""
+    paths = defaultdict(list)
+    for name, module in model.named_modules(remove_duplicate=False):
+        paths[id(module)].append(name)
+    return paths
 
 
 def is_plain_linear(layer: torch.nn.Module) -> bool:
