@@ -90,6 +90,7 @@ class _Comparison:
             yield "A NaN may come from memory or a register that nothing wrote, or from a scale's padding."
 
     def _agree(self, actual: torch.Tensor, exact: torch.Tensor) -> torch.Tensor:
+        actual, exact = torch.broadcast_tensors(actual, exact)  # torch 2.11's `isclose` may fail to.
         if not actual.is_floating_point() and not self.rtol and not self.atol:
             # PyTorch would compare with floats in their own precision, and refuses to promote uint32.
             wide = torch.float64 if exact.is_floating_point() else torch.int64
@@ -167,7 +168,7 @@ class _Comparison:
                 seen: torch.Tensor = actual[others],
                 right: torch.Tensor = expected[others],
             ) -> torch.Tensor:
-                return self._agree(seen.expand_as(errors), right.double() + errors).all(1)
+                return self._agree(seen, right.double() + errors).all(1)
 
             factors = (
                 Factor(name, operands[axis], torch.tensor([own])),
