@@ -50,7 +50,14 @@ def quantizer(format: str, k: int, arch: str, device: str) -> None:
 
 
 def hopper_gemm(
-    tokens: str, weights: str, m: int, family: str, device: str, split_k: bool = False, prepared: bool = True
+    tokens: str,
+    weights: str,
+    m: int,
+    family: str,
+    device: str,
+    split_k: bool = False,
+    passes: int = 1,
+    prepared: bool = True,
 ) -> None:
     """By the best tile of the class `family`. Two SMs give each persistent block several tiles."""
     from tl_blockscaled.ops import choice, launch
@@ -68,7 +75,8 @@ def hopper_gemm(
     tile = next(
         each
         for each in tiles
-        if type(each).__name__ == family and (getattr(each, "split_k", 1) > 1) == split_k
+        if type(each).__name__ == family
+        and (getattr(each, "split_k", 1) > 1, getattr(each, "passes", 1)) == (split_k, passes)
     )
     actual = launch.multiply(call._replace(target=replace(target, sm_count=2)), a, w, None, tile).cpu()
     assert (actual - expected).norm() < (1e-3 if tokens == "fp8" else 1e-5) * expected.norm()
@@ -123,6 +131,7 @@ GROUPS: list[dict[str, Case]] = [
         "wgmma-fp8-int4": partial(hopper_gemm, "fp8", "int4", 90, "WgmmaTile"),
         "wgmma-fp8-mxfp4": partial(hopper_gemm, "fp8", "mxfp4", 30, "WgmmaTile"),
     },
+    {"wgmma-fp8-two-passes": partial(hopper_gemm, "fp8", "int4", 270, "WgmmaTile", passes=2)},
     {
         "small-m-fp8": partial(hopper_gemm, "fp8", "mxfp4", 5, "SmallMTile"),
         "wgmma-gated-experts": gated_experts,
