@@ -5,6 +5,7 @@ import torch
 from torch.nn.functional import gelu, silu
 
 import tl_blockscaled as bs
+from tl_blockscaled.ops.repacked import RepackedTensor
 
 CPU, SM120, HOPPER = ("cpu", None), ("cpu", "sm_120a"), ("cpu", "sm_90a")
 GPU = pytest.param("cuda", None, marks=pytest.mark.gpu)
@@ -80,6 +81,17 @@ def test_plain_activations_and_rows_that_tma_cannot_load(device, emulate):
     a, w1, w2 = tokens(5, 144).bfloat16(), layer(48, 144, "nvfp4")[0], layer(300, 48, "nvfp4")[0]
     h = bs.quantize(silu(a.float() @ bs.dequantize(w1).T), "mxfp4")
     y = run(device, emulate, a, w1, w2, activation=silu, hidden_format="mxfp4")
+    assert_near(y, bs.dequantize(h) @ bs.dequantize(w2).T)
+
+
+@pytest.mark.parametrize("hidden_scale", [None, 0.01])
+def test_prepared_weights_stay_prepared_however_narrow(monkeypatch, hidden_scale):
+    a, w1, w2 = tokens(5, 128).bfloat16(), layer(64, 128, "nvfp4")[0], layer(96, 64, "nvfp4")[0]
+    h = silu(a.float() @ bs.dequantize(w1).T)
+    h = bs.quantize(h, "nvfp4", tensor_scale=hidden_scale or h.abs().amax(-1) / (6 * 448))
+    prepared = [RepackedTensor(w, torch.bfloat16) for w in (w1, w2)]
+    monkeypatch.setattr(RepackedTensor, "codes", property(lambda _: pytest.fail("the repack was undone")))
+    y = bs.chained_linear(a, *prepared, activation=silu, hidden_scale=hidden_scale, emulate="sm_90a")
     assert_near(y, bs.dequantize(h) @ bs.dequantize(w2).T)
 
 

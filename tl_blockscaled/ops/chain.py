@@ -19,6 +19,7 @@ from .operands import Activations, aligned, check_bias, check_operands, check_we
 from .product import Product
 from .product_ops import formula_of
 from .quantize_launch import checked_number
+from .repacked import RepackedTensor
 from .target import Target, check_extents, target_of
 
 if TYPE_CHECKING:
@@ -47,9 +48,9 @@ def chained_linear(
     function, like the `epilogue` of `linear`. `hidden_format` is by default that of `a`, or else of `w2`.
     NVFP4's `hidden_scale` is its tensor scale; without one, each token gets its own.
 
-    Up to 256 hidden columns it is one kernel, whose weights should not be prepared. Beyond that it is
-    `linear` twice, the first with a quantized output, and they should be. Scales per token then take a
-    third launch, `quantize_per_token` of a float32 hidden layer.
+    Up to 256 hidden columns it is one kernel. Beyond that, or if a weight is prepared for Hopper, it is
+    `linear` twice, the first with a quantized output. Scales per token then take a third launch,
+    `quantize_per_token` of a float32 hidden layer.
 
     The same inputs give the same bits on every run. No gradients flow.
     """
@@ -129,7 +130,9 @@ def _chained_linear(
     m, n, device = math.prod(a.shape[:-1]), w2.shape[0], w1.device
     activation = Formula(1, tuple(steps.split(","))) if steps else None
     has_kernel = device.type != "cpu" or emulate is not None
-    if not has_kernel or w1.shape[0] > _BLOCK_WIDTH or 0 in (m, n, *w1.shape):
+    # The one kernel reads stored codes, so it would undo a repack on every call.
+    is_repacked = isinstance(w1, RepackedTensor) or isinstance(w2, RepackedTensor)
+    if not has_kernel or is_repacked or w1.shape[0] > _BLOCK_WIDTH or 0 in (m, n, *w1.shape):
         with torch.no_grad():
             hidden = _hidden_layer(a, w1, bias1, activation, between, hidden_scale, emulate)
             return linear(hidden, w2, bias2, out_dtype, emulate=emulate)
