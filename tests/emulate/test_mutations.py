@@ -118,7 +118,7 @@ WRONG_VALUES = {
     ),
     "rows stored in each other's place": (
         "tma",
-        sub(r"\(acc \+ \(i_1 \* 2\)\)", "(acc + (i_1 * 2 ^ (threadIdx.x == 128 + 17 && i_1 < 2 ? 2 : 0)))"),
+        sub(r"\(acc \+ \((i_\d) \* 2\)\)", r"(acc + (\1 * 2 ^ (threadIdx.x == 128 + 17 && \1 < 2 ? 2 : 0)))"),
         r"warp 0 lane 17 register 0 holds D\[12, 2\], not D\[4, 2\]",
     ),
     "scale padding let through": ("tma", sub(r"\(uint\)65535", "~0u"), "NaN may come .* a scale's padding"),
