@@ -153,13 +153,12 @@ def test_dequantize(name, dtype, k, arch):
     ("name", "scaled", "arch"),
     list(cases([("mxfp8", True, HOPPER), ("int4", False, SM120)], [("mxfp8", True), ("int4", False)])),
 )
-def test_expand_is_exact_and_pads_with_zeros(name, scaled, arch):
+def test_a_decoder_is_exact_and_pads_with_zeros(name, scaled, arch):
     q = bs.quantize(spread(5, 75, 30), name, group_size=None if scaled else "row")
     expected = bs.dequantize(q, F64) / (1 if scaled else q.scale_values())
     placed = place(q, arch)
-    actual = find_decoder(placed.format, placed.shape, 128, BF16, target_of(placed.device, arch), scaled)(
-        placed
-    )
+    decode = find_decoder(q.format, q.shape, 128, BF16, target_of(placed.device, arch), block_scaled=scaled)
+    actual = decode(placed)
     assert_equal(actual.double(), torch.nn.functional.pad(expected, (0, 128 - 75)))
 
 

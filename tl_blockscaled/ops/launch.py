@@ -183,7 +183,7 @@ def _expander(
 ) -> Callable[[QuantizedTensor], torch.Tensor]:
     """Elements times their block scales, unless those are floats: no operand type holds that product."""
     dtype, scaled = problem.route.tokens, not isinstance(format.scale, FloatScale)
-    return find_decoder(format, shape, token_width(problem.k), dtype, problem.target, scaled)
+    return find_decoder(format, shape, token_width(problem.k), dtype, problem.target, block_scaled=scaled)
 
 
 def _multiply_terms(

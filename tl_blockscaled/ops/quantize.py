@@ -111,7 +111,7 @@ def _dequantize(q: QuantizedTensor, dtype: torch.dtype, emulate: str | None) -> 
     if q.device.type == "meta":
         return _empty_values(q, dtype)
     target, scaled = target_of(q.device, emulate), q.tensor_scale is not None
-    return find_decoder(q.format, q.shape, q.shape[-1], dtype, target, scaled=scaled)(q).view(q.shape)
+    return find_decoder(q.format, q.shape, q.shape[-1], dtype, target, tensor_scaled=scaled)(q).view(q.shape)
 
 
 def _empty_values(q: QuantizedTensor, dtype: torch.dtype, **_: object) -> torch.Tensor:

@@ -63,8 +63,9 @@ def find_decoder(
     k: int,
     dtype: torch.dtype,
     target: Target,
+    *,
     block_scaled: bool = True,
-    scaled: bool = False,
+    tensor_scaled: bool = False,
 ) -> Callable[[QuantizedTensor], torch.Tensor]:
     """From tensors of that format and shape to [rows, k], zero-padded: elements x block scale x tensor scale.
 
@@ -76,14 +77,15 @@ def find_decoder(
     if rows * k * shape[-1] == 0:
         return lambda q: torch.zeros((rows, k), dtype=dtype, device=q.device)
     code_bytes, read_bytes, _ = stored_sizes(format, rows, shape[-1])
-    kernel = _dequantizer(format, dtype, k * dtype.itemsize % VECTOR_BYTES == 0, scaled, block_scaled, target)
+    whole_vectors = k * dtype.itemsize % VECTOR_BYTES == 0
+    kernel = _dequantizer(format, dtype, whole_vectors, tensor_scaled, block_scaled, target)
 
     def decode(q: QuantizedTensor) -> torch.Tensor:
         codes = q.codes if len(shape) == 2 else q.codes.reshape(rows, -1)
         if read_bytes != code_bytes:
             codes = torch.nn.functional.pad(codes, (0, read_bytes - code_bytes), value=_zero_byte(format))
         out = torch.empty(rows, k, dtype=dtype, device=codes.device)
-        tensor_scale = flat(q.tensor_scale) if scaled else None
+        tensor_scale = flat(q.tensor_scale) if tensor_scaled else None
         kernel(aligned(codes), q.scales if block_scaled else None, tensor_scale, out)
         return out
 
