@@ -7,6 +7,7 @@ import tilelang.language as T
 import torch
 
 from ..formats import BFLOAT16
+from ..integers import round_up
 from ..macros.instructions import byte_times
 from ..tiling.decoding import FP8_OPERAND, Decoding
 from ..toolchain.targets import VECTOR_BYTES
@@ -32,7 +33,7 @@ OWN_SYNCHRONISATION = {
 
 def token_width(k: int) -> int:
     """Activations are padded with zeros to this many columns, so that vectors and TMA can load any row."""
-    return -(-k // VECTOR_BYTES) * VECTOR_BYTES
+    return round_up(k, VECTOR_BYTES)
 
 
 def table_param(decoding: Decoding) -> Any:

@@ -12,7 +12,7 @@ from ..reference.folding import fold_scales, unfold_scales
 from ..reference.strips import pack_strips, strip_codes, strip_scale_bytes
 from ..tensor import QuantizedTensor, register_pytree
 from ..tiling.decoding import FP8_OPERAND, Decoding
-from .operands import ActivationKind, aligned, dtype_name
+from .operands import ActivationKind, aligned, dtype_name, flat
 from .target import Target
 
 _STRIP_NAN = 0xFF
@@ -39,7 +39,7 @@ class RepackedTensor(QuantizedTensor):
         format, scales = w.format, w.scale_bytes()
         folded = fold_scales(w) if format == MXFP4 else None
         self.decoding = best_decoding(format, kind, round_weights, folded.span if folded else 0)
-        self.row_scales = None if w.tensor_scale is None else w.tensor_scale.view(-1)
+        self.row_scales = flat(w.tensor_scale)
         """What a kernel multiplies each row's sums by."""
         if folded and self.decoding.folded:
             scales, self.row_scales = folded.scale_bytes, folded.row_scales.view(-1)
@@ -70,7 +70,7 @@ class RepackedTensor(QuantizedTensor):
         w.strips = next(leaves)
         w.table = next(leaves) if w.decoding.uses_table else None
         format, by_row = w.decoding.format, next(leaves, None)
-        w.row_scales = by_row.view(-1) if isinstance(by_row, torch.Tensor) and by_row.ndim != 1 else by_row
+        w.row_scales = flat(by_row) if isinstance(by_row, torch.Tensor) else by_row
         tensor_scale = by_row if format.has_tensor_scale else None
         QuantizedTensor.__init__(w, w.strips, w.strips, format, shape, tensor_scale)
         return w

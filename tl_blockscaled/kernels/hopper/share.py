@@ -9,6 +9,7 @@ from typing import Any
 
 import tilelang.language as T
 
+from ...integers import ceil_div
 from ...layouts.strips import STRIP_ROWS
 from ...macros.bits import WARP_LANES, variable
 from ..epilogue import Epilogue
@@ -34,7 +35,7 @@ class Share:
 
     @property
     def quads(self) -> int:
-        return -(-self.tile.tokens // (8 * self.tile.split_k))
+        return ceil_div(self.tile.tokens, 8 * self.tile.split_k)
 
     def row(self, line: Any) -> Any:
         """The output row of the share's nth token."""
