@@ -3,6 +3,7 @@ import re
 import pytest
 import tilelang.language as T
 
+from tests.roles import named_by_role
 from tl_blockscaled import NVFP4
 from tl_blockscaled.atoms import find_atom
 from tl_blockscaled.macros import BlockMma
@@ -52,9 +53,10 @@ def test_the_accumulator_can_be_reduced_like_any_fragment(source):
 
 
 def test_registers_are_fetched_two_steps_ahead_and_the_stage_is_freed_early(source):
-    events = re.findall(r"ldmatrix.*a_local(\d)|sync_blockscaled.*a_local(\d)|\.(arrive)\(\)", source)
-    trace = "".join(f"L{load} " if load else f"M{mma} " if mma else "free " for load, mma, _ in events)
-    assert trace == "L0 L1 M0 M0 L0 M1 M1 L1 free M0 M0 M1 M1 "
+    pattern = r"ldmatrix.*A_REGS(\d)|sync_blockscaled.*A_REGS(\d)|(fence(?=_proxy)|arrive(?=\(\)))"
+    events = re.findall(pattern, named_by_role(source))
+    trace = " ".join(f"L{load}" if load else f"M{mma}" if mma else other for load, mma, other in events)
+    assert trace == "L0 L1 M0 M0 L0 M1 M1 L1 M0 M0 fence arrive M1 M1"
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import re
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from ..toolchain import Lowered, lower
+from ..toolchain import Lowered, lower, lowering
 from ..toolchain.cache import cached
 from ..toolchain.lowering import PrimFunc, name_of
 from .errors import NoModel
@@ -49,7 +49,8 @@ class Program:
 
 
 def program_of(func: PrimFunc, arch: str) -> Program:
-    inputs = ["emulated program", fingerprint(), name_of(func), arch, func.script(show_meta=True)]
+    ours = fingerprint(), lowering.fingerprint()
+    inputs = ["emulated program", *ours, name_of(func), arch, func.script(show_meta=True)]
     files = cached(
         inputs, lambda: {"program": json.dumps(asdict(_describe(func, lower(func, arch)))).encode()}
     )

@@ -4,7 +4,7 @@ import re
 import tempfile
 from pathlib import Path
 
-from ..toolchain import Kernel, compile_kernel, get_arch, lower
+from ..toolchain import Kernel, compile_kernel, get_arch, lower, lowering
 from ..toolchain.cache import Files, cached
 from ..toolchain.kernel import build_files, nvcc_flags
 from ..toolchain.lowering import PrimFunc, name_of
@@ -31,8 +31,8 @@ def compile_with_software(func: PrimFunc, arch: str, gpu_arch: str, edited: str 
         return build_files(func, lowered, source, gpu_arch)
 
     # No key of a real build has this many parts, and TileLang's own cache is never asked.
-    inputs = ["software instructions", fingerprint(), arch, get_arch(gpu_arch).name, edited]
-    inputs += [name_of(func), str(find_nvcc(gpu_arch).version), func.script(show_meta=True)]
+    inputs = ["software instructions", fingerprint(), lowering.fingerprint(), arch, get_arch(gpu_arch).name]
+    inputs += [edited, name_of(func), str(find_nvcc(gpu_arch).version), func.script(show_meta=True)]
     return Kernel(func, gpu_arch, cached(inputs, build))
 
 

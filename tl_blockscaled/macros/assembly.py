@@ -11,7 +11,7 @@ from ..atoms.amd import is_amd
 from ..atoms.operand import MATRIX_ROW_BYTES, REGISTER_BYTES
 from ..layouts import Index
 from .amd import assembly as amd
-from .source import guarded, importing
+from .source import guarded, importing, note_archs
 
 _TILELANGS_OWN = find_atom("sm_120a", "nvfp4", "nvfp4")
 _ACCUMULATORS = {"float32": ("float", "f"), "int32": ("int", "r")}
@@ -58,12 +58,12 @@ def declare_mma(atom: Atom) -> Any:
     if atom.kind == wgmma.KIND:
         raise ValueError(f"{atom} takes a whole warpgroup; make a Tile of it, and use BlockMma")
     if is_amd(atom):
-        return importing(amd.mma_source(atom))
+        return importing(note_archs(atom), amd.mma_source(atom))
     widths = sorted({side.type.bits for side in (atom.a, atom.b) if side.is_widened})
     functions = {f"bs_widen{bits}": _WIDEN[bits] for bits in widths}
     if atom != _TILELANGS_OWN:
         functions[_mma_name(atom)] = _mma_source(atom)
-    return _importing(functions)
+    return _importing(functions, note_archs(atom))
 
 
 def emit_mma(atom: Atom, a: Registers, b: Registers, c: Registers, scales: Sequence[ScaleWord] = ()) -> None:
@@ -120,8 +120,8 @@ def _ldmatrix_pointers(row: Any, into: Any, count: int) -> tuple[Any, Any]:
     return T.access_ptr(row, "r", extent=items), T.access_ptr(into, "w", extent=count)
 
 
-def _importing(functions: dict[str, str]) -> Any:
-    return importing(*(guarded(name, text) for name, text in functions.items()))
+def _importing(functions: dict[str, str], note: str = "") -> Any:
+    return importing(note, *(guarded(name, text) for name, text in functions.items()))
 
 
 def _mma_name(atom: Atom) -> str:

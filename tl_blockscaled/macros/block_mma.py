@@ -35,7 +35,9 @@ class BlockMma:
             T.evaluate(T.no_set_max_nreg())
         layout = T.Fragment((self.tile.m, self.tile.n), forward_fn=self.tile.accumulator_owner)
         with (
-            declare_wgmma() if isinstance(self.tile, WarpgroupTile) else assembly.declare_mma(self.tile.atom)
+            declare_wgmma(self.tile.atom)
+            if isinstance(self.tile, WarpgroupTile)
+            else assembly.declare_mma(self.tile.atom)
         ):
             acc = alloc_fragment("acc", self.tile.atom.accumulator, layout)
         self._accumulators.append(acc)
@@ -45,12 +47,11 @@ class BlockMma:
         self._check_arguments(a, b, acc)
         if isinstance(self.tile, WaveTile):
             return multiply_waves(self.tile, a, b, acc)
-        reading = roles.product()
         if isinstance(self.tile, WarpgroupTile):
-            with reading:
+            with roles.product():
                 WarpgroupProduct(self.tile, a, b, acc).emit()
         else:
-            self._multiply(a, b, acc, reading)
+            self._multiply(a, b, acc, roles.reading())
 
     def _multiply(
         self, a: SharedOperand, b: SharedOperand, acc: Any, reading: AbstractContextManager[Any]
@@ -74,8 +75,10 @@ class BlockMma:
                 if step >= depth:
                     multiply(step - depth)
                 fetch(step)
-        for step in range(steps - depth, steps):
-            multiply(step)
+            # The fence that ends the reading waits for its loads, and these MMAs fill that time.
+            for step in range(steps - depth, steps - 1):
+                multiply(step)
+        multiply(steps - 1)
 
     def _emit(self, issue: Issue, a: RegisterOperand, b: RegisterOperand, acc: Any) -> None:
         sides = ((a, issue.a), (b, issue.b))
@@ -91,7 +94,7 @@ class BlockMma:
                 raise TypeError(
                     f"operand {operand.name} must come from this mma.{operand.name}.alloc_shared()"
                 )
-            given.staged()
+            given.check_loaded()
         if not any(own.same_as(acc) for own in self._accumulators):
             raise TypeError("the accumulator must come from this mma.alloc_accumulator(), which lays it out")
 

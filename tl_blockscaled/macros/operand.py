@@ -1,6 +1,7 @@
 """A or B of a `BlockMma`, on its way from global memory through shared memory to registers."""
 
 import math
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,9 +13,9 @@ from tvm.tirx import IntImm
 from ..atoms.operand import REGISTER_BYTES
 from ..layouts import KMAJOR_CHUNK, STAGED_CHUNK, Index
 from ..tiling import Tile, TileOperand
-from . import assembly
+from . import assembly, roles
 from . import codes as codecs
-from .bits import elements_of, variable
+from .bits import WARP_LANES, elements_of, variable
 from .buffers import describe, named
 from .fragments import (
     PIECE,
@@ -56,40 +57,52 @@ class Operand:
         return T.Tensor((KMAJOR_CHUNK.size((rows, self.tile.atom.format.blocks(static_k(k)))),), "uint8")
 
     def alloc_shared(self) -> "SharedOperand":
-        return SharedOperand(self)
+        return self.alloc_stages()
+
+    def alloc_stages(self, *stages: int) -> "SharedOperand":
+        """Given a count, the buffers get a leading axis, and the kernel runs their pipeline itself."""
+        return SharedOperand(self, stages)
 
 
 class SharedOperand:
     """One tile of codes and scales in shared memory. `T.Pipelined` gives it a copy for each stage."""
 
-    _stages: tuple[int, ...] = ()
-    _stage: tuple[Index, ...] = ()
-    """The leading axis of both buffers, and the place on it, where a kernel keeps its own stages."""
+    is_loaded = False
+    """Whether any `load` or `quantize` has been traced."""
+    stage: tuple[Index, ...] = ()
+    """Where a kernel keeps its own stages, the one that is in use."""
 
-    def __init__(self, operand: Operand) -> None:
-        self.operand = operand
-        tile, stages = operand.tile, self._stages
-        self.codes = named(f"{operand.name}_shared", T.alloc_shared((*stages, *tile.codes_shape), "uint8"))
+    def __init__(self, operand: Operand, stages: tuple[int, ...]) -> None:
+        self.operand, name, tile = operand, operand.name, operand.tile
+        self.codes = named(f"{name}_shared", T.alloc_shared((*stages, *tile.codes_shape), "uint8"))
         chunks = *stages, *STAGED_CHUNK.tiles(tile.scales_shape)
-        self.scales = named(f"sf{operand.name}_shared", T.alloc_shared((*chunks, _CHUNK_WORDS), "uint32"))
+        self.scales = named(f"sf{name}_shared", T.alloc_shared((*chunks, _CHUNK_WORDS), "uint32"))
         T.annotate_layout({self.codes: make_swizzled_layout(self.codes)})
-        self.source: Source | None = None
+        self._place = _Place(name, tile)
         self.decoded: Any = None
         """Where wgmma finds the tile, once a product has needed it as bfloat16."""
 
     def load(self, codes: Any, scales: Any, block: Index, k_tile: Index) -> None:
         """Stages tile [block, k_tile] of a quantized matrix. What lies past its edges counts as zero."""
-        tile, format = self.operand.tile, self.operand.tile.atom.format
-        rows, row_bytes = self._check_parameters(codes, scales)
-        blocks = row_bytes // format.block_bytes
-        self.source = Source(block, k_tile, blocks)
-        # Seen as a grid of chunks, a tile that overhangs K gets zeros rather than the next rows' scales.
-        chunks = T.Tensor((*KMAJOR_CHUNK.tiles((rows, blocks)), _CHUNK_WORDS), "uint32", scales.data)
-        first_chunk = block * tile.rows // KMAJOR_CHUNK.tile[0], k_tile * self.scales.shape[-2]
+        copies = self._copies(codes, scales, block, k_tile)
         # Rows that TMA cannot address go by cp.async, and their scales with them: one pipeline, one kind.
-        disable_tma = not self.operand.whole_tile.uses_tma(blocks * format.block_size)
-        self._copy(codes[block * tile.rows, k_tile * tile.codes_shape[1]], self.codes, disable_tma)
-        self._copy(chunks[*first_chunk, 0], self.scales, disable_tma)
+        uses_tma = self.operand.whole_tile.uses_tma(self._k_of(codes))
+        for first, destination in copies:
+            T.evaluate(T.copy(first, destination, disable_tma=not uses_tma))
+        self.expect(codes, scales, block, k_tile)
+
+    def start_load(self, barrier: Any, codes: Any, scales: Any, block: Index, k_tile: Index) -> None:
+        """A producer's half of `load`: its whole warp starts TMA's copies to `stage`."""
+        for first, destination in self._copies(codes, scales, block, k_tile):
+            box = list(destination.shape)[1:]
+            source = first.buffer[*(slice(at, at + n) for at, n in zip(first.indices, box, strict=True))]
+            target = destination[*self.stage, *(slice(0, n) for n in box)]
+            T.evaluate(T.tma_copy(source, target, barrier=barrier, leader_scope_threads=WARP_LANES))
+
+    def expect(self, codes: Any, scales: Any, block: Index, k_tile: Index) -> None:
+        """A consumer's half of `load`: it notes where in the staged chunks this tile's scales lie."""
+        self.is_loaded = True
+        self._place.note(block, k_tile, self.operand.tile.atom.format.blocks(self._k_of(codes)))
 
     def quantize(self, tile: Any, rule: str | None = None, tensor_scale: TensorScale = None) -> None:
         """In place of `load`: takes a fragment or shared tile of floats. All threads call it together.
@@ -100,7 +113,8 @@ class SharedOperand:
         format, arch = self.operand.tile.atom.format, self.operand.whole_tile.atom.archs[0]
         chosen = format.resolve_rule(rule)
         format.check_tensor_scale(tensor_scale)
-        self.source = Source(0, 0, self.operand.tile.scales_shape[1])
+        self.is_loaded = True
+        self._place.note(0, 0, self.operand.tile.scales_shape[1])
 
         def visit(values: Any, row: Index, k: Index, kept: Any) -> None:
             row_scale = scale_of_row(tensor_scale, row, self.operand.tile.rows)
@@ -114,7 +128,7 @@ class SharedOperand:
                     _store_if(kept, self.codes[row, first + REGISTER_BYTES * n], 0, word)
                 _store_if(
                     kept & (k % format.block_size == 0),
-                    self._scale_place(row, k),
+                    self._staged_word(row, k),
                     byte,
                     T.cast(scale, "uint8"),
                 )
@@ -125,31 +139,58 @@ class SharedOperand:
     def dequantize(self, tile: Any) -> None:
         """Fills a fragment or shared tile of floats with element x block scale."""
         self._check_tile(tile)
-        with importing(codecs.SOURCE), T.Parallel(*tile.shape) as index:
+        self.check_loaded()
+        with self._reading(), importing(codecs.SOURCE), T.Parallel(*tile.shape) as index:
             T.buffer_store(tile, T.cast(self._value(*index), tile.dtype), index)
 
-    def scale_word(self, row: Index, k: int) -> Any:
-        """The four scales of a row that include the one at `k`, a multiple of the block."""
-        tile = self.operand.tile
-        return self.staged().without_padding(self._scale_place(row, k), tile, k // tile.atom.k)
+    def scale_word(self, row: Index, k: Index) -> Any:
+        """The four scales of a row that include the one at `k`."""
+        word = self._staged_word(self._place.first_row + row, k)
+        return self._place.without_padding(word, k // self.operand.tile.atom.format.block_size)
 
-    def staged(self) -> "Source":
-        if self.source is None:
+    def lane_scale_word(self, thread: Index, step: int, word: int) -> Any:
+        """The word of that number which a thread gives to the MMAs of a K step."""
+        tile, columns = self.operand.tile, self.scales.shape[-2]
+        offset = tile.scale_offset(thread, step, word, self._place.first_row) // REGISTER_BYTES
+        chunk = offset // _CHUNK_WORDS
+        value = self.scales[*self.stage, chunk // columns, chunk % columns, offset % _CHUNK_WORDS]
+        return self._place.without_padding(value, tile.first_block(step))
+
+    def check_loaded(self) -> None:
+        if not self.is_loaded:
             raise ValueError(f"operand {self.operand.name} is multiplied before its `load` or `quantize`")
-        return self.source
 
-    def _scale_place(self, row: Index, k: Index) -> Any:
-        tile, (chunk_rows, chunk_blocks) = self.operand.tile, STAGED_CHUNK.tile
-        row += self.staged().block * tile.rows % tile.scales_shape[0]
+    def _reading(self) -> AbstractContextManager[Any]:
+        return roles.reading()
+
+    def _copies(self, codes: Any, scales: Any, block: Index, k_tile: Index) -> list[tuple[Any, Any]]:
+        """The first element of each box in global memory, and the buffer that the box goes to."""
+        tile = self.operand.tile
+        rows, row_bytes = self._check_parameters(codes, scales)
+        # Seen as a grid of chunks, a tile that overhangs K gets zeros rather than the next rows' scales.
+        grid = KMAJOR_CHUNK.tiles((rows, row_bytes // tile.atom.format.block_bytes))
+        chunks = T.Tensor((*grid, _CHUNK_WORDS), "uint32", scales.data)
+        return [
+            (codes[block * tile.rows, k_tile * tile.codes_shape[1]], self.codes),
+            (
+                chunks[block * tile.rows // KMAJOR_CHUNK.tile[0], k_tile * self.scales.shape[-2], 0],
+                self.scales,
+            ),
+        ]
+
+    def _k_of(self, codes: Any) -> int:
+        return int(codes.shape[1]) * 8 // self.operand.tile.atom.format.element.bits
+
+    def _staged_word(self, row: Index, k: Index) -> Any:
+        (chunk_rows, chunk_blocks), format = STAGED_CHUNK.tile, self.operand.tile.atom.format
         word = STAGED_CHUNK.offset((row % chunk_rows, 0), STAGED_CHUNK.tile) // REGISTER_BYTES
-        return self.scales[row // chunk_rows, k // tile.atom.format.block_size // chunk_blocks, word]
+        return self.scales[row // chunk_rows, k // format.block_size // chunk_blocks, word]
 
     def _value(self, row: Index, k: Index) -> Any:
-        tile, source = self.operand.tile, self.staged()
-        format, block = tile.atom.format, k // tile.atom.format.block_size
-        code = variable(self._scale_place(row, k) >> T.cast(8 * (block % REGISTER_BYTES), "uint32") & 0xFF)
-        value = read_elements(format.element, self.codes, row, k)[0] * codecs.decode_scale(format.scale, code)
-        return T.Select(source.k_tile * tile.scales_shape[1] + block < source.blocks, value, T.float32(0))
+        format = self.operand.tile.atom.format
+        shift = T.cast(8 * (k // format.block_size % REGISTER_BYTES), "uint32")
+        scale = codecs.decode_scale(format.scale, variable(self.scale_word(row, k) >> shift & 0xFF))
+        return read_elements(format.element, self.codes, row, k)[0] * scale
 
     def _check_tile(self, tile: Any) -> None:
         if tile_shape(tile) != (shape := (self.operand.tile.rows, self.operand.tile.k)):
@@ -157,9 +198,6 @@ class SharedOperand:
                 f"operand {self.operand.name} is {shape[0]} rows by a K of {shape[1]}, and {tile.name} is "
                 f"{list(tile.shape)}; give the two the same shape"
             )
-
-    def _copy(self, first: Any, destination: Any, disable_tma: bool) -> None:
-        T.evaluate(T.copy(first, destination, disable_tma=disable_tma))
 
     def _check_parameters(self, codes: Any, scales: Any) -> tuple[Index, int]:
         name, format = self.operand.name, self.operand.tile.atom.format
@@ -186,7 +224,7 @@ class RegisterOperand:
 
     def __init__(self, shared: SharedOperand, depth: int) -> None:
         name, tile = shared.operand.name, shared.operand.tile
-        self._shared, self._stage, self._source, self._tile = shared, shared._stage, shared.staged(), tile
+        self._shared, self._stage, self._tile = shared, shared.stage, tile
         word_depth = min(depth, tile.k // tile.atom.k // tile.steps_per_word)
         self._codes = [_alloc_words(f"{name}_local{slot}", tile.registers) for slot in range(depth)]
         self._words = [_alloc_words(f"sf{name}_local{slot}", tile.words) for slot in range(word_depth)]
@@ -229,29 +267,40 @@ class RegisterOperand:
 
     def _load_words(self, thread: Index, step: int) -> None:
         for word in range(self._tile.words):
-            offset = self._tile.scale_offset(thread, step, word, self._source.block) // REGISTER_BYTES
-            chunk, columns = offset // _CHUNK_WORDS, self._shared.scales.shape[-2]
-            value = self._shared.scales[
-                *self._stage, chunk // columns, chunk % columns, offset % _CHUNK_WORDS
-            ]
-            T.buffer_store(self.words(step), self._source.without_padding(value, self._tile, step), [word])
+            T.buffer_store(self.words(step), self._shared.lane_scale_word(thread, step, word), [word])
 
 
-@dataclass(frozen=True)
-class Source:
-    """Which tile a `SharedOperand` holds, of a matrix with `blocks` scales in a row."""
+class _Place:
+    """Which of the staged scales are the tile's own. Whole chunks are staged, and a tile may fill only part.
 
-    block: Index
-    k_tile: Index
-    blocks: int
+    Each `load` sets it in registers, so a product follows the load that ran last, however the two were
+    traced. Where it is constant the compiler removes it.
+    """
 
-    def without_padding(self, word: Any, tile: TileOperand, step: int) -> Any:
-        """`word` with any bytes past K cleared. Their codes are zero, but a NaN times zero is NaN."""
-        last_tile, last_block = divmod(self.blocks, tile.scales_shape[1])
-        valid = last_block % REGISTER_BYTES
-        if valid == 0 or tile.first_block(step) // REGISTER_BYTES != last_block // REGISTER_BYTES:
-            return word
-        return word & T.Select(self.k_tile == last_tile, T.uint32((1 << 8 * valid) - 1), T.uint32(0xFFFFFFFF))
+    _PART, _LAST_WORD, _LAST_MASK = range(3)
+
+    def __init__(self, name: str, tile: TileOperand) -> None:
+        self._tile, self._held = tile, named(f"{name}_place", T.alloc_local((3,), "int32"))
+
+    def note(self, block: Index, k_tile: Index, blocks: int) -> None:
+        """The tile is [block, k_tile] of a matrix with `blocks` scales in a row."""
+        rows, columns = self._tile.scales_shape
+        last_tile, last_block = divmod(blocks, columns)
+        word, valid = divmod(last_block, REGISTER_BYTES)
+        mask = T.Select(k_tile == last_tile, (1 << 8 * valid) - 1, -1) if valid else -1
+        for item, value in enumerate((block % (rows // self._tile.rows), word, mask)):
+            T.buffer_store(self._held, T.cast(value, "int32"), [item])
+
+    @property
+    def first_row(self) -> Index:
+        parts = self._tile.scales_shape[0] // self._tile.rows
+        # The remainder changes nothing, but gives TileLang the bounds.
+        return self._held[self._PART] % parts * self._tile.rows if parts > 1 else 0
+
+    def without_padding(self, word: Any, block: Index) -> Any:
+        """The word with that block's scale, less any bytes past K. Their codes are zero, but 0 x NaN is NaN."""
+        is_last = self._held[self._LAST_WORD] == block // REGISTER_BYTES
+        return word & T.cast(T.Select(is_last, self._held[self._LAST_MASK], -1), "uint32")
 
 
 def _store_if(wanted: Any, word: Any, item: Index, value: Any) -> None:

@@ -11,15 +11,15 @@ from ..tiling import TileOperand
 from ..toolchain.targets import VECTOR_BYTES
 from .buffers import describe, named
 from .fragments import TensorScale
-from .operand import Operand, SharedOperand, Source, static_k
+from .operand import Operand, SharedOperand, static_k
 
 _DTYPE = "bfloat16"
 _VECTOR = VECTOR_BYTES // 2
 
 
-def alloc_slabs(name: str, tile: TileOperand) -> Any:
+def alloc_slabs(name: str, tile: TileOperand, stages: tuple[int, ...] = ()) -> Any:
     """A tile of bfloat16 in shared memory, as wgmma reads it."""
-    slabs = named(name, T.alloc_shared((tile.rows, tile.k), _DTYPE))
+    slabs = named(name, T.alloc_shared((*stages, tile.rows, tile.k), _DTYPE))
     T.annotate_layout({slabs: make_swizzled_layout(slabs)})
     return slabs
 
@@ -35,31 +35,34 @@ class PlainOperand(Operand):
         """The type of a parameter that is never read, and takes None."""
         return T.Tensor((1,), "uint8")
 
-    def alloc_shared(self) -> "SharedPlainOperand":
-        return SharedPlainOperand(self)
+    def alloc_stages(self, *stages: int) -> "SharedPlainOperand":
+        return SharedPlainOperand(self, stages)
 
 
 class SharedPlainOperand(SharedOperand):
-    def __init__(self, operand: Operand) -> None:
-        self.operand, self.source = operand, None
-        self.codes = alloc_slabs(f"{operand.name}_shared", operand.tile)
+    def __init__(self, operand: Operand, stages: tuple[int, ...]) -> None:
+        self.operand, self.codes = operand, alloc_slabs(f"{operand.name}_shared", operand.tile, stages)
 
-    def load(self, codes: Any, scales: Any, block: Index, k_tile: Index) -> None:
-        tile, name = self.operand.tile, self.operand.name
-        if codes.dtype != _DTYPE or len(codes.shape) != 2 or not isinstance(codes.shape[1], IntImm):
-            raise TypeError(f"declare {codes.name} as mma.{name}.codes(rows, k), not {describe(codes)}")
-        self.source = Source(block, k_tile, 0)
-        disable_tma = not self.operand.whole_tile.uses_tma(int(codes.shape[1]))
-        self._copy(codes[block * tile.rows, k_tile * tile.k], self.codes, disable_tma)
+    def expect(self, codes: Any, scales: Any, block: Index, k_tile: Index) -> None:
+        self.is_loaded = True
 
     def quantize(self, tile: Any, rule: str | None = None, tensor_scale: TensorScale = None) -> None:
         """Rounds `tile` to bfloat16."""
         self._check_tile(tile)
         if rule is not None or tensor_scale is not None:
             raise ValueError(f"operand {self.operand.name} is {_DTYPE}; leave rule and tensor_scale out")
-        self.source = Source(0, 0, 0)
+        self.is_loaded = True
         for call in (T.sync_threads(), T.copy(tile, self.codes), T.fence_proxy_async(), T.sync_threads()):
             T.evaluate(call)
+
+    def _copies(self, codes: Any, scales: Any, block: Index, k_tile: Index) -> list[tuple[Any, Any]]:
+        tile, name = self.operand.tile, self.operand.name
+        if codes.dtype != _DTYPE or len(codes.shape) != 2 or not isinstance(codes.shape[1], IntImm):
+            raise TypeError(f"declare {codes.name} as mma.{name}.codes(rows, k), not {describe(codes)}")
+        return [(codes[block * tile.rows, k_tile * tile.k], self.codes)]
+
+    def _k_of(self, codes: Any) -> int:
+        return int(codes.shape[1])
 
     def _value(self, row: Index, k: Index) -> Any:
         return self.codes[row, k]

@@ -4,6 +4,7 @@ It splits a block at its first pipelined loop, and runs all that comes before on
 """
 
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import tilelang.language as T
@@ -24,6 +25,14 @@ def product() -> Any:
             {**(Builder.current().func_pass_configs or {}), "tl.disable_warp_specialized": True}
         )
     return T.ws_op(_PRODUCT)
+
+
+@contextmanager
+def reading() -> Iterator[None]:
+    """Like `product`, and it ends on the fence that must lie between those reads and TMA's next write."""
+    with product():
+        yield
+        T.evaluate(T.fence_proxy_async())
 
 
 def _landmarks(statements: Iterable[Any]) -> Iterator[str]:

@@ -1,8 +1,11 @@
-"""Brings the C++ functions that a macro calls into its kernel."""
+"""Brings the C++ functions that a macro calls into its kernel, and notes which GPUs can run them."""
 
 from typing import Any
 
 import tilelang.language as T
+
+from ..atoms import Atom
+from ..toolchain.lowering import ATOM_NOTE
 
 
 def guarded(name: str, text: str) -> str:
@@ -22,3 +25,8 @@ def importing(*sources: str) -> Any:
     `T.import_source` can be called once in a kernel, and that call is left to the kernel's author.
     """
     return T.attr(0, "pragma_import_c", "".join(sources))
+
+
+def note_archs(atom: Atom) -> str:
+    """A line of source that says which GPUs have `atom`. Lowering refuses the kernel for any other."""
+    return ATOM_NOTE.format(repr(atom), " and ".join(atom.archs))

@@ -4,6 +4,7 @@ from typing import Any
 
 import tilelang.language as T
 
+from ..atoms import Atom
 from ..formats import E2M1, NVFP4
 from ..tiling.decoding import Decoding
 from ..tiling.warpgroups import BATCH_K, SLAB_K, WarpgroupTile
@@ -11,7 +12,7 @@ from . import codes, instructions
 from .buffers import named
 from .operand import SharedOperand
 from .plain import alloc_slabs
-from .source import importing
+from .source import importing, note_archs
 from .strips import BATCH_STEPS, OPERAND, StripDecoder, matrix_position
 
 _SWIZZLE_128B = 1
@@ -20,9 +21,9 @@ _DESCRIPTOR_ELEMENTS = 8
 _BATCH_REGISTERS = BATCH_STEPS * OPERAND.registers
 
 
-def declare_wgmma() -> Any:
+def declare_wgmma(atom: Atom) -> Any:
     """A context that brings what `WarpgroupProduct` calls."""
-    return importing(codes.SOURCE, instructions.SOURCE)
+    return importing(note_archs(atom), codes.SOURCE, instructions.SOURCE)
 
 
 class WarpgroupProduct:
@@ -67,6 +68,9 @@ class WarpgroupProduct:
             self._issue(k, registers)
             if self._decodes_a and k + SLAB_K < tile.k:
                 self._decode_a(a_strips, k + SLAB_K)
+            if k + BATCH_K == tile.k:
+                # TMA may refill the stage next. Here the fence passes while the last wgmmas run.
+                T.evaluate(T.fence_proxy_async())
             # That frees the other registers for the next batch.
             T.evaluate(T.warpgroup_wait(1 if k + BATCH_K < tile.k else 0))
         T.warpgroup_fence_operand(self._acc, num_regs=tile.accumulators)

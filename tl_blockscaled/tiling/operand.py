@@ -81,15 +81,14 @@ class TileOperand:
         """The row and first byte of the codes that belong in a register of `thread`."""
         return self._code_position(thread, thread % self.atom.codes.lanes, step, register)
 
-    def scale_offset(self, thread: Index, step: int, word: int, block: Index = 0) -> Index:
-        """The byte offset in the staged scales of a thread's `word`, in the tile numbered `block`."""
+    def scale_offset(self, thread: Index, step: int, word: int, first_row: Index = 0) -> Index:
+        """The byte offset in the staged scales of a thread's `word`, for a tile from their `first_row` on."""
         word_rows, word_blocks = self.atom.scales.shape
         row, col = self.atom.scales.position(thread % self.atom.scales.lanes, 0)
         # Lanes that no selector names would reach past the warp's rows; they repeat its first rows.
         row = self._first_row(thread) + (word * word_rows + row) % self.warp_rows
-        row += block * self.rows % self.scales_shape[0]
         col += self.first_block(step) // word_blocks * word_blocks
-        return STAGED_CHUNK.offset((row, col), self.scales_shape)
+        return STAGED_CHUNK.offset((first_row + row, col), self.scales_shape)
 
     def first_block(self, step: int) -> int:
         """The first column of scales that a K step uses."""

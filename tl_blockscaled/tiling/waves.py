@@ -118,7 +118,7 @@ class WaveOperand(TileOperand):
             runs_before * self._run_registers + word
         ) * REGISTER_BYTES
 
-    def scale_offset(self, thread: Index, step: int, word: int, block: Index = 0) -> Index:
+    def scale_offset(self, thread: Index, step: int, word: int, first_row: Index = 0) -> Index:
         word_rows, word_blocks = self.atom.scales.shape
         row, col = self.atom.scales.position(thread % self.atom.scales.lanes, 0)
         col += step // self.steps_per_word * word_blocks

@@ -12,7 +12,7 @@ import torch
 from . import clang
 from .cache import Files, cached
 from .launcher import kernel_signatures, load_launcher
-from .lowering import Lowered, PrimFunc, host_module, lower, name_of, pass_configs
+from .lowering import Lowered, PrimFunc, fingerprint, host_module, lower, name_of, pass_configs
 from .nvcc import Resources, compile_cubin, compile_ptx, disassemble, find_nvcc
 from .targets import arch_of_device, get_arch
 
@@ -105,7 +105,7 @@ def compile_kernel(func: PrimFunc, arch: str) -> Kernel:
     """
     name = name_of(func)
     compiler = clang.build_inputs(arch) if get_arch(arch).is_amd else find_nvcc(arch).version
-    inputs = [name, arch, compiler, func.script(show_meta=True)]
+    inputs = [name, arch, compiler, fingerprint(), func.script(show_meta=True)]
     return Kernel(func, arch, cached(inputs, lambda: _build(func, arch)))
 
 

@@ -1,19 +1,25 @@
 """A `T.prim_func` to CUDA or HIP source and the TIR on either side of the launch."""
 
+import hashlib
+import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
+from pathlib import Path
 from typing import Any
 
-from . import hip
+from . import fences, hip
 from .logs import dropping_from_stderr
 from .targets import get_arch
 
 PrimFunc = Any
 Extent = Any
 """An int, or a TIR expression of the function's dynamic sizes."""
+
+ATOM_NOTE = "// This uses {}, which is for {}.\n"
+"""The source that a macro imports for an atom starts with this."""
 
 _MAX_GRID = (2**31 - 1, 65_535, 65_535)
 
@@ -53,6 +59,7 @@ def lower(func: PrimFunc, arch: str) -> Lowered:
     """Lowers `func` with the pass configs that it carries. Refuses what `arch` could not launch."""
     from tilelang.engine.lower import device_codegen_without_compile, lower_to_host_device_ir
 
+    _check_atoms(func, arch)
     with _backend(func, arch) as context:
         host_mod, device_mod, *_ = lower_to_host_device_ir(func, context)
         launches = tuple(_launch_of(kernel) for kernel in device_mod.functions.values())
@@ -60,7 +67,7 @@ def lower(func: PrimFunc, arch: str) -> Lowered:
             raise ValueError(f"{name_of(func)} launches nothing; put its body in `with T.Kernel(...)`")
         for launch in launches:
             _check_limits(launch, arch)
-        printable = hip.mended(device_mod) if get_arch(arch).is_amd else device_mod
+        printable = (hip if get_arch(arch).is_amd else fences).mended(device_mod)
         runtime_mod = device_codegen_without_compile(printable, context)
     return Lowered(arch, runtime_mod.inspect_source(), launches, device_mod, host_mod, runtime_mod)
 
@@ -71,6 +78,13 @@ def host_module(func: PrimFunc, lowered: Lowered) -> Any:
 
     with _backend(func, lowered.arch) as context:
         return host_codegen(lowered.host_mod, context)
+
+
+@cache
+def fingerprint() -> str:
+    """A digest of our own share of lowering, for the key of whatever is built from its source."""
+    files = (Path(each).read_bytes() for each in (__file__, fences.__file__, hip.__file__))
+    return hashlib.sha256(b"".join(files)).hexdigest()
 
 
 def name_of(func: PrimFunc) -> str:
@@ -131,6 +145,23 @@ def _launch_of(kernel: PrimFunc) -> Launch:
         cluster=tuple(int(size) for size in kernel.attrs.get("cluster_dims", (1, 1, 1))),
         shared_bytes=int(kernel.attrs.get("dyn_shared_memory_buf", 0)),
     )
+
+
+def _check_atoms(func: PrimFunc, arch: str) -> None:
+    """On another GPU, an atom's instruction would fail to assemble or would become a trap."""
+    from tilelang import tvm
+
+    def check(node: Any) -> None:
+        is_import = getattr(node, "attr_key", None) == "pragma_import_c"
+        note = is_import and re.match(ATOM_NOTE.format("(.*)", "(.*)"), node.value.value)
+        if note and get_arch(arch).name not in note[2].split():
+            raise ValueError(
+                f"{name_of(func)} uses {note[1]}, which is for {note[2]} and not for {arch}; "
+                f"build it for such a GPU, or make it of find_atom({arch!r}, ...)"
+            )
+
+    check_prim_func(func)
+    tvm.tirx.stmt_functor.post_order_visit(func.body, check)
 
 
 def _check_limits(launch: Launch, arch: str) -> None:

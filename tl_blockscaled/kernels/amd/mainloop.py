@@ -27,7 +27,7 @@ class Side:
 
     def allocate(self, codes: Any, scales: Any) -> None:
         self._parameters = codes, scales
-        self.shared = SharedAmdOperand(self._operand, (self._stages,))
+        self.shared = self._operand.alloc_stages(self._stages)
         self._held = self.shared.alloc_held()
 
     def fetch(self, block: Index, turn: Index) -> None:

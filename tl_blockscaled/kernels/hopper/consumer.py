@@ -88,6 +88,7 @@ class Consumer:
         T.warpgroup_fence_operand(self.partial)
         for step in T.serial(first_step, last_step):
             self._consume_stage(step == first_step, table)
+        T.fence_proxy_async()
         self._retire(self.runs[-1])
 
     @T.inline
@@ -115,8 +116,6 @@ class Consumer:
                     self._pin(mmas)
             if waits_first:
                 self._retire(self.runs[-1])
-                if batch == 0 and not is_first:
-                    self.ring.release_previous()
             if not tile.overlap:
                 self._decode(held, mmas, table)
             if self.decoding.scales_sums:
@@ -124,14 +123,18 @@ class Consumer:
                 for fragment in tuple(range(tile.fragments)):
                     for row in (0, 1):
                         self.group_scales[fragment, row] = reader.group_scale(held[record][fragment], row, k)
-            for run in self.runs[:-1]:
+            for run in self.runs:
                 self._issue(stage, mmas, run)
-                self._retire(run)
-            self._issue(stage, mmas, self.runs[-1])
-            if not waits_first:
-                T.warpgroup_wait(1)
-                if batch == 0 and not is_first:
+                is_freeing = batch == 0 and run == self.runs[0]
+                if is_freeing:
+                    # It covers the reads of the stage before. Ahead of an issue it would idle the tensor cores.
+                    T.fence_proxy_async()
+                if not waits_first:
+                    T.warpgroup_wait(1)
+                if is_freeing and not is_first:
                     self.ring.release_previous()
+                if run != self.runs[-1]:
+                    self._retire(run)
         self.ring.advance()
 
     @T.inline

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,7 +20,7 @@ from .. import codes as codecs
 from ..bits import bits_of, elements_of, read_code, variable
 from ..buffers import check_matrix, describe, named
 from ..fragments import TensorScale, encode_piece, for_each_piece, scale_of_row
-from ..operand import Operand, SharedOperand, Source, static_k
+from ..operand import Operand, SharedOperand, static_k
 from ..source import importing
 from ..stores import scale_dtype
 from .pieces import StoredMatrix, operand_words, span
@@ -51,15 +51,15 @@ class AmdOperand(Operand):
             return T.Tensor((1,), "uint8")
         return T.Tensor((matrix.scale_layout.size(matrix.scales_shape),), scale_dtype(self.tile.atom.format))
 
-    def alloc_shared(self) -> "SharedAmdOperand":
-        return SharedAmdOperand(self)
+    def alloc_stages(self, *stages: int) -> "SharedAmdOperand":
+        return SharedAmdOperand(self, stages)
 
 
 class SharedAmdOperand(SharedOperand):
     """With `stages`, a kernel runs its own pipeline: `fetch`, and later `at(stage).commit`."""
 
-    def __init__(self, operand: AmdOperand, stages: tuple[int, ...] = ()) -> None:
-        self.operand, self.source, self.tile = operand, None, operand.tile
+    def __init__(self, operand: AmdOperand, stages: tuple[int, ...]) -> None:
+        self.operand, self.tile = operand, operand.tile
         self._amd_operand, (rows, row_bytes) = operand, self.tile.codes_shape
         words = T.alloc_shared((*stages, rows, row_bytes // REGISTER_BYTES), "uint32")
         self.codes, self.scales = named(f"{operand.name}_shared", words), None
@@ -70,12 +70,12 @@ class SharedAmdOperand(SharedOperand):
             )
 
     def at(self, stage: Index) -> "SharedAmdOperand":
-        self._stage = (stage,)
+        self.stage = (stage,)
         return self
 
     def load(self, codes: Any, scales: Any, block: Index, k_tile: Index) -> None:
         matrix = self._matrix_of(codes, scales)
-        self.source = Source(block, k_tile, 0)
+        self.is_loaded = True
         # One statement, so that `T.Pipelined` sees a copy from global to shared memory.
         with self._each_piece(matrix) as (_, row, k):
             held = self._alloc_held(1)
@@ -95,13 +95,13 @@ class SharedAmdOperand(SharedOperand):
 
     def commit(self, matrix: StoredMatrix, k_tile: Index, held: Any) -> None:
         """Rows past the matrix repeat its last."""
-        self.source = Source(0, k_tile, 0)
+        self.is_loaded = True
         with self._each_piece(matrix) as (first, row, k):
             self._store(row, k, *matrix.fetched(k_tile * self.tile.k + k, held, first))
 
     def quantize(self, tile: Any, rule: str | None = None, tensor_scale: TensorScale = None) -> None:
         self._check_tile(tile)
-        format, self.source = self.tile.format, Source(0, 0, 0)
+        format, self.is_loaded = self.tile.format, True
         if format is not None:
             format.check_tensor_scale(tensor_scale)
         elif rule is not None or tensor_scale is not None:
@@ -126,17 +126,19 @@ class SharedAmdOperand(SharedOperand):
         T.evaluate(T.sync_threads())
 
     def words_at(self, row: Index, byte: Index, count: int) -> Any:
-        return self.codes[*self._stage, row, span(byte // REGISTER_BYTES, count)]
+        return self.codes[*self.stage, row, span(byte // REGISTER_BYTES, count)]
 
     def scale_register(self, offset: Index) -> Any:
         """The four bytes from `offset` of the scales that the instruction takes."""
-        return T.reinterpret(self.scales[*self._stage, span(offset, REGISTER_BYTES)], "uint32")
+        return T.reinterpret(self.scales[*self.stage, span(offset, REGISTER_BYTES)], "uint32")
 
     def scale_of_sums(self, row: Index, k: Index) -> Any:
-        return self.scales[*self._stage, self.tile.scale_index(row, k)]
+        return self.scales[*self.stage, self.tile.scale_index(row, k)]
+
+    def _reading(self) -> AbstractContextManager[Any]:
+        return nullcontext()
 
     def _value(self, row: Index, k: Index) -> Any:
-        self.staged()
         type, tile = self.tile.atom.type, self.tile
         code = read_code(self.codes, row, k, type.bits)
         if type.bits == 16:
@@ -173,7 +175,7 @@ class SharedAmdOperand(SharedOperand):
         for n, word in enumerate(words):
             T.buffer_store(ready, word, [n])
         for n in range(0, len(words), width):
-            place = [*self._stage, row, span(k // count * len(words) + n, width)]
+            place = [*self.stage, row, span(k // count * len(words) + n, width)]
             T.buffer_store(self.codes, ready[span(n, width)], place)
         if self.scales is not None:
             on_sums = tile.scales_on == "sums"
@@ -182,7 +184,7 @@ class SharedAmdOperand(SharedOperand):
                 if on_sums
                 else T.cast(scales[0], "uint8")
             )
-            T.buffer_store(self.scales, scale, [*self._stage, self.tile.scale_index(row, k)])
+            T.buffer_store(self.scales, scale, [*self.stage, self.tile.scale_index(row, k)])
 
     def _matrix_of(self, codes: Any, scales: Any) -> StoredMatrix:
         operand, name = self._amd_operand, self.operand.name
