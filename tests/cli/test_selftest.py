@@ -7,6 +7,7 @@ import re
 import pytest
 import torch
 
+from tests.roles import planting
 from tl_blockscaled import emulate
 from tl_blockscaled.atoms import find_atoms
 from tl_blockscaled.cli import main
@@ -31,10 +32,10 @@ def selftest(capsys, *arguments):
 def plant(monkeypatch):
     """Edits the source of every kernel that is built from here on."""
 
-    def plant(pattern, replacement):
+    def plant(edit):
         def build(target, func):
             kernel = emulate.build(func, target.arch)
-            return kernel.edited(lambda source: re.sub(pattern, replacement, source, count=1))
+            return kernel.edited(edit)
 
         monkeypatch.setattr(Target, "build", build)
         forget_kernels()
@@ -82,7 +83,7 @@ def test_it_passes_on_the_gpu_and_times_beside_torch(capsys):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_wrong_scale_fails_and_is_named(capsys, plant, device):
-    plant(r"(sfb_local0\[0\] = .*?)\]", r"\1 ^ 4]")
+    plant(planting(r"(B_WORDS0\[0\] = .*?)\] &", r"\1 ^ 4] &", 1))
     status, out, error = selftest(capsys, "--device", device, "--emulate", "sm_120a", "--only", GEMM)
     assert status == 1
     assert f"FAILED  {GEMM}\n" in out
@@ -92,14 +93,14 @@ def test_a_wrong_scale_fails_and_is_named(capsys, plant, device):
 
 
 def test_a_wrong_selector_names_its_instruction(capsys, plant):
-    plant(r'"h"\(b_thread\)', '"h"(short(b_thread ^ 1))')
+    plant(lambda source: source.replace('"h"(b_thread)', '"h"(short(b_thread ^ 1))', 1))
     status, out, _ = selftest(capsys, "--device", "cpu", "--only", "atoms mxf4nvf4, mxfp4")
     assert status == 1
     assert "kind::mxf4nvf4.block_scale.scale_vec::2X.f32.e2m1.e2m1.f32.ue8m0 gives a wrong product" in out
 
 
 def test_a_conversion_in_the_other_order_fails(capsys, plant):
-    plant("b0, %2, %1", "b0, %1, %2")
+    plant(lambda source: source.replace("b0, %2, %1", "b0, %1, %2", 1))
     status, out, _ = selftest(capsys, "--device", "cpu", "--only", "conversion")
     assert status == 1
     assert "become the codes [13, 1, 4," in out

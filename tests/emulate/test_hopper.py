@@ -94,6 +94,11 @@ FAULTS = {
         "descriptor<1, 1, 9999>",
         "out of bounds .* wgmma",
     ),
+    "no proxy fence before a stage is freed": (
+        r"tl::fence_proxy_async\(\);",
+        "",
+        "race .* overwrites .* a fence.proxy.async is missing",
+    ),
     "a warp that skips a wgmma": (
         r"(tl::wgmma_rs.*)",
         r"if (threadIdx.x >= 32) \1",

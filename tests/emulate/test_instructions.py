@@ -290,8 +290,8 @@ def test_tma_swizzles_fills_and_clips(run, width):
     x = np.random.default_rng(4).integers(1, 256, shape, np.uint8)
     raw, y = np.ones(32 * width, np.uint8), np.zeros_like(x)
     kernel = run(through_tma, x, raw, y)
-    assert "tl::tma_load(X_desc" in kernel.source
-    assert "tl::tma_store(Y_desc" in kernel.source
+    assert "tl::tma_load(" in kernel.source
+    assert "tl::tma_store(" in kernel.source
     box = np.pad(x[32:, width:], ((0, 14), (0, 16)))
     assert raw.tolist() == [box[place] for _, place in sorted(sm120.staged_codes(32, width).items())]
     np.testing.assert_array_equal(y, np.pad(x[32:, width:], ((32, 0), (width, 0))))

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 import tl_blockscaled as bs
+from tests.authored import pipelined_gemm
+from tests.roles import EMPTY_WAIT, FULL_WAIT, RELEASE, planting
 from tl_blockscaled import emulate
 from tl_blockscaled.atoms import find_atom
-from tl_blockscaled.kernels.epilogue import Epilogue
 from tl_blockscaled.kernels.quantize import Input, quantize_kernel
-from tl_blockscaled.kernels.sm120 import GemmConfig, gemm
 from tl_blockscaled.testing import assert_matches, distinct_operands
 from tl_blockscaled.tiling import Tile
 
@@ -27,7 +27,7 @@ def kernel_of(name):
         return emulate.build(
             quantize_kernel(Input(bs.NVFP4, "bfloat16", True), "nearest", "sm_120a"), "sm_120a"
         )
-    return emulate.build(gemm(GemmConfig(N, K[name], epilogue=Epilogue("float32"), tile=TILE)), "sm_120a")
+    return emulate.build(pipelined_gemm(TILE, N, K[name]), "sm_120a")
 
 
 def check(name, kernel, seed):
@@ -43,17 +43,17 @@ def check(name, kernel, seed):
         # The padding of scales may hold anything.
         scales = [each.layout.pack(each.scale_bytes() ^ 0x7F) ^ 0x7F for each in (a, w)]
         out = torch.full((M, N), torch.nan)
-        kernel.run(a.codes, scales[0], w.codes, scales[1], None, None, None, out, seed=seed)
+        kernel.run(a.codes, scales[0], w.codes, scales[1], out, seed=seed)
         assert_matches(out, expected, tile=TILE, operands=(a, w))
 
 
-def sub(pattern, replacement, count=0):
-    return lambda source: re.sub(pattern, replacement, source, count=count)
+def sub(pattern, replacement):
+    return lambda source: re.sub(pattern, replacement, source)
 
 
 def selector(position, value):
     """Rewrites one of each MMA's selectors: A's byte and thread id, then B's."""
-    return sub(
+    return planting(
         rf"(\)\), (?:static_cast<uint16_t>\(\d\), ){{{position}}}static_cast<uint16_t>\()(\d)",
         rf"\1({value})",
     )
@@ -61,16 +61,10 @@ def selector(position, value):
 
 def index_of(array, change):
     """Rewrites the index at which the consumers read a shared array."""
-    return sub(rf"((?:ldmatrix_x4| = ).*\*\){array}\)\[)([^\]]*)", rf"\1(\2) {change}")
+    return planting(rf"((?:ldmatrix_x4| = ).*\*\){array}\)\[)(.*?)(?=\]\)\), |\] & )", rf"\1(\2) {change}")
 
 
-def swap_nibbles(source):
-    swap = "for (uint &r : a_local0) r = (r >> 4 & 0x0F0F0F0F) | (r << 4 & 0xF0F0F0F0);\n"
-    return re.sub(r"(?=tl::sm120_mma_sync)", swap, source, count=1)
-
-
-FREE_STAGE = r"mbarrier\[\(\(ko_1 & 1\) \+ 2\)\]\.arrive\(\);"
-WAIT_FULL = r"mbarrier\[\(ko_1 & 1\)\]\.wait\(.*;"
+SWAP_NIBBLES = "for (uint &r : A_REGS0) r = (r >> 4 & 0x0F0F0F0F) | (r << 4 & 0xF0F0F0F0);\n"
 
 # The kernel, the edit, and what the message must say.
 WRONG_VALUES = {
@@ -86,42 +80,48 @@ WRONG_VALUES = {
     ),
     "a scale from the next row": (
         "tma",
-        index_of("sfa_shared", "^ 4"),
+        index_of("A_SCALES", "^ 4"),
         "A's row 0 gets the scales of row 1,",
     ),
     "a scale from the other step": (
         "tma",
-        sub(r"&\(sfb_local1\[0\]\)", "&(sfb_local0[0])"),
+        planting(r"&\(B_WORDS1\[0\]\)", "&(B_WORDS0[0])"),
         r"B's block b gets the scale of block b [-^] 4, for k % 128 = 64\.\.127",
     ),
     "scale bytes in the wrong order": (
         "tma",
-        sub(r"(sfa_local0\[0\] = )(.*);", r"\1__byte_perm(\2, 0, 0x0123);"),
+        planting(r"(A_WORDS0\[0\] = )(.*);", r"\1__byte_perm(\2, 0, 0x0123);"),
         r"A's block b gets the scale of block b \^ 3, for k % 128 = 0\.\.63",
     ),
-    "nibble order": ("tma", swap_nibbles, r"A's code for k comes from k \^ 1 .*nibbles.*k % 128 = 0\.\.63"),
+    "nibble order": (
+        "tma",
+        planting(r"(?=tl::sm120_mma_sync)", SWAP_NIBBLES, 1),
+        r"A's code for k comes from k \^ 1 .*nibbles.*k % 128 = 0\.\.63",
+    ),
     "no swizzle": (
         "tma",
-        sub(r"(\*\)b_shared\)\[)([^\]]*)(?=.*b_local)", r"\1(\2) ^ (((\2) >> 7 & 3) << 4)"),
+        planting(r"(\*\)B_CODES\)\[)([^\]]*)(?=.*B_REGS)", r"\1(\2) ^ (((\2) >> 7 & 3) << 4)"),
         r"columns 2-7, 10-15.*B's code for k comes from k \^ 32",
     ),
-    "codes from the next row": ("tma", index_of("a_shared", "^ 64"), "A's row 0 gets the codes of row 1,"),
+    "codes from the next row": ("tma", index_of("A_CODES", "^ 64"), "A's row 0 gets the codes of row 1,"),
     "a lost K step": (
         "tma",
-        sub(r"(tl::sm120_mma_sync.*a_local1)", r"if (ko_1 != 2) \1"),
+        planting(r"(tl::sm120_mma_sync.*A_REGS1)", r"if (STEP != 2) \1"),
         r"k = 320\.\.383 is missing",
     ),
     "one warp's MMA twice": (
         "tma",
-        sub(r"(tl::sm120_mma_sync.*acc \+ 4\).*a_local0.*)", r"\1 if (threadIdx.x / 32 == 5) \1"),
+        planting(r"(tl::sm120_mma_sync.*ACC \+ 4\).*A_REGS0.*)", r"\1 if (threadIdx.x / 32 == 5) \1"),
         r"warp 1, lanes 0-31 and registers 4-7 .*k % 128 = 0\.\.63 is added twice",
     ),
     "rows stored in each other's place": (
         "tma",
-        sub(r"\(acc \+ \((i_\d) \* 2\)\)", r"(acc + (\1 * 2 ^ (threadIdx.x == 128 + 17 && \1 < 2 ? 2 : 0)))"),
+        planting(
+            r"\(ACC \+ \((\w+) \* 2\)\)", r"(ACC + (\1 * 2 ^ (threadIdx.x == 128 + 17 && \1 < 2 ? 2 : 0)))"
+        ),
         r"warp 0 lane 17 register 0 holds D\[12, 2\], not D\[4, 2\]",
     ),
-    "scale padding let through": ("tma", sub(r"\(uint\)65535", "~0u"), "NaN may come .* a scale's padding"),
+    "scale padding let through": ("tma", planting("65535", "-1"), "NaN may come .* a scale's padding"),
     "two asm operands swapped": (
         "quantizer",
         sub("b1, %4, %3", "b1, %3, %4"),
@@ -136,67 +136,77 @@ WRONG_VALUES = {
 
 FAULTS = {
     "a byte selector": ("tma", selector(0, "2"), "illegal operand .* byte id 2 and thread id 0 for A"),
-    "a dropped mbarrier wait": ("tma", sub(WAIT_FULL, ""), r"race .* of a_shared.*ldmatrix_x4"),
+    "a dropped mbarrier wait": ("tma", planting(FULL_WAIT, ""), r"race .* of A_CODES.*ldmatrix_x4"),
     "a wait on the wrong phase": (
         "tma",
-        sub(r"\.wait\(\(\(ko_1 & 3\) >> 1\)\)", ".wait(0)"),
-        "race .*_shared",
+        planting(r"\.wait\(\(\(STEP & 3\) >> 1\)\)", ".wait(0)"),
+        "race .*[AB]_(CODES|SCALES)",
     ),
     "a reused stage": (
         "tma",
-        sub(r"mbarrier\[\(\(ko & 1\) \+ 2\)\]\.wait.*", ""),
-        "race .* overwrites .* a_shared",
+        planting(EMPTY_WAIT, ""),
+        "race .* overwrites .* A_CODES",
     ),
     "a stage freed before it is read": (
         "tma",
-        sub(rf"({WAIT_FULL})([\s\S]*)({FREE_STAGE})", r"\1 \3 \2"),
-        "race .*_shared",
+        planting(rf"({FULL_WAIT})([\s\S]*)({RELEASE})", r"\1 \3 \2"),
+        "race .*[AB]_(CODES|SCALES)",
     ),
     "a stage never freed": (
         "tma",
-        sub(FREE_STAGE, ""),
-        "deadlock .* threads 0-31 wait .* byte 16 of mbarrier_mem, whose phase 0 has 0 of its 128 arrivals",
+        planting(RELEASE, ""),
+        "deadlock .* threads 0-31 wait .* byte 16 of \\w+, whose phase 0 has 0 of its 128 arrivals",
+    ),
+    "a stage freed with no proxy fence": (
+        "tma",
+        planting(r"tl::fence_proxy_async\(\);", ""),
+        "race .* overwrites .* of A_CODES, which .* reads .* a fence.proxy.async is missing",
+    ),
+    "a proxy fence ahead of the reads": (
+        "tma",
+        planting(rf"({FULL_WAIT})([\s\S]*)(tl::fence_proxy_async\(\);)", r"\1 \3 \2"),
+        "race .* a fence.proxy.async is missing",
     ),
     "too many bytes expected": (
         "tma",
-        sub(r"expect_tx\(1024", "expect_tx(2048"),
+        planting(r"expect_tx\(1024", "expect_tx(2048"),
         "deadlock .* lacks 1024 bytes",
     ),
     "too few bytes expected": (
         "tma",
-        sub(r"expect_tx\(1024", "expect_tx(0"),
+        planting(r"expect_tx\(1024", "expect_tx(0"),
         "race .* may still be writing|too many",
     ),
-    "a dropped barrier after init": ("tma", sub(r"__syncthreads\(\);", ""), "race .* uses the mbarrier"),
+    "a dropped barrier after init": ("tma", planting(r"__syncthreads\(\);", ""), "race .* uses the mbarrier"),
     "an unguarded tail of M": (
         "tma",
-        sub(r"\(m \+ 64\)", "999"),
+        planting(r"\(m \+ 64\)", "999"),
         r"out of bounds .* of out, which has 22400 bytes",
     ),
-    "a misaligned ldmatrix": ("tma", index_of("b_shared", "+ 8"), "misaligned .* ldmatrix .* of b_shared"),
+    "a misaligned ldmatrix": ("tma", index_of("B_CODES", "+ 8"), "misaligned .* ldmatrix .* of B_CODES"),
     "a register past its array": (
         "tma",
-        sub(r"a_local0\[4\]", "a_local0[12]"),
+        planting(r"A_REGS0\[4\]", "A_REGS0[12]"),
         "out of bounds .* element 12",
     ),
     "a dropped cp.async wait": (
         "cp.async",
-        sub(r"tl::cp_async_wait<\d>\(\);", "", 1),
+        planting(r"tl::cp_async_wait<\d>\(\);", "", 1),
         "race .* a wait is missing",
     ),
     "a dropped barrier before reads": (
         "cp.async",
-        sub(r"(cp_async_wait<\d>\(\);\s*)__syncthreads\(\);", r"\1", 1),
-        "race .* reads .*_shared",
+        planting(r"(cp_async_wait<\d>\(\);\s*)__syncthreads\(\);", r"\1", 1),
+        "race .* reads .*[AB]_(CODES|SCALES)",
     ),
     "a dropped barrier before copies": (
         "cp.async",
-        sub(r"(mma_sync[\s\S]*?)__syncthreads\(\);", r"\1", 1),
-        "race .*_shared",
+        planting(r"(mma_sync[\s\S]*?)__syncthreads\(\);", r"\1", 1),
+        "race .*[AB]_(CODES|SCALES)",
     ),
     "an unguarded load": (
         "cp.async",
-        sub(r"(cp_async_gs_conditional<\d+>\(.*a_codes.*\]\)\), ).*;", r"\1true);"),
+        planting(r"(cp_async_gs_conditional<\d+>\(.*a_codes.*\]\)\), ).*;", r"\1true);"),
         "out of bounds .* of a_codes",
     ),
 }

@@ -7,6 +7,7 @@ import torch
 
 import tl_blockscaled as bs
 from tests.oracles import products
+from tests.roles import named_by_role
 from tl_blockscaled import emulate
 from tl_blockscaled.kernels.epilogue import Epilogue
 from tl_blockscaled.kernels.sm120 import GemmConfig, gemm
@@ -80,9 +81,9 @@ def test_operand_loads_have_no_bank_conflicts():
     (m, *_), n, k = ragged_shape(0, by_tma=True)
     kernel = emulate.build(gemm(GemmConfig(n, k, epilogue=Epilogue("float32"))), "sm_120a")
     a, w, out = distinct_operands(m, n, k)
-    report = kernel.run(a.codes, a.scales, w.codes, w.scales, None, None, None, out)
+    report = kernel.edited(named_by_role).run(a.codes, a.scales, w.codes, w.scales, None, None, None, out)
     operand_loads = [each for each in report.shared_loads if each.instruction == "ldmatrix"]
-    assert {each.buffer for each in operand_loads} == {"a_shared", "b_shared"}
+    assert {each.buffer for each in operand_loads} == {"A_CODES", "B_CODES"}
     assert sum(each.requests for each in operand_loads) == 2 * 4 * 32 * -(
         -k // 256
     )  # Blocks, warps, loads, turns.

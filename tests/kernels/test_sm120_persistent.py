@@ -2,7 +2,6 @@
 
 import itertools
 import random
-import re
 from dataclasses import replace
 
 import pytest
@@ -10,6 +9,7 @@ import torch
 
 from tests.kernels.test_sm120_pairs import FULL_EPILOGUE, RUN_ALL, operand
 from tests.oracles import operands, sm120
+from tests.roles import EMPTY_WAIT, planting
 from tl_blockscaled import emulate
 from tl_blockscaled.formats import FORMATS
 from tl_blockscaled.kernels.epilogue import Epilogue
@@ -118,12 +118,16 @@ def test_only_scale_loads_meet_in_a_bank():
 
 @pytest.mark.parametrize(
     ("pattern", "kinds"),
-    [(r"\n *bs_barrier_(sync|arrive)\(.*", ("race", "deadlock")), (r"empty\[stage\]\.wait.*", ("race",))],
-    ids=["the teams' turns", "the producer's wait"],
+    [
+        (r"\n *bs_barrier_(sync|arrive)\(.*", ("race", "deadlock")),
+        (EMPTY_WAIT, ("race",)),
+        (r"tl::fence_proxy_async\(\);", ("race",)),
+    ],
+    ids=["the teams' turns", "the producer's wait", "the proxy fence"],
 )
 def test_the_emulator_notices_a_missing_wait(pattern, kinds):
     config = small_config(NARROWEST)
-    broken = emulate.build(gemm(config), "sm_120a").edited(lambda source: re.sub(pattern, "\n", source))
+    broken = emulate.build(gemm(config), "sm_120a").edited(planting(pattern, "\n"))
     with pytest.raises(emulate.KernelFault) as caught:
         check_product(config, 9, broken)
     assert caught.value.kind in kinds
@@ -131,8 +135,8 @@ def test_the_emulator_notices_a_missing_wait(pattern, kinds):
 
 def test_the_contract_check_follows_the_ring_and_both_teams():
     source, values = emulate.build(gemm(small_config(NARROWEST)), "sm_120a").source, {"m": 8}
-    for fault in ("(threadIdx.x == 200)", "(cursor[0] == 3 && threadIdx.x == 9)"):
-        broken = re.sub(r"(sfb_local0\[0\] = .*?)\]", rf"\1 + {fault}]", source, count=1)
+    for fault in ("(threadIdx.x == 200)", "(STEP == 3 && threadIdx.x == 9)"):
+        broken = planting(r"(B_WORDS0\[0\] = .*?)\] &", rf"\1 + {fault}] &", 1)(source)
         with pytest.raises(SourceError, match="differ between turns 0 and"):
             parse_issues(broken, values)
     with pytest.raises(SourceError, match="the value of m is unknown"):

@@ -2,10 +2,11 @@ import re
 
 import pytest
 
+from tests.authored import pipelined_gemm
 from tests.oracles import sm120
+from tests.roles import named_by_role
 from tl_blockscaled import NVFP4
 from tl_blockscaled.atoms import find_atom
-from tl_blockscaled.kernels.sm120 import GemmConfig, gemm
 from tl_blockscaled.testing import SourceError, lower, parse_issues
 from tl_blockscaled.testing._syntax import parse_expression
 from tl_blockscaled.testing._values import evaluate
@@ -16,7 +17,7 @@ TILE = Tile(find_atom("sm_120a", NVFP4, NVFP4), shape=(128, 128, 128))
 
 @pytest.fixture(scope="module")
 def source():
-    source = lower(gemm(GemmConfig(n=256, k=384, tile=TILE)), "sm_120a").source
+    source = named_by_role(lower(pipelined_gemm(TILE, n=256, k=384), "sm_120a").source)
     assert parse_issues(source) == TILE.issues()
     return source
 
@@ -33,13 +34,13 @@ ZERO = r"static_cast<uint16_t>\(0\)"
 FAULTS = {
     "thread ids swapped": (rf"({ZERO})(, {SELECTOR}, )({ONE})\);", r"\3\2\1);"),
     "byte id": (rf"{ZERO}(, {SELECTOR}\);)", r"1\1"),
-    "scale word": (r"&\(sfa_local0\[0\]\)", "&(sfa_local0[1])"),
-    "scale of the other step": (r"&\(sfb_local0\[0\]\)", "&(sfb_local1[0])"),
-    "scale address": (r"(sfa_local0\[0\] = .*)\];", r"\1 + 1];"),
-    "scale address in one lane": (r"(sfb_local0\[0\] = .*)\];", r"\1 + (threadIdx.x == 200)];"),
-    "code registers": (r"b_local0 \+ 2\)", "b_local0 + 4)"),
+    "scale word": (r"&\(A_WORDS0\[0\]\)", "&(A_WORDS0[1])"),
+    "scale of the other step": (r"&\(B_WORDS0\[0\]\)", "&(B_WORDS1[0])"),
+    "scale address": (r"(A_WORDS0\[0\] = .*?)\] &", r"\1 + 1] &"),
+    "scale address in one lane": (r"(B_WORDS0\[0\] = .*?)\] &", r"\1 + (threadIdx.x == 200)] &"),
+    "code registers": (r"B_REGS0 \+ 2\)", "B_REGS0 + 4)"),
     "ldmatrix address": (r"(ldmatrix.*)\]\)\), \(&", r"\1 ^ 16])), (&"),
-    "accumulator": (r"acc \+ 4\)(.*)acc \+ 4\)", r"acc + 8)\1acc + 8)"),
+    "accumulator": (r"ACC \+ 4\)(.*)ACC \+ 4\)", r"ACC + 8)\1ACC + 8)"),
     "lost MMA": (r"tl::sm120_mma_sync_blockscaled.*", ""),
 }
 
@@ -55,25 +56,25 @@ def test_a_fault_in_the_source_fails_both_checks(source, fault):
 @pytest.mark.parametrize(
     ("pattern", "replacement", "message"),
     [
-        (r"sfa_local0\[1\] = .*", "", r"line \d+: sfa_local0\[1\] is read, but .* not loaded"),
-        (r"(sfa_local0\[0\] = .*)sfa_shared", r"\1sfb_shared", "sfb_shared supplies both"),
-        (r"(sfa_local0\[1\] = .*)\];", r"\1 + (ko_1 == 2)];", "differ between turns 0 and 2"),
-        (r"(sfa_local0\[0\] = .*)\];", r"\1 + m];", "m is unknown; give it as values={'m': ...}"),
-        (r"(sfa_local0\[0\] = .*)\];", r"\1 + )];", r"found '\)'"),
-        (r"(sfa_local0\[0\] = .*)\];", r"\1 + rand()];", "cannot evaluate the call 'rand'"),
-        (r"(sfa_local0\[0\] = .*)\];", r"\1 / 0];", "divides by zero"),
-        (r"(sfa_local0\[0\] = .*)\];", r"\1 + 08];", "found '08'"),
-        (r"(sfa_local0\[0\] = .*)\];", r"\1 + min(1)];", "cannot evaluate the call 'min'"),
-        (r"(sfa_local0\[0\] = .*)\];", r"uint own = own;\n\1 + own];", "refers to itself"),
-        (r"(sfa_local0\[0\] = .*)\];", r"int two[2];\n\1 + two[2]];", "two has no item 2"),
-        (r"(sfa_local0\[0\] = .*)\];", r"int two[2];\n\1 + two];", "found an array"),
+        (r"A_WORDS0\[1\] = .*", "", r"line \d+: A_WORDS0\[1\] is read, but .* not loaded"),
+        (r"(A_WORDS0\[0\] = .*)A_SCALES", r"\1B_SCALES", "B_SCALES supplies both"),
+        (r"(A_WORDS0\[1\] = .*?)\] &", r"\1 + (STEP == 2)] &", "differ between turns 0 and 2"),
+        (r"(A_WORDS0\[0\] = .*?)\] &", r"\1 + m] &", "m is unknown; give it as values={'m': ...}"),
+        (r"(A_WORDS0\[0\] = .*?)\] &", r"\1 + )] &", r"found '\)'"),
+        (r"(A_WORDS0\[0\] = .*?)\] &", r"\1 + rand()] &", "cannot evaluate the call 'rand'"),
+        (r"(A_WORDS0\[0\] = .*?)\] &", r"\1 / 0] &", "divides by zero"),
+        (r"(A_WORDS0\[0\] = .*?)\] &", r"\1 + 08] &", "found '08'"),
+        (r"(A_WORDS0\[0\] = .*?)\] &", r"\1 + min(1)] &", "cannot evaluate the call 'min'"),
+        (r"(A_WORDS0\[0\] = .*?)\] &", r"uint own = own;\n\1 + own] &", "refers to itself"),
+        (r"(A_WORDS0\[0\] = .*?)\] &", r"int two[2];\n\1 + two[2]] &", "two has no item 2"),
+        (r"(A_WORDS0\[0\] = .*?)\] &", r"int two[2];\n\1 + two] &", "found an array"),
         (r"(tl::ptx_ldmatrix.*)\);", r"\1, 0);", "ldmatrix takes 2 arguments, not 3"),
-        (r"ko_1 < 3", "ko_1 < 1000000000", "too long to follow"),
-        (r"acc \+ 4\)", "acc + 8)", r"adds to acc\[4\] and writes acc\[8\]"),
+        (r"STEP < 3", "STEP < 1000000000", "too long to follow"),
+        (r"ACC \+ 4\)", "ACC + 8)", r"adds to ACC\[4\] and writes ACC\[8\]"),
         (ZERO, "threadIdx.x", "a selector differs between threads"),
         (r"(tl::ptx_ldmatrix.*)", r"if (threadIdx.x < 200) {\n\1\n}", "only part of a warp"),
-        (r"for \(int ko_1.*", "while (1) {", "cannot follow this kind of block"),
-        (r"ko_1 < 3", "ko_1 < 0", "runs no block-scaled MMA"),
+        (r"for \(int STEP.*", "while (1) {", "cannot follow this kind of block"),
+        (r"STEP < 3", "STEP < 0", "runs no block-scaled MMA"),
         (r"__launch_bounds__", "", "found 0 kernels"),
         (r"\}\s*$", "", "ends inside its kernel"),
     ],
@@ -84,14 +85,14 @@ def test_source_that_cannot_be_followed_is_an_error(source, pattern, replacement
 
 
 def test_named_and_given_values_are_followed(source):
-    renamed = mutate(source, r"(sfa_local0\[0\] = .*)\];", r"int shift = (m - 7);\n\1 + shift];")
+    renamed = mutate(source, r"(A_WORDS0\[0\] = .*?)\] &", r"int shift = (m - 7);\n\1 + shift] &")
     assert parse_issues(renamed, {"m": 7}) == TILE.issues()
     assert parse_issues(renamed, {"m": 8}) != TILE.issues()
 
 
 def test_a_prim_func_has_to_be_lowered_first():
     with pytest.raises(TypeError, match=r"lower\(func, arch\), not PrimFunc"):
-        parse_issues(gemm(GemmConfig(n=128, k=128, tile=TILE)))
+        parse_issues(pipelined_gemm(TILE, n=128, k=128))
 
 
 @pytest.mark.parametrize(

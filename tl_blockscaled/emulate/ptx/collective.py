@@ -141,6 +141,10 @@ def _arrive(match: Match[str], o: Operands) -> str:
     )
 
 
+statement(
+    r"fence.proxy.async(?:.shared::(?:cta|cluster)|::generic.release.sync_restrict::shared::cta.cluster)?",
+    "emu::fence_proxy_async();",
+)
 # These order memory or share out time, neither of which the emulator has a notion of.
 statement(r"(?:fence|membar|griddepcontrol|nanosleep|mbarrier.inval)(?:.[\w:]+)+", "")
 statement(r"trap", 'emu::trap("traps");')

@@ -13,16 +13,16 @@ struct TensorMap {
   unsigned rank, element_bits, elements_per_piece, swizzle_bytes;
 };
 
-Copy start_copy(vector<Piece> pieces, bool loads, unsigned group, const char *deed, Block &block = *self->block) {
+Copy start_copy(vector<Piece> pieces, bool loads, Proxy proxy, unsigned group, const char *deed, Block &block = *self->block) {
   for (const Piece &piece : pieces) {
     check_shared_bounds(piece.shared, piece.bytes, 1, deed, block);
     if (piece.valid) check_global(Reg(piece.global), piece.valid, 1, loads ? "starts a copy that reads" : "starts a copy that writes");
     if (loads) {
-      write_shared(piece.shared, piece.bytes, deed, block, COPY_IN_FLIGHT);
+      write_shared(piece.shared, piece.bytes, deed, block, COPY_IN_FLIGHT, proxy);
       poison(block.shared + piece.shared, piece.bytes);
     } else {
-      read_shared(piece.shared, piece.bytes, deed);
-      std::fill_n(block.stores + piece.shared, piece.bytes, touch_now(COPY_IN_FLIGHT));
+      read_shared(piece.shared, piece.bytes, deed, block, proxy);
+      std::fill_n(block.stores + piece.shared, piece.bytes, touch_now(COPY_IN_FLIGHT, proxy));
     }
   }
   note_progress();
@@ -30,9 +30,9 @@ Copy start_copy(vector<Piece> pieces, bool loads, unsigned group, const char *de
 }
 
 // Whoever learns of `agent` at `time` may use what the copy wrote. Gives the bytes written.
-unsigned land_load(const Copy &copy, int agent, int time) {
+unsigned land_load(const Copy &copy, int agent, int time, Proxy proxy) {
   Block &block = *copy.target;
-  const Touch landed{time, copy.line, short(copy.issuer->index), static_cast<unsigned short>(agent), LANDED};
+  const Touch landed{time, copy.line, short(copy.issuer->index), static_cast<unsigned short>(agent), LANDED, proxy};
   unsigned bytes = 0;
   for (const Piece &piece : copy.pieces) {
     memset(block.shared + piece.shared, 0, piece.bytes);
@@ -45,12 +45,12 @@ unsigned land_load(const Copy &copy, int agent, int time) {
 
 void land_cp_async(const Copy &copy) {
   const Warp &warp = *copy.issuer->warp;
-  land_load(copy, warp.agent, warp.clock.time[warp.agent]);
+  land_load(copy, warp.agent, warp.clock.time[warp.agent], GENERIC);
 }
 
 void land_store(const Copy &copy) {
   Block &block = *copy.target;
-  const Touch landed = touch_by(*copy.issuer, copy.line);
+  const Touch landed = touch_by(*copy.issuer, copy.line, LANDED, ASYNC);
   for (const Piece &piece : copy.pieces) {
     if (piece.valid) memcpy(piece.global, block.shared + piece.shared, piece.valid);
     std::fill_n(block.stores + piece.shared, piece.bytes, landed);
@@ -73,7 +73,7 @@ void wait_for_groups(CopyQueue &queue, unsigned groups_left, void (*land)(const 
 bool land_one(Mbarrier &mbarrier) {
   if (!mbarrier.copies.empty()) {
     std::swap(mbarrier.copies[random_below(mbarrier.copies.size())], mbarrier.copies.back());
-    mbarrier.bytes -= land_load(mbarrier.copies.back(), mbarrier.agent, ++mbarrier.arriving.time[mbarrier.agent]);
+    mbarrier.bytes -= land_load(mbarrier.copies.back(), mbarrier.agent, ++mbarrier.arriving.time[mbarrier.agent], ASYNC);
     mbarrier.copies.pop_back();
     try_next_phase(mbarrier);
     return true;
@@ -96,7 +96,7 @@ void cp_async(Reg to, Reg from, unsigned bytes, unsigned valid) {
   check_shared_bounds(to, bytes, bytes, LOADS);
   if (valid) check_global(from, valid, bytes, "starts a copy that reads");
   const Piece piece{reinterpret_cast<char *>(from), unsigned(to), static_cast<unsigned char>(bytes), static_cast<unsigned char>(valid)};
-  self->cp_async.copies.push_back(start_copy({piece}, true, self->cp_async.commits, LOADS));
+  self->cp_async.copies.push_back(start_copy({piece}, true, GENERIC, self->cp_async.commits, LOADS));
   ++self->cp_async_issued;
 }
 
@@ -159,12 +159,12 @@ void start_load(const vector<Piece> &pieces, Reg to, Reg mbarrier, unsigned shor
   for (Block *block : own.cluster->blocks)
     if (ranks ? ranks >> block->rank & 1 : block == &own) {
       check_running(*block);
-      use_mbarrier(*block, address).copies.push_back(start_copy(pieces, true, 0, LOADS, *block));
+      use_mbarrier(*block, address).copies.push_back(start_copy(pieces, true, ASYNC, 0, LOADS, *block));
     }
 }
 
 void start_store(vector<Piece> pieces) {
-  self->bulk_stores.copies.push_back(start_copy(std::move(pieces), false, self->bulk_stores.commits, STORES));
+  self->bulk_stores.copies.push_back(start_copy(std::move(pieces), false, ASYNC, self->bulk_stores.commits, STORES));
 }
 
 void bulk_load(Reg to, Reg from, unsigned bytes, Reg mbarrier, Reg ranks) {

@@ -79,12 +79,12 @@ inline void settle_double_write() {
   double_write.bytes = 0;
 }
 
-inline Touch touch_by(const Thread &thread, int line, Flight in_flight = LANDED) {
+inline Touch touch_by(const Thread &thread, int line, Flight in_flight = LANDED, Proxy proxy = GENERIC) {
   const Warp &warp = *thread.warp;
-  return {warp.clock.time[warp.agent], line, short(thread.index), static_cast<unsigned short>(warp.agent), in_flight};
+  return {warp.clock.time[warp.agent], line, short(thread.index), static_cast<unsigned short>(warp.agent), in_flight, proxy};
 }
 
-inline Touch touch_now(Flight in_flight = LANDED) { return touch_by(*self, self->line, in_flight); }
+inline Touch touch_now(Flight in_flight = LANDED, Proxy proxy = GENERIC) { return touch_by(*self, self->line, in_flight, proxy); }
 
 Touch *reads_of(Warp &warp, Block &block) {
   Touch *&reads = warp.reads[block.rank];
@@ -96,26 +96,44 @@ inline bool is_past(const Touch &touch) {
   return !touch.in_flight && touch.time <= self->warp->clock.time[touch.agent];
 }
 
+// Barriers alone do not put a generic access before an asynchronous one. The fence may be anywhere on the way between them.
+inline void check_fenced(const char *deed, const Block &block, unsigned address, const Touch &earlier, bool writes) {
+  if (earlier.proxy == ASYNC || earlier.time <= self->warp->clock.time[earlier.agent + FENCED]) return;
+  fault("race", text("%s %s, which %s %s at line %d through the generic proxy; a fence.proxy.async is missing between the two", deed,
+                     shared_name(block, address).c_str(), name_of_thread(earlier).c_str(), verb(writes), earlier.line));
+}
+
+void fence_proxy_async() {
+  int *time = self->warp->clock.time;
+  for (int rank = 0; rank < cluster_size; ++rank)
+    std::copy_n(time + rank * AGENTS_PER_BLOCK, MAX_WARPS, time + rank * AGENTS_PER_BLOCK + FENCED);
+  ++time[self->warp->agent];
+}
+
 std::map<int, string> unwritten_reads;
 
-void read_shared(unsigned address, unsigned bytes, const char *deed, Block &block = *self->block) {
-  const Touch now = touch_now();
+void read_shared(unsigned address, unsigned bytes, const char *deed, Block &block = *self->block, Proxy proxy = GENERIC) {
+  const Touch now = touch_now(LANDED, proxy);
   Touch *reads = reads_of(*self->warp, block);
   for (unsigned byte = address; byte < address + bytes; ++byte) {
     const Touch &write = block.writes[byte];
     if (!is_past(write)) fault("race", race(deed, block, byte, write, true));
+    if (proxy == ASYNC) check_fenced(deed, block, byte, write, true);
     if (write.time <= block.born && !unwritten_reads.count(self->line))
       unwritten_reads[self->line] = shared_name(block, byte);
     if (!reads[byte].in_flight) reads[byte] = now;
   }
 }
 
-void write_shared(unsigned address, unsigned bytes, const char *deed, Block &block = *self->block, Flight in_flight = LANDED) {
+void write_shared(unsigned address, unsigned bytes, const char *deed, Block &block = *self->block, Flight in_flight = LANDED,
+                  Proxy proxy = GENERIC) {
   settle_double_write();
   for (const Touch *reads : block.reads)
-    for (unsigned byte = address; byte < address + bytes; ++byte)
+    for (unsigned byte = address; byte < address + bytes; ++byte) {
       if (!is_past(reads[byte])) fault("race", race(deed, block, byte, reads[byte], false));
-  const Touch now = touch_now(in_flight);
+      if (proxy == ASYNC) check_fenced(deed, block, byte, reads[byte], false);
+    }
+  const Touch now = touch_now(in_flight, proxy);
   for (unsigned byte = address; byte < address + bytes; ++byte) {
     Touch &write = block.writes[byte];
     if (block.stores[byte].in_flight) fault("race", race(deed, block, byte, block.stores[byte], false));
@@ -125,6 +143,7 @@ void write_shared(unsigned address, unsigned bytes, const char *deed, Block &blo
       memcpy(double_write.before, block.shared + address, bytes);
       double_write.place = block.shared + address, double_write.bytes = bytes;
     }
+    if (proxy == ASYNC) check_fenced(deed, block, byte, write, true);
     write = now;
   }
 }

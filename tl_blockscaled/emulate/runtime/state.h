@@ -23,13 +23,14 @@ using std::vector;
 using Lanes = unsigned long long;
 
 constexpr int MAX_LANES = 64, MAX_WARPS = 32, MAX_MBARRIERS = 96, NAMED_BARRIERS = 16, MAX_CLUSTER = 16;
-constexpr int AGENTS_PER_BLOCK = MAX_WARPS + MAX_MBARRIERS;
+constexpr int FENCED = MAX_WARPS + MAX_MBARRIERS, AGENTS_PER_BLOCK = FENCED + MAX_WARPS;
 constexpr unsigned SHARED_WINDOW = 256 << 10, SHARED_START = 1024, STACK_BYTES = 512 << 10;
 constexpr int POISON = 0xFF;  // NaN as any float of 8 bits or more.
 
 int cluster_size = 1;
 
 // A vector clock. For each block of a cluster it has an entry for each warp, and one for each mbarrier's copies.
+// `FENCED` entries after a warp's is the time up to which a proxy fence lies between that warp and this clock.
 struct Clock {
   int time[MAX_CLUSTER * AGENTS_PER_BLOCK];
   void fill(int value) { std::fill_n(time, cluster_size * AGENTS_PER_BLOCK, value); }
@@ -40,12 +41,16 @@ struct Clock {
 
 enum Flight : unsigned short { LANDED, COPY_IN_FLIGHT, WGMMA_IN_FLIGHT };
 
+// TMA and wgmma reach shared memory through the async proxy, and everything else through the generic one.
+enum Proxy : unsigned short { GENERIC, ASYNC };
+
 // The last time that someone touched a byte of shared memory.
 struct Touch {
   int time, line;
   short thread;
-  unsigned short agent : 14;
+  unsigned short agent : 13;
   Flight in_flight : 2;
+  Proxy proxy : 1;
 };
 
 // At most 16 bytes of an asynchronous copy. Past `valid`, a load writes zeros and a store writes nothing.

@@ -34,7 +34,7 @@ inline unsigned *register_at(const Registers &registers, int index) {
 }
 
 void mark_operands(Warp &warp, const HeldOperands &held, Flight in_flight) {
-  const Touch touch = touch_by(warp.threads[0], held.line, in_flight);
+  const Touch touch = touch_by(warp.threads[0], held.line, in_flight, ASYNC);
   Touch *reads = reads_of(warp, *warp.threads[0].block);
   for (unsigned piece : held.pieces) std::fill_n(reads + piece, 16, touch);
 }
@@ -68,7 +68,7 @@ struct WarpgroupProduct {
       const int row = transposed ? index / 16 * 8 : index / 2, k = transposed ? index % 16 : index % 2 * per_piece;
       const unsigned address = transposed ? matrix.address(k, (first + row) / 8, true) : matrix.address(first + row, index % 2, false);
       check_shared_bounds(address, 16, 16, "reads with wgmma");
-      read_shared(address, 16, "reads with wgmma");
+      read_shared(address, 16, "reads with wgmma", *self->block, ASYNC);
       held.pieces.push_back(address);
       for (int element = 0; element < per_piece; ++element) {
         unsigned code = 0;

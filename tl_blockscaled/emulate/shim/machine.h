@@ -81,6 +81,7 @@ void mbarrier_expect(Space space, Reg address, unsigned bytes);
 Reg mbarrier_arrive(Space space, Reg address, unsigned count);
 bool mbarrier_try_wait(Reg address, Reg parity);
 
+void fence_proxy_async();
 void cp_async(Reg to, Reg from, unsigned bytes, unsigned valid);
 void cp_async_commit();
 void cp_async_wait(unsigned groups_left);
