@@ -149,10 +149,9 @@ def chain(place: Place, m: int, k: int, hidden: int) -> Contest:
         for _ in range(4)
     ]
     prepared = [[lay_out(w, bs.NVFP4) for w in pair] for pair in layers]
-    chained = layers if (k, hidden) == NARROW_CHAIN else prepared
 
     def ours(i: int) -> torch.Tensor:
-        return bs.chained_linear(a, *chained[i % 4], activation=silu, hidden_scale=_TENSOR_SCALE)
+        return bs.chained_linear(a, *prepared[i % 4], activation=silu, hidden_scale=_TENSOR_SCALE)
 
     def theirs(i: int) -> torch.Tensor:
         w1, w2 = prepared[i % 4]

@@ -103,8 +103,6 @@ def test_a_fused_gelu_compiles():
 
 def test_what_has_no_kernel_says_so():
     w = bs.quantize(torch.ones(64, 64), "mxfp4")
-    with pytest.raises(ValueError, match="no kernel for gfx950; call linear twice"):
-        bs.chained_linear(w, w, w, emulate="gfx950")
     with pytest.raises(ValueError, match="no tiles to try for gfx950"):
         bs.autotune(w, w, emulate="gfx950")
 

@@ -34,7 +34,7 @@ def run(device, emulate, *tensors, **options):
 
 @pytest.mark.parametrize(("device", "emulate"), [CPU, SM120, HOPPER, GPU])
 @pytest.mark.parametrize("hidden_scale", [None, 0.01])
-def test_nvfp4_in_one_kernel(device, emulate, hidden_scale):
+def test_nvfp4_with_one_scale_or_one_for_each_token(device, emulate, hidden_scale):
     a = bs.quantize_per_token(tokens(2, 21, 416) * torch.logspace(-1, 1, 21)[:, None])
     (w1, b1), (w2, b2) = layer(224, 416, "nvfp4"), layer(700, 224, "nvfp4")
     h = gelu(bs.dequantize(a) @ bs.dequantize(w1).T + b1)
@@ -44,12 +44,11 @@ def test_nvfp4_in_one_kernel(device, emulate, hidden_scale):
     assert_near(y, bs.dequantize(h) @ bs.dequantize(w2).T + b2)
 
 
-@pytest.mark.parametrize(("device", "emulate"), [CPU, SM120, GPU])
+@pytest.mark.parametrize(("device", "emulate"), [CPU, SM120, ("cpu", "gfx950"), GPU])
 def test_mixed_formats_and_a_function_of_ones_own(device, emulate):
     def capped(x):
         return 2 * torch.tanh(x / 2) + 0.25
 
-    # With one tile of K, the first product lies ahead of the only pipelined loop.
     a = bs.quantize(tokens(9, 96), "mxfp8")
     (w1, b1), (w2, b2) = layer(200, 96, "mxfp8"), layer(150, 200, "mxfp4")
     h = bs.quantize(capped(bs.dequantize(a) @ bs.dequantize(w1).T + b1), "mxfp8")
@@ -104,6 +103,12 @@ def test_it_compiles_into_one_graph(n):
     assert torch.equal(torch.compile(mlp, backend="aot_eager", fullgraph=True)(*arguments), mlp(*arguments))
 
 
+def test_no_gradients_flow():
+    (w1, b1), (w2, b2) = layer(32, 64, "nvfp4"), layer(8, 32, "nvfp4")
+    a, b1, b2 = (each.requires_grad_() for each in (tokens(3, 64).bfloat16(), b1, b2))
+    assert not bs.chained_linear(a, w1, w2, b1, b2).requires_grad
+
+
 @pytest.mark.parametrize("emulate", [None, "sm_120a"])
 def test_no_tokens(emulate):
     a = bs.quantize(torch.ones(0, 64), "nvfp4")
@@ -118,7 +123,6 @@ def test_no_tokens(emulate):
         ({"activation": "tanh"}, TypeError, "expected a function such as torch.relu"),
         ({"hidden_scale": 1.0}, ValueError, "mxfp4 has no tensor scale"),
         ({"a": torch.ones(2, 64)}, TypeError, "quantized or torch.bfloat16, not torch.float32"),
-        ({"emulate": "sm_120a"}, ValueError, "no atom multiplies bf16 by mxfp4 on 'sm_120a'"),
     ],
 )
 def test_bad_arguments_are_named(changes, error, message):

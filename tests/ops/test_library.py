@@ -9,7 +9,6 @@ import tl_blockscaled as bs
 from tests.formats.cases import NAMES, assert_same_bytes, normal
 from tl_blockscaled.formats import get_format
 from tl_blockscaled.ops import product_ops
-from tl_blockscaled.ops.chain import CHAINED_LINEAR
 from tl_blockscaled.ops.fused_launch import FUSED_QUANTIZE
 from tl_blockscaled.ops.linear import LINEAR
 from tl_blockscaled.ops.quantize import DEQUANTIZE, QUANTIZE
@@ -58,14 +57,13 @@ def test_opcheck_passes(device):
 def test_opcheck_passes_for_the_fused_ops():
     x, w, bias = tokens(6).requires_grad_(), weights(), normal(N).requires_grad_()
     experts, counts = bs.stack([w, w]), torch.tensor([1, 4])
-    w2, grad = bs.quantize(normal(8, N), "nvfp4"), normal(6, N).requires_grad_()
+    grad = normal(6, N).requires_grad_()
     gate, output = ",".join(product_ops.formula_of(bs.swiglu, 2).steps), (torch.bfloat16, None, None, None)
     for op, arguments in [
         (product_ops._PRODUCT, (x, w, bias, None, 2, gate, None, *output, False, None)),
         (product_ops._SUMS, (x, w, bias, None, False, None)),
         (product_ops._GRADIENTS, (grad, experts, counts)),
         (FUSED_QUANTIZE, ("rms_norm", x, x, normal(K), 1e-6, 0, bs.NVFP4, "nearest", None, None, None)),
-        (CHAINED_LINEAR, (x, w, w2, bias, None, torch.bfloat16, None, bs.NVFP4, None, None)),
     ]:
         torch.library.opcheck(op.overload, tuple(op.flattened(*arguments)))
 
