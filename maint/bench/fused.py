@@ -22,7 +22,7 @@ from torch.nn.functional import rms_norm, silu
 
 import tl_blockscaled as bs
 from tl_blockscaled.atoms import find_atom
-from tl_blockscaled.kernels.walk import Walk
+from tl_blockscaled.kernels.quantize.walk import Walk
 from tl_blockscaled.ops.fused_launch import FusedQuantizer, fuse_with_kernel
 from tl_blockscaled.ops.operands import activation_kind
 from tl_blockscaled.ops.prepare import lay_out

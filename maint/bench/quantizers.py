@@ -22,8 +22,8 @@ import tl_blockscaled as bs
 from tl_blockscaled.cli._cases import parse_shape
 from tl_blockscaled.formats import FORMATS, GROUP_SIZES, Format, get_format
 from tl_blockscaled.formats.rules import tensor_scale_target
-from tl_blockscaled.kernels.dequantize import Output, dequantize_kernel
-from tl_blockscaled.kernels.walk import Walk
+from tl_blockscaled.kernels.quantize.dequantize import Output, dequantize_kernel
+from tl_blockscaled.kernels.quantize.walk import Walk
 from tl_blockscaled.ops.quantize_launch import quantize_with_kernels, quantizer_program, row_walk
 from tl_blockscaled.ops.target import target_of
 from tl_blockscaled.ops.timing import ROTATED_BYTES, Burst, copies_for, race

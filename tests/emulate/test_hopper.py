@@ -11,7 +11,7 @@ import tl_blockscaled as bs
 from tests.oracles.products import exact_activations, exact_in
 from tl_blockscaled import emulate
 from tl_blockscaled.formats import get_format
-from tl_blockscaled.kernels.hopper.tile import WgmmaTile
+from tl_blockscaled.kernels.gemm.wgmma.tile import WgmmaTile
 from tl_blockscaled.ops import launch
 from tl_blockscaled.ops.repacked import RepackedTensor
 from tl_blockscaled.ops.target import target_of

@@ -11,7 +11,7 @@ from tests.authored import pipelined_gemm
 from tests.roles import EMPTY_WAIT, FULL_WAIT, RELEASE, planting
 from tl_blockscaled import emulate
 from tl_blockscaled.atoms import find_atom
-from tl_blockscaled.kernels.quantize import Input, quantize_kernel
+from tl_blockscaled.kernels.quantize.blocks import Input, quantize_kernel
 from tl_blockscaled.testing import assert_matches, distinct_operands
 from tl_blockscaled.tiling import Tile
 

@@ -1,7 +1,7 @@
 import pytest
 
 from tl_blockscaled import NVFP4
-from tl_blockscaled.kernels.quantize import Input, quantize_kernel
+from tl_blockscaled.kernels.quantize.blocks import Input, quantize_kernel
 from tl_blockscaled.testing import count_opcodes
 from tl_blockscaled.toolchain import compile_kernel
 

@@ -7,7 +7,7 @@ import torch
 
 import tl_blockscaled as bs
 from tl_blockscaled.kernels.fusion import Fusion
-from tl_blockscaled.kernels.hopper.tile import WgmmaTile
+from tl_blockscaled.kernels.gemm.wgmma.tile import WgmmaTile
 from tl_blockscaled.ops.choice import Shape, candidates, choose, menu, microseconds, tuned
 from tl_blockscaled.ops.launch import Call
 from tl_blockscaled.ops.target import typical_target

@@ -10,8 +10,8 @@ import tilelang.language as T
 from ..atoms import Atom
 from ..macros import BlockMma
 from ..tiling import Tile
-from .decoding import DecodingGemm
 from .finish import ONE_ROLE
+from .gemm.decoding import DecodingGemm
 from .grid import Grid, Place
 
 

@@ -90,7 +90,7 @@ def explain(
 
 
 def _activation_steps(call: Any, a: Activations) -> Iterator[str]:
-    from ..kernels.decoding import token_width
+    from ..kernels.gemm.decoding import token_width
 
     route, width = call.route, token_width(call.k)
     if call.terms > 1:

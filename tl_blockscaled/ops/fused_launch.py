@@ -26,7 +26,7 @@ from .quantize_launch import (
 from .target import Target, check_extents, check_rows, target_of
 
 if TYPE_CHECKING:
-    from ..kernels.walk import Walk
+    from ..kernels.quantize.walk import Walk
 
 _LONGEST_ROW = 65_536
 """What one block holds in registers, where a scale or a norm depends on the whole row."""
@@ -50,9 +50,9 @@ class FusedQuantizer(NamedTuple):
         return _walk(k, self.step == "rms_norm" or self.per_token or self.format.per_row)
 
     def program(self, k: int, walk: "Walk", arch: str) -> Any:
-        from ..kernels import row_steps
-        from ..kernels.fused_quantize import fused_quantize_kernel
-        from ..kernels.pieces import Input
+        from ..kernels.quantize import row_steps
+        from ..kernels.quantize.fused import fused_quantize_kernel
+        from ..kernels.quantize.pieces import Input
 
         step = {
             "none": row_steps.Step(),
@@ -181,7 +181,7 @@ def _fuse_with_pytorch(
 @lru_cache(maxsize=4096)
 def _walk(k: int, whole_row: bool) -> "Walk":
     """A warp or more to a row, and two pieces to a thread unless the row needs more."""
-    from ..kernels.walk import Walk
+    from ..kernels.quantize.walk import Walk
 
     if whole_row and k > _LONGEST_ROW:
         raise ValueError(

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 
 from ..formats import FloatScale, Format
-from ..kernels.decoding import token_width
 from ..kernels.epilogue import Epilogue, ScaleKind
 from ..kernels.fusion import Fusion
-from ..kernels.hopper.tile import WgmmaTile
+from ..kernels.gemm.decoding import token_width
+from ..kernels.gemm.wgmma.tile import WgmmaTile
 from ..tensor import QuantizedTensor
 from ..tiling.decoding import Decoding
 from .amd import AmdProblem

@@ -8,15 +8,15 @@ import torch
 
 from ..atoms import find_atom
 from ..formats import Format
-from ..kernels.decoding import DecodingGemm
-from ..kernels.dense import DenseTile, dense_gemm
 from ..kernels.epilogue import Epilogue
 from ..kernels.fused_tile import fused_gemm, fused_tile
 from ..kernels.fusion import Fusion
-from ..kernels.hopper.gemm import wgmma_gemm
-from ..kernels.hopper.tile import WgmmaTile
-from ..kernels.small_m.gemm import small_m_gemm
-from ..kernels.small_m.tile import SmallMTile
+from ..kernels.gemm.decoding import DecodingGemm
+from ..kernels.gemm.dense import DenseTile, dense_gemm
+from ..kernels.gemm.small_m.gemm import small_m_gemm
+from ..kernels.gemm.small_m.tile import SmallMTile
+from ..kernels.gemm.wgmma.gemm import wgmma_gemm
+from ..kernels.gemm.wgmma.tile import WgmmaTile
 from ..tiling import Tile
 from .choice import Shape, choose, is_tuned, menu
 from .route import Route

@@ -15,7 +15,7 @@ from .operands import aligned, dtype_name, flat
 from .target import Target, check_extents
 
 if TYPE_CHECKING:
-    from ..kernels.walk import Walk
+    from ..kernels.quantize.walk import Walk
 
 PIECE = 16
 """The most elements of a row that a thread takes at a time. Kernels need rows of codes to be whole pieces."""
@@ -111,7 +111,7 @@ def checked_tensor_scale(tensor_scale: TensorScale, x: torch.Tensor) -> torch.Te
 @lru_cache(maxsize=4096)
 def row_walk(k: int) -> "Walk":
     """The fewest threads that hold a row of `k` in their registers."""
-    from ..kernels.walk import Walk
+    from ..kernels.quantize.walk import Walk
 
     run = next((run for run in _ROW_THREADS if run * _ROW_ITEMS * PIECE >= k), _ROW_THREADS[-1])
     return Walk(run, _ROW_ITEMS, threads=max(run, 128), width=PIECE)
@@ -120,8 +120,8 @@ def row_walk(k: int) -> "Walk":
 def quantizer_program(
     format: Format, dtype: torch.dtype, aligned: bool, arch: str, rule: str, walk: "Walk | None"
 ) -> Any:
-    from ..kernels.quantize import Input, quantize_kernel
-    from ..kernels.quantize_rows import quantize_rows_kernel
+    from ..kernels.quantize.blocks import Input, quantize_kernel
+    from ..kernels.quantize.rows import quantize_rows_kernel
 
     kernel = quantize_rows_kernel if format.per_row else quantize_kernel
     return kernel(Input(format, dtype_name(dtype), aligned, walk), rule, arch)
@@ -155,7 +155,7 @@ def _quantizer(
 def _tensor_scale_finder(
     format: Format, dtype: torch.dtype, aligned: bool, target: Target, largest: float
 ) -> Callable[..., None]:
-    from ..kernels.quantize import Input, tensor_scale_kernel
+    from ..kernels.quantize.blocks import Input, tensor_scale_kernel
 
     return target.build(tensor_scale_kernel(Input(format, dtype_name(dtype), aligned), largest))
 
@@ -164,7 +164,7 @@ def _tensor_scale_finder(
 def _dequantizer(
     format: Format, dtype: torch.dtype, aligned: bool, scaled: bool, block_scaled: bool, target: Target
 ) -> Callable[..., None]:
-    from ..kernels.dequantize import Output, dequantize_kernel
+    from ..kernels.quantize.dequantize import Output, dequantize_kernel
 
     return target.build(dequantize_kernel(Output(format, dtype_name(dtype), aligned, scaled, block_scaled)))
 

@@ -131,6 +131,6 @@ def repack_for_one_call(w: QuantizedTensor, target: Target) -> torch.Tensor:
 
 @cache
 def _repacker(format: Format, n: int, k: int, target: Target) -> Callable[..., None]:
-    from ..kernels.hopper.repack import repack_kernel
+    from ..kernels.repack import repack_kernel
 
     return target.build(repack_kernel(format, n, k))

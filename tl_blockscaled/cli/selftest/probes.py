@@ -15,7 +15,7 @@ import torch
 
 from ...atoms import Atom, find_atom
 from ...formats import E2M1
-from ...kernels.decoding import OWN_SYNCHRONISATION
+from ...kernels.gemm.decoding import OWN_SYNCHRONISATION
 from ...macros import WarpMma, codes
 from ...macros.bits import elements_of
 from ...toolchain import get_arch

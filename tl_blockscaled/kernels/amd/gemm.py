@@ -6,7 +6,7 @@ import tilelang.language as T
 
 from ...integers import ceil_div
 from ...macros.bits import variable
-from ..decoding import OWN_SYNCHRONISATION
+from ..gemm.decoding import OWN_SYNCHRONISATION
 from .config import GemmConfig
 from .mainloop import MainLoop
 

@@ -6,9 +6,9 @@ from typing import Any
 from ...atoms import find_atom, find_atoms
 from ...formats import NVFP4, Format, get_format
 from ...tiling import Tile
-from ..decoding import DecodingGemm
 from ..epilogue import Epilogue
 from ..fused_tile import fused_gemm
+from ..gemm.decoding import DecodingGemm
 from .persistent import persistent_gemm
 from .tile import PersistentTile
 

@@ -10,7 +10,7 @@ from ...macros import BlockMma, assembly, instructions
 from ...macros.bits import variable
 from ...macros.buffers import named
 from ...tiling.tile import WARPGROUP_THREADS
-from ..decoding import OWN_SYNCHRONISATION, DecodingGemm
+from ..gemm.decoding import OWN_SYNCHRONISATION, DecodingGemm
 from ..raster import place
 from .output import QUAD, Output
 from .stages import Stages

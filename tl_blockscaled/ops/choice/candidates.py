@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from ...formats import E2M1
-from ...kernels.hopper.tile import WgmmaTile
-from ...kernels.small_m.quads import QuadStep
-from ...kernels.small_m.tile import SmallMTile
+from ...kernels.gemm.small_m.quads import QuadStep
+from ...kernels.gemm.small_m.tile import SmallMTile
+from ...kernels.gemm.wgmma.tile import WgmmaTile
 from ...layouts.strips import RECORD_K
 from ...tiling.decoding import Decoding
 

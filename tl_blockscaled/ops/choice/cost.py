@@ -5,8 +5,8 @@ from statistics import fmean
 from typing import NamedTuple
 
 from ...integers import ceil_div
-from ...kernels.hopper.tile import WgmmaTile
-from ...kernels.small_m.tile import SmallMTile
+from ...kernels.gemm.small_m.tile import SmallMTile
+from ...kernels.gemm.wgmma.tile import WgmmaTile
 from ...layouts.strips import RECORD_K
 from .candidates import DecodingTile, Shape
 

@@ -4,10 +4,10 @@ from typing import Any
 
 import tilelang.language as T
 
-from ..formats import Format
-from ..formats.rules import tensor_scale_target
-from ..macros.bits import as_bits, as_float, fold
-from ..macros.quantize import (
+from ...formats import Format
+from ...formats.rules import tensor_scale_target
+from ...macros.bits import as_bits, as_float, fold
+from ...macros.quantize import (
     SOURCE,
     choose_scale,
     encode_values,
@@ -17,8 +17,8 @@ from ..macros.quantize import (
     quantize_block,
     tensor_scale_for,
 )
-from ..macros.stores import stored_scale
-from ..tensor import scale_layout
+from ...macros.stores import stored_scale
+from ...tensor import scale_layout
 from .pieces import Input, scales_type, store_codes
 from .row_steps import Row, Step
 from .walk import fold_run, wide

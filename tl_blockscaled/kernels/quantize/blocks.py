@@ -4,10 +4,10 @@ from typing import Any
 
 import tilelang.language as T
 
-from ..macros.bits import WARP_LANES
-from ..macros.quantize import SOURCE, hold_tensor_scale, largest_finite, quantize_block, tensor_scale_for
-from ..macros.stores import stored_scale
-from ..tensor import scale_layout
+from ...macros.bits import WARP_LANES
+from ...macros.quantize import SOURCE, hold_tensor_scale, largest_finite, quantize_block, tensor_scale_for
+from ...macros.stores import stored_scale
+from ...tensor import scale_layout
 from .pieces import Input, load_pieces, scales_type, store_codes, widen_piece
 from .walk import first_item, wide
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import tilelang.language as T
 
-from ..macros.quantize import SOURCE, choose_scale, encode_values, peak_of
-from ..macros.stores import stored_scale
+from ...macros.quantize import SOURCE, choose_scale, encode_values, peak_of
+from ...macros.stores import stored_scale
 from .pieces import Input, load_pieces, scales_type, store_codes, widen_piece
 from .walk import fold_run
 

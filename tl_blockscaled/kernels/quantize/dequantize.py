@@ -6,12 +6,12 @@ from typing import Any
 
 import tilelang.language as T
 
-from ..formats import Format
-from ..macros.bits import WORD_BITS, variable
-from ..macros.codes import SOURCE, decode_scale, decode_words
-from ..macros.stores import scale_code
-from ..tensor import scale_layout
-from ..toolchain.targets import VECTOR_BYTES
+from ...formats import Format
+from ...macros.bits import WORD_BITS, variable
+from ...macros.codes import SOURCE, decode_scale, decode_words
+from ...macros.stores import scale_code
+from ...tensor import scale_layout
+from ...toolchain.targets import VECTOR_BYTES
 from .pieces import scales_type
 from .walk import Walk, first_item, wide
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import tilelang.language as T
 
-from ...macros.instructions import load_cluster, store_shared
+from ....macros.instructions import load_cluster, store_shared
 from .consumer import sync_consumers
 from .share import Share
 from .tile import WgmmaTile

@@ -5,8 +5,8 @@ from typing import Any
 
 import tilelang.language as T
 
-from ..layouts import KMAJOR_CHUNK, Digit, Layout
-from ..macros.bits import WARP_LANES, Operation, fold, fold_lanes
+from ...layouts import KMAJOR_CHUNK, Digit, Layout
+from ...macros.bits import WARP_LANES, Operation, fold, fold_lanes
 
 _ROWS = KMAJOR_CHUNK.tile[0]
 

@@ -9,11 +9,11 @@ from typing import Any
 
 import tilelang.language as T
 
-from ...integers import ceil_div
-from ...layouts.strips import STRIP_ROWS
-from ...macros.bits import WARP_LANES, variable
-from ..epilogue import Epilogue
-from ..grid import Place
+from ....integers import ceil_div
+from ....layouts.strips import STRIP_ROWS
+from ....macros.bits import WARP_LANES, variable
+from ...epilogue import Epilogue
+from ...grid import Place
 from .tile import WgmmaTile
 
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import tilelang.language as T
 
-from ...layouts.strips import RECORD_K
-from ...macros.decode import PairDecoder
-from ...macros.instructions import spread_half
-from ...macros.lookup import e2m1_to_e4m3, int4_to_e4m3
-from ...tiling.decoding import Decoding
+from ....layouts.strips import RECORD_K
+from ....macros.decode import PairDecoder
+from ....macros.instructions import spread_half
+from ....macros.lookup import e2m1_to_e4m3, int4_to_e4m3
+from ....tiling.decoding import Decoding
 from ..decoding import float_scale, table_entry
 
 

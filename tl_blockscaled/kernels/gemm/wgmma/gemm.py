@@ -8,10 +8,10 @@ from typing import Any
 
 import tilelang.language as T
 
-from ...layouts.strips import STRIP_ROWS
-from ...macros import instructions
-from ...macros.lookup import hold_int4_constants
-from ...tiling.decoding import Decoding
+from ....layouts.strips import STRIP_ROWS
+from ....macros import instructions
+from ....macros.lookup import hold_int4_constants
+from ....tiling.decoding import Decoding
 from ..decoding import OWN_SYNCHRONISATION, TOKEN_TYPES, DecodingGemm, stage_table, table_param
 from .cluster import reduce_share
 from .consumer import Consumer, sync_consumers

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from ...layouts.strips import RECORD_K, STRIP_ROWS
-from ...tiling.decoding import Decoding
-from ..finish import ROW_PADDING
+from ....layouts.strips import RECORD_K, STRIP_ROWS
+from ....tiling.decoding import Decoding
+from ...finish import ROW_PADDING
 
 SLAB_ROW_BYTES = 128
 """Tokens are staged in slabs of this much K, the width of the widest swizzle."""

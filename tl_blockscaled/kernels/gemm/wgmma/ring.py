@@ -6,9 +6,9 @@ from typing import Any
 import tilelang.language as T
 from tilelang.layout import make_swizzled_layout
 
-from ...layouts.strips import RECORD_K
-from ...tiling.decoding import Decoding
-from .. import ring
+from ....layouts.strips import RECORD_K
+from ....tiling.decoding import Decoding
+from ... import ring
 from ..decoding import TOKEN_TYPES
 from .tile import SLAB_ROW_BYTES, WgmmaTile
 

@@ -10,14 +10,14 @@ from typing import Any
 
 import tilelang.language as T
 
-from ...layouts.strips import RECORD_K, STRIP_ROWS
-from ...macros import instructions
-from ...macros.codes import SOURCE
-from ...tiling.decoding import Decoding
-from ...toolchain.targets import VECTOR_BYTES
+from ....layouts.strips import RECORD_K, STRIP_ROWS
+from ....macros import instructions
+from ....macros.codes import SOURCE
+from ....tiling.decoding import Decoding
+from ....toolchain.targets import VECTOR_BYTES
+from ...finish import ROW_PADDING
+from ...grid import Place
 from ..decoding import OWN_SYNCHRONISATION, TOKEN_TYPES, DecodingGemm, table_param
-from ..finish import ROW_PADDING
-from ..grid import Place
 from .pairs import PairStep
 from .quads import QuadStep
 from .step import Held

@@ -5,9 +5,9 @@ from typing import Any
 
 import tilelang.language as T
 
-from ...layouts.strips import RECORD_K
-from ...macros.instructions import barrier_arrive, barrier_sync, store_shared
-from ...tiling.decoding import Decoding
+from ....layouts.strips import RECORD_K
+from ....macros.instructions import barrier_arrive, barrier_sync, store_shared
+from ....tiling.decoding import Decoding
 from ..decoding import MMA_TYPES
 from .records import RecordReader
 from .ring import Ring

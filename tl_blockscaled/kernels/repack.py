@@ -6,13 +6,13 @@ from typing import Any
 
 import tilelang.language as T
 
-from ...formats import Format
-from ...layouts.strips import NIBBLES, RECORD_K
-from ...macros import instructions
-from ...macros.decode import move_bits
-from ...tiling.decoding import Decoding
-from ..decoding import OWN_SYNCHRONISATION
-from ..small_m.weights import RowMajorWeights, StripWeights
+from ..formats import Format
+from ..layouts.strips import NIBBLES, RECORD_K
+from ..macros import instructions
+from ..macros.decode import move_bits
+from ..tiling.decoding import Decoding
+from .gemm.decoding import OWN_SYNCHRONISATION
+from .gemm.small_m.weights import RowMajorWeights, StripWeights
 
 _WARPS = 8
 

@@ -9,12 +9,12 @@ from typing import Any
 import tilelang.language as T
 import torch
 
-from ...formats import E4M3
-from ...macros import codes
-from ...macros.decode import PairDecoder
-from ...macros.instructions import permute_bytes
-from ...macros.lookup import e2m1_to_e4m3
-from ...tiling.decoding import Decoding
+from ....formats import E4M3
+from ....macros import codes
+from ....macros.decode import PairDecoder
+from ....macros.instructions import permute_bytes
+from ....macros.lookup import e2m1_to_e4m3
+from ....tiling.decoding import Decoding
 from ..decoding import float_scale, stage_table, table_entry
 from .step import Held, mma
 from .tile import SmallMTile

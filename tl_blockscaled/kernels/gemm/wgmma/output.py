@@ -5,10 +5,10 @@ from typing import Any
 
 import tilelang.language as T
 
-from ...layouts.strips import STRIP_ROWS
-from ...macros.bits import variable
-from ...macros.instructions import barrier_sync, store_shared_pair
-from ..finish import ROW_PADDING, Finish
+from ....layouts.strips import STRIP_ROWS
+from ....macros.bits import variable
+from ....macros.instructions import barrier_sync, store_shared_pair
+from ...finish import ROW_PADDING, Finish
 from .consumer import FIRST_FREE_BARRIER
 from .share import Share
 from .tile import WARPGROUP

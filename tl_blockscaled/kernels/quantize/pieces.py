@@ -5,11 +5,11 @@ from typing import Any
 
 import tilelang.language as T
 
-from ..formats import FloatScale, Format
-from ..macros.bits import WORD_BITS
-from ..macros.codes import widen
-from ..macros.stores import scale_dtype, store_words
-from ..toolchain.targets import VECTOR_BYTES
+from ...formats import FloatScale, Format
+from ...macros.bits import WORD_BITS
+from ...macros.codes import widen
+from ...macros.stores import scale_dtype, store_words
+from ...toolchain.targets import VECTOR_BYTES
 from .walk import Walk, wide
 
 _VECTOR_WORDS = VECTOR_BYTES // 4

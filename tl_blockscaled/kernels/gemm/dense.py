@@ -6,10 +6,10 @@ from typing import Any
 import tilelang.language as T
 import torch
 
-from ..formats import Format
-from ..toolchain import get_arch
+from ...formats import Format
+from ...toolchain import get_arch
+from ..finish import ONE_ROLE, fragment_bytes
 from .decoding import TOKEN_TYPES, DecodingGemm
-from .finish import ONE_ROLE, fragment_bytes
 
 _STEP_K = 64
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ...layouts.strips import STRIP_ROWS
+from ....layouts.strips import STRIP_ROWS
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from typing import Any
 
 import tilelang.language as T
 
-from ..macros.bits import WARP_LANES, elements_of, fold, variable
-from ..macros.formula import sigmoid
-from ..toolchain.targets import VECTOR_BYTES
+from ...macros.bits import WARP_LANES, elements_of, fold, variable
+from ...macros.formula import sigmoid
+from ...toolchain.targets import VECTOR_BYTES
 from .pieces import Input, load_pieces, widen_piece
 from .walk import fold_run, wide
 

@@ -10,11 +10,11 @@ from typing import Any
 
 import tilelang.language as T
 
-from ...formats import NVFP4, Format
-from ...layouts import KMAJOR_CHUNK
-from ...layouts.strips import NIBBLES, RECORD_K, STRIP_ROWS, Strips
-from ...macros.decode import mark_nan_scales
-from ...macros.instructions import permute_bytes, prefetch_l2
+from ....formats import NVFP4, Format
+from ....layouts import KMAJOR_CHUNK
+from ....layouts.strips import NIBBLES, RECORD_K, STRIP_ROWS, Strips
+from ....macros.decode import mark_nan_scales
+from ....macros.instructions import permute_bytes, prefetch_l2
 
 LANE_K = RECORD_K // 4
 

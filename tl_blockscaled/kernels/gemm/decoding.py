@@ -6,15 +6,15 @@ from typing import Any
 import tilelang.language as T
 import torch
 
-from ..formats import BFLOAT16
-from ..integers import round_up
-from ..macros.instructions import byte_times
-from ..tiling.decoding import FP8_OPERAND, Decoding
-from ..toolchain.targets import VECTOR_BYTES
-from .epilogue import Epilogue
-from .finish import Finish
-from .fusion import Fusion
-from .grid import Grid
+from ...formats import BFLOAT16
+from ...integers import round_up
+from ...macros.instructions import byte_times
+from ...tiling.decoding import FP8_OPERAND, Decoding
+from ...toolchain.targets import VECTOR_BYTES
+from ..epilogue import Epilogue
+from ..finish import Finish
+from ..fusion import Fusion
+from ..grid import Grid
 
 MMA_TYPES = {torch.bfloat16: "bf16", torch.float16: "fp16", FP8_OPERAND: "e4m3"}
 TOKEN_TYPES = {torch.bfloat16: "bfloat16", torch.float16: "float16", FP8_OPERAND: "uint8"}
