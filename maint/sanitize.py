@@ -20,8 +20,11 @@ from functools import partial
 import torch
 
 import tl_blockscaled as bs
+from tl_blockscaled.backends.gemm import backend_for
+from tl_blockscaled.ops.arguments import GemmArguments
+from tl_blockscaled.ops.call import Pin, run_gemm
 from tl_blockscaled.ops.repacked import RepackedTensor
-from tl_blockscaled.ops.target import target_of
+from tl_blockscaled.runtime import target_of
 
 SM120, HOPPER = "sm_120a", "sm_90a"
 PLANTED_REPORTS = {"memcheck": "Invalid __global__ write", "racecheck": "Race reported"}
@@ -60,8 +63,6 @@ def hopper_gemm(
     prepared: bool = True,
 ) -> None:
     """By the best tile of the class `family`. Two SMs give each persistent block several tiles."""
-    from tl_blockscaled.ops import choice, launch
-
     k = 1440
     a = normal(m, k) if tokens == "bf16" else bs.quantize(normal(m, k), tokens)
     w = bs.quantize(normal(600, k), weights)
@@ -70,15 +71,15 @@ def hopper_gemm(
     if prepared:
         w = RepackedTensor(w, torch.bfloat16 if tokens == "bf16" else a.format)
     target = target_of(torch.device(device), emulated_if_on_cpu(device))
-    call = launch.Call.of(target, a, w, None, torch.float32)
-    tiles = choice.ranked(call.problem.shape, m) if call.route.decoding else [call.problem.tile(m)]
-    tile = next(
+    given = GemmArguments(a, w, None, torch.float32)
+    backend = backend_for(given.spec(), target)
+    config = next(
         each
-        for each in tiles
+        for each in sorted(backend.candidates(m), key=lambda each: backend.cost(each, m))
         if type(each).__name__ == family
         and (getattr(each, "split_k", 1) > 1, getattr(each, "passes", 1)) == (split_k, passes)
     )
-    actual = launch.multiply(call._replace(target=replace(target, sm_count=2)), a, w, None, tile).cpu()
+    actual = run_gemm(given, Pin(replace(target, sm_count=2), config)).cpu()
     assert (actual - expected).norm() < (1e-3 if tokens == "fp8" else 1e-5) * expected.norm()
 
 
@@ -120,20 +121,20 @@ GROUPS: list[dict[str, Case]] = [
         "quantize-fp8": partial(quantizer, "fp8", 528, HOPPER),
     },
     {
-        "small-m": partial(hopper_gemm, "bf16", "nvfp4", 5, "SmallMTile"),
-        "dequantize-and-dense": partial(hopper_gemm, "bf16", "mxfp8", 70, "DenseTile", prepared=False),
+        "small-m": partial(hopper_gemm, "bf16", "nvfp4", 5, "SmallMConfig"),
+        "dequantize-and-dense": partial(hopper_gemm, "bf16", "mxfp8", 70, "DenseConfig", prepared=False),
     },
     {
-        "repack-and-wgmma": partial(hopper_gemm, "bf16", "nvfp4", 70, "WgmmaTile", prepared=False),
-        "wgmma-split-k": partial(hopper_gemm, "bf16", "nvfp4", 30, "WgmmaTile", split_k=True),
+        "repack-and-wgmma": partial(hopper_gemm, "bf16", "nvfp4", 70, "WgmmaConfig", prepared=False),
+        "wgmma-split-k": partial(hopper_gemm, "bf16", "nvfp4", 30, "WgmmaConfig", split_k=True),
     },
     {
-        "wgmma-fp8-int4": partial(hopper_gemm, "fp8", "int4", 90, "WgmmaTile"),
-        "wgmma-fp8-mxfp4": partial(hopper_gemm, "fp8", "mxfp4", 30, "WgmmaTile"),
+        "wgmma-fp8-int4": partial(hopper_gemm, "fp8", "int4", 90, "WgmmaConfig"),
+        "wgmma-fp8-mxfp4": partial(hopper_gemm, "fp8", "mxfp4", 30, "WgmmaConfig"),
     },
-    {"wgmma-fp8-two-passes": partial(hopper_gemm, "fp8", "int4", 270, "WgmmaTile", passes=2)},
+    {"wgmma-fp8-two-passes": partial(hopper_gemm, "fp8", "int4", 270, "WgmmaConfig", passes=2)},
     {
-        "small-m-fp8": partial(hopper_gemm, "fp8", "mxfp4", 5, "SmallMTile"),
+        "small-m-fp8": partial(hopper_gemm, "fp8", "mxfp4", 5, "SmallMConfig"),
         "wgmma-gated-experts": gated_experts,
     },
 ]

@@ -11,9 +11,8 @@ from .ops.chain import chained_linear
 from .ops.compiled import Gemm, compile_gemm
 from .ops.explain import explain
 from .ops.fused_quantize import hadamard_quantize, quantize_per_token, rms_norm_quantize, silu_mul_quantize
-from .ops.gated import gated_linear, grouped_linear
 from .ops.joining import interleave, stack
-from .ops.linear import linear
+from .ops.linear import gated_linear, grouped_linear, linear
 from .ops.prepare import prepare
 from .ops.quantize import dequantize, quantize
 from .tensor import QuantizedTensor, cat

@@ -41,17 +41,24 @@ class _Symbol:
         self._steps, self._inputs, self._position = steps, inputs, position
 
     def step(self, name: str, *operands: Any) -> "_Symbol":
-        return self._append(" ".join([name, *(str(self._symbol(each)._position) for each in operands)]))
+        return self._append(" ".join([name, *[str(self._symbol(each)._position) for each in operands]]))
+
+    def become(self, result: "_Symbol", in_place: bool = True) -> "_Symbol":
+        """After a step that works in place, every name for this tensor sees the result."""
+        if not in_place:
+            return result
+        self._position = result._position
+        return self
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _function(function.__name__.strip("_"))(*args, **kwargs or {})
+        return _apply(_name_of(function), *args, **kwargs or {})
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        function = _function(name)
-        return lambda *args, **kwargs: function(self, *args, **kwargs)
+        _function(name.removesuffix("_"))
+        return lambda *args, **kwargs: _apply(name, self, *args, **kwargs)
 
     def __bool__(self) -> NoReturn:
         raise TypeError("a function that runs in a kernel cannot branch on a value; use torch.where")
@@ -71,6 +78,21 @@ class _Symbol:
         )
 
 
+def _name_of(function: Any) -> str:
+    return function.__name__
+
+
+# torch.compile traces this module, and so guards the numbers that a function captures. It cannot read a name.
+# This mark is what torch.compiler.assume_constant_result sets, and calling that would import all of Dynamo.
+_name_of._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _apply(name: str, *args: Any, **kwargs: Any) -> Any:
+    """Calls a function or a method. A last underscore in its name says that it works in place."""
+    result = _function(name.strip("_"))(*args, **kwargs)
+    return args[0].become(result) if name.endswith("_") and not name.endswith("__") else result
+
+
 def _primitive(name: str, swapped: bool = False) -> Callable[..., _Symbol]:
     def apply(*operands: Any) -> _Symbol:
         symbol = next(each for each in operands if isinstance(each, _Symbol))
@@ -80,14 +102,23 @@ def _primitive(name: str, swapped: bool = False) -> Callable[..., _Symbol]:
 
 
 def _clamp(x: Any, min: Any = None, max: Any = None) -> Any:
-    x = x if min is None else x.maximum(min)
-    return x if max is None else x.minimum(max)
+    """Unlike `maximum`, which would halve it, this passes the whole gradient at a bound, as PyTorch's does."""
+    for bound, beyond in ((min, "lt"), (max, "gt")):
+        if isinstance(bound, _Symbol):
+            x = x.step("where", bound != bound, bound, x)  # A bound that is NaN gives NaN.
+        if bound is not None:
+            x = x.step("where", _FUNCTIONS[beyond](x, bound), bound, x)
+    return x
 
 
 def _power(x: Any, exponent: Any) -> Any:
     if isinstance(x, _Symbol) and isinstance(exponent, int | float) and exponent in range(1, 9):
-        return math.prod([x] * int(exponent - 1), start=x)
+        return x.step("same", x) if exponent == 1 else x * _power(x, exponent - 1)
     raise TypeError("a function that runs in a kernel can raise its values only to whole powers from 1 to 8")
+
+
+def _leaky_relu(x: Any, negative_slope: float = 0.01, inplace: bool = False) -> Any:
+    return x.become(x.step("where", x > 0, x, x * negative_slope), inplace)
 
 
 def _gelu(x: Any, approximate: str = "none") -> Any:
@@ -110,9 +141,9 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "square": lambda x: x * x,
     "reciprocal": lambda x: 1 / x,
     "rsqrt": lambda x: 1 / x.sqrt(),
-    "relu": lambda x, inplace=False: x.maximum(0),
-    "leaky_relu": lambda x, negative_slope=0.01, inplace=False: x.step("where", x > 0, x, x * negative_slope),
-    "silu": lambda x, inplace=False: x * x.sigmoid(),
+    "relu": lambda x, inplace=False: x.become(x.step("where", x <= 0, 0, x), inplace),
+    "leaky_relu": _leaky_relu,
+    "silu": lambda x, inplace=False: x.become(x * x.sigmoid(), inplace),
     "gelu": _gelu,
 }
 
@@ -125,12 +156,18 @@ def _function(name: str) -> Callable[..., Any]:
     return _FUNCTIONS[name]
 
 
+def _in_place(name: str) -> Callable[..., _Symbol]:
+    return lambda x, other: x.become(_FUNCTIONS[name](x, other))
+
+
 def _add_operators() -> None:
     for name in (*_ARITHMETIC, "gt", "ge", "lt", "le", "eq", "ne", "neg", "abs", "pow"):
         operator = "truediv" if name == "div" else name
         setattr(_Symbol, f"__{operator}__", _FUNCTIONS[name])
         if name in _ARITHMETIC:
             setattr(_Symbol, f"__r{operator}__", _primitive(name, swapped=True))
+        if name in (*_ARITHMETIC, "pow"):
+            setattr(_Symbol, f"__i{operator}__", _in_place(name))
     # `torch.where` takes its condition first, and the method second.
     setattr(_Symbol, "where", lambda x, condition, other: x.step("where", condition, x, other))  # noqa: B010
 

@@ -11,9 +11,10 @@ import torch
 import tl_blockscaled as bs
 from tl_blockscaled.cli._cases import Case, values
 from tl_blockscaled.ops import timing
-from tl_blockscaled.ops.launch import Call, multiply
+from tl_blockscaled.ops.arguments import GemmArguments
+from tl_blockscaled.ops.call import Pin, run_gemm
 from tl_blockscaled.ops.operands import Activations
-from tl_blockscaled.ops.target import target_of
+from tl_blockscaled.runtime import target_of
 
 Bind = Callable[[Activations], timing.Call]
 """From activations, their product with the nth copy of the weights."""
@@ -53,8 +54,8 @@ def serial(case: Case, w: bs.QuantizedTensor, ms: Sequence[int]) -> Bind:
     weights, target = _prepared(case, w), replace(target_of(w.device), dependent_launch=False)
 
     def bind(a: Activations) -> timing.Call:
-        call = Call.of(target, a, weights[0], None, torch.bfloat16, case.fast_accumulation)
-        return lambda index: multiply(call, a, weights[index % len(weights)], None)
+        given = GemmArguments(a, w, None, torch.bfloat16, fast_accumulation=case.fast_accumulation)
+        return lambda index: run_gemm(given._replace(w=weights[index % len(weights)]), Pin(target))
 
     return bind
 

@@ -22,15 +22,15 @@ from torch.nn.functional import rms_norm, silu
 
 import tl_blockscaled as bs
 from tl_blockscaled.atoms import find_atom
-from tl_blockscaled.kernels.quantize.walk import Walk
-from tl_blockscaled.ops.fused_launch import FusedQuantizer, fuse_with_kernel
 from tl_blockscaled.ops.operands import activation_kind
 from tl_blockscaled.ops.prepare import lay_out
-from tl_blockscaled.ops.target import target_of
+from tl_blockscaled.ops.quantize import run_quantizer
 from tl_blockscaled.ops.timing import Burst, copies_for, race
 from tl_blockscaled.reference.fused import hadamard
+from tl_blockscaled.specs.quantize import QuantizeSpec
 from tl_blockscaled.testing import Place
 from tl_blockscaled.tiling import Tile
+from tl_blockscaled.tiling.walk import Walk
 
 MOST_GEMM_RATIO = 1.5
 LEAST_NORM_SHARE = 0.8
@@ -101,9 +101,9 @@ def quantizer(place: Place, name: str, m: int, walk: Walk | None = None) -> Cont
         return bs.quantize(x, "nvfp4", tensor_scale=largest / bs.NVFP4.max)
 
     def walked(x: torch.Tensor, _: torch.Tensor) -> bs.QuantizedTensor:
-        fusion = FusedQuantizer("rms_norm", bs.NVFP4, "nearest", False)
-        target = target_of(x.device, place.arch if place.emulated else None)
-        codes, scales, used = fuse_with_kernel(fusion, x, None, weight, 1e-6, _TENSOR_SCALE, target, walk)
+        spec = QuantizeSpec(bs.NVFP4, "nearest", step="rms_norm", walk=walk)
+        emulate = place.arch if place.emulated else None
+        codes, scales, used, _ = run_quantizer(spec, x, _TENSOR_SCALE, emulate, None, weight, 1e-6)
         return bs.QuantizedTensor(codes, scales, bs.NVFP4, x.shape, used)
 
     ours, theirs = {

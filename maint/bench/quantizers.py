@@ -19,15 +19,16 @@ from typing import Any
 import torch
 
 import tl_blockscaled as bs
+from tl_blockscaled.backends.quantize import plan_dequantize, plan_quantize
 from tl_blockscaled.cli._cases import parse_shape
 from tl_blockscaled.formats import FORMATS, GROUP_SIZES, Format, get_format
 from tl_blockscaled.formats.rules import tensor_scale_target
-from tl_blockscaled.kernels.quantize.dequantize import Output, dequantize_kernel
-from tl_blockscaled.kernels.quantize.walk import Walk
-from tl_blockscaled.ops.quantize_launch import quantize_with_kernels, quantizer_program, row_walk
-from tl_blockscaled.ops.target import target_of
+from tl_blockscaled.ops.quantize import run_quantizer
 from tl_blockscaled.ops.timing import ROTATED_BYTES, Burst, copies_for, race
-from tl_blockscaled.toolchain import arch_of_device, compile_kernel
+from tl_blockscaled.runtime import typical_target
+from tl_blockscaled.specs.quantize import QuantizeSpec
+from tl_blockscaled.tiling.walk import Walk
+from tl_blockscaled.toolchain import arch_of_device
 
 LEAST_SHARE = 0.85
 """Of a copy's bytes per second, for every rule but `search`."""
@@ -65,18 +66,17 @@ def cases_of(format: Format, walks: Sequence[Walk] | None) -> list[Case]:
 
 def precompile(case: Case, k: int, arch: str) -> str | None:
     """Fills the cache on disk, or says why the format cannot take the walk."""
-    format = case.format
+    format, target = case.format, typical_target(arch)
     if case.rule is None:
-        program = dequantize_kernel(Output(format, "bfloat16", True, format.has_tensor_scale))
+        plan = plan_dequantize(target, format, (1, k), torch.bfloat16, format.has_tensor_scale)
     else:
-        walk = case.walk or (row_walk(k) if format.per_row else None)
-        try:
-            program = quantizer_program(format, torch.bfloat16, True, arch, case.rule, walk)
-        except ValueError as refusal:
-            if case.walk is None:
-                raise
-            return str(refusal)
-    compile_kernel(program, arch).load()
+        plan = plan_quantize(target, QuantizeSpec(format, case.rule, walk=case.walk), (1, k))
+    try:
+        plan.bind(torch.device("cuda"))
+    except ValueError as refusal:
+        if case.walk is None:
+            raise
+        return str(refusal)
     return None
 
 
@@ -94,7 +94,8 @@ def measure(case: Case, x: torch.Tensor, copy: Burst) -> dict[str, Any]:
         if case.walk is None:
             made[:] = [bs.quantize(x, format, rule, given)]
         else:
-            made[:] = [quantize_with_kernels(x, format, rule, given, target_of(x.device), case.walk)]
+            codes, scales, used, _ = run_quantizer(QuantizeSpec(format, rule, walk=case.walk), x, given, None)
+            made[:] = [bs.QuantizedTensor(codes, scales, format, x.shape, used)]
         return made[0].codes
 
     quantize(0)

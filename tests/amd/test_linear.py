@@ -101,12 +101,6 @@ def test_a_fused_gelu_compiles():
     )
 
 
-def test_what_has_no_kernel_says_so():
-    w = bs.quantize(torch.ones(64, 64), "mxfp4")
-    with pytest.raises(ValueError, match="no tiles to try for gfx950"):
-        bs.autotune(w, w, emulate="gfx950")
-
-
 def test_explain_names_the_instruction_and_the_schedule():
     w = bs.quantize(torch.zeros(4096, 2048), "int4")
     few, many = (bs.explain(bs.quantize(torch.zeros(m, 2048), "fp8"), w, arch="gfx1201") for m in (1, 128))

@@ -6,8 +6,8 @@ import tilelang.language as T
 import torch
 
 import tl_blockscaled as bs
+from tests.quantizers import quantizer
 from tl_blockscaled import emulate, toolchain
-from tl_blockscaled.ops.quantize_launch import quantizer_program
 from tl_blockscaled.testing import parse_issues
 from tl_blockscaled.toolchain import arch_of_device, compile_kernel
 from tl_blockscaled.toolchain.nvcc import find_cxx, run
@@ -57,7 +57,7 @@ def test_scratch_memory_is_counted():
 
 @pytest.mark.parametrize(("arch", "format"), [("gfx950", bs.MXFP8), ("gfx1201", bs.NVFP4)])
 def test_a_quantizer_compiles_without_scratch(arch, format):
-    kernel = compile_kernel(quantizer_program(format, torch.bfloat16, True, arch, "ceil", None), arch)
+    kernel = compile_kernel(quantizer(format, "ceil", arch), arch)
     assert kernel.resources.spill_bytes == 0
     assert ("v_cvt_pk_fp8_f32" in kernel.assembly) == (format == bs.MXFP8)
 

@@ -13,9 +13,8 @@ from tl_blockscaled.atoms import find_atoms
 from tl_blockscaled.cli import main
 from tl_blockscaled.cli.selftest import probes, runner, table
 from tl_blockscaled.cli.selftest.check import Check, Place
-from tl_blockscaled.ops import launch
-from tl_blockscaled.ops.linear import forget_launches
-from tl_blockscaled.ops.target import Target
+from tl_blockscaled.ops.call import forget_launches
+from tl_blockscaled.runtime import Target, load
 from tl_blockscaled.toolchain import compile_kernel, lower
 
 CPU = torch.device("cpu")
@@ -41,7 +40,7 @@ def plant(monkeypatch):
         forget_kernels()
 
     def forget_kernels():
-        launch.build.cache_clear()
+        load.cache_clear()
         forget_launches()
 
     yield plant

@@ -10,18 +10,20 @@ import torch
 import tl_blockscaled as bs
 from tests.oracles.products import exact_activations, exact_in
 from tl_blockscaled import emulate
+from tl_blockscaled.backends.decoding.configs import WgmmaConfig
+from tl_blockscaled.backends.gemm import backend_for
 from tl_blockscaled.formats import get_format
-from tl_blockscaled.kernels.gemm.wgmma.tile import WgmmaTile
-from tl_blockscaled.ops import launch
+from tl_blockscaled.ops.arguments import GemmArguments
+from tl_blockscaled.ops.call import Pin, run_gemm
 from tl_blockscaled.ops.repacked import RepackedTensor
-from tl_blockscaled.ops.target import target_of
+from tl_blockscaled.runtime import load, target_of
 from tl_blockscaled.testing import assert_matches
 
 N, K = 200, 1440
 TWO_SMS = replace(target_of(torch.device("cpu"), "sm_90a"), sm_count=2)
 """So that a persistent block takes several tiles."""
-SPLIT = WgmmaTile(tokens=16, consumers=2, fragments=1, split_k=2, blocks_per_sm=2, staggered=True)
-TWO_PASSES = WgmmaTile(tokens=64, fragments=1, records=2, batch=4, overlap=False, staggered=True, passes=2)
+SPLIT = WgmmaConfig(tokens=16, consumers=2, fragments=1, split_k=2, blocks_per_sm=2, staggered=True)
+TWO_PASSES = WgmmaConfig(tokens=64, fragments=1, records=2, batch=4, overlap=False, staggered=True, passes=2)
 
 
 @cache
@@ -52,8 +54,8 @@ def test_linear_is_exact_with_the_tile_that_it_picks(kind, weights, m, prepared,
 @pytest.mark.parametrize(
     ("kind", "weights", "prepared", "tile"),
     [
-        (torch.bfloat16, "mxfp4", False, WgmmaTile(tokens=32)),
-        ("fp8", "int4", True, WgmmaTile(tokens=32, fragments=1, records=4, batch=4, staggered=True)),
+        (torch.bfloat16, "mxfp4", False, WgmmaConfig(tokens=32)),
+        ("fp8", "int4", True, WgmmaConfig(tokens=32, fragments=1, records=4, batch=4, staggered=True)),
         ("fp8", "int4", True, TWO_PASSES),
         (torch.bfloat16, "nvfp4", True, SPLIT),
     ],
@@ -61,8 +63,7 @@ def test_linear_is_exact_with_the_tile_that_it_picks(kind, weights, m, prepared,
 )
 def test_persistent_blocks_and_clusters_are_exact(kind, weights, prepared, tile):
     a, w, expected = operands(kind, weights, 99, prepared)
-    call = launch.Call.of(TWO_SMS, a, w, None, torch.float32)
-    assert_matches(launch.multiply(call, a, w, None, tile), expected)
+    assert_matches(run_gemm(GemmArguments(a, w, None, torch.float32), Pin(TWO_SMS, tile)), expected)
 
 
 # The text to replace, what replaces it, and what the message must say.
@@ -135,7 +136,7 @@ FAULTS = {
 @cache
 def split_kernel():
     a, w, _ = operands(torch.bfloat16, "nvfp4", 9)
-    return launch.build(launch.Call.of(TWO_SMS, a, w, None, torch.float32).problem, SPLIT, None)
+    return load(backend_for(GemmArguments(a, w, None, torch.float32).spec(), TWO_SMS).recipe(SPLIT))
 
 
 def edited(pattern, replacement):

@@ -8,10 +8,10 @@ import torch
 
 import tl_blockscaled as bs
 from tests.authored import pipelined_gemm
+from tests.quantizers import quantizer
 from tests.roles import EMPTY_WAIT, FULL_WAIT, RELEASE, planting
 from tl_blockscaled import emulate
 from tl_blockscaled.atoms import find_atom
-from tl_blockscaled.kernels.quantize.blocks import Input, quantize_kernel
 from tl_blockscaled.testing import assert_matches, distinct_operands
 from tl_blockscaled.tiling import Tile
 
@@ -24,9 +24,7 @@ operands = cache(distinct_operands)
 @cache
 def kernel_of(name):
     if name == "quantizer":
-        return emulate.build(
-            quantize_kernel(Input(bs.NVFP4, "bfloat16", True), "nearest", "sm_120a"), "sm_120a"
-        )
+        return emulate.build(quantizer(bs.NVFP4, "nearest", "sm_120a"), "sm_120a")
     return emulate.build(pipelined_gemm(TILE, N, K[name]), "sm_120a")
 
 

@@ -11,10 +11,10 @@ from tests.kernels.test_sm120_pairs import FULL_EPILOGUE, RUN_ALL, operand
 from tests.oracles import operands, sm120
 from tests.roles import EMPTY_WAIT, planting
 from tl_blockscaled import emulate
+from tl_blockscaled.backends.sm120 import persistent_tiles
 from tl_blockscaled.formats import FORMATS
 from tl_blockscaled.kernels.epilogue import Epilogue
 from tl_blockscaled.kernels.sm120 import GemmConfig, gemm
-from tl_blockscaled.ops.sm120.choice import Shape, candidates
 from tl_blockscaled.testing import SourceError, count_opcodes, main_loop, parse_issues
 from tl_blockscaled.toolchain import compile_kernel
 
@@ -23,8 +23,7 @@ PAIRS = [("nvfp4", "nvfp4"), *itertools.product(operands.MX, repeat=2)]
 
 
 def tiles_of(a, w):
-    shape = Shape(4096, 4096, FORMATS[a], FORMATS[w], 170)
-    tiles = (tile for m in (8, 16, 32, 64, 256) for tile in candidates(shape, m))
+    tiles = persistent_tiles(FORMATS[a], FORMATS[w], 170)
     return {f"{a}-{w}-{tile}".replace(", ", "-").replace(" K", ""): tile for tile in tiles}
 
 
@@ -48,7 +47,7 @@ def names(*sample, more=0):
 def small_config(name):
     """Eight tiles at the first M of `check_products`. Every axis ends inside a tile, and K inside a word."""
     tile = replace(TILES[name], blocks=BLOCKS)
-    n = tile.channels * (7 if tile.swapped else 3) + (5 if "64x" in name else 6)
+    n = (7 * tile.m if tile.swapped else 3 * tile.n) + (5 if "64x" in name else 6)
     k = 4 * tile.k + (64 if "mxfp6" in name else 32) - 9
     return GemmConfig(n, k, epilogue=Epilogue("float32", "per_row", "per_row", "float32"), tile=tile)
 

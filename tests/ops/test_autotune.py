@@ -13,15 +13,19 @@ import torch
 
 import tl_blockscaled as bs
 from tests.oracles.products import exact_operand
-from tl_blockscaled.ops import launch
-from tl_blockscaled.ops.linear import forget_launches
-from tl_blockscaled.ops.sm120 import choice, store
-from tl_blockscaled.ops.target import typical_target
+from tl_blockscaled.backends import tuning
+from tl_blockscaled.backends.choose import choose, configs_for_all_m
+from tl_blockscaled.backends.gemm import backend_for
+from tl_blockscaled.backends.plan import Plan
+from tl_blockscaled.ops import autotune
+from tl_blockscaled.ops.call import forget_launches
+from tl_blockscaled.ops.repacked import RepackedTensor
+from tl_blockscaled.runtime import Recipe, typical_target
+from tl_blockscaled.specs.gemm import GemmSpec
 
 VERSION_1 = Path(__file__).parent / "stored" / "tuning_v1.json"
 N, K = 256, 1024
-SHAPE = choice.Shape(N, K, bs.NVFP4, bs.NVFP4, 170)
-TUNING = store.Tuning(typical_target("sm_120a"), SHAPE)
+BACKEND = backend_for(GemmSpec(N, K, bs.NVFP4, bs.NVFP4), typical_target("sm_120a"))
 (W, W_VALUES), (A, A_VALUES) = exact_operand(N, K, 1), exact_operand(3, K, 2)
 
 
@@ -41,9 +45,26 @@ def stored(file):
 
 @pytest.fixture
 def two_tiles(monkeypatch):
-    """The full tile, and one that the chooser would not take."""
-    tile = next(tile for tile in choice.candidates(SHAPE, 3) if str(tile) == "128x8x256, swapped, split K")
-    monkeypatch.setattr(choice, "candidates", lambda shape, m: (tile,))
+    """Today's choice, and one that the chooser would not take."""
+    monkeypatch.setattr(autotune, "shortlist", lambda backend, m, _: [unlikely(backend, m)])
+
+
+def unlikely(backend, m):
+    others = [each for each in backend.candidates(m) if each != choose(backend, m)]
+    return min(others, key=lambda each: ("split K" not in str(each), backend.cost(each, m)))
+
+
+def planned(monkeypatch):
+    """Collects the config of every GEMM that is bound from here on."""
+    configs, bind = [], Plan.bind
+
+    def spy(plan, device):
+        recipes = (step.action for step in plan.steps if isinstance(step.action, Recipe))
+        configs.extend(str(each.arguments[1]) for each in recipes if each.factory.startswith("gemm"))
+        return bind(plan, device)
+
+    monkeypatch.setattr(Plan, "bind", spy)
+    return configs
 
 
 def told(m, arch="sm_120a"):
@@ -56,40 +77,70 @@ def test_a_version_1_file_decides_for_its_own_gpu_and_sizes(stored):
     assert "full-tile" in told(200).kernel
     assert "autotune measured" in told(8)
     assert not any("autotune" in each for each in (told(9), told(192), told(257), told(8, "sm_121a")))
-    prepared = launch.Call.of(TUNING.target, A, W, None, torch.bfloat16).problem.tiles()
-    assert {(128, 8, 256), (128, 64, 128)} <= {tile.shape for tile in prepared}
+    assert {"128x8x256", "128x64x128"} <= {config.geometry for config in configs_for_all_m(BACKEND)}
+
+
+def test_a_winner_serves_fused_calls_too_but_not_experts(stored):
+    a = bs.quantize(torch.ones(5, K), "nvfp4")
+    gated = bs.explain(a, W, arch="sm_120a", gate=bs.swiglu, out_format="mxfp8")
+    assert (gated.tile, "split K" in gated.kernel, "autotune" in gated) == ("128x8x256", True, True)
+    assert "autotune" not in bs.explain(a, bs.stack([W, W]), arch="sm_120a", counts=[2, 3])
 
 
 @pytest.mark.usefixtures("two_tiles")
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_linear_takes_the_winner_from_then_on(file, device, monkeypatch):
-    a, w = A.to(device), W.to(device)
-    times = bs.autotune(a, w, out_dtype=torch.float32, emulate="sm_120a")
-    assert set(times) == {"128x128x256, not persistent", "128x8x256, swapped, split K"}
+@pytest.mark.parametrize(
+    ("device", "arch", "a", "w"),
+    [
+        ("cpu", "sm_120a", A, W),
+        ("cpu", "sm_120a", A_VALUES.bfloat16(), W),
+        ("cpu", "sm_90a", A_VALUES.bfloat16(), RepackedTensor(W, torch.bfloat16)),
+        ("cpu", "gfx1201", A, W),
+        pytest.param("cuda", "sm_120a", A, W, marks=pytest.mark.gpu),
+        pytest.param("cuda", None, A_VALUES.bfloat16(), W, marks=pytest.mark.gpu),
+    ],
+    ids=["block-scaled", "decoded", "repacked", "amd", "emulated on a GPU", "native"],
+)
+def test_linear_takes_the_winner_from_then_on(file, device, arch, a, w, monkeypatch):
+    a, w = a.to(device), w if device == "cpu" else bs.prepare(w.to(device)) if arch is None else w.to(device)
+    times = bs.autotune(a, w, out_dtype=torch.float32, emulate=arch)
+    assert len(times) == 2
     assert 0 < min(times.values()) == next(iter(times.values()))
     (entry,) = json.loads(file.read_text())["entries"]
-    assert next(iter(times)).startswith("x".join(map(str, entry["tile"]["shape"])))
-    assert (entry["m"], entry["n"], entry["k"], entry["emulated"]) == (3, N, K, True)
+    assert (entry["m"], entry["n"], entry["k"], entry["emulated"]) == (3, N, K, arch is not None)
 
-    built, build = [], launch.build
-    monkeypatch.setattr(launch, "build", lambda *args: built.append(list(args[1].shape)) or build(*args))
-    out = bs.linear(a, w, out_dtype=torch.float32, emulate="sm_120a")
-    assert built == [entry["tile"]["shape"]]
+    configs = planned(monkeypatch)
+    out = bs.linear(a, w, out_dtype=torch.float32, emulate=arch)
+    assert configs == [next(iter(times))]
     assert torch.equal(out.cpu().double(), A_VALUES @ W_VALUES.T)
-    assert "autotune" not in told(3)
+    assert ("autotune" in bs.explain(a, w, arch=arch)) == (arch is None)
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_120a", "gfx950", "gfx1201"])
+@pytest.mark.parametrize("format", [bs.MXFP4, bs.MXFP8], ids=str)
+def test_a_remembered_tile_overrules_the_cost_on_every_backend(arch, format):
+    a, w = torch.ones(100, K).bfloat16(), bs.quantize(torch.ones(N, K), format)
+    backend = backend_for(GemmSpec(N, K, a.dtype, format), typical_target(arch))
+    before, winner = bs.explain(a[:5], w, arch=arch), unlikely(backend, 100)
+    tuning.remember(backend, 100, winner, {})
+    assert choose(backend, 100) == choose(backend, 128) == winner
+    assert "autotune measured" in bs.explain(a, w, arch=arch)
+    after = bs.explain(a[:5], w, arch=arch)
+    assert (after.kernel, after.tile) == (before.kernel, before.tile)
 
 
 @pytest.mark.usefixtures("two_tiles")
 def test_a_tile_that_disagrees_is_an_error_and_is_not_remembered(file, monkeypatch):
-    multiply = launch.multiply
-    monkeypatch.setattr(launch, "multiply", lambda *args: multiply(*args).roll(int(args[-1].n == 8), 1))
-    with pytest.raises(RuntimeError, match=r"128x8x256, swapped, split K and .* give different products"):
+    run = autotune.run_gemm
+    monkeypatch.setattr(
+        autotune, "run_gemm", lambda given, pin: run(given, pin).roll(int("split" in str(pin.config)), 1)
+    )
+    with pytest.raises(RuntimeError, match=r"x8x256, swapped, split K and .* give different products"):
         bs.autotune(A, W, out_dtype=torch.float32, emulate="sm_120a")
     assert not file.exists()
 
 
 def test_another_process_finds_what_was_remembered():
-    TUNING.remember(100, next(tile for tile in choice.candidates(SHAPE, 100) if tile.k == 128), {})
+    tuning.remember(BACKEND, 100, next(each for each in BACKEND.candidates(100) if each.tile.k == 128), {})
     code = (
         "import torch, tl_blockscaled as bs\n"
         f"a, w = (bs.quantize(torch.ones(rows, {K}), 'nvfp4') for rows in (128, {N}))\n"
@@ -104,12 +155,12 @@ def test_writers_keep_each_others_entries_and_what_they_do_not_know(stored):
     stored.write_text(json.dumps(content | {"note": "kept", "entries": [*content["entries"], unknown]}))
     sizes = [2, *range(320, 1280, 64)]
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(lambda m: TUNING.remember(m, choice.choose(SHAPE, m), {}), sizes))
+        list(pool.map(lambda m: tuning.remember(BACKEND, m, choose(BACKEND, m), {}), sizes))
     after = json.loads(stored.read_text())
     assert (after["version"], after["note"]) == (1, "kept")
     assert unknown in after["entries"]
     assert sorted(entry["m"] for entry in after["entries"] if entry != unknown) == sorted([200, *sizes])
-    assert TUNING.winners()[8] == choice.choose(SHAPE, 2)
+    assert tuning.remembered(BACKEND)[8] == choose(BACKEND, 2)
 
 
 def test_a_failed_write_leaves_the_old_file(stored, monkeypatch):
@@ -118,7 +169,7 @@ def test_a_failed_write_leaves_the_old_file(stored, monkeypatch):
 
     monkeypatch.setattr(os, "fsync", full_disk)
     with pytest.raises(OSError, match="No space"):
-        TUNING.remember(1, choice.choose(SHAPE, 1), {})
+        tuning.remember(BACKEND, 1, choose(BACKEND, 1), {})
     assert stored.read_bytes() == VERSION_1.read_bytes()
     assert not list(stored.parent.glob("*.part"))
 
@@ -153,8 +204,6 @@ def test_an_unusable_tile_costs_only_its_own_entry(stored):
     ("a", "emulate", "message"),
     [
         (A, None, r"move the tensors there with \.cuda\(\)"),
-        (A, "sm_90a", "sm_90a has none for nvfp4 x nvfp4"),
-        (torch.ones(3, K), "sm_120a", "sm_120a has none for torch.float32 x nvfp4"),
         (torch.ones(0, K), "sm_120a", "nothing to time"),
     ],
 )

@@ -8,9 +8,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import tl_blockscaled as bs
 from tests.formats.cases import NAMES, assert_same_bytes, normal
 from tl_blockscaled.formats import get_format
-from tl_blockscaled.ops import product_ops
-from tl_blockscaled.ops.fused_launch import FUSED_QUANTIZE
-from tl_blockscaled.ops.linear import LINEAR
+from tl_blockscaled.formula import Formula
+from tl_blockscaled.ops.autograd import EXPERT_GRADIENTS, EXPERT_SUMS, FUSED, LINEAR
+from tl_blockscaled.ops.fused_quantize import FUSED_QUANTIZE
 from tl_blockscaled.ops.quantize import DEQUANTIZE, QUANTIZE
 from tl_blockscaled.ops.repacked import RepackedTensor
 
@@ -58,11 +58,11 @@ def test_opcheck_passes_for_the_fused_ops():
     x, w, bias = tokens(6).requires_grad_(), weights(), normal(N).requires_grad_()
     experts, counts = bs.stack([w, w]), torch.tensor([1, 4])
     grad = normal(6, N).requires_grad_()
-    gate, output = ",".join(product_ops.formula_of(bs.swiglu, 2).steps), (torch.bfloat16, None, None, None)
+    gate, output = ",".join(Formula.trace(bs.swiglu, 2).steps), (torch.bfloat16, None, None, None)
     for op, arguments in [
-        (product_ops._PRODUCT, (x, w, bias, None, 2, gate, None, *output, False, None)),
-        (product_ops._SUMS, (x, w, bias, None, False, None)),
-        (product_ops._GRADIENTS, (grad, experts, counts)),
+        (FUSED, (x, w, bias, None, 2, gate, None, *output, False, None)),
+        (EXPERT_SUMS, (x, experts, bias.expand(2, N), counts, False, None)),
+        (EXPERT_GRADIENTS, (grad, experts, counts)),
         (FUSED_QUANTIZE, ("rms_norm", x, x, normal(K), 1e-6, 0, bs.NVFP4, "nearest", None, None, None)),
     ]:
         torch.library.opcheck(op.overload, tuple(op.flattened(*arguments)))

@@ -9,7 +9,7 @@ import torch
 
 import tl_blockscaled as bs
 from tests.oracles.products import exact_activations, exact_operand
-from tl_blockscaled.ops import target
+from tl_blockscaled.runtime import target
 
 pytestmark = pytest.mark.gpu
 

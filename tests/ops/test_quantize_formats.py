@@ -12,8 +12,9 @@ import torch
 
 import tl_blockscaled as bs
 from tests.formats.cases import NAMES, RECIPES, assert_same_bytes, label, normal, spread
-from tl_blockscaled.ops.quantize_launch import find_decoder
-from tl_blockscaled.ops.target import target_of
+from tl_blockscaled.backends.plan import Plan
+from tl_blockscaled.backends.quantize import add_dequantize
+from tl_blockscaled.runtime import target_of
 
 HOPPER, SM120, CDNA4, RDNA4 = "sm_90a", "sm_120a", "gfx950", "gfx1201"
 EVERYTHING = bool(os.environ.get("TL_BLOCKSCALED_TEST_ALL"))
@@ -157,8 +158,9 @@ def test_a_decoder_is_exact_and_pads_with_zeros(name, scaled, arch):
     q = bs.quantize(spread(5, 75, 30), name, group_size=None if scaled else "row")
     expected = bs.dequantize(q, F64) / (1 if scaled else q.scale_values())
     placed = place(q, arch)
-    decode = find_decoder(q.format, q.shape, 128, BF16, target_of(placed.device, arch), block_scaled=scaled)
-    actual = decode(placed)
+    plan = Plan(target_of(placed.device, arch), inputs=1)
+    values = add_dequantize(plan, *plan.inputs, q.format, q.shape, BF16, 128, block_scaled=scaled)
+    actual = plan.returning(values).bind(placed.device)(placed)
     assert_equal(actual.double(), torch.nn.functional.pad(expected, (0, 128 - 75)))
 
 

@@ -8,8 +8,8 @@ import torch
 import tl_blockscaled as bs
 from tests.formats.cases import assert_same_bytes, normal
 from tl_blockscaled.formats import get_format
-from tl_blockscaled.ops.repacked import RepackedTensor, repack_for_one_call
-from tl_blockscaled.ops.target import target_of
+from tl_blockscaled.ops.repacked import RepackedTensor
+from tl_blockscaled.runtime import Recipe, load, target_of
 
 FORMATS = [bs.NVFP4, bs.MXFP4, *(get_format("int4", size) for size in (32, 64, 128, "row"))]
 
@@ -41,5 +41,7 @@ def test_the_repacking_kernel_agrees_with_pytorch(format):
     x = normal(48, 480)
     x[7, 9] = torch.nan
     w = bs.quantize(x, format)
-    by_kernel = repack_for_one_call(w, target_of(w.device, "sm_90a"))
-    assert torch.equal(by_kernel, RepackedTensor(w, torch.bfloat16).strips)
+    expected = RepackedTensor(w, torch.bfloat16).strips
+    kernel = load(Recipe("repack:repack_kernel", (format, 48, 480), target_of(w.device, "sm_90a")))
+    kernel(w.codes, w.scales, strips := torch.zeros_like(expected))
+    assert torch.equal(strips, expected)

@@ -10,11 +10,26 @@ import torch
 import tl_blockscaled as bs
 from maint.sm120_table import table
 from tests.oracles.products import exact_operand
+from tl_blockscaled.backends import choose as chooser
+from tl_blockscaled.backends.gemm import backend_for
 from tl_blockscaled.kernels.sm120 import GemmConfig, gemm
-from tl_blockscaled.ops.sm120.choice import Shape, choose, menu
+from tl_blockscaled.runtime import Target
+from tl_blockscaled.specs.gemm import GemmSpec
 from tl_blockscaled.testing import lower, parse_issues
 
 SHAPES = ((8192, 8192), (6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
+
+
+def backend_of(n, k, a, w, sms):
+    return backend_for(GemmSpec(n, k, a, w), Target("sm_120a", sms))
+
+
+def choose(backend, m):
+    return chooser.choose(backend, m).public_tile
+
+
+def menu(backend):
+    return [config.public_tile for config in chooser.configs_for_all_m(backend)]
 
 
 def busy(tile, m, n, k, sms):
@@ -29,9 +44,9 @@ def busy(tile, m, n, k, sms):
 @pytest.mark.parametrize("sms", [48, 170, 188])
 def test_four_fifths_of_the_sms_are_busy_at_every_m(sms):
     for n, k in SHAPES:
-        shape = Shape(n, k, bs.NVFP4, bs.NVFP4, sms)
+        backend = backend_of(n, k, bs.NVFP4, bs.NVFP4, sms)
         for m in range(1, 8193):
-            tile = choose(shape, m)
+            tile = choose(backend, m)
             assert busy(tile, m, n, k, sms) >= 0.8, (n, k, m, tile)
             assert tile.blocks == sms
             assert tile.swapped == (m <= 64)
@@ -41,16 +56,18 @@ def test_four_fifths_of_the_sms_are_busy_at_every_m(sms):
 @pytest.mark.parametrize(("a", "w"), [(bs.NVFP4, bs.NVFP4), (bs.MXFP8, bs.MXFP4), (bs.MXFP4, bs.MXFP6_E2M3)])
 @pytest.mark.parametrize(("n", "k"), [(1, 64), (576, 1536), (151_936, 896)])
 def test_a_short_menu_serves_every_m(a, w, n, k):
-    shape = Shape(n, k, a, w, 84)
-    chosen = Counter(choose(shape, m) for m in (*range(1, 70), 129, 1000, 8193, 10**6, 2**31 - 2**16))
-    assert set(chosen) <= set(menu(shape))
-    assert len(menu(shape)) <= 10
-    assert all(tile.in_order(tile.atom.a.format, tile.atom.b.format) == (a, w) for tile in chosen)
+    backend = backend_of(n, k, a, w, 84)
+    chosen = Counter(choose(backend, m) for m in (*range(1, 70), 129, 1000, 8193, 10**6, 2**31 - 2**16))
+    assert set(chosen) <= set(menu(backend))
+    assert len(menu(backend)) <= 10
+    assert all(
+        (tile.atom.a.format, tile.atom.b.format) == ((w, a) if tile.swapped else (a, w)) for tile in chosen
+    )
 
 
 def test_a_large_square_takes_the_full_tile_and_a_short_k_is_not_split():
-    assert choose(Shape(8192, 8192, bs.NVFP4, bs.NVFP4, 170), 8192).shape == (128, 128, 256)
-    assert not choose(Shape(576, 256, bs.NVFP4, bs.NVFP4, 170), 1).split_k
+    assert choose(backend_of(8192, 8192, bs.NVFP4, bs.NVFP4, 170), 8192).shape == (128, 128, 256)
+    assert not choose(backend_of(576, 256, bs.NVFP4, bs.NVFP4, 170), 1).split_k
 
 
 def test_the_table_in_the_docs_is_current():
@@ -102,7 +119,7 @@ def test_a_chain_of_dependent_launches_gives_the_same_bits_every_time():
 
 @pytest.mark.parametrize("m", [3, 48 * 8])
 def test_a_split_kernel_lowers_for_a_fixed_m_even_with_nothing_to_split(m):
-    tile = choose(Shape(1200, 4096, bs.NVFP4, bs.NVFP4, 48), 3)
+    tile = choose(backend_of(1200, 4096, bs.NVFP4, bs.NVFP4, 48), 3)
     lowered = lower(gemm(GemmConfig(64, 512, m, tile=tile)), "sm_121a")
     assert [launch.grid[0] for launch in lowered.launches] == ([2, 1] if m == 3 else [48, 1])
     assert parse_issues(lowered) == tile.issues()

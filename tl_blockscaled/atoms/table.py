@@ -19,6 +19,11 @@ _ALIASES = _BY_DTYPE | {"fp16": "f16"}
 _NAMES = (*(type.name for type in _PLAIN_TYPES), *FORMATS)
 
 
+def family_of(atom: Atom) -> str:
+    """Names the kind of tensor core that an atom is for. Each kind has its own tiles and macros."""
+    return "waves" if amd.is_amd(atom) else "wgmma" if atom.kind == wgmma.KIND else "mma.sync"
+
+
 def find_atoms(
     arch: str | None = None,
     a: OperandName | None = None,

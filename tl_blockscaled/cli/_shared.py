@@ -19,7 +19,7 @@ from ..checkpoints.flavors import FLAVORS
 from ..checkpoints.saving import Model, write
 from ..checkpoints.shards import SHARD_BYTES
 from ..formats import INT4, Format, GroupSize
-from ..ops.operands import dtype_name
+from ..specs.operands import dtype_name
 
 Report = dict[str, Any]
 

@@ -55,6 +55,17 @@ class Format:
         return "" if usual else f"(group_size={self.group_size!r}, scale_dtype={self.scale.dtype})"
 
     @property
+    def is_built_in(self) -> bool:
+        """Whether it is one of the library's formats, and not one that `dataclasses.replace` has changed."""
+        return self in _BUILT_IN
+
+    @property
+    def for_kernels(self) -> "Format":
+        """The built-in format whose bits mean the same, or else this one."""
+        bits = self.element, self.scale, self.block_size
+        return next((each for each in _BUILT_IN if (each.element, each.scale, each.block_size) == bits), self)
+
+    @property
     def per_row(self) -> bool:
         """Whether a whole row is one block."""
         return self.block_size == _ROW
@@ -115,6 +126,15 @@ INT4 = Format("int4", I4, BFLOAT16, block_size=128, rules=("nearest",))
 
 FORMATS = {
     format.name: format for format in (NVFP4, MXFP4, MXFP6_E2M3, MXFP6_E3M2, MXFP8, MXFP8_E5M2, FP8, INT4)
+}
+
+_BUILT_IN = {
+    *FORMATS.values(),
+    *(
+        replace(INT4, scale=scale, block_size=_ROW if size == "row" else size or _ROW)
+        for scale in INT4_SCALES
+        for size in GROUP_SIZES
+    ),
 }
 
 

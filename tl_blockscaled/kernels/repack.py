@@ -10,15 +10,15 @@ from ..formats import Format
 from ..layouts.strips import NIBBLES, RECORD_K
 from ..macros import instructions
 from ..macros.decode import move_bits
+from ..macros.roles import OWN_SYNCHRONISATION
 from ..tiling.decoding import Decoding
-from .gemm.decoding import OWN_SYNCHRONISATION
 from .gemm.small_m.weights import RowMajorWeights, StripWeights
 
 _WARPS = 8
 
 
 def repack_kernel(format: Format, n: int, k: int) -> Any:
-    """(codes, scales, strips). A warp writes one record, and each lane 16 elements of two rows."""
+    """A warp writes one record, and each lane 16 elements of two rows."""
     layout = Decoding(format).strips
     source, target = RowMajorWeights(format, n, k), StripWeights(layout, n, k)
     strips, records, _ = layout.shape(n, k)

@@ -44,3 +44,7 @@ def alloc_fragment(name: str, dtype: str, layout: Any) -> Any:
     with T.Parallel(*shape, loop_layout=layout) as index:
         T.buffer_store(fragment, T.cast(0, dtype), index)
     return fragment
+
+
+def alloc_words(name: str, count: int) -> Any:
+    return named(name, T.alloc_local((count,), "uint32"))

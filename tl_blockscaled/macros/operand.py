@@ -3,7 +3,7 @@
 import math
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import tilelang.language as T
 from tilelang.layout import make_swizzled_layout
@@ -13,8 +13,8 @@ from tvm.tirx import IntImm
 from ..atoms.operand import REGISTER_BYTES
 from ..layouts import KMAJOR_CHUNK, STAGED_CHUNK, Index
 from ..tiling import Tile, TileOperand
-from . import assembly, roles
 from . import codes as codecs
+from . import roles
 from .bits import WARP_LANES, elements_of, variable
 from .buffers import describe, named
 from .fragments import (
@@ -81,6 +81,11 @@ class SharedOperand:
         self._place = _Place(name, tile)
         self.decoded: Any = None
         """Where wgmma finds the tile, once a product has needed it as bfloat16."""
+
+    def at(self, stage: Index) -> Self:
+        """Turns to that one of the stages that the kernel keeps."""
+        self.stage = (stage,)
+        return self
 
     def load(self, codes: Any, scales: Any, block: Index, k_tile: Index) -> None:
         """Stages tile [block, k_tile] of a quantized matrix. What lies past its edges counts as zero."""
@@ -219,57 +224,6 @@ class SharedOperand:
         return rows, row_bytes
 
 
-class RegisterOperand:
-    """A lane's codes and scale words for the `depth` K steps that are in registers at once."""
-
-    def __init__(self, shared: SharedOperand, depth: int) -> None:
-        name, tile = shared.operand.name, shared.operand.tile
-        self._shared, self._stage, self._tile = shared, shared.stage, tile
-        word_depth = min(depth, tile.k // tile.atom.k // tile.steps_per_word)
-        self._codes = [_alloc_words(f"{name}_local{slot}", tile.registers) for slot in range(depth)]
-        self._words = [_alloc_words(f"sf{name}_local{slot}", tile.words) for slot in range(word_depth)]
-
-    def codes(self, step: int) -> Any:
-        return self._codes[step % len(self._codes)]
-
-    def words(self, step: int) -> Any:
-        return self._words[step // self._tile.steps_per_word % len(self._words)]
-
-    def load(self, step: int) -> None:
-        thread = T.get_thread_binding()
-        if self._tile.atom.is_widened:
-            self._load_widened(thread, step)
-        else:
-            self._load_matrices(thread, step)
-        if step % self._tile.steps_per_word == 0:
-            self._load_words(thread, step)
-
-    def _load_matrices(self, thread: Index, step: int) -> None:
-        tile, first_stage = self._tile, [0] * len(self._stage)
-        # Added last, the stage leaves the rest of each address for nvcc to hoist out of the main loop.
-        skip = self._stage[0] * math.prod(tile.codes_shape) if self._stage else None
-        for register in range(0, tile.registers, tile.load_registers):
-            row = self._shared.codes[*first_stage, *tile.load_position(thread, step, register)]
-            assembly.emit_ldmatrix(row, self.codes(step)[register], tile.load_registers, skip=skip)
-
-    def _load_widened(self, thread: Index, step: int) -> None:
-        """ldmatrix widens only rows that a sub-byte TMA has padded, which needs K in multiples of 128."""
-        size = self._tile.register_bytes
-        for register in range(self._tile.registers):
-            row, first = self._tile.code_position(thread, step, register)
-            # Codes that do not divide a word may end in the next.
-            ends = (first, first + size - 1) if REGISTER_BYTES % size else (first,)
-            starts = (byte // REGISTER_BYTES * REGISTER_BYTES for byte in ends)
-            places = (self._shared.codes[*self._stage, row, start] for start in starts)
-            words = [T.access_ptr(place, "r", REGISTER_BYTES) for place in places]
-            value = assembly.widen(self._tile.atom, words, first % REGISTER_BYTES)
-            T.buffer_store(self.codes(step), value, [register])
-
-    def _load_words(self, thread: Index, step: int) -> None:
-        for word in range(self._tile.words):
-            T.buffer_store(self.words(step), self._shared.lane_scale_word(thread, step, word), [word])
-
-
 class _Place:
     """Which of the staged scales are the tile's own. Whole chunks are staged, and a tile may fill only part.
 
@@ -298,7 +252,7 @@ class _Place:
         return self._held[self._PART] % parts * self._tile.rows if parts > 1 else 0
 
     def without_padding(self, word: Any, block: Index) -> Any:
-        """The word with that block's scale, less any bytes past K. Their codes are zero, but 0 x NaN is NaN."""
+        """Clears any bytes past K from the word of that block. Their codes are zero, but 0 x NaN is NaN."""
         is_last = self._held[self._LAST_WORD] == block // REGISTER_BYTES
         return word & T.cast(T.Select(is_last, self._held[self._LAST_MASK], -1), "uint32")
 
@@ -309,10 +263,6 @@ def _store_if(wanted: Any, word: Any, item: Index, value: Any) -> None:
     T.evaluate(
         T.call_extern("handle", name, wanted, T.access_ptr(word, "w", 32 // word.dtype.bits), item, value)
     )
-
-
-def _alloc_words(name: str, count: int) -> Any:
-    return named(name, T.alloc_local((count,), "uint32"))
 
 
 def static_k(k: int) -> int:

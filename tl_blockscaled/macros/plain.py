@@ -7,7 +7,7 @@ from tilelang.layout import make_swizzled_layout
 from tvm.tirx import IntImm
 
 from ..layouts import Index
-from ..tiling import TileOperand
+from ..tiling import Tile, TileOperand
 from ..toolchain.targets import VECTOR_BYTES
 from .buffers import describe, named
 from .fragments import TensorScale
@@ -22,6 +22,10 @@ def alloc_slabs(name: str, tile: TileOperand, stages: tuple[int, ...] = ()) -> A
     slabs = named(name, T.alloc_shared((*stages, tile.rows, tile.k), _DTYPE))
     T.annotate_layout({slabs: make_swizzled_layout(slabs)})
     return slabs
+
+
+def plain_or_quantized(name: str, side: TileOperand, tile: Tile) -> Operand:
+    return (Operand if side.atom.decoded else PlainOperand)(name, side, tile)
 
 
 class PlainOperand(Operand):

@@ -3,8 +3,8 @@
 It splits a block at its first pipelined loop, and runs all that comes before on the loading threads too.
 """
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import tilelang.language as T
@@ -12,11 +12,22 @@ from tilelang.language.eager.builder import Builder
 from tvm import tirx
 from tvm.script.ir_builder import IRBuilder
 
+OWN_SYNCHRONISATION = {
+    "tl.disable_thread_storage_sync": True,
+    "tl.disable_warp_specialized": True,
+    "tl.disable_safe_memory_legalize": True,
+    "tl.disable_shared_memory_reuse": True,
+    "tl.disable_loop_unswitching": True,
+}
+"""These are the pass configs of a kernel that places its own barriers and guards its own tails."""
+
+Release = Callable[[], None] | None
+
 _PRODUCT = "read_stage"
 
 
 def product() -> Any:
-    """A context that makes one statement of a product's reads: they share one wait, and one release."""
+    """Makes one statement of a product's reads, so that they share one wait and one release."""
     frames = list(IRBuilder.current().frames)
     loops = [place for place, frame in enumerate(frames) if hasattr(frame, "doms")]
     before = (statement for frame in frames[: loops[-1]] for statement in frame.stmts)
@@ -28,15 +39,20 @@ def product() -> Any:
 
 
 @contextmanager
-def reading() -> Iterator[None]:
-    """Like `product`, and it ends on the fence that must lie between those reads and TMA's next write."""
-    with product():
+def reading(release: Release = None) -> Iterator[None]:
+    """Ends a product's reads with the fence that must lie between them and TMA's next write.
+
+    A kernel that keeps its own stages gives their `release`. Otherwise TileLang places it.
+    """
+    with product() if release is None else nullcontext():
         yield
         T.evaluate(T.fence_proxy_async())
+        if release is not None:
+            release()
 
 
 def _landmarks(statements: Iterable[Any]) -> Iterator[str]:
-    """The pipelined loops and the products, in order. A loop of one turn is simplified away."""
+    """Lists the pipelined loops and the products in order. A loop of one turn is simplified away."""
     for each in statements:
         if isinstance(each, tirx.For) and "num_stages" in each.annotations and str(each.extent) != "1":
             yield "pipeline"

@@ -8,8 +8,8 @@ from ..atoms import Atom
 from ..formats import E2M1, NVFP4
 from ..tiling.decoding import Decoding
 from ..tiling.warpgroups import BATCH_K, SLAB_K, WarpgroupTile
-from . import codes, instructions
-from .buffers import named
+from . import codes, instructions, roles
+from .buffers import alloc_words, named
 from .operand import SharedOperand
 from .plain import alloc_slabs
 from .source import importing, note_archs
@@ -22,11 +22,16 @@ _BATCH_REGISTERS = BATCH_STEPS * OPERAND.registers
 
 
 def declare_wgmma(atom: Atom) -> Any:
-    """A context that brings what `WarpgroupProduct` calls."""
+    """A context that brings what `_Product` calls."""
     return importing(note_archs(atom), codes.SOURCE, instructions.SOURCE)
 
 
-class WarpgroupProduct:
+def multiply_warpgroups(tile: WarpgroupTile, a: SharedOperand, b: SharedOperand, acc: Any, _: None) -> None:
+    with roles.product():
+        _Product(tile, a, b, acc).emit()
+
+
+class _Product:
     """One `acc += a @ b.T`. It ends with nothing in flight, so `acc` is an ordinary fragment in between."""
 
     def __init__(self, tile: WarpgroupTile, a: SharedOperand, b: SharedOperand, acc: Any) -> None:
@@ -45,7 +50,7 @@ class WarpgroupProduct:
         self._slabs = a.codes
         if self._decodes_a:
             self._slabs = a.decoded = a.decoded if a.decoded is not None else alloc_slabs("a_decoded", tile.a)
-        self._b_registers = [_alloc_words(f"b_local{n}", tile.b.atoms * _BATCH_REGISTERS) for n in range(2)]
+        self._b_registers = [alloc_words(f"b_local{n}", tile.b.atoms * _BATCH_REGISTERS) for n in range(2)]
         self._descriptor = named("a_descriptor", T.alloc_wgmma_desc())
 
     def emit(self) -> None:
@@ -84,7 +89,7 @@ class WarpgroupProduct:
     def _decode_a(self, strips: list[tuple[Any, StripDecoder]], k: int) -> None:
         """One batch. A whole slab at once would leave the tensor cores idle."""
         down, along = matrix_position(T.get_thread_binding() % self._tile.atom.lanes)
-        registers = _alloc_words("a_local", _BATCH_REGISTERS)
+        registers = alloc_words("a_local", _BATCH_REGISTERS)
         for row, decoder in strips:
             with T.If(row < self._tile.m), T.Then():
                 decoder.decode(k, registers, 0)
@@ -110,7 +115,3 @@ class WarpgroupProduct:
                 )
                 T.evaluate(call)
         T.evaluate(T.warpgroup_commit_batch())
-
-
-def _alloc_words(name: str, count: int) -> Any:
-    return named(name, T.alloc_local((count,), "uint32"))

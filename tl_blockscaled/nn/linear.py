@@ -7,10 +7,13 @@ import torch
 from torch.compiler import is_compiling
 
 from ..formats import MIN_TENSOR_SCALE, Format, GroupSize
-from ..ops.linear import linear, linear_gradients
-from ..ops.operands import ActivationKind, activation_kind, check_bias, check_weights
+from ..ops.arguments import GemmArguments
+from ..ops.autograd import multiply
+from ..ops.linear import linear
+from ..ops.operands import activation_kind, check_bias, check_weights
 from ..ops.prepare import lay_out, prepare
 from ..ops.quantize import quantize
+from ..specs.operands import ActivationKind
 from ..tensor import QuantizedTensor, TensorScale, as_tensor_scale
 from .state import WEIGHT_KEYS, read_weight, required_keys, weight_state
 
@@ -81,10 +84,7 @@ class Linear(torch.nn.Linear):
             self._prepared_for = x.dtype
         if self.activations is None:
             return linear(x, self.weight, bias, out_dtype)
-        a = self._quantized(x, self.activations)
-        if x.requires_grad and torch.is_grad_enabled():
-            return _StraightThrough.apply(x, a, self.weight, bias, out_dtype)
-        return linear(a, self.weight, bias, out_dtype)
+        return multiply(GemmArguments(self._quantized(x, self.activations), self.weight, bias, out_dtype), x)
 
     def _quantized(self, x: torch.Tensor, format: Format) -> QuantizedTensor:
         return quantize(x, format, tensor_scale=self.input_scale)
@@ -176,24 +176,3 @@ def _zeros_like(w: QuantizedTensor, device: torch.device) -> QuantizedTensor:
     codes, scales = (torch.zeros_like(part, device=device) for part in (w.codes, w.scales))
     tensor_scale = None if w.tensor_scale is None else torch.ones_like(w.tensor_scale, device=device)
     return QuantizedTensor(codes, scales, w.format, w.shape, tensor_scale)
-
-
-class _StraightThrough(torch.autograd.Function):
-    """Multiplies `a`, and gives its gradient to the `x` that it was quantized from."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        x: torch.Tensor,
-        a: QuantizedTensor,
-        w: QuantizedTensor,
-        bias: torch.Tensor | None,
-        out_dtype: torch.dtype,
-    ) -> torch.Tensor:
-        ctx.w, ctx.needed = w, ("a",) if bias is None else ("a", "bias")
-        return linear(a, w, bias, out_dtype).detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        gradients = linear_gradients(grad, ctx.needed, ctx.w)
-        return gradients["a"], None, None, gradients["bias"], None

@@ -1,21 +1,24 @@
-"""`autotune`: times the block-scaled tiles on the GPU at hand, and remembers the fastest."""
+"""`autotune` times tiles on the GPU at hand, and remembers the fastest."""
 
-import math
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any
 
 import torch
 
+from ..backends import tuning
+from ..backends.backend import Config
+from ..backends.choose import choose, shortlist
+from ..backends.gemm import backend_for, kernel_rows
+from ..runtime import load_all, target_of
 from ..tensor import QuantizedTensor
-from .linear import forget_launches, launching
-from .operands import Activations, check_operands, kind_of
-from .target import target_of
+from .arguments import GemmArguments
+from .call import Pin, forget_launches, run_gemm
+from .operands import Activations
 from .timing import Burst, HostBurst, burst_length, clones, race
 
-Multiply = Callable[[Any, QuantizedTensor], torch.Tensor]
+Multiply = Callable[[Config, QuantizedTensor], torch.Tensor]
 
+_MOST_TILES = 9
 _MOST_ERROR = 2**-6
 """Tiles add in different orders, which may move a bfloat16 output by one step."""
 
@@ -28,74 +31,61 @@ def autotune(
     *,
     emulate: str | None = None,
 ) -> dict[str, float]:
-    """Times every tile that SM120's block-scaled GEMM has for these operands. Gives microseconds, best first.
+    """Times the likeliest tiles for these operands. Gives their microseconds, the best first.
 
-    From then on `linear` takes the winner, in every process, for this N, K and kind of GPU and for any M with
-    as many tiles. Winners are kept in the file that TL_BLOCKSCALED_TUNING names, by default
-    ~/.cache/tl_blockscaled/tuning.json.
+    From then on `linear` and its fused forms take the winner, in every process, for this N, K and kind of GPU
+    and for any M that is close. Give `w` as `linear` will get it, prepared or not. Winners are kept in the
+    file that TL_BLOCKSCALED_TUNING names, which is by default ~/.cache/tl_blockscaled/tuning.json.
 
     With `emulate` it times the emulation, and only `linear(..., emulate=...)` takes that winner.
     """
-    from .sm120 import choice, store
-
-    check_operands(a, w, bias, out_dtype)
+    given = GemmArguments(a, w, bias, out_dtype, emulate=emulate)
+    given.check()
     if w.device.type == "cpu" and emulate is None:
         raise ValueError("autotune times kernels on their GPU; move the tensors there with .cuda()")
-    target, m, launch = target_of(w.device, emulate), math.prod(a.shape[:-1]), launching()
-    if m == 0 or 0 in w.shape:
+    target, spec = target_of(w.device, emulate), given.spec()
+    if given.is_empty:
         raise ValueError(f"there is nothing to time in {tuple(a.shape)} x {tuple(w.shape)}; give some rows")
-    call = launch.Call.of(target, a, w, bias, out_dtype)
-    problem = call.problem
-    if problem.route.staged:
-        raise ValueError(f"autotune has no tiles to try for {target.arch}; linear chooses there by the shape")
-    if not problem.route.is_block_scaled:
-        raise ValueError(
-            f"autotune is for tensor cores that apply block scales, and {target.arch} has none for "
-            f"{kind_of(a)} x {w.format}; linear needs no tuning there"
-        )
-    store.read(store.tuning_file())  # One that cannot be added to is refused before the work.
-    plan = problem.sm120
-    tiles = plan.shape.full_tile, *choice.candidates(plan.shape, m)
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda tile: launch.build(problem, tile, None), tiles))
+    tuning.read(tuning.tuning_file())  # One that cannot be added to is refused before the work.
+    backend = backend_for(spec, target)
+    m = kernel_rows(spec, backend, given.m)
+    # Today's choice runs too, so that tuning cannot make a call slower.
+    configs = {str(each): each for each in (choose(backend, m), *shortlist(backend, m, _MOST_TILES))}
+    load_all(map(backend.recipe, configs.values()))
 
-    def multiply(tile: Any, weights: QuantizedTensor) -> torch.Tensor:
-        return launch.multiply(call, a, weights, bias, tile)
+    def multiply(config: Config, weights: QuantizedTensor) -> torch.Tensor:
+        return run_gemm(given._replace(w=weights), Pin(target, config))
 
-    _check_agreement(tiles, multiply, w)
-    times = _time(tiles, multiply, w, m, target.emulated)
+    _check_agreement([*configs.values()], multiply, w)
+    times = _time(configs, multiply, w, m, target.emulated)
     ranked = sorted(times, key=times.__getitem__)
     gpu = "cpu" if w.device.type == "cpu" else torch.cuda.get_device_name(w.device)
-    plan.tuning.remember(m, ranked[0], {"gpu": gpu, "microseconds": round(times[ranked[0]], 2)})
+    tuning.remember(backend, m, configs[ranked[0]], {"gpu": gpu, "microseconds": round(times[ranked[0]], 2)})
     forget_launches()
-    return {_name(tile, tiles[0]): times[tile] for tile in ranked}
+    return {name: times[name] for name in ranked}
 
 
-def _name(tile: Any, full_tile: Any) -> str:
-    return "x".join(map(str, tile.shape)) + ", not persistent" if tile == full_tile else str(tile)
-
-
-def _check_agreement(tiles: Sequence[Any], multiply: Multiply, w: QuantizedTensor) -> None:
-    expected = multiply(tiles[0], w).float()
+def _check_agreement(configs: Sequence[Config], multiply: Multiply, w: QuantizedTensor) -> None:
+    expected = multiply(configs[0], w).float()
     slack = _MOST_ERROR * float(expected.nan_to_num(0, 0, 0).abs().max())
-    for tile in tiles[1:]:
-        if not torch.allclose(multiply(tile, w).float(), expected, rtol=0, atol=slack, equal_nan=True):
+    for config in configs[1:]:
+        if not torch.allclose(multiply(config, w).float(), expected, rtol=0, atol=slack, equal_nan=True):
             raise RuntimeError(
-                f"the tiles {tile} and {_name(tiles[0], tiles[0])} give different products, so nothing was "
+                f"the tiles {config} and {configs[0]} give different products, so nothing was "
                 "remembered; please report this with the output of `tl-blockscaled selftest`"
             )
 
 
 def _time(
-    tiles: Sequence[Any], multiply: Multiply, w: QuantizedTensor, m: int, emulated: bool
-) -> dict[Any, float]:
+    configs: dict[str, Config], multiply: Multiply, w: QuantizedTensor, m: int, emulated: bool
+) -> dict[str, float]:
     copies = [w] if w.device.type == "cpu" else clones(w)
 
-    def call(tile: Any, index: int) -> torch.Tensor:
-        return multiply(tile, copies[index % len(copies)])
+    def call(config: Config, index: int) -> torch.Tensor:
+        return multiply(config, copies[index % len(copies)])
 
     if w.device.type == "cpu":
-        return race({tile: HostBurst(partial(call, tile)) for tile in tiles}, rounds=1)
+        return race({name: HostBurst(partial(call, config)) for name, config in configs.items()}, rounds=1)
     length = 1 if emulated else burst_length(m, w.nbytes)
     with torch.cuda.device(w.device):
-        return race({tile: Burst(partial(call, tile), length) for tile in tiles})
+        return race({name: Burst(partial(call, config), length) for name, config in configs.items()})

@@ -1,21 +1,23 @@
-"""`compile_gemm`: one of `linear`'s kernels, for any supported GPU, whether or not it is at hand."""
+"""`compile_gemm` builds one of `linear`'s kernels, for any supported GPU, whether or not it is at hand."""
 
-import math
 from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
 
-from ..formats import FloatScale, Format, get_format
+from ..backends.choose import choose
+from ..backends.gemm import backend_for, kernel_rows, repacks, why_quantized_apart
+from ..formats import Format, get_format
+from ..runtime import Target, target_of, typical_target
+from ..specs.epilogue import Epilogue
+from ..specs.gemm import GemmSpec
+from ..specs.operands import check_extents, dtype_name
 from ..tensor import QuantizedTensor, TensorScale
-from ..tiling.decoding import Decoding
-from ..toolchain import Resources, arch_of_device, compile_kernel
-from .gated import Gate, formula_for
-from .linear import launching
-from .operands import Activations, activation_kind, check_float_dtype, check_rounding, dtype_name, kind_of
-from .product import Product, launching_fused
+from ..toolchain import ARCHS, Resources, arch_of_device, compile_kernel
+from .arguments import Gate, GemmArguments, formula_of
+from .call import Pin, run_gemm
+from .operands import Activations, activation_kind, check_float_dtype, check_rounding
 from .repacked import best_decoding
-from .target import check_extents, target_of, typical_target
 
 _TYPICAL_M = 4096
 """A kernel for every M takes the tile that suits this many tokens."""
@@ -24,11 +26,13 @@ _TYPICAL_M = 4096
 class Gemm:
     """A compiled GEMM. Inspect it anywhere; on its GPU, call it like `linear`."""
 
-    def __init__(self, call: Any, m: int | None) -> None:
-        self._call, self._m, problem = call, m, call.problem
-        self.arch: str = problem.target.arch
-        self.tile = problem.tile(m or _TYPICAL_M)
-        self.func = problem.prim_func(self.tile, m)
+    def __init__(self, spec: GemmSpec, target: Target, m: int | None) -> None:
+        self._spec, backend = spec, backend_for(spec, target)
+        config = choose(backend, m or _TYPICAL_M)
+        self._pin = Pin(target, config, m)
+        self.arch: str = target.arch
+        self.tile = config.public_tile
+        self.func = backend.recipe(config, m).trace()
         self._kernel = compile_kernel(self.func, self.arch)
 
     @property
@@ -37,7 +41,7 @@ class Gemm:
 
     @property
     def binary(self) -> bytes:
-        """The cubin, or AMD's code object."""
+        """This is what the driver loads."""
         return self._kernel.binary
 
     @property
@@ -50,7 +54,7 @@ class Gemm:
 
     @property
     def assembly(self) -> str:
-        """The machine instructions, for either vendor."""
+        """These are the machine instructions, whoever makes the GPU."""
         return self._kernel.assembly
 
     @property
@@ -67,54 +71,35 @@ class Gemm:
         out_tensor_scale: TensorScale = None,
     ) -> Any:
         """A bias, residual, tensor scale or repack that was not compiled for gets a sibling kernel."""
-        compiled = self._call
-        formula, format = (
-            (compiled.fusion.formula, compiled.fusion.format) if compiled.fusion else (None, None)
+        spec, epilogue = self._spec, self._spec.epilogue
+        output = epilogue.formula, residual, epilogue.out_format, out_tensor_scale
+        given = GemmArguments(
+            a, w, bias, getattr(torch, epilogue.out_dtype), None, *output, spec.fast_accumulation
         )
-        product = Product(
-            a,
-            w,
-            bias,
-            compiled.out_dtype,
-            None,
-            formula,
-            residual,
-            format,
-            out_tensor_scale,
-            compiled.fast_accumulation,
-        )
-        product.check()
-        m = math.prod(a.shape[:-1])
-        if (kind_of(a), w.format) != (compiled.activations, compiled.weights):
+        given.check()
+        asked = given.spec()
+        if (asked.a, asked.w) != (spec.a, spec.w):
             raise TypeError(
-                f"{self} cannot take {kind_of(a)!r} activations and {w.format!r} weights; "
+                f"{self} cannot take {asked.a!r} activations and {asked.w!r} weights; "
                 "compile another, or use linear"
             )
-        if w.shape != (compiled.n, compiled.k) or self._m not in (None, m):
+        if w.shape != (spec.n, spec.k) or self._pin.m not in (None, given.m):
             raise ValueError(
-                f"{self} cannot take M = {m} and weights {tuple(w.shape)}; compile another, or use linear"
+                f"{self} cannot take M = {given.m} and weights {tuple(w.shape)}; "
+                "compile another, or use linear"
             )
         if w.device.type != "cuda" or arch_of_device(w.device) != self.arch:
             raise RuntimeError(
                 f"{self} cannot run on '{w.device}'; move the tensors to such a GPU, or use linear"
             )
-        call = product.call(compiled.target)
-        if (
-            m == 0
-            or product.why_quantized_apart()
-            or (call.route, call.fusion) != (compiled.route, compiled.fusion)
-        ):
-            return product.run()
-        if call.fusion is None:
-            return launching().multiply(call, a, w, bias, self.tile, self._m)
-        return launching_fused().multiply_fused(
-            call, a, w, bias, None, residual, out_tensor_scale, self.tile, self._m
-        )
+        is_sibling = asked.storage == spec.storage and asked.epilogue.residual == epilogue.residual
+        return run_gemm(given, self._pin if is_sibling and not why_quantized_apart(asked) else None)
 
     def __repr__(self) -> str:
-        call = self._call
-        operands = f"a={call.activations!r}, w={call.weights!r}"
-        return f"Gemm(m={self._m}, n={call.n}, k={call.k}, {operands}, arch={self.arch!r})"
+        spec = self._spec
+        return (
+            f"Gemm(m={self._pin.m}, n={spec.n}, k={spec.k}, a={spec.a!r}, w={spec.w!r}, arch={self.arch!r})"
+        )
 
 
 def compile_gemm(
@@ -134,47 +119,45 @@ def compile_gemm(
     fast_accumulation: bool = False,
     round_weights: bool = False,
 ) -> Gemm:
-    """The kernel for `[m, k] @ [n, k].T`, for weights as `prepare` leaves them. Needs no GPU.
+    """Builds the kernel for `[m, k] @ [n, k].T`, for weights as `prepare` leaves them. It needs no GPU.
 
     With no `m`, it serves every M. With no `arch`, it is for the current GPU. `bias` and `residual` are
     dtypes. An NVFP4 operand has one tensor scale. `epilogue` and `out_format` are as for `linear`, `gate` as
     for `gated_linear`, and the last two arguments as for `prepare`.
     """
-    from ..kernels.fusion import Fusion
-    from .launch import Call
-
     for name, extent in (("n", n), ("k", k), ("m", 1 if m is None else m)):
         if not isinstance(extent, int) or isinstance(extent, bool) or extent < 1:
             raise ValueError(f"{name} must be a positive int, not {extent!r}")
     check_extents(M=m or 1, N=n, K=k)
-    kind, format = activation_kind(a), get_format(w)
+    kind, format = activation_kind(a), get_format(w).for_kernels
+    kind = kind.for_kernels if isinstance(kind, Format) else kind
     check_rounding(round_weights, kind)
     check_float_dtype(out_dtype, "out_dtype")
     for name, dtype in (("bias", bias), ("residual", residual)):
         if dtype is not None:
             check_float_dtype(dtype, name)
-    formula, output = formula_for(epilogue, gate), None if out_format is None else get_format(out_format)
+    formula, output = formula_of(epilogue, gate), None if out_format is None else get_format(out_format)
     if gate is not None and n % 2:
         raise ValueError(f"n counts the rows of gate and up together, so it must be even, not {n}")
-    if output is not None and isinstance(output.scale, FloatScale):
-        raise ValueError(f"no one kernel multiplies and quantizes to {output}; use linear, which takes two")
     if arch is None and not torch.cuda.is_available():
-        raise RuntimeError("there is no GPU to take the architecture from; name one, as in arch='sm_120a'")
+        raise RuntimeError(
+            f"there is no GPU to take the architecture from; give arch= one of {', '.join(ARCHS)}"
+        )
     target = typical_target(arch) if arch else target_of(torch.device("cuda", torch.cuda.current_device()))
-    can_repack = target.has_wgmma and Decoding.exists_for(format)
-    stored = best_decoding(format, kind, round_weights) if can_repack else None
+    stored = best_decoding(format, kind, round_weights) if repacks(format, target) else None
     scales = _scale_kind(kind), _scale_kind(format)
-    call = Call(target, n, k, kind, format, stored, *scales, bias, out_dtype, fast_accumulation)
-    if formula or residual or output:
-        added: Any = residual and dtype_name(residual)
-        call = call._replace(fusion=Fusion(target.arch, formula, added, output))
-    if call.terms > 1:
+    fusion = formula, residual and dtype_name(residual), output, _scale_kind(output)
+    whole = Epilogue(dtype_name(out_dtype), *scales, bias and dtype_name(bias), *fusion)  # type: ignore[arg-type]
+    spec = GemmSpec(n, k, kind, format, whole, None, stored, fast_accumulation)
+    if why_quantized_apart(spec):
+        raise ValueError(f"no one kernel multiplies and quantizes to {output}; use linear, which takes two")
+    if kernel_rows(spec, backend_for(spec, target), 1) > 1:
         raise TypeError(
             f"no one kernel takes {kind} activations and {format} weights exactly; "
             "compile for 'bf16', or use linear"
         )
-    return Gemm(call, m)
+    return Gemm(spec, target, m)
 
 
-def _scale_kind(kind: torch.dtype | Format) -> Literal["scalar"] | None:
+def _scale_kind(kind: torch.dtype | Format | None) -> Literal["scalar"] | None:
     return "scalar" if isinstance(kind, Format) and kind.has_tensor_scale else None

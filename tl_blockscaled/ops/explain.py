@@ -1,20 +1,20 @@
-"""`explain`: what `linear` would run, and why."""
+"""`explain` says what `linear` would run, and why."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
+from ..backends.choose import choose, reason_for_choice
+from ..backends.gemm import backend_for, kernel_rows, plan_gemm, repacks
+from ..backends.tensors import is_aligned
 from ..formats import FP8, NVFP4, Format, get_format
+from ..runtime import target_of, typical_target
+from ..specs.gemm import GemmSpec
 from ..tensor import QuantizedTensor, TensorScale
-from ..tiling.decoding import Decoding
-from .gated import Gate, counts_beside, formula_for
-from .operands import Activations, check_weights, dtype_name, is_aligned
-from .product import Product
+from .arguments import Gate, GemmArguments, counts_beside, formula_of
+from .operands import Activations
 from .repacked import RepackedTensor
-from .target import target_of, typical_target
 
 
 @dataclass(frozen=True)
@@ -22,12 +22,12 @@ class Explanation:
     """Print it. The wording of its fields may change."""
 
     arch: str
-    """An architecture, or "cpu"."""
+    """This is an architecture, or "cpu"."""
     kernel: str
     tile: str
     reason: str
     extra_steps: tuple[str, ...] = ()
-    """Exact work around the kernel that other operands would not need."""
+    """These describe exact work around the kernel that other operands would not need."""
 
     def __str__(self) -> str:
         lines = [f"{self.kernel} on {self.arch}", f"  tile: {self.tile}", f"  why:  {self.reason}"]
@@ -54,83 +54,50 @@ def explain(
     out_tensor_scale: TensorScale = None,
     fast_accumulation: bool = False,
 ) -> Explanation:
-    """Which kernel and tile `linear` takes for these operands, and why. It compiles and launches nothing.
+    """Says which kernel and tile `linear` takes for these operands, and why. It compiles nothing.
 
     With `gate` it speaks of `gated_linear`, and with `counts` of `grouped_linear`.
     With `arch`, the answer is for a typical GPU of that architecture, wherever the tensors are.
     """
-    check_weights(w, stacked=counts is not None)
     counts = None if counts is None else counts_beside(w, counts, a)
     output = None if out_format is None else get_format(out_format), out_tensor_scale
-    product = Product(
-        a, w, bias, out_dtype, counts, formula_for(epilogue, gate), residual, *output, fast_accumulation
+    given = GemmArguments(
+        a, w, bias, out_dtype, counts, formula_of(epilogue, gate), residual, *output, fast_accumulation
     )
-    product.check()
+    given.check()
     if arch is None and w.device.type == "cpu":
         return Explanation(
             "cpu", "PyTorch reference", "chunks of rows, in float32", "the tensors are on the CPU"
         )
-    target, m = typical_target(arch) if arch else target_of(w.device), math.prod(a.shape[:-1])
-    if m == 0 or 0 in w.shape:
+    target, spec = typical_target(arch) if arch else target_of(w.device), given.spec()
+    if given.is_empty:
         return Explanation(target.arch, "no kernel", "none", "there is nothing to multiply")
 
-    apart = product.why_quantized_apart()
-    call = (product.in_float32() if apart else product).call(target)
-    problem, m = call.problem, m * (call.terms if counts is None else 1)
-    tile = problem.tile(m)
-    kernel, reason = problem.describe(tile, m)
-    route = problem.route
-    shape = "x".join(map(str, tile.shape)) if route.is_block_scaled or route.staged else str(tile)
-    steps = (*_activation_steps(call, a), *_weight_steps(call, w, kernel), *_precision_notes(call, w))
-    if call.fusion and call.terms > 1:
-        steps += ("PyTorch finishes the float32 sums, in passes of its own",)
-    if apart:
-        steps += (f"the output is quantized in a second pass, as {apart}",)
-    return Explanation(target.arch, kernel, shape, reason, steps)
+    backend = backend_for(spec, target)
+    m = kernel_rows(spec, backend, given.m)
+    config = choose(backend, m)
+    kernel, reasons = backend.describe(config, m)
+    steps = [*plan_gemm(target, spec, a.shape[:-1]).notes, *_copies(a, w)]
+    if spec.a == FP8 and repacks(spec.w, target):
+        steps += _precision_notes(backend.spec, w)
+    reason = "; ".join([*reasons, reason_for_choice(backend, m)])
+    return Explanation(target.arch, kernel, config.geometry, reason, tuple(steps))
 
 
-def _activation_steps(call: Any, a: Activations) -> Iterator[str]:
-    from ..kernels.gemm.decoding import token_width
-
-    route, width = call.route, token_width(call.k)
-    if call.terms > 1:
-        terms = {2: "two", 3: "three"}[call.terms]
-        yield f"activations are split exactly into {terms} bfloat16 terms, at {terms} times the work"
-    elif route.tokens != call.activations:
-        yield f"activations are expanded exactly to {dtype_name(route.tokens)} first"
-    elif route.is_block_scaled:
-        return
-    elif call.k != width and not route.staged:
-        yield f"activations are copied, to pad K = {call.k} to {width}"
-    elif not is_aligned(a.codes if isinstance(a, QuantizedTensor) else a):
+def _copies(a: Activations, w: QuantizedTensor) -> Iterator[str]:
+    """A plan cannot know these, since they depend on where the tensors lie."""
+    if not is_aligned(a.codes if isinstance(a, QuantizedTensor) else a):
         yield "activations are copied, as they are not contiguous from a 16-byte boundary"
-
-
-def _weight_steps(call: Any, w: QuantizedTensor, kernel: str) -> Iterator[str]:
-    route = call.route
-    if route.repacked:
-        return
-    can_repack = call.target.has_wgmma and Decoding.exists_for(w.format)
-    if isinstance(w, RepackedTensor):
-        yield "the weights' repack does not suit these activations, so every call undoes it; prepare again"
-    elif not is_aligned(w.codes):
+    if not isinstance(w, RepackedTensor) and not is_aligned(w.codes):
         yield "the weights' codes are copied on every call, as they do not start on a 16-byte boundary"
-    if route.decoding is None and not (route.is_block_scaled or route.staged):
-        way_out = "; prepare(w) avoids that" if can_repack else ""
-        yield f"weights are expanded exactly to {dtype_name(route.tokens)} on every call{way_out}"
-    elif kernel.startswith("wgmma"):
-        yield "weights are repacked on every call; prepare(w) does that once"
 
 
-def _precision_notes(call: Any, w: QuantizedTensor) -> Iterator[str]:
-    """Whether FP8 activations reach the FP8 tensor cores, and at what price."""
-    decoding = call.route.decoding
-    if call.activations != FP8 or not call.target.has_wgmma or not Decoding.exists_for(w.format):
-        return
-    if decoding and decoding.is_fp8:
+def _precision_notes(spec: GemmSpec, w: QuantizedTensor) -> Iterator[str]:
+    """Says whether FP8 activations reach the FP8 tensor cores, and at what price."""
+    if spec.storage and spec.storage.is_fp8:
         if w.format == NVFP4:
             yield "weights are rounded to e4m3, as prepare was asked to"
-        if decoding.fast_accumulation:
+        if spec.storage.fast_accumulation:
             yield "sums keep about 13 bits, as fast_accumulation allows"
     elif isinstance(w, RepackedTensor) and w.suits(FP8, round_weights=True):
         yield "the FP8 tensor cores are not used: a row's scales lie too far apart for e4m3, or one is NaN"

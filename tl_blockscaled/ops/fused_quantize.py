@@ -6,15 +6,20 @@ largest finite magnitude. The other arguments that they share with `quantize` me
 
 import math
 from collections.abc import Callable
-from typing import overload
+from typing import Any, overload
 
 import torch
 from torch.compiler import is_compiling
 
+from .. import reference
+from ..backends.tensors import checked_tensor_scale
 from ..formats import Format, GroupSize, get_format
+from ..formats.rules import tensor_scale_target
+from ..reference import fused
+from ..specs.quantize import QuantizeSpec
 from ..tensor import QuantizedTensor, TensorScale
-from .fused_launch import FUSED_QUANTIZE, fused_parts
-from .quantize import check_input, format_variant
+from .library import Op, empty_parts, tensor_or_number
+from .quantize import check_input, format_variant, has_kernel, run_quantizer
 
 _HADAMARD_SIZES = (16, 32, 64, 128, 256, 512)
 
@@ -140,11 +145,55 @@ def _run(
     format = format_variant(get_format(format), x, group_size, None)
     rule = format.resolve_rule(rule)
     format.check_tensor_scale(tensor_scale)
-    given = (None, float(tensor_scale)) if isinstance(tensor_scale, int | float) else (tensor_scale, None)
-    run: Callable[..., list[torch.Tensor]] = FUSED_QUANTIZE if is_compiling() or x.is_meta else fused_parts
+    given = tensor_or_number(tensor_scale)
+    run: Callable[..., list[torch.Tensor]] = FUSED_QUANTIZE if is_compiling() or x.is_meta else _fused_parts
     codes, scales, *rest = run(step, x, other, weight, float(eps), size, format, rule, *given, emulate)
     used = rest.pop(0) if format.has_tensor_scale else None
     return QuantizedTensor(codes, scales, format, x.shape, used), rest[0] if rest else None
+
+
+def _fused_parts(
+    step: str,
+    x: torch.Tensor,
+    other: torch.Tensor | None,
+    weight: torch.Tensor | None,
+    eps: float,
+    size: int,
+    format: Format,
+    rule: str,
+    tensor_scale: torch.Tensor | None,
+    number: float | None,
+    emulate: str | None,
+) -> list[torch.Tensor]:
+    """Gives codes, scales, the tensor scale if the format has one, and the sum if there is a residual."""
+    given = number if tensor_scale is None else tensor_scale
+    per_token = format.has_tensor_scale and given is None
+    if has_kernel(x.device, x.shape, emulate):
+        inputs = None if weight is None else weight.dtype, other is not None, size
+        spec = QuantizeSpec(format, rule, x.dtype, "per_token" if per_token else "given", step, *inputs)
+        return [
+            part for part in run_quantizer(spec, x, given, emulate, other, weight, eps) if part is not None
+        ]
+    with torch.no_grad():
+        values, total = fused.step(x, other, weight, eps, size)
+        if per_token:
+            given = fused.token_scales(values, tensor_scale_target(format, rule))
+        elif (checked := checked_tensor_scale(given, x.shape, x.device)) is not None:
+            given = checked.clone()
+        q = reference.quantize(values, format, rule, given)  # type: ignore[arg-type]
+    return [part for part in (q.codes, q.scales, q.tensor_scale, total) if part is not None]
+
+
+def _empty_fused_parts(
+    step: str, x: torch.Tensor, other: Any, format: Format, tensor_scale: Any, number: Any, **_: object
+) -> list[torch.Tensor]:
+    parts = empty_parts(x, format, tensor_scale)
+    if format.has_tensor_scale and tensor_scale is None and number is None:
+        parts[-1] = parts[-1].new_empty(x.shape[:-1])
+    return [*parts, x.new_empty(x.shape)] if step == "rms_norm" and other is not None else parts
+
+
+FUSED_QUANTIZE = Op("fused_quantize", _fused_parts, fake=_empty_fused_parts)
 
 
 def _check_like(

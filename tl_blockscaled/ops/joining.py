@@ -1,4 +1,4 @@
-"""Several weights as the one operand of a fused op."""
+"""Joins several weights into the one operand of a fused op."""
 
 from collections.abc import Iterable
 
@@ -10,7 +10,7 @@ from .prepare import lay_out
 
 
 def stack(experts: Iterable[QuantizedTensor]) -> QuantizedTensor:
-    """[experts, N, K], losslessly, for `grouped_linear`. It is a copy, laid out for 16-bit activations."""
+    """Copies weights exactly into [experts, N, K] for `grouped_linear`, laid out for 16-bit activations."""
     if isinstance(experts, QuantizedTensor) or not isinstance(experts, Iterable) or not (parts := [*experts]):
         raise ValueError("stack needs a list of one or more [N, K] weights")
     joined = _joined("stack", parts)
@@ -23,7 +23,7 @@ def stack(experts: Iterable[QuantizedTensor]) -> QuantizedTensor:
 
 
 def interleave(gate: QuantizedTensor, up: QuantizedTensor) -> QuantizedTensor:
-    """[2 N, K], losslessly, for `gated_linear`: row 2i is the gate's row i, and row 2i + 1 the other's."""
+    """Joins two weights exactly for `gated_linear`. Row 2i is row i of `gate`, and row 2i + 1 of `up`."""
     joined = _joined("interleave", [gate, up])
     return joined[torch.arange(joined.rows, device=joined.device).view(2, -1).T.flatten()]
 

@@ -10,6 +10,7 @@ An op is made from annotated functions that take quantized tensors as they are:
 Eager calls go around it, since the dispatcher would cost them more than a small kernel takes.
 """
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, get_type_hints
 
@@ -18,7 +19,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from ..formats import Format
 from ..formats.format import format_key, format_of_key
-from ..tensor import QuantizedTensor
+from ..tensor import QuantizedTensor, TensorScale, scale_layout
 from .operands import Activations
 from .repacked import RepackedTensor
 
@@ -42,7 +43,7 @@ Gradients = dict[str, torch.Tensor | None]
 
 
 class Op:
-    """`run` behind the dispatcher. It takes positional arguments, and changes and returns none of them.
+    """Puts `run` behind the dispatcher. It takes positional arguments, and changes and returns none of them.
 
     `fake` takes the same ones, checks them, and returns empty tensors like the results of `run`.
 
@@ -75,7 +76,7 @@ class Op:
         return self.overload(*self.flattened(*arguments))
 
     def flattened(self, *arguments: Any) -> list[Any]:
-        """The arguments of `overload`."""
+        """Gives the arguments of `overload`."""
         flat: list[Any] = []
         for (name, schema), argument in zip(self._schemas.items(), arguments, strict=True):
             if schema == _OPERAND:
@@ -117,6 +118,27 @@ class Op:
             return tuple(flat)
 
         torch.library.register_autograd(self.overload, differentiate, setup_context=save, lib=_LIBRARY)
+
+
+def tensor_or_number(scale: TensorScale) -> tuple[torch.Tensor | None, float | None]:
+    """An op takes a tensor scale as two arguments, since a schema has no unions."""
+    return (None, float(scale)) if isinstance(scale, int | float) else (scale, None)
+
+
+def empty_parts(
+    x: torch.Tensor, format: Format, tensor_scale: torch.Tensor | None, **_: object
+) -> list[torch.Tensor]:
+    """Gives empty tensors like the parts of `x` once it is quantized."""
+    *leading, k = x.shape
+    scale_count = scale_layout(format).size((math.prod(leading), format.blocks(k)))
+    parts = [
+        x.new_empty((*leading, format.code_bytes(k)), dtype=torch.uint8),
+        x.new_empty((scale_count,), dtype=format.scale.dtype),
+    ]
+    if format.has_tensor_scale:
+        is_scalar = tensor_scale is None or tensor_scale.numel() == 1
+        parts.append(x.new_empty(() if is_scalar else leading, dtype=torch.float32))
+    return parts
 
 
 def _flatten_operand(name: str, operand: Activations) -> tuple[list[torch.Tensor], str]:

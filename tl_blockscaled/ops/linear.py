@@ -1,29 +1,16 @@
-"""`linear`: PyTorch on the CPU, and on a GPU the kernel that suits the shape."""
+"""`linear`, and its gated and grouped forms for an MLP and for a mixture of experts."""
 
-import math
-from collections.abc import Callable, Container, Hashable
-from functools import cache
-from itertools import compress
-from types import ModuleType
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.compiler import is_compiling
 
-from .. import reference
 from ..formats import Format, get_format
+from ..gates import swiglu
 from ..tensor import QuantizedTensor, TensorScale
-from .library import Gradients, Op
-from .operands import Activations, check_operands, signature
-from .product import Product
-from .product_ops import carry_out, formula_of
-from .quantize import DEQUANTIZE
-from .target import check_extents, target_of
-
-Multiply = Callable[[Activations, QuantizedTensor, torch.Tensor | None], torch.Tensor]
-
-MOST_LAUNCHES = 1 << 14
-_LAUNCHES: dict[Hashable, Multiply] = {}
+from .arguments import Gate, GemmArguments, counts_beside, formula_of
+from .autograd import multiply
+from .operands import Activations
 
 
 def linear(
@@ -51,106 +38,62 @@ def linear(
     FP8 tensor cores keep about 13 bits of a sum, so theirs move to float32 every 128 products.
     `fast_accumulation` lets a kernel skip that.
 
-    `emulate` names an architecture, such as "sm_120a", whose own kernel is to run where the tensors are.
+    `emulate` names an architecture, whose own kernel is then emulated where the tensors are.
     """
-    if epilogue is not None or residual is not None or out_format is not None or out_tensor_scale is not None:
-        output = None if out_format is None else get_format(out_format), out_tensor_scale
-        formula = formula_of(epilogue, 1)
-        return carry_out(
-            Product(a, w, bias, out_dtype, None, formula, residual, *output, fast_accumulation, emulate)
-        )
-    if is_compiling():
-        return LINEAR(a, w, bias, out_dtype, fast_accumulation, emulate)
-    if (
-        getattr(a, "requires_grad", False) or getattr(bias, "requires_grad", False)
-    ) and torch.is_grad_enabled():
-        return _WithGradients.apply(a, w, bias, out_dtype, fast_accumulation, emulate)
-    return _linear(a, w, bias, out_dtype, fast_accumulation, emulate)
+    output = None if out_format is None else get_format(out_format), out_tensor_scale
+    formula = None if epilogue is None else formula_of(epilogue)
+    return multiply(
+        GemmArguments(a, w, bias, out_dtype, None, formula, residual, *output, fast_accumulation, emulate)
+    )
 
 
-def _linear(
+def gated_linear(
     a: Activations,
-    w: QuantizedTensor,
-    bias: torch.Tensor | None,
-    out_dtype: torch.dtype,
-    fast_accumulation: bool,
-    emulate: str | None,
-) -> torch.Tensor:
-    # Checking and choosing would take the host longer than the launch, so each signature pays once.
-    key: Hashable
-    try:
-        key = signature(a), signature(w), signature(bias), out_dtype, fast_accumulation, emulate
-        known = _LAUNCHES.get(key)
-    except (AttributeError, TypeError, RuntimeError):
-        # The checks will say what is wrong with such an argument.
-        key = known = None
-    if known is not None:
-        return known(a, w, bias)
+    gate_up: QuantizedTensor,
+    bias: torch.Tensor | None = None,
+    out_dtype: torch.dtype = torch.bfloat16,
+    *,
+    gate: Gate = swiglu,
+    out_format: str | Format | None = None,
+    out_tensor_scale: TensorScale = None,
+    fast_accumulation: bool = False,
+    emulate: str | None = None,
+) -> Any:
+    """`gate(y[..., 0::2], y[..., 1::2])` of `y = a @ gate_up.T + bias`, in one kernel.
 
-    check_operands(a, w, bias, out_dtype)
-    device = w.device
-    if device.type != "cuda" and emulate is None:
-        if device.type == "cpu":
-            check_extents(M=math.prod(a.shape[:-1]), N=w.shape[0], K=w.shape[1])
-            return reference.linear(a, w, bias, out_dtype)
-        if device.type == "meta":
-            return _empty_product(a, w, bias, out_dtype)
-    target, m = target_of(device, emulate), math.prod(a.shape[:-1])
-    if m == 0 or 0 in w.shape:
-        out = torch.zeros((*a.shape[:-1], w.shape[0]), dtype=out_dtype, device=w.device)
-        return out if bias is None else out.copy_(bias)
-    call = launching().Call.of(target, a, w, bias, out_dtype, fast_accumulation)
-    launch: Multiply = launching().find_launch(call, a.shape, None, None)
-    if len(_LAUNCHES) >= MOST_LAUNCHES:
-        _LAUNCHES.clear()
-    if key is not None:
-        _LAUNCHES[key] = launch
-    return launch(a, w, bias)
+    `interleave` joins the two weights. `gate` is like `linear`'s `epilogue`, but of two arguments.
+    The other arguments are as for `linear`.
+    """
+    output = None if out_format is None else get_format(out_format), out_tensor_scale
+    formula = formula_of(None, gate)
+    return multiply(
+        GemmArguments(a, gate_up, bias, out_dtype, None, formula, None, *output, fast_accumulation, emulate)
+    )
 
 
-def forget_launches() -> None:
-    """Every product will choose its kernel anew."""
-    launching().find_launch.cache_clear()
-    _LAUNCHES.clear()
+def grouped_linear(
+    a: Activations,
+    experts: QuantizedTensor,
+    counts: torch.Tensor | Sequence[int],
+    bias: torch.Tensor | None = None,
+    out_dtype: torch.dtype = torch.bfloat16,
+    *,
+    epilogue: Callable[[torch.Tensor], torch.Tensor] | None = None,
+    gate: Gate | None = None,
+    out_format: str | Format | None = None,
+    out_tensor_scale: TensorScale = None,
+    fast_accumulation: bool = False,
+    emulate: str | None = None,
+) -> Any:
+    """The next `counts[e]` rows of `a` [M, K] times expert e of `experts` [E, N, K], plus `bias[e]`.
 
+    It is one launch, which reads counts on the GPU there, so a CUDA graph can be replayed with new ones.
+    Those are not checked: a negative count is zero, and one beyond M is cut. Rows past the counts are zero.
 
-@cache
-def launching() -> ModuleType:
-    """The GPU side of `linear`, which imports TileLang."""
-    from . import launch
-
-    return launch
-
-
-def _empty_product(
-    a: Activations, w: QuantizedTensor, bias: torch.Tensor | None, out_dtype: torch.dtype, **_: object
-) -> torch.Tensor:
-    check_operands(a, w, bias, out_dtype)
-    return torch.empty((*a.shape[:-1], w.shape[0]), dtype=out_dtype, device=w.device)
-
-
-def linear_gradients(grad: torch.Tensor, needed: Container[str], w: QuantizedTensor) -> Gradients:
-    """Of "a" and "bias". As in `nn.Linear`, the product is in the dtype of `grad`."""
-    return {
-        "a": grad @ DEQUANTIZE(w, grad.dtype, None) if "a" in needed else None,
-        "bias": grad.reshape(-1, grad.shape[-1]).sum(0, dtype=torch.float32) if "bias" in needed else None,
-    }
-
-
-LINEAR = Op("linear", _linear, fake=_empty_product, backward=linear_gradients, saves=["w"])
-
-
-class _WithGradients(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, a: Activations, w: QuantizedTensor, bias: torch.Tensor | None, *options: Any
-    ) -> torch.Tensor:
-        ctx.w = w
-        # Autograd would forbid changing a view in place.
-        return _linear(a, w, bias, *options).detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        needed = list(compress(("a", "w", "bias"), ctx.needs_input_grad))
-        gradients = linear_gradients(grad, needed, ctx.w)
-        return gradients["a"], None, gradients["bias"], None, None, None
+    With `gate`, each expert is as for `gated_linear`. The other arguments are as for `linear`.
+    """
+    output = None if out_format is None else get_format(out_format), out_tensor_scale
+    formula, counts = formula_of(epilogue, gate), counts_beside(experts, counts, a)
+    return multiply(
+        GemmArguments(a, experts, bias, out_dtype, counts, formula, None, *output, fast_accumulation, emulate)
+    )

@@ -1,16 +1,15 @@
-"""What `linear` asks of its operands, and the form in which kernels take them."""
+"""Checks the operands of the ops, and names their kinds."""
 
-from collections.abc import Hashable
-from typing import Literal
+import math
+from collections.abc import Sequence
 
 import torch
 
 from ..formats import FORMATS, FP8, Format
+from ..specs.operands import ActivationKind, check_extents, dtype_name
 from ..tensor import QuantizedTensor
-from ..toolchain.targets import VECTOR_BYTES
 
 Activations = torch.Tensor | QuantizedTensor
-ActivationKind = torch.dtype | Format
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _FLOAT_NAMES = "torch.bfloat16, torch.float16 or torch.float32"
@@ -86,7 +85,7 @@ def check_rounding(round_weights: bool, kind: ActivationKind) -> None:
 
 
 def activation_kind(kind: str | ActivationKind) -> ActivationKind:
-    """A dtype or format, from itself or a name such as "bf16", "float16" or "nvfp4"."""
+    """Takes a dtype, a format or a name such as "bf16", "float16" or "nvfp4"."""
     if isinstance(kind, Format) or kind in FLOAT_DTYPES:
         return kind
     names: dict[str, ActivationKind] = {**_SHORT_NAMES, **{dtype_name(d): d for d in FLOAT_DTYPES}, **FORMATS}
@@ -101,32 +100,6 @@ def kind_of(a: Activations) -> ActivationKind:
     return a.format if isinstance(a, QuantizedTensor) else a.dtype
 
 
-def scale_kind(x: Activations | None) -> Literal["scalar", "per_row"] | None:
-    """Of its tensor scale, if it has one."""
-    scale = x.tensor_scale if isinstance(x, QuantizedTensor) else None
-    return None if scale is None else "per_row" if scale.ndim else "scalar"
-
-
-def signature(x: Activations | None) -> Hashable:
-    """All that checks and the choice of a kernel ask of an operand, in a form that is quick to hash."""
-    if isinstance(x, QuantizedTensor):
-        return x._signature()
-    return None if x is None else (x.dtype, x.shape, x.device, x.layout, x.is_nested)
-
-
-def flat(scale: torch.Tensor | None) -> torch.Tensor | None:
-    return scale if scale is None or scale.ndim == 1 else scale.view(-1)
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    """As TileLang spells it."""
-    return str(dtype).removeprefix("torch.")
-
-
-def is_aligned(x: torch.Tensor) -> bool:
-    return x.is_contiguous() and x.data_ptr() % VECTOR_BYTES == 0
-
-
-def aligned(x: torch.Tensor) -> torch.Tensor:
-    """`x` if vector loads and TMA can read it in place, or else a copy that they can."""
-    return x if is_aligned(x) else x.clone(memory_format=torch.contiguous_format)
+def check_rows(shape: Sequence[int]) -> None:
+    """Holds PyTorch's twins to the kernels' limits, so that what runs on a CPU runs on a GPU too."""
+    check_extents(rows=math.prod(shape[:-1]), K=shape[-1])

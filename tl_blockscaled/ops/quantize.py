@@ -1,17 +1,20 @@
-"""`quantize` and `dequantize`: PyTorch on the CPU, a kernel on a GPU, and the same bytes from both."""
+"""`quantize` and `dequantize` use PyTorch on the CPU and a kernel on a GPU, with the same bytes from both."""
 
-import math
+from typing import Any
 
 import torch
 from torch.compiler import is_compiling
 
 from .. import reference
+from ..backends.quantize import plan_dequantize, plan_quantize
+from ..backends.tensors import checked_tensor_scale, has_aligned_rows, strided_rows
 from ..formats import GROUP_SIZES, INT4, Format, GroupSize, get_format
-from ..tensor import QuantizedTensor, TensorScale, scale_layout
-from .library import Op
-from .operands import FLOAT_DTYPES
-from .quantize_launch import checked_tensor_scale, find_decoder, quantize_with_kernels
-from .target import check_rows, target_of
+from ..runtime import target_of
+from ..specs.quantize import QuantizeSpec
+from ..tensor import QuantizedTensor, TensorScale
+from .call import find_launch
+from .library import Op, empty_parts, tensor_or_number
+from .operands import FLOAT_DTYPES, check_rows
 
 _OUTPUT_DTYPES = (*FLOAT_DTYPES, torch.float64)
 
@@ -37,7 +40,7 @@ def quantize(
     A block that holds NaN or Inf gets the NaN scale. So do the rows of a tensor scale that is on the GPU and
     is not finite and positive; on the host, such a scale is refused.
 
-    `emulate` names an architecture, such as "sm_120a", whose own kernel is to run where `x` is.
+    `emulate` names an architecture, whose own kernel is then emulated where `x` is.
     """
     format = get_format(format)
     rule = format.resolve_rule(rule)
@@ -45,8 +48,7 @@ def quantize(
     check_input(x)
     format = format_variant(format, x, group_size, scale_dtype)
     if is_compiling() or x.is_meta:
-        given = (None, float(tensor_scale)) if isinstance(tensor_scale, int | float) else (tensor_scale, None)
-        codes, scales, *used = QUANTIZE(x, format, rule, *given, emulate)
+        codes, scales, *used = QUANTIZE(x, format, rule, *tensor_or_number(tensor_scale), emulate)
         return QuantizedTensor(codes, scales, format, x.shape, *used)
     return _quantize(x, format, rule, tensor_scale, emulate)
 
@@ -54,7 +56,7 @@ def quantize(
 def dequantize(
     q: QuantizedTensor, dtype: torch.dtype = torch.float32, *, emulate: str | None = None
 ) -> torch.Tensor:
-    """(element x block scale) x tensor scale in float32, rounded once to `dtype`. In float64 it is exact."""
+    """Computes (element x block scale) x tensor scale in float32 and rounds it once. float64 is exact."""
     if not isinstance(q, QuantizedTensor):
         raise TypeError(f"dequantize takes a QuantizedTensor, not {type(q).__name__}")
     if dtype not in _OUTPUT_DTYPES:
@@ -62,15 +64,39 @@ def dequantize(
     return (DEQUANTIZE if is_compiling() else _dequantize)(q, dtype, emulate)
 
 
+def has_kernel(device: torch.device, shape: torch.Size, emulate: str | None) -> bool:
+    """Tells whether a kernel takes such a tensor, or else PyTorch. Either way the device must be served."""
+    if (device.type != "cpu" or emulate is not None) and target_of(device, emulate) and 0 not in shape:
+        return True
+    check_rows(shape)
+    return False
+
+
+def run_quantizer(
+    spec: QuantizeSpec,
+    x: torch.Tensor,
+    tensor_scale: TensorScale,
+    emulate: str | None,
+    other: torch.Tensor | None = None,
+    weight: torch.Tensor | None = None,
+    eps: float = 0.0,
+) -> tuple[Any, ...]:
+    """Takes a tensor that is not empty. Gives codes, scales, the tensor scale and any residual's sum."""
+    matrix, *others = matrices = [None if each is None else strided_rows(each) for each in (x, other, weight)]
+    if not all(each is None or has_aligned_rows(each) for each in matrices):
+        spec = spec._replace(aligned=False)
+    return find_launch(plan_quantize, x.device, emulate, spec, x.shape)(matrix, tensor_scale, *others, eps)
+
+
 def _quantize(
     x: torch.Tensor, format: Format, rule: str, tensor_scale: TensorScale, emulate: str | None
 ) -> QuantizedTensor:
-    if not x.is_cpu or emulate is not None:
-        target = target_of(x.device, emulate)
-        if x.numel():
-            return quantize_with_kernels(x, format, rule, tensor_scale, target)
-    check_rows(x.shape)
-    return reference.quantize(x, format, rule, checked_tensor_scale(tensor_scale, x))
+    if not has_kernel(x.device, x.shape, emulate):
+        return reference.quantize(x, format, rule, checked_tensor_scale(tensor_scale, x.shape, x.device))
+    is_found = tensor_scale is None and format.has_tensor_scale
+    spec = QuantizeSpec(format, rule, x.dtype, "of_tensor" if is_found else "given")
+    codes, scales, used, _ = run_quantizer(spec, x, tensor_scale, emulate)
+    return QuantizedTensor(codes, scales, format, x.shape, used)
 
 
 def _quantized_parts(
@@ -89,29 +115,14 @@ def _quantized_parts(
     return parts if x.numel() else [part.clone() for part in parts]
 
 
-def empty_parts(
-    x: torch.Tensor, format: Format, tensor_scale: torch.Tensor | None, **_: object
-) -> list[torch.Tensor]:
-    *leading, k = x.shape
-    scale_count = scale_layout(format).size((math.prod(leading), format.blocks(k)))
-    parts = [
-        x.new_empty((*leading, format.code_bytes(k)), dtype=torch.uint8),
-        x.new_empty((scale_count,), dtype=format.scale.dtype),
-    ]
-    if format.has_tensor_scale:
-        is_scalar = tensor_scale is None or tensor_scale.numel() == 1
-        parts.append(x.new_empty(() if is_scalar else leading, dtype=torch.float32))
-    return parts
-
-
 def _dequantize(q: QuantizedTensor, dtype: torch.dtype, emulate: str | None) -> torch.Tensor:
-    if q.device.type == "cpu" and emulate is None:
-        check_rows(q.shape)
-        return reference.dequantize(q, dtype)
     if q.device.type == "meta":
         return _empty_values(q, dtype)
-    target, scaled = target_of(q.device, emulate), q.tensor_scale is not None
-    return find_decoder(q.format, q.shape, q.shape[-1], dtype, target, tensor_scaled=scaled)(q).view(q.shape)
+    if not has_kernel(q.device, q.shape, emulate):
+        return reference.dequantize(q, dtype)
+    return find_launch(
+        plan_dequantize, q.device, emulate, q.format, q.shape, dtype, q.tensor_scale is not None
+    )(q)
 
 
 def _empty_values(q: QuantizedTensor, dtype: torch.dtype, **_: object) -> torch.Tensor:

@@ -1,26 +1,26 @@
 """Weights repacked into strips, for the kernels that decode them in registers."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from functools import cache
 from typing import Any
 
 import torch
 
+from ..backends.tensors import flat
 from ..formats import FP8, MXFP4, NVFP4, UE4M3, Format
 from ..formats.format import format_key, format_of_key
 from ..reference.folding import fold_scales, unfold_scales
 from ..reference.strips import pack_strips, strip_codes, strip_scale_bytes
+from ..specs.operands import ActivationKind, dtype_name
 from ..tensor import QuantizedTensor, register_pytree
 from ..tiling.decoding import FP8_OPERAND, Decoding
-from .operands import ActivationKind, aligned, dtype_name, flat
-from .target import Target
 
 _STRIP_NAN = 0xFF
-"""NVFP4's NaN scale in strips for 16-bit MMAs. A byte permute spreads its top bit over a wider exponent."""
+"""Strips for 16-bit MMAs hold NVFP4's NaN scale as this, whose top bit fills a wider exponent."""
 
 
 def best_decoding(format: Format, kind: ActivationKind, round_weights: bool, span: int = 0) -> Decoding:
-    """What to repack for, where the exponents of a row's MX scales differ by `span`."""
+    """Says what to repack for, where the exponents of a row's MX scales differ by `span`."""
     wanted = [FP8_OPERAND] if kind == FP8 and (format != NVFP4 or round_weights) else []
     for operand in (*wanted, torch.bfloat16):
         decoding = Decoding(format, operand, folded=format == MXFP4)
@@ -30,17 +30,17 @@ def best_decoding(format: Format, kind: ActivationKind, round_weights: bool, spa
 
 
 class RepackedTensor(QuantizedTensor):
-    """What `prepare` returns on Hopper. It holds only the strips; `codes` and `scales` undo the repack."""
+    """`prepare` returns this where kernels read strips. `codes` and `scales` undo the repack on demand."""
 
     FORM = "strips"
-    """The first word of what `_flatten` says of it."""
+    """This is the first word of what `_flatten` says of it."""
 
     def __init__(self, w: QuantizedTensor, kind: ActivationKind, round_weights: bool = False) -> None:
         format, scales = w.format, w.scale_bytes()
         folded = fold_scales(w) if format == MXFP4 else None
         self.decoding = best_decoding(format, kind, round_weights, folded.span if folded else 0)
         self.row_scales = flat(w.tensor_scale)
-        """What a kernel multiplies each row's sums by."""
+        """A kernel multiplies each row's sums by these."""
         if folded and self.decoding.folded:
             scales, self.row_scales = folded.scale_bytes, folded.row_scales.view(-1)
         elif format.per_row:
@@ -106,7 +106,7 @@ class RepackedTensor(QuantizedTensor):
         return self.decoding == best_decoding(self.format, kind, round_weights, span)
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> QuantizedTensor:
-        """This tensor if it is there already. Otherwise the portable form, to be prepared again."""
+        """Gives this tensor if it is there already, and otherwise the portable form, to be prepared again."""
         if not isinstance(device, torch.dtype) and torch.empty(0, device=device).device == self.device:
             return self
         return super().to(device, non_blocking)
@@ -119,18 +119,3 @@ register_pytree(RepackedTensor)
 def _read_form(form: str) -> tuple[Decoding, tuple[int, ...]]:
     _, key, *shape, operand, folded = form.split()
     return Decoding(format_of_key(key), getattr(torch, operand), folded == "1"), tuple(map(int, shape))
-
-
-def repack_for_one_call(w: QuantizedTensor, target: Target) -> torch.Tensor:
-    """Strips for `Decoding(w.format)`, from one kernel and with no wait for the GPU."""
-    shape = w.rows, w.shape[-1]
-    strips = torch.empty(Decoding(w.format).strips.shape(*shape), dtype=torch.uint32, device=w.device)
-    _repacker(w.format, *shape, target)(aligned(w.codes.flatten(0, -2)), w.scales, strips)
-    return strips
-
-
-@cache
-def _repacker(format: Format, n: int, k: int, target: Target) -> Callable[..., None]:
-    from ..kernels.repack import repack_kernel
-
-    return target.build(repack_kernel(format, n, k))

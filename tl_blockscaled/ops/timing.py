@@ -1,4 +1,4 @@
-"""The one timer for us and every peer: CUDA graphs, replayed in alternating short bursts."""
+"""The one timer for us and for every peer. It replays CUDA graphs in short bursts that alternate."""
 
 import statistics
 import time
@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 import torch
+from torch.utils._pytree import tree_map
 
 from ..tensor import QuantizedTensor
 
@@ -15,7 +16,7 @@ Call = Callable[[int], torch.Tensor]
 """Runs once on the nth of its copies of the data, counted modulo their number."""
 
 ROTATED_BYTES = 256 << 20
-"""Five times an H100's L2, so that no call finds its weights there."""
+"""This is several times a GPU's L2, so that no call finds its weights there."""
 
 _REST_SECONDS = 0.02
 _LONG_BURST_US = 1500
@@ -26,17 +27,17 @@ def copies_for(nbytes: int) -> int:
 
 
 def clones(w: QuantizedTensor) -> list[QuantizedTensor]:
-    parts = w.scale_bytes(), w.format, w.tensor_scale, w.shape
-    return [QuantizedTensor.from_parts(w.codes.clone(), *parts) for _ in range(copies_for(w.codes.nbytes))]
+    """Copies the weights, prepared or not, until no call can find its own in L2."""
+    return [tree_map(torch.clone, w) for _ in range(copies_for(w.nbytes))]
 
 
 def burst_length(m: int, nbytes: int) -> int:
-    """GEMMs in a burst, on weights of `nbytes`. Many large ones would reach the power limit."""
+    """Counts the GEMMs in a burst, on weights of `nbytes`. Many large ones would reach the power limit."""
     return 4 * copies_for(nbytes) if m <= 256 else min(copies_for(nbytes), 7)
 
 
 class Burst:
-    """`calls` calls in one graph. `last` is the output of the last of them."""
+    """Holds `calls` calls in one graph. `last` is the output of the last of them."""
 
     def __init__(self, call: Call, calls: int) -> None:
         call(0)
@@ -64,7 +65,7 @@ class Burst:
 
 
 class HostBurst:
-    """One call on the CPU, to race like a `Burst`."""
+    """Holds one call on the CPU, to race like a `Burst`."""
 
     def __init__(self, call: Call) -> None:
         self._call, self.last = call, call(0)
@@ -76,13 +77,13 @@ class HostBurst:
 
 
 def race(bursts: Mapping[Name, Burst | HostBurst], rounds: int = 7) -> dict[Name, float]:
-    """Each contender's median microseconds per call."""
+    """Gives each contender's median microseconds per call."""
     laps = [{name: burst.microseconds() for name, burst in bursts.items()} for _ in range(rounds)]
     return {name: statistics.median(lap[name] for lap in laps) for name in bursts}
 
 
 def host_microseconds(call: Call, calls: int = 500) -> float:
-    """What an eager call costs the CPU, as long as the GPU keeps up."""
+    """Measures what an eager call costs the CPU, as long as the GPU keeps up."""
     call(0)
     torch.cuda.synchronize()
     start = time.perf_counter()

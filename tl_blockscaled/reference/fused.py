@@ -28,3 +28,15 @@ def token_scales(x: torch.Tensor, target: float) -> torch.Tensor:
     """For each row, the tensor scale that puts its largest finite magnitude on `target`."""
     magnitudes = torch.nn.functional.pad(x.float().abs().nan_to_num(0.0, 0.0), (0, 1))
     return divide(magnitudes.amax(-1), target).clamp(min=MIN_TENSOR_SCALE)
+
+
+def step(
+    x: torch.Tensor, other: torch.Tensor | None, weight: torch.Tensor | None, eps: float, size: int
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """Takes the step that these arguments ask for. Gives its values, and the sum with any residual."""
+    if weight is not None:
+        total = None if other is None else (x + other).contiguous()
+        return rms_norm(x if total is None else total, weight, eps), total
+    if other is not None:
+        return silu_mul(x, other), None
+    return hadamard(x, size) if size else x, None

@@ -1,5 +1,6 @@
 """How atoms cover a thread block, and the selector contract that follows."""
 
+from . import warpgroups, waves  # noqa: F401 - They register their kinds of tile.
 from .issue import Issue, OperandUse
 from .operand import TileOperand
 from .tile import Tile

@@ -30,7 +30,7 @@ class Decoding:
 
     @staticmethod
     def exists_for(format: Format) -> bool:
-        return format.element in (E2M1, I4)
+        return format.is_built_in and format.element in (E2M1, I4)
 
     @property
     def is_fp8(self) -> bool:

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, get_args
 
-from ..atoms import Atom, AtomOperand, amd, wgmma
+from ..atoms import Atom, AtomOperand
+from ..atoms.table import family_of
 from ..formats import Format
 from ..layouts import STAGED_CHUNK, Digit, Index
 from ..toolchain.targets import VECTOR_BYTES, get_arch
@@ -29,6 +30,8 @@ _MAX_BLOCK_REGISTERS = 65_536
 _BARRIER_BYTES = 1024
 _DEFAULT_STEPS = 4
 
+_KINDS: dict[str, type["Tile"]] = {}
+
 
 @dataclass(frozen=True)
 class Tile:
@@ -46,14 +49,12 @@ class Tile:
     order: Order = "row_major"
 
     def __new__(cls, atom: Any = None, *args: Any, **kwargs: Any) -> "Tile":
-        from .warpgroups import WarpgroupTile
-        from .waves import WaveTile
+        """The atom's family decides the class."""
+        return super().__new__(_KINDS.get(family_of(atom), Tile) if isinstance(atom, Atom) else cls)
 
-        if isinstance(atom, Atom) and amd.is_amd(atom):
-            return super().__new__(cls if issubclass(cls, WaveTile) else WaveTile)
-        if isinstance(atom, Atom):
-            return super().__new__(WarpgroupTile if atom.kind == wgmma.KIND else Tile)
-        return super().__new__(cls)
+    def __init_subclass__(cls, family: str | None = None) -> None:
+        if family is not None:
+            _KINDS[family] = cls
 
     def __post_init__(self) -> None:
         self._check_atom()
@@ -107,7 +108,11 @@ class Tile:
     @property
     def most_stages(self) -> int:
         """How many stages shared memory has room for."""
-        return self._room // (self.a.stage_bytes + self.b.stage_bytes)
+        return self.stages_beside(0)
+
+    def stages_beside(self, other_bytes: int) -> int:
+        """Counts the stages that fit if the kernel keeps that much shared memory for something else."""
+        return max(0, (self._room - other_bytes) // (self.a.stage_bytes + self.b.stage_bytes))
 
     def uses_tma(self, k: int) -> bool:
         """Whether TMA can address both operands' rows of `k` elements. Otherwise both go by cp.async."""

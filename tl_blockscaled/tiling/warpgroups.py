@@ -30,7 +30,7 @@ class PlainTileOperand(TileOperand):
         return self.rows * self.k * _OPERAND_BYTES
 
 
-class WarpgroupTile(Tile):
+class WarpgroupTile(Tile, family="wgmma"):
     """What `Tile` gives for a wgmma atom. Of `warps` only their number counts, and `order` not at all."""
 
     @cached_property
@@ -53,7 +53,7 @@ class WarpgroupTile(Tile):
 
     @property
     def most_stages(self) -> int:
-        return max(0, (self._room - self._decoded_bytes) // (self.a.stage_bytes + self.b.stage_bytes))
+        return self.stages_beside(self._decoded_bytes)
 
     def issues(self) -> list[Issue]:
         raise ValueError("wgmma has no selectors, and so no contract; run the kernel with emulate.build")

@@ -171,7 +171,7 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class WaveTile(Tile):
+class WaveTile(Tile, family="waves"):
     """What `Tile` gives for an AMD atom. Its default K is the deepest of which two stages fit.
 
     `registers` is the most that a thread is to use, by default all that the GPU gives it. A wave whose

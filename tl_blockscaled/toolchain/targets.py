@@ -20,8 +20,11 @@ class Arch:
     """The oldest CUDA release that builds our kernels for it."""
     converts_e2m1: bool
     """Whether one instruction rounds float32 to e2m1."""
+    typical_sms: int
+    """What tiles are chosen for with no card at hand."""
     lanes: int = 32
     """Threads in a warp, which AMD calls a wave."""
+    has_wgmma: bool = False
 
     @property
     def is_amd(self) -> bool:
@@ -38,11 +41,12 @@ class Arch:
 ARCHS = {
     arch.name: arch
     for arch in (
-        Arch("sm_90a", (9, 0), shared_bytes=232_448, first_cuda=(12, 3), converts_e2m1=False),
-        Arch("sm_120a", (12, 0), shared_bytes=101_376, first_cuda=(12, 8), converts_e2m1=True),
-        Arch("sm_121a", (12, 1), shared_bytes=101_376, first_cuda=(12, 9), converts_e2m1=True),
-        Arch("gfx950", (), shared_bytes=163_840, first_cuda=(), converts_e2m1=False, lanes=64),
-        Arch("gfx1201", (), shared_bytes=65_536, first_cuda=(), converts_e2m1=False),
+        # The typical cards are an H100 SXM, an RTX 5090, a GB10, an MI355X and an RX 9070 XT.
+        Arch("sm_90a", (9, 0), 232_448, (12, 3), converts_e2m1=False, typical_sms=132, has_wgmma=True),
+        Arch("sm_120a", (12, 0), 101_376, (12, 8), converts_e2m1=True, typical_sms=170),
+        Arch("sm_121a", (12, 1), 101_376, (12, 9), converts_e2m1=True, typical_sms=48),
+        Arch("gfx950", (), 163_840, (), converts_e2m1=False, typical_sms=256, lanes=64),
+        Arch("gfx1201", (), 65_536, (), converts_e2m1=False, typical_sms=32),
     )
 }
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ...ops.target import Target, target_of
+from ...runtime import Target, target_of
 
 
 @dataclass(frozen=True)

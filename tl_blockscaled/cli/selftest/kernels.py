@@ -1,21 +1,22 @@
 """Each family of quantizers and GEMMs, against the CPU's reference."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 
+from ...atoms import find_atom
+from ...backends.persistent import PersistentTile, config_of
+from ...backends.sm120 import full_tile, persistent_tiles
 from ...formats import FORMATS, Format, get_format
-from ...kernels.sm120 import PersistentTile
-from ...ops import launch
+from ...ops.arguments import GemmArguments
+from ...ops.call import Pin, run_gemm
 from ...ops.explain import explain
 from ...ops.linear import linear
 from ...ops.operands import activation_kind
 from ...ops.quantize import dequantize, quantize
 from ...ops.repacked import RepackedTensor
-from ...ops.sm120.choice import Shape, candidates
 from ...tensor import QuantizedTensor
 from ...testing import assert_matches, distinct_operands
 from ...tiling import Tile
@@ -45,8 +46,7 @@ def quantizers(place: Place) -> Iterator[Check]:
 
 def block_scaled(place: Place) -> Iterator[Check]:
     for a, w, only in (("nvfp4", "nvfp4", None), *_OTHER_PAIRS):
-        shape = Shape(4096, 4096, get_format(a), get_format(w), 170)
-        for tile in (tile for m in (8, 16, 32, 64, 256) for tile in candidates(shape, m)):
+        for tile in persistent_tiles(get_format(a), get_format(w), _BLOCKS):
             if only in (None, str(tile)):
                 yield Check(f"gemm {a} x {w} {tile}", partial(_check_persistent, a, w, tile))
     for way, k in (("TMA", 608), ("cp.async", 592)):
@@ -94,22 +94,22 @@ def _check_quantizer(format: Format, place: Place) -> str:
 
 def _check_persistent(a: str, w: str, tile: PersistentTile, place: Place) -> str:
     """Eight tiles and then four, so that two and then one are left over. Every axis ends inside a tile."""
-    n = tile.channels * 3 + 6
+    n = config_of(tile).sides[1] * 3 + 6
     for m in (tile.tokens + 2, 1):
-        _check_exact(a, w, m, n, 4 * tile.k + 64, replace(tile, blocks=_BLOCKS), place)
+        _check_exact(a, w, m, n, 4 * tile.k + 64, tile, place)
     return "exact"
 
 
 def _check_full_tile(k: int, place: Place) -> str:
-    tile = Shape(134, k, get_format("nvfp4"), get_format("nvfp4"), _BLOCKS).full_tile
+    tile = full_tile(find_atom("sm_120a", "nvfp4", "nvfp4"), k)
     _check_exact("nvfp4", "nvfp4", 130, 134, k, tile, place)
     return "exact"
 
 
 def _check_exact(a_format: str, w_format: str, m: int, n: int, k: int, tile: Tile, place: Place) -> None:
     a, w, expected = distinct_operands(m, n, k, a_format, w_format)
-    on_device = a.to(place.device), w.to(place.device), None
-    out = launch.multiply(launch.Call.of(place.target, *on_device, torch.float32), *on_device, tile)
+    given = GemmArguments(a.to(place.device), w.to(place.device), None, torch.float32)
+    out = run_gemm(given, Pin(place.target, config_of(tile)))
     if isinstance(tile, PersistentTile) and tile.swapped:
         out, expected, a, w = out.T, expected.T, w, a
     try:

@@ -7,17 +7,19 @@ import tilelang.language as T
 from ...macros.bits import WARP_LANES
 from ...macros.quantize import SOURCE, hold_tensor_scale, largest_finite, quantize_block, tensor_scale_for
 from ...macros.stores import stored_scale
+from ...specs.quantize import QuantizeSpec
 from ...tensor import scale_layout
 from .pieces import Input, load_pieces, scales_type, store_codes, widen_piece
 from .walk import first_item, wide
 
 
-def quantize_kernel(input: Input, rule: str, arch: str) -> Any:
+def quantize_kernel(spec: QuantizeSpec, arch: str) -> Any:
     """Writes `Codes`, all of `Scales`, and the tensor scales that it used to `Used`.
 
     A positive `number` is the tensor scale. Otherwise `Given` holds one, or one per row; it may be `Used`.
     For a format without a tensor scale, both are None.
     """
+    input, rule = Input.of(spec), spec.rule
     format, walk, layout = input.format, input.walk, scale_layout(input.format)
     matrix, (rows, pieces) = input.matrix()
     lanes = format.block_size // walk.width
@@ -74,8 +76,9 @@ def quantize_kernel(input: Input, rule: str, arch: str) -> Any:
     return quantize
 
 
-def tensor_scale_kernel(input: Input, target: float) -> Any:
+def tensor_scale_kernel(spec: QuantizeSpec, target: float) -> Any:
     """Raises the one value in `Scale` to the tensor scale that puts the largest of `X` on `target`."""
+    input = Input.of(spec)
     walk, (matrix, shape) = input.walk, input.matrix()
     warps = walk.threads // WARP_LANES
 

@@ -18,26 +18,27 @@ from ...macros.quantize import (
     tensor_scale_for,
 )
 from ...macros.stores import stored_scale
+from ...specs.operands import dtype_name
+from ...specs.quantize import QuantizeSpec
 from ...tensor import scale_layout
 from .pieces import Input, scales_type, store_codes
-from .row_steps import Row, Step
+from .row_steps import STEPS, Row
 from .walk import fold_run, wide
 
 
-def fused_quantize_kernel(input: Input, k: int, step: Step, rule: str, per_token: bool, arch: str) -> Any:
+def fused_quantize_kernel(spec: QuantizeSpec, k: int, arch: str) -> Any:
     """The last five parameters are `quantize_kernel`'s. Those that go unused may be None.
 
-    With `per_token`, each row's tensor scale comes from its own largest finite magnitude. Then, as for a step
-    or a format that needs a whole row, `walk.run * walk.items` pieces must cover it.
+    Where a norm or a scale depends on a whole row, `walk.run * walk.items` pieces must cover that row.
     """
+    input, rule, per_token = Input.of(spec), spec.rule, spec.tensor_scale == "per_token"
     format, walk, layout = input.format, input.walk, scale_layout(input.format)
     matrix, (rows, pieces) = input.matrix(k)
     block_rows = walk.threads // walk.run
     lanes = 1 if format.per_row else format.block_size // walk.width
     shape = (rows, 1 if format.per_row else pieces // lanes)
     scale_rows, scale_columns = layout.padded_shape(shape)
-    whole_row = step.needs_whole_row or per_token or format.per_row
-    spans = 1 if whole_row else T.ceildiv(pieces, walk.run * walk.items)
+    spans = 1 if spec.needs_whole_row else T.ceildiv(pieces, walk.run * walk.items)
     given_scales, used_scales = T.dynamic("given_scales"), T.dynamic("used_scales")
     other = T.StridedTensor((rows, k), (T.dynamic("other_stride", "int64"), 1), input.dtype)
 
@@ -45,7 +46,7 @@ def fused_quantize_kernel(input: Input, k: int, step: Step, rule: str, per_token
     def fused_quantize(
         X: matrix,  # type: ignore[valid-type]
         Other: other,  # type: ignore[valid-type]
-        Weight: T.Tensor((1, k), step.weight_dtype(input)),  # type: ignore[valid-type]
+        Weight: T.Tensor((1, k), dtype_name(spec.weight_dtype or spec.dtype)),  # type: ignore[valid-type]
         Sum: T.Tensor((rows, k), input.dtype),  # type: ignore[valid-type]
         eps: T.float32,
         number: T.float32,
@@ -71,7 +72,7 @@ def fused_quantize_kernel(input: Input, k: int, step: Step, rule: str, per_token
             if format.has_tensor_scale and not per_token:
                 own = T.if_then_else(row < T.min(rows, given_scales), row, 0)
                 given = T.if_then_else(number > 0, number, Given[own])
-            step.emit(Row(input, row, first, values, X, Other, Weight, Sum, eps))
+            STEPS[spec.step](Row(input, row, first, values, X, Other, Weight, Sum, eps), spec)
             if per_token:
                 largest = fold_run(walk, T.max, _largest_finite(format, values))
                 given = tensor_scale_for(as_float(largest), tensor_scale_target(format, rule))

@@ -1,22 +1,21 @@
 """How the quantizers read a matrix and write its codes: in pieces of a row, one to a thread at a time."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import tilelang.language as T
 
-from ...formats import FloatScale, Format
+from ...formats import Format
 from ...macros.bits import WORD_BITS
 from ...macros.codes import widen
 from ...macros.stores import scale_dtype, store_words
+from ...specs.operands import dtype_name
+from ...specs.quantize import QuantizeSpec
+from ...tiling.walk import Walk
 from ...toolchain.targets import VECTOR_BYTES
-from .walk import Walk, wide
+from .walk import wide
 
 _VECTOR_WORDS = VECTOR_BYTES // 4
-
-_CHUNK_WALK = Walk(run=8, items=4, threads=128)
-"""A warp takes four rows, whose scales share a sector of a K-major chunk."""
-_ROW_MAJOR_WALK = replace(_CHUNK_WALK, run=32)
 
 
 @dataclass(frozen=True)
@@ -27,16 +26,16 @@ class Input:
     dtype: str
     aligned: bool
     """Every row starts on a multiple of `VECTOR_BYTES` and fills its last piece."""
-    chosen_walk: Walk | None = None
+    walk: Walk
+
+    @staticmethod
+    def of(spec: QuantizeSpec) -> "Input":
+        assert spec.walk is not None
+        return Input(spec.format, dtype_name(spec.dtype), spec.aligned, spec.walk)
 
     def __post_init__(self) -> None:
         if self.walk.width * self.format.element.bits % WORD_BITS or self.code_words > _VECTOR_WORDS:
             raise ValueError(f"{self.walk.width} codes of {self.format} are not one to four whole words")
-
-    @property
-    def walk(self) -> Walk:
-        usual = _ROW_MAJOR_WALK if isinstance(self.format.scale, FloatScale) else _CHUNK_WALK
-        return self.chosen_walk or usual
 
     @property
     def held_dtype(self) -> str:

@@ -1,6 +1,7 @@
 """What a fused quantizer does to a thread's pieces between loading and quantizing them, in float32."""
 
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,6 +9,7 @@ import tilelang.language as T
 
 from ...macros.bits import WARP_LANES, elements_of, fold, variable
 from ...macros.formula import sigmoid
+from ...specs.quantize import QuantizeSpec
 from ...toolchain.targets import VECTOR_BYTES
 from .pieces import Input, load_pieces, widen_piece
 from .walk import fold_run, wide
@@ -48,83 +50,55 @@ class Row:
         self.combine(self.load(self.X), lambda _, x: x)
 
 
-@dataclass(frozen=True)
-class Step:
-    """Leaves the values as they are."""
-
-    @property
-    def needs_whole_row(self) -> bool:
-        return False
-
-    def weight_dtype(self, input: Input) -> str:
-        return input.dtype
-
-    def emit(self, row: Row) -> None:
-        row.start()
-
-
-@dataclass(frozen=True)
-class RmsNorm(Step):
-    """With `residual`, `Other` is added first. That sum is rounded to the input's type, and goes to `Sum`."""
-
-    weight: str
-    residual: bool
-
-    @property
-    def needs_whole_row(self) -> bool:
-        return True
-
-    def weight_dtype(self, input: Input) -> str:
-        return self.weight
-
-    def emit(self, row: Row) -> None:
-        residual = row.load(row.Other) if self.residual else None
-        weight = row.load(row.Weight)
-        row.start()
-        if residual:
-            row.combine(residual, operator.add)
-            for item, values in enumerate(row.pieces):
-                _round_and_store(row, item, values)
-        squares = variable(fold(operator.add, [_sum_of_squares(values) for values in row.pieces]))
-        # Ahead of the barrier, this frees the weights' registers.
-        row.combine(weight, operator.mul)
-        total = fold_run(row.input.walk, operator.add, squares)
-        factor = variable(T.rsqrt(total * T.float32(1 / int(row.X.shape[1])) + row.eps))
-        for values in row.pieces:
-            for i, value in enumerate(elements_of(values)):
-                T.buffer_store(values, value * factor, [i])
+def _rms_norm(row: Row, spec: QuantizeSpec) -> None:
+    """Any residual in `Other` is added first. That sum is rounded to the input's type, and goes to `Sum`."""
+    residual = row.load(row.Other) if spec.has_other else None
+    weight = row.load(row.Weight)
+    row.start()
+    if residual:
+        row.combine(residual, operator.add)
+        for item, values in enumerate(row.pieces):
+            _round_and_store(row, item, values)
+    squares = variable(fold(operator.add, [_sum_of_squares(values) for values in row.pieces]))
+    # Ahead of the barrier, this frees the weights' registers.
+    row.combine(weight, operator.mul)
+    total = fold_run(row.input.walk, operator.add, squares)
+    factor = variable(T.rsqrt(total * T.float32(1 / int(row.X.shape[1])) + row.eps))
+    for values in row.pieces:
+        for i, value in enumerate(elements_of(values)):
+            T.buffer_store(values, value * factor, [i])
 
 
-@dataclass(frozen=True)
-class SiluMul(Step):
-    """silu(`X`) x `Other`."""
-
-    def emit(self, row: Row) -> None:
-        up = row.load(row.Other)
-        row.start()
-        row.combine(up, lambda gate, up: gate * sigmoid(gate) * up)
+def _silu_mul(row: Row, spec: QuantizeSpec) -> None:
+    """Multiplies silu(`X`) by `Other`."""
+    up = row.load(row.Other)
+    row.start()
+    row.combine(up, lambda gate, up: gate * sigmoid(gate) * up)
 
 
-@dataclass(frozen=True)
-class Hadamard(Step):
-    """Rotates each run of `size` elements, with the very sums of `reference.fused.hadamard`."""
+def _hadamard(row: Row, spec: QuantizeSpec) -> None:
+    """Rotates each run of `spec.size` elements, with the very sums of `reference.fused.hadamard`."""
+    row.start()
+    lane, width = T.get_thread_binding() % WARP_LANES, row.input.walk.width
+    for values in row.pieces:
+        held = elements_of(values)
+        for distance in (1 << bit for bit in range(spec.size.bit_length() - 1)):
+            if distance < width:
+                sums = [held[i ^ distance] + (-x if i & distance else x) for i, x in enumerate(held)]
+            else:
+                sign = variable(T.Select(lane & distance // width == 0, T.float32(1), T.float32(-1)))
+                sums = [T.ieee_fmaf(x, sign, variable(T.shfl_xor(x, distance // width))) for x in held]
+            held = [variable(each) for each in sums]
+        for i, value in enumerate(held):
+            T.buffer_store(values, T.ieee_mul(value, T.float32(spec.size**-0.5)), [i])
 
-    size: int
 
-    def emit(self, row: Row) -> None:
-        row.start()
-        lane, width = T.get_thread_binding() % WARP_LANES, row.input.walk.width
-        for values in row.pieces:
-            held = elements_of(values)
-            for distance in (1 << bit for bit in range(self.size.bit_length() - 1)):
-                if distance < width:
-                    sums = [held[i ^ distance] + (-x if i & distance else x) for i, x in enumerate(held)]
-                else:
-                    sign = variable(T.Select(lane & distance // width == 0, T.float32(1), T.float32(-1)))
-                    sums = [T.ieee_fmaf(x, sign, variable(T.shfl_xor(x, distance // width))) for x in held]
-                held = [variable(each) for each in sums]
-            for i, value in enumerate(held):
-                T.buffer_store(values, T.ieee_mul(value, T.float32(self.size**-0.5)), [i])
+STEPS: dict[str | None, Callable[[Row, QuantizeSpec], None]] = {
+    "none": lambda row, spec: row.start(),
+    "rms_norm": _rms_norm,
+    "silu_mul": _silu_mul,
+    "hadamard": _hadamard,
+}
 
 
 def _sum_of_squares(values: Any) -> Any:

@@ -6,15 +6,17 @@ import tilelang.language as T
 
 from ...macros.quantize import SOURCE, choose_scale, encode_values, peak_of
 from ...macros.stores import stored_scale
+from ...specs.quantize import QuantizeSpec
 from .pieces import Input, load_pieces, scales_type, store_codes, widen_piece
 from .walk import fold_run
 
 
-def quantize_rows_kernel(input: Input, rule: str, arch: str) -> Any:
+def quantize_rows_kernel(spec: QuantizeSpec, arch: str) -> Any:
     """Writes `Scales`, and `Codes` in whole pieces. `walk.run` threads share a row.
 
     They hold a span of `walk.run * walk.items` pieces in registers, and read a row that fits only once.
     """
+    input, rule = Input.of(spec), spec.rule
     format, walk = input.format, input.walk
     if walk.run > walk.threads:
         raise ValueError(f"{walk} spreads a row over more threads than a block has; shorten its run")

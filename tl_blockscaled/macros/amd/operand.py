@@ -11,14 +11,15 @@ from tvm.arith import Analyzer
 from tvm.tirx import IntImm
 
 from ...atoms.operand import REGISTER_BITS, REGISTER_BYTES
-from ...formats import FORMATS
-from ...layouts import Index
+from ...formats import FORMATS, FloatScale
+from ...layouts import KMAJOR_CHUNK, Index, Layout
 from ...tensor import scale_layout
 from ...tiling.waves import WaveOperand
 from ...toolchain.targets import VECTOR_BYTES
 from .. import codes as codecs
 from ..bits import bits_of, elements_of, read_code, variable
 from ..buffers import check_matrix, describe, named
+from ..cooperative import Order
 from ..fragments import TensorScale, encode_piece, for_each_piece, scale_of_row
 from ..operand import Operand, SharedOperand, static_k
 from ..source import importing
@@ -30,14 +31,19 @@ _ELEMENTS = {format.element.name: format.element for format in FORMATS.values()}
 
 @dataclass(frozen=True)
 class AmdOperand(Operand):
+    """By default it lies in global memory as a `QuantizedTensor` or a plain tensor does."""
+
     tile: WaveOperand
+    order: Order = "row_major"
+    byte_layout: Layout = KMAJOR_CHUNK
+    """Scales that are bytes lie like this. Float scales are row-major."""
 
     def matrix(self, rows: Index, k: int) -> StoredMatrix:
-        """As a `QuantizedTensor` holds it, or a plain tensor."""
         format, k = self.tile.format, static_k(k)
         if format is None:
-            return StoredMatrix(self.tile, rows, k, None)
-        return StoredMatrix(self.tile, rows, format.padded(k), scale_layout(format))
+            return StoredMatrix(self.tile, rows, k, None, self.order)
+        layout = scale_layout(format) if isinstance(format.scale, FloatScale) else self.byte_layout
+        return StoredMatrix(self.tile, rows, format.padded(k), layout, self.order)
 
     def codes(self, rows: Index, k: int) -> Any:
         return self.matrix(rows, k).codes_type()
@@ -69,10 +75,6 @@ class SharedAmdOperand(SharedOperand):
                 T.alloc_shared((*stages, math.prod(self.tile.scales_shape)), dtype),
             )
 
-    def at(self, stage: Index) -> "SharedAmdOperand":
-        self.stage = (stage,)
-        return self
-
     def load(self, codes: Any, scales: Any, block: Index, k_tile: Index) -> None:
         matrix = self._matrix_of(codes, scales)
         self.is_loaded = True
@@ -88,12 +90,12 @@ class SharedAmdOperand(SharedOperand):
         return self._alloc_held(self.tile.laps)
 
     def fetch(
-        self, matrix: StoredMatrix, codes: Any, scales: Any, block: Index, k_tile: Index, held: Any
+        self, matrix: StoredMatrix, held: Any, codes: Any, scales: Any, block: Index, k_tile: Index
     ) -> None:
         with self._each_piece(matrix) as (first, row, k):
             matrix.fetch(codes, scales, block * self.tile.rows + row, k_tile * self.tile.k + k, held, first)
 
-    def commit(self, matrix: StoredMatrix, k_tile: Index, held: Any) -> None:
+    def commit(self, matrix: StoredMatrix, held: Any, k_tile: Index) -> None:
         """Rows past the matrix repeat its last."""
         self.is_loaded = True
         with self._each_piece(matrix) as (first, row, k):

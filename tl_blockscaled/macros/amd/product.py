@@ -22,7 +22,7 @@ __device__ __forceinline__ void bs_add_scaled(void* sums, int index, float parti
 )
 
 
-def multiply_waves(tile: WaveTile, a: Any, b: Any, acc: Any) -> None:
+def multiply_waves(tile: WaveTile, a: Any, b: Any, acc: Any, _: None) -> None:
     lane = T.get_thread_binding() % tile.atom.lanes
     # A lane's sums lie in several rows of A, and in one of B.
     places = [tile.atom.c.position(lane, element) for element in range(tile.atom.c.elements)]

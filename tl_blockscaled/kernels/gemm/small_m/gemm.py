@@ -10,32 +10,35 @@ from typing import Any
 
 import tilelang.language as T
 
+from ....backends.decoding.configs import SmallMConfig
 from ....layouts.strips import RECORD_K, STRIP_ROWS
 from ....macros import instructions
 from ....macros.codes import SOURCE
-from ....tiling.decoding import Decoding
+from ....macros.jobs import Job, Jobs, wait_for_inputs
+from ....macros.output import Output
+from ....macros.roles import OWN_SYNCHRONISATION
+from ....runtime import Target
+from ....specs.epilogue import ROW_PADDING
+from ....specs.gemm import GemmSpec
 from ....toolchain.targets import VECTOR_BYTES
-from ...finish import ROW_PADDING
-from ...grid import Place
-from ..decoding import OWN_SYNCHRONISATION, TOKEN_TYPES, DecodingGemm, table_param
+from ..decoding import TOKEN_TYPES, table_param
 from .pairs import PairStep
 from .quads import QuadStep
 from .step import Held
-from .tile import SmallMTile
 from .weights import RowMajorWeights, StripWeights
 
 _FINISHING_THREADS = 64
 
 
-def small_m_gemm(problem: DecodingGemm, decoding: Decoding, tile: SmallMTile, repacked: bool) -> Any:
-    """(A, W, SFW, a_scale, w_scale, bias, Y). If `repacked`, W is strips and SFW the decoding's table."""
-    m, n, k, epilogue = problem.rows(), problem.weight_rows, problem.token_k, problem.epilogue
-    weights = StripWeights(decoding.strips, n, k) if repacked else RowMajorWeights(decoding.format, n, k)
+def small_m_gemm(spec: GemmSpec, tile: SmallMConfig, target: Target, static_m: int | None) -> Any:
+    """If the weights are repacked, `W` is strips and `SFW` is the decoding's table."""
+    m, n, k, decoding = static_m or T.dynamic("m"), spec.weight_rows, spec.token_k, spec.decoding
+    assert decoding is not None
+    weights = StripWeights(decoding.strips, n, k) if spec.storage else RowMajorWeights(decoding.format, n, k)
     scales_param = weights.scales_param() if isinstance(weights, RowMajorWeights) else table_param(decoding)
     stepper: Any = (QuadStep if decoding.is_fp8 else PairStep)(tile, decoding, weights)  # type: ignore[arg-type]
     strips, records, _ = decoding.strips.shape(n, k)
     steps, vector_k = -(-records * RECORD_K // stepper.k), VECTOR_BYTES // decoding.operand.itemsize
-    grid = problem.grid(m, tile.tokens, tile.channels, alignments=(1, STRIP_ROWS))
     groups, threads = tile.groups, 32 * tile.warps
     ahead = min(tile.prefetch_steps, records)
 
@@ -43,7 +46,7 @@ def small_m_gemm(problem: DecodingGemm, decoding: Decoding, tile: SmallMTile, re
     def load(A: Any, W: Any, SFW: Any, held: Held, slot: int, origin: Any, step: Any) -> None:
         first_token, first_strip, g, q = origin
         for strip in T.unroll(tile.strips):
-            overhangs = strips % tile.strips != 0 or grid.experts is not None
+            overhangs = strips % tile.strips != 0 or spec.experts is not None
             source = T.int64(T.min(first_strip + strip, strips - 1) if overhangs else first_strip + strip)
             stepper.load_weights(W, SFW, source, step, g, q, held, slot * tile.strips + strip)
         for group in T.unroll(groups):
@@ -56,7 +59,7 @@ def small_m_gemm(problem: DecodingGemm, decoding: Decoding, tile: SmallMTile, re
                 )
 
     @T.macro
-    def store(acc: Any, at: Place, operands: Any, Y: Any, finish: Any) -> None:
+    def store(acc: Any, job: Job, output: Output) -> None:
         sums = T.alloc_shared((tile.warps * tile.tokens, tile.channels + ROW_PADDING), "float32")
         total, thread = T.alloc_local((1,), "float32"), T.get_thread_binding()
         for strip in T.unroll(tile.strips):
@@ -69,35 +72,33 @@ def small_m_gemm(problem: DecodingGemm, decoding: Decoding, tile: SmallMTile, re
         for batch in T.unroll(T.ceildiv(tile.tokens * tile.channels, threads)):
             index = batch * threads + thread
             token, channel = index // tile.channels, index % tile.channels
-            row, column = at.token + token, at.channel + channel
+            row, column = job.token + token, job.channel + channel
             if token < tile.tokens and row < m and column < n:
                 total[0] = sums[token, channel]
                 for other in T.unroll(1, tile.warps):
                     total[0] += sums[other * tile.tokens + token, channel]
-                value = epilogue.apply(total[0] * decoding.unit, row, column, *operands)
-                if finish is None:
-                    Y[T.int64(row), column] = value
+                value = output.scaled_inside(total[0] * decoding.unit, row, column)
+                if output.staging is None:
+                    output.out[T.int64(row), column] = value
                 else:
                     sums[token, channel] = value
-        if finish is not None:
+        if output.staging is not None:
             T.sync_threads()
             if thread < _FINISHING_THREADS:
-                rows = (tile.tokens, tile.tokens, partial(add, at.token))
-                finish.store(sums, 0, finish.begin(sums, *rows, at, thread, _FINISHING_THREADS))
+                rows = (tile.tokens, tile.tokens, partial(add, job.token))
+                output.staging.finish(
+                    sums, 0, output.staging.begin(sums, *rows, job, thread, _FINISHING_THREADS)
+                )
 
     @T.prim_func
     def small_m(
         A: T.Tensor((m, k), TOKEN_TYPES[decoding.operand]),  # type: ignore[valid-type]
         W: weights.codes_param(),  # type: ignore[valid-type]
         SFW: scales_param,  # type: ignore[valid-type]
-        a_scale: epilogue.a_scale_param(m),  # type: ignore[valid-type]
-        w_scale: epilogue.w_scale_param(n),  # type: ignore[valid-type]
-        bias: epilogue.bias_param(n),  # type: ignore[valid-type]
-        Y: problem.out_param(m),  # type: ignore[valid-type]
     ) -> None:
         T.annotate_pass_configs(OWN_SYNCHRONISATION)
-        finish = problem.declare_finish(Y)
-        with T.Kernel(grid.tiles, threads=threads) as block:
+        output, jobs = Output(spec, m, target.arch), Jobs(tile.work(spec, target, m))
+        with T.Kernel(jobs.blocks, threads=threads) as block:
             T.import_source(instructions.SOURCE + SOURCE)
             T.annotate_min_blocks_per_sm(tile.blocks_per_sm)
             codes = T.alloc_local((tile.depth * tile.strips, stepper.code_words), "uint32")
@@ -107,20 +108,20 @@ def small_m_gemm(problem: DecodingGemm, decoding: Decoding, tile: SmallMTile, re
 
             thread = T.get_thread_binding()
             warp, g, q = thread // 32, thread % 32 // 4, thread % 4
-            if grid.experts is not None:
-                problem.wait_for_inputs()
-            walker = grid.walk(finish)
-            at = walker.place(block)
-            first_strip = at.channel // STRIP_ROWS
-            held, origin = Held(codes, scales, tokens), (at.token, first_strip, g, q)
-            if grid.experts is None:
+            if spec.experts is not None:
+                wait_for_inputs(target.dependent_launch)
+            jobs.start(block)
+            job = jobs[0]
+            first_strip = job.channel // STRIP_ROWS
+            held, origin = Held(codes, scales, tokens), (job.token, first_strip, g, q)
+            if spec.experts is None:
                 stream = thread % weights.prefetch_streams
                 prefetched = first_strip + thread // weights.prefetch_streams
                 if ahead and prefetched < T.min(first_strip + tile.strips, strips):
                     weights.prefetch(W, prefetched, stream, ahead)
-                problem.wait_for_inputs()
+                wait_for_inputs(target.dependent_launch)
 
-            if at.found:
+            if job.found:
                 T.clear(acc)
                 for slot in tuple(range(tile.depth)):
                     if warp + slot * tile.warps < steps:
@@ -134,8 +135,7 @@ def small_m_gemm(problem: DecodingGemm, decoding: Decoding, tile: SmallMTile, re
                             stepper.multiply(held, slot, step, q, lookup, acc)
                         if step + stride < steps:
                             load(A, W, SFW, held, slot, origin, step + stride)
-                store(acc, at, (a_scale, w_scale, bias), Y, finish)
-            if finish is not None:
-                finish.clear_rest(walker, block, grid.tiles, thread, threads)
+                store(acc, job, output)
+            output.clear_rest(jobs, threads)
 
     return small_m

@@ -5,18 +5,18 @@ from typing import Any
 
 import tilelang.language as T
 
+from ....backends.decoding.configs import SmallMConfig
 from ....layouts.strips import RECORD_K
 from ....macros.decode import PairDecoder
 from ....macros.instructions import spread_half
 from ....tiling.decoding import Decoding
 from .step import Held, mma
-from .tile import SmallMTile
 from .weights import LANE_K, RowMajorWeights, StripWeights
 
 
 @dataclass(frozen=True)
 class PairStep:
-    tile: SmallMTile
+    tile: SmallMConfig
     decoding: Decoding
     weights: StripWeights | RowMajorWeights
 

@@ -9,6 +9,7 @@ from typing import Any
 import tilelang.language as T
 import torch
 
+from ....backends.decoding.configs import SmallMConfig
 from ....formats import E4M3
 from ....macros import codes
 from ....macros.decode import PairDecoder
@@ -17,7 +18,6 @@ from ....macros.lookup import e2m1_to_e4m3
 from ....tiling.decoding import Decoding
 from ..decoding import float_scale, stage_table, table_entry
 from .step import Held, mma
-from .tile import SmallMTile
 from .weights import StripWeights
 
 _LANE_K = 32
@@ -26,7 +26,7 @@ _BOTH = ((0, 0), (0, 1), (1, 0), (1, 1))
 
 @dataclass(frozen=True)
 class QuadStep:
-    tile: SmallMTile
+    tile: SmallMConfig
     decoding: Decoding
     weights: StripWeights
 

@@ -4,13 +4,13 @@ from typing import Any
 
 import tilelang.language as T
 
+from ....backends.decoding.configs import WgmmaConfig
 from ....macros.instructions import load_cluster, store_shared
 from .consumer import sync_consumers
 from .share import Share
-from .tile import WgmmaTile
 
 
-def _offset(tile: WgmmaTile, quad: Any, fragment: Any) -> Any:
+def _offset(tile: WgmmaConfig, quad: Any, fragment: Any) -> Any:
     return ((quad * tile.fragments + fragment) * tile.consumer_threads + T.get_thread_binding()) * 16
 
 

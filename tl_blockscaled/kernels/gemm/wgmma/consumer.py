@@ -5,13 +5,14 @@ from typing import Any
 
 import tilelang.language as T
 
+from ....backends.decoding.configs import SLAB_ROW_BYTES, WgmmaConfig
 from ....layouts.strips import RECORD_K
 from ....macros.instructions import barrier_arrive, barrier_sync, store_shared
 from ....tiling.decoding import Decoding
+from ....tiling.tile import WARPGROUP_THREADS
 from ..decoding import MMA_TYPES
 from .records import RecordReader
-from .ring import Ring
-from .tile import SLAB_ROW_BYTES, WARPGROUP, WgmmaTile
+from .stages import Stages
 
 _SWIZZLE_128B = 1
 _DESCRIPTOR_UNIT = 16
@@ -19,21 +20,21 @@ _CONSUMER_BARRIER, _FIRST_TURN_BARRIER, FIRST_FREE_BARRIER = 1, 2, 8
 
 
 @T.macro
-def sync_consumers(tile: WgmmaTile) -> None:
+def sync_consumers(tile: WgmmaConfig) -> None:
     barrier_sync(_CONSUMER_BARRIER, tile.consumer_threads)
 
 
 def _warpgroup() -> Any:
-    return T.get_thread_binding() // WARPGROUP
+    return T.get_thread_binding() // WARPGROUP_THREADS
 
 
 @dataclass(frozen=True)
 class Consumer:
     """Holds one thread's registers. Where sums are promoted, the tensor cores write `partial`, not `acc`."""
 
-    tile: WgmmaTile
+    tile: WgmmaConfig
     decoding: Decoding
-    ring: Ring
+    stages: Stages
     a: Any
     acc: Any
     partial: Any
@@ -43,13 +44,13 @@ class Consumer:
     """How many of the tile's tokens it multiplies."""
 
     @staticmethod
-    def alloc(tile: WgmmaTile, decoding: Decoding, ring: Ring) -> "Consumer":
+    def alloc(tile: WgmmaConfig, decoding: Decoding, stages: Stages) -> "Consumer":
         acc = T.alloc_local((tile.fragments, tile.tokens // 8, 4), "float32")
         run_shape = (tile.fragments, tile.run_tokens // 8, 4)
         return Consumer(
             tile,
             decoding,
-            ring,
+            stages,
             a=T.alloc_local((tile.operand_buffers * tile.batch * tile.fragments, 4), "uint32"),
             acc=acc,
             partial=acc if decoding.promotion_k is None else T.alloc_local(run_shape, "float32"),
@@ -68,8 +69,9 @@ class Consumer:
 
     @T.inline
     def start(self) -> None:
-        T.initialize_wgmma_descriptor(self.descriptor, self.ring.tokens.access_ptr("r"), _SWIZZLE_128B, 1, 64)
-        self.ring.start()
+        T.initialize_wgmma_descriptor(
+            self.descriptor, self.stages.tokens.access_ptr("r"), _SWIZZLE_128B, 1, 64
+        )
         if self.tile.staggered and _warpgroup() == self.tile.consumers - 1:
             self._pass_turn()
 
@@ -103,7 +105,7 @@ class Consumer:
     def _consume_stage(self, is_first: Any, table: Any) -> None:
         tile, mma_k, reader = self.tile, self.decoding.mma_k, RecordReader(self.decoding)
         held = [[reader.alloc() for _ in range(tile.fragments)] for _ in range(tile.records)]
-        stage = self.ring.wait_until_full()
+        stage = self.stages.ring.wait_until_full()
         for batch in tuple(range(tile.k // (tile.batch * mma_k))):
             # Each instruction's place in `a`, and its first element of K in the stage.
             first_slot = batch % tile.operand_buffers * tile.batch
@@ -127,15 +129,15 @@ class Consumer:
                 self._issue(stage, mmas, run)
                 is_freeing = batch == 0 and run == self.runs[0]
                 if is_freeing:
-                    # It covers the reads of the stage before. Ahead of an issue it would idle the tensor cores.
+                    # It covers the last stage's reads. Ahead of an issue it would idle the tensor cores.
                     T.fence_proxy_async()
                 if not waits_first:
                     T.warpgroup_wait(1)
                 if is_freeing and not is_first:
-                    self.ring.release_previous()
+                    self.stages.release_previous()
                 if run != self.runs[-1]:
                     self._retire(run)
-        self.ring.advance()
+        self.stages.ring.advance()
 
     @T.inline
     def _read(self, stage: Any, held: Any, mmas: Any) -> None:
@@ -144,7 +146,7 @@ class Consumer:
             for fragment in tuple(range(fragments)):
                 strip = thread // 32 * fragments + fragment
                 RecordReader(self.decoding).read(
-                    self.ring.weights, stage, strip, record, thread % 32, held[record][fragment]
+                    self.stages.weights, stage, strip, record, thread % 32, held[record][fragment]
                 )
 
     @T.inline
@@ -159,11 +161,11 @@ class Consumer:
     @T.inline
     def _pin(self, mmas: Any) -> None:
         """A use of the decoded operands that never runs. Without it ptxas decodes after the next wait."""
-        if self.ring.cursor[0] > self.ring.stages:
+        if self.stages.ring.cursor[0] > self.stages.ring.stages:
             for slot in tuple(
                 range(mmas[0][0] * self.tile.fragments, (mmas[-1][0] + 1) * self.tile.fragments)
             ):
-                store_shared(self.ring.tokens, 16 * slot, T.view(self.a, dtype="float32")[slot, 0])
+                store_shared(self.stages.tokens, 16 * slot, T.view(self.a, dtype="float32")[slot, 0])
 
     @T.inline
     def _issue(self, stage: Any, mmas: Any, run: range) -> None:
@@ -187,7 +189,7 @@ class Consumer:
                     self.a.data,
                     (slot * tile.fragments + fragment) * 4,
                     self.descriptor.data,
-                    (stage * self.ring.stage_slabs + slab) * (tile.slab_bytes // _DESCRIPTOR_UNIT)
+                    (stage * self.stages.slabs + slab) * (tile.slab_bytes // _DESCRIPTOR_UNIT)
                     + (run.start * SLAB_ROW_BYTES + byte) // _DESCRIPTOR_UNIT,
                     self.partial.data,
                     fragment * tile.run_tokens // 2,
@@ -201,11 +203,11 @@ class Consumer:
 
     @T.inline
     def _await_turn(self) -> None:
-        barrier_sync(_FIRST_TURN_BARRIER + _warpgroup(), 2 * WARPGROUP)
+        barrier_sync(_FIRST_TURN_BARRIER + _warpgroup(), 2 * WARPGROUP_THREADS)
 
     @T.inline
     def _pass_turn(self) -> None:
-        barrier_arrive(_FIRST_TURN_BARRIER + (_warpgroup() + 1) % self.tile.consumers, 2 * WARPGROUP)
+        barrier_arrive(_FIRST_TURN_BARRIER + (_warpgroup() + 1) % self.tile.consumers, 2 * WARPGROUP_THREADS)
 
     @T.inline
     def _retire(self, run: range) -> None:

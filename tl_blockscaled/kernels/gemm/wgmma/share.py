@@ -5,22 +5,28 @@ within a fragment, and its fragments one strip apart.
 """
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import tilelang.language as T
 
+from ....backends.decoding.configs import WgmmaConfig
 from ....integers import ceil_div
 from ....layouts.strips import STRIP_ROWS
 from ....macros.bits import WARP_LANES, variable
-from ...epilogue import Epilogue
-from ...grid import Place
-from .tile import WgmmaTile
+from ....macros.instructions import barrier_sync, store_shared_pair
+from ....macros.jobs import Job
+from ....macros.output import Output, with_scales_and_bias
+from ....macros.sums import Sums, Team
+from ....specs.epilogue import ROW_PADDING
+from ....tiling.tile import WARPGROUP_THREADS
+from .consumer import FIRST_FREE_BARRIER
 
 
 @dataclass(frozen=True)
-class Operands:
+class Factors:
     token_scales: Any
-    """Spread over the lanes of a warp."""
+    """These are spread over the lanes of a warp."""
     scales: Any
     biases: Any
 
@@ -29,68 +35,111 @@ class Operands:
 class Share:
     """Where K is split, a block finishes every `split_k`th quad of the tile, from its `rank` on."""
 
-    tile: WgmmaTile
-    at: Place
+    tile: WgmmaConfig
+    job: Job
     rank: Any
+    output: Output
 
     @property
     def quads(self) -> int:
         return ceil_div(self.tile.tokens, 8 * self.tile.split_k)
 
-    def row(self, line: Any) -> Any:
-        """The output row of the share's nth token."""
-        return self.at.token + (self.rank + line // 8 * self.tile.split_k) * 8 + line % 8
+    def row(self, line: Any, first: Any = 0) -> Any:
+        """Gives the output row of the share's token number `first + line`."""
+        line = first + line
+        return self.job.token + (self.rank + line // 8 * self.tile.split_k) * 8 + line % 8
 
     def lines(self) -> Any:
-        """The tokens of those quads that have any to store."""
-        quads = T.ceildiv(T.min(self.at.end_row - self.at.token, self.tile.tokens), 8)
+        """Counts the tokens of those quads that have any to store."""
+        quads = T.ceildiv(T.min(self.job.end_row - self.job.token, self.tile.tokens), 8)
         return 8 * T.ceildiv(quads - self.rank, self.tile.split_k)
 
     def channel(self, fragment: Any) -> Any:
-        """The first of the thread's two, within the tile."""
+        """Gives the first of the thread's two channels within the tile."""
         thread = T.get_thread_binding()
         return (
             thread // WARP_LANES * self.tile.fragments + fragment
         ) * STRIP_ROWS + thread % WARP_LANES // 4 * 2
 
     @T.inline
-    def load(
-        self, epilogue: Epilogue, unit: float, n: int, a_scale: Any, w_scale: Any, bias: Any
-    ) -> Operands:
-        """Comes before the main loop, which hides the latency. `unit` multiplies every sum."""
-        held = -(-8 * self.quads // WARP_LANES) if epilogue.a_scale == "per_row" else 1
+    def load(self, unit: float) -> Factors:
+        """This comes before the main loop, which hides the latency. `unit` multiplies every sum."""
+        output, epilogue, job = self.output, self.output.epilogue, self.job
+        held = ceil_div(8 * self.quads, WARP_LANES) if epilogue.a_scale == "per_row" else 1
         token_scales = T.alloc_local((held,), "float32")
         scales = T.alloc_local((2 * self.tile.fragments,), "float32")
-        biases = T.alloc_local((2 * self.tile.fragments,), epilogue.bias_dtype)
+        biases = T.alloc_local((2 * self.tile.fragments,), output.bias.dtype)
         if epilogue.a_scale is not None:
             for i in T.unroll(held):
-                row = T.min(
-                    self.row(WARP_LANES * i + T.get_thread_binding() % WARP_LANES), self.at.end_row - 1
-                )
-                token_scales[i] = a_scale[row if epilogue.a_scale == "per_row" else 0]
+                row = T.min(self.row(WARP_LANES * i + T.get_thread_binding() % WARP_LANES), job.end_row - 1)
+                token_scales[i] = output.a_scale[row if epilogue.a_scale == "per_row" else 0]
         for i in T.unroll(2 * self.tile.fragments):
-            column = T.min(self.at.channel + self.channel(i // 2) + i % 2, n - 1)
+            column = T.min(job.channel + self.channel(i // 2) + i % 2, output.channels - 1)
             if epilogue.w_scale is not None:
-                scales[i] = w_scale[column if epilogue.w_scale == "per_row" else 0] * unit
+                scales[i] = output.w_scale[column if epilogue.w_scale == "per_row" else 0] * unit
             else:
                 scales[i] = unit
             if epilogue.bias is not None:
-                biases[i] = bias[column]
-        return Operands(token_scales, scales, biases)
+                biases[i] = output.bias[column]
+        if output.staging is not None:
+            output.staging.prefetch(job, self.tile.tokens, self.tile.channels, T.get_thread_binding())
+        return Factors(token_scales, scales, biases)
 
     @T.inline
-    def apply(self, epilogue: Epilogue, operands: Operands, sums: Any) -> None:
-        """In place, to float32 [fragments, quads, 4]."""
-        held = replace(epilogue, w_scale="per_row")
+    def store(self, sums: Any, factors: Factors) -> None:
+        """Finishes float32 sums of shape [fragments, quads, 4]."""
+        epilogue, job = replace(self.output.epilogue, w_scale="per_row"), self.job
         for quad in T.unroll(self.quads):
             for token in (0, 1):
                 lane = quad % 4 * 8 + T.get_thread_binding() % 4 * 2 + token
                 if epilogue.a_scale == "per_row":
-                    token_scale = [variable(T.shfl_sync(operands.token_scales[quad // 4], lane))]
+                    token_scale = [variable(T.shfl_sync(factors.token_scales[quad // 4], lane))]
                 else:
-                    token_scale = operands.token_scales
+                    token_scale = factors.token_scales
                 for i in T.unroll(2 * self.tile.fragments):
                     total = sums[i // 2, quad, i % 2 * 2 + token]
-                    sums[i // 2, quad, i % 2 * 2 + token] = held.apply(
-                        total, 0, i, token_scale, operands.scales, operands.biases
+                    sums[i // 2, quad, i % 2 * 2 + token] = with_scales_and_bias(
+                        epilogue, total, 0, i, token_scale, factors.scales, factors.biases
                     )
+        if self.output.staging is None:
+            self._placed(sums).store(self.output.out, job.token, job.channel, job.end_row - job.token)
+        else:
+            self._store_staged(sums, self.output.staging)
+
+    def _placed(self, sums: Any) -> Sums:
+        tile = self.tile
+        return Sums(
+            sums,
+            shape=(2 * self.quads, 2 * tile.fragments),
+            register=lambda i, j: (j // 2, i // 2, j % 2 * 2 + i % 2),
+            first=(8 * self.rank + T.get_thread_binding() % 4 * 2, self.channel(0)),
+            offset=lambda i, j: (i // 2 * 8 * tile.split_k + i % 2, j // 2 * STRIP_ROWS + j % 2),
+            run=2,
+            tile=(tile.tokens, tile.channels),
+            team=Team(tile.consumer_threads),
+        )
+
+    @T.inline
+    def _store_staged(self, sums: Any, staging: Any) -> None:
+        """Each warpgroup stages its own channels, so it waits for no other, some tokens at a time."""
+        tile, threads = self.tile, WARPGROUP_THREADS
+        thread, warpgroup = T.get_thread_binding() % threads, T.get_thread_binding() // threads
+        width, each = tile.channels // tile.consumers, min(tile.staged_tokens, 8 * self.quads)
+        staged = T.alloc_shared((tile.consumers * each, width + ROW_PADDING), "float32")
+        own, lines = self.job._replace(column=self.job.column + warpgroup * width), variable(self.lines())
+        # The loop is not unrolled, so that there is one copy of the finish.
+        for chunk in T.unroll(ceil_div(8 * self.quads, each), unroll_factor=1):
+            if chunk * each < lines:
+                row_of = partial(self.row, first=chunk * each)
+                pieces = staging.begin(staged, each, lines - chunk * each, row_of, own, thread, threads)
+                barrier_sync(FIRST_FREE_BARRIER + warpgroup, threads)
+                for first in tuple(range(0, self.quads, each // 8)):
+                    if chunk * each == 8 * first:
+                        for quad in T.unroll(min(each // 8, self.quads - first)):
+                            for fragment in T.unroll(tile.fragments):
+                                for token in (0, 1):
+                                    line = warpgroup * each + 8 * quad + thread % 4 * 2 + token
+                                    pair = [sums[fragment, first + quad, token + j] for j in (0, 2)]
+                                    store_shared_pair(staged[line, self.channel(fragment) % width], *pair)
+                barrier_sync(FIRST_FREE_BARRIER + warpgroup, threads)
+                staging.finish(staged, warpgroup * each, pieces)

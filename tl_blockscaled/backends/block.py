@@ -1,0 +1,66 @@
+"""The block GEMM serves every tensor core that a `Tile` describes."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..layouts import Index
+from ..runtime import Target
+from ..specs.gemm import GemmSpec
+from ..tiling import Tile
+from ..tiling.schedule import Schedule, Work
+from .backend import Backend, Config
+from .operands import Operand, as_stored, row_scales
+from .plan import Plan
+
+ROW_BY_ROW = Schedule(in_bands=False)
+
+
+@dataclass(frozen=True)
+class BlockConfig(Config):
+    tile: Tile
+    schedule: Schedule = ROW_BY_ROW
+    swapped: bool = False
+    """If it is set, the tile's A is the weights and its B the tokens."""
+    prefetch: int = 2
+    """Loads that pass through registers run this many steps ahead."""
+
+    factory = "gemm.block:block_gemm"
+
+    def __str__(self) -> str:
+        traits = ", swapped" * self.swapped + ", split K" * self.schedule.is_stream_k
+        return self.geometry + (traits if self.schedule.is_persistent else ", not persistent")
+
+    @property
+    def geometry(self) -> str:
+        return "x".join(map(str, self.tile.shape))
+
+    @property
+    def public_tile(self) -> Tile:
+        return self.tile
+
+    @property
+    def sides(self) -> tuple[int, int]:
+        """Gives the tile's tokens and channels."""
+        return (self.tile.n, self.tile.m) if self.swapped else (self.tile.m, self.tile.n)
+
+    @property
+    def partials_shape(self) -> tuple[Index, ...] | None:
+        """The last parameter takes stream-K's sums. A kernel has it if this is not None."""
+        # Each block begins one piece, and each of fewer tiles may begin another.
+        pieces = 2 * self.schedule.blocks, self.tile.m * self.tile.n
+        return pieces if self.schedule.is_stream_k else (1,) if self.schedule.is_persistent else None
+
+    def work(self, spec: GemmSpec, target: Target, m: Index) -> Work:
+        return Work(self.schedule, m, spec.n, spec.k, *self.sides, self.tile.k, spec.experts, self.sides)
+
+    def workspace(self, plan: Plan) -> list[Any]:
+        if self.partials_shape is None:
+            return []
+        return [plan.empty(self.partials_shape, torch.float32) if self.schedule.is_stream_k else None]
+
+
+class BlockBackend(Backend):
+    def operands(self, plan: Plan, config: BlockConfig, a: Operand, w: Operand) -> list[Any]:
+        return [*as_stored(plan, a), *as_stored(plan, w), row_scales(plan, a), row_scales(plan, w)]

@@ -1,0 +1,64 @@
+"""The one chooser. It takes the user's tuning file first, then the shipped table, and then the least cost."""
+
+import math
+from collections.abc import Collection
+from functools import cache
+
+from . import tuning
+from .backend import Backend, Config
+
+_MOST_CONFIGS = 8
+_WORTH_A_KERNEL = 1.15
+
+
+def choose(backend: Backend, m: int) -> Config:
+    if measured := tuning.remembered(backend).get(tuning.size_class(m)) or tuning.shipped(backend).get(m):
+        return measured
+    picked = _picked(backend)
+    suited = [config for config in backend.candidates(m) if config in picked]
+    return min(suited, key=lambda config: backend.cost(config, m))
+
+
+def reason_for_choice(backend: Backend, m: int) -> str:
+    if tuning.size_class(m) in tuning.remembered(backend):
+        return "autotune measured this tile fastest"
+    how = "measured" if m in tuning.shipped(backend) else "estimated"
+    return f"of the {len(configs_for_all_m(backend))} tiles for this N and K, it is {how} fastest at M = {m}"
+
+
+def configs_for_all_m(backend: Backend) -> tuple[Config, ...]:
+    """Lists all that `choose` can give. They are few, so that they can be compiled ahead."""
+    return tuple(dict.fromkeys((*_picked(backend), *tuning.remembered(backend).values())))
+
+
+def shortlist(backend: Backend, m: int, count: int) -> list[Config]:
+    """Lists the configs that are worth timing, with the least cost first."""
+    fair = [config for config in backend.candidates(m) if backend.is_fair_to_time(config, m)]
+    return sorted(fair, key=lambda config: backend.cost(config, m))[:count]
+
+
+@cache
+def _picked(backend: Backend) -> dict[Config, None]:
+    shipped = tuning.shipped(backend)
+    picked = dict.fromkeys(shipped.values())
+    for m in (m for m in backend.anchors if m not in shipped):
+        costs = {config: backend.cost(config, m) for config in backend.candidates(m)}
+        best = min(costs, key=costs.__getitem__)
+        if all(costs.get(config, math.inf) > backend.nearly_as_fast * costs[best] for config in picked):
+            picked[best] = None
+    while (
+        backend.between_anchors and len(picked) < _MOST_CONFIGS and (filler := _best_filler(backend, picked))
+    ):
+        picked[filler] = None
+    return picked
+
+
+def _best_filler(backend: Backend, picked: Collection[Config]) -> Config | None:
+    """Finds the config that would gain most between the anchors, if that is worth compiling it."""
+    costs = {m: min(backend.cost(config, m) for config in picked) for m in backend.between_anchors}
+    gains = {
+        config: math.prod(max(1, cost / backend.cost(config, m)) for m, cost in costs.items())
+        for config in backend.candidates(backend.between_anchors[0])
+    }
+    best = max(gains, key=gains.__getitem__)
+    return best if gains[best] > _WORTH_A_KERNEL else None

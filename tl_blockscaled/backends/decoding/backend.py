@@ -1,0 +1,93 @@
+"""Offers the small-M GEMM on every NVIDIA GPU, and the wgmma GEMM where there is wgmma."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from operator import attrgetter
+from typing import Any
+
+import torch
+
+from ...formats import FP8
+from ...runtime import Target
+from ...specs.gemm import GemmSpec
+from ...tiling.decoding import Decoding
+from ..backend import Backend
+from ..operands import Operand, as_stored, as_tokens, row_scales, sixteen_bits
+from ..plan import Plan
+from .candidates import DecodingConfig, candidates
+from .configs import WgmmaConfig
+from .cost import CostModel
+
+ANCHORS = (1, 16, 64, 128, 256, 1024, 4096)
+_BETWEEN_ANCHORS = (32, 96, 192, 320, 384, 512, 640, 768, 1536, 2048, 3072)
+
+
+class DecodingBackend(Backend):
+    nearly_as_fast = 1.03
+
+    @staticmethod
+    def lower(spec: GemmSpec, target: Target) -> GemmSpec | None:
+        stored = spec.storage if target.has_wgmma else None
+        if stored and stored.is_fp8 and spec.a == FP8:
+            is_fast = spec.fast_accumulation and not stored.scales_sums
+            return replace(spec, storage=replace(stored, fast_accumulation=is_fast))
+        if stored and not stored.is_fp8:
+            operand = sixteen_bits(spec, stored.folded)
+            return replace(spec, a=operand, storage=replace(stored, operand=operand))
+        unpacked = replace(spec, a=sixteen_bits(spec), storage=None)
+        return unpacked if unpacked.decoding else None
+
+    def candidates(self, m: int) -> Sequence[DecodingConfig]:
+        return candidates(self.spec, self.target)
+
+    def cost(self, config: DecodingConfig, m: int) -> float:
+        """Estimates microseconds."""
+        return self._model.microseconds(config, m)
+
+    @property
+    def anchors(self) -> Sequence[int]:
+        experts = self.spec.experts
+        return ((experts // 2 + 1, *(m * experts for m in ANCHORS)) if experts else ANCHORS)[::-1]
+
+    @property
+    def between_anchors(self) -> Sequence[int]:
+        return () if self.spec.experts else _BETWEEN_ANCHORS
+
+    def is_fair_to_time(self, config: DecodingConfig, m: int) -> bool:
+        # A burst of one kernel would not show what crowding costs.
+        return not self._model.may_crowd(config, m)
+
+    def operands(self, plan: Plan, config: DecodingConfig, a: Operand, w: Operand) -> list[Any]:
+        spec, tokens = self.spec, as_tokens(plan, a, self.spec)
+        if spec.storage:
+            *weights, w_scale = plan.unpack(3, attrgetter("strips", "table", "row_scales"), w.value)
+            return [tokens, *weights, row_scales(plan, a), w_scale]
+        weights = as_stored(plan, w)
+        if isinstance(config, WgmmaConfig):
+            plan.notes.append("weights are repacked on every call; prepare(w) does that once")
+            shape = spec.weight_rows, spec.k
+            strips = plan.empty(Decoding(spec.w).strips.shape(*shape), torch.uint32)
+            plan.launch("repack:repack_kernel", (spec.w, *shape), *weights, strips)
+            return [tokens, strips, None, row_scales(plan, a), row_scales(plan, w)]
+        return [tokens, *weights, row_scales(plan, a), row_scales(plan, w)]
+
+    def describe(self, config: DecodingConfig, m: int) -> tuple[str, list[str]]:
+        name = "wgmma GEMM" if isinstance(config, WgmmaConfig) else "small-M mma.sync GEMM"
+        slow = "block-scaled MMAs would round these activations; this is exact, but slow at large M"
+        return f"{name}, decoding {self.spec.decoding}", [] if self.target.has_wgmma else [slow]
+
+    @property
+    def tuning_key(self) -> dict[str, Any]:
+        """The shipped table names only the pipeline, so formats that have the same one share its entries."""
+        decoding = self._model.decoding
+        sums = f"promoted every {decoding.promotion_k}" if decoding.promotion_k else "unpromoted"
+        pipeline = (
+            f"{'fp8' if decoding.is_fp8 else '16-bit'}, {sums}{'' if self.spec.storage else ', unprepared'}"
+        )
+        return super().tuning_key | {"pipeline": pipeline}
+
+    @cached_property
+    def _model(self) -> CostModel:
+        assert self.spec.decoding is not None
+        return CostModel(self.spec, self.spec.decoding, self.target.sm_count)

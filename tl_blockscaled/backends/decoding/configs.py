@@ -1,0 +1,194 @@
+"""The configs of the two GEMMs that decode their weights, and the resources that follow from them."""
+
+from dataclasses import dataclass
+
+from ...layouts import Index
+from ...layouts.strips import RECORD_K, STRIP_ROWS
+from ...runtime import Target
+from ...specs.epilogue import staging_bytes
+from ...specs.gemm import GemmSpec
+from ...tiling.decoding import Decoding
+from ...tiling.schedule import Schedule, Work
+from ...tiling.tile import WARPGROUP_THREADS
+from ..backend import Config
+
+SLAB_ROW_BYTES = 128
+"""Tokens are staged in slabs of this much K, the width of the widest swizzle."""
+
+_SHARED_BYTES_PER_SM = 228 * 1024
+_SHARED_BYTES_RESERVED = 4096
+"""Each block leaves the driver's kilobyte, and room for barriers, a lookup table and their alignment."""
+_REGISTERS_PER_SM = 64 * 1024
+_MOST_STAGES = 8
+"""With more in flight the first stage only arrives later."""
+
+
+class _SharingAnSm(Config):
+    blocks_per_sm: int
+
+    def __str__(self) -> str:
+        return f"{self.geometry}, {self.blocks_per_sm} per SM"
+
+
+@dataclass(frozen=True)
+class SmallMConfig(_SharingAnSm):
+    tokens: int = 8
+    """This is a multiple of 8."""
+    strips: int = 4
+    warps: int = 16
+    depth: int = 2
+    """Each warp has this many steps of K in registers."""
+    prefetch_steps: int = 32
+    """This many records of each strip are asked into L2 before the previous kernel has ended."""
+    blocks_per_sm: int = 1
+
+    factory = "gemm.small_m.gemm:small_m_gemm"
+
+    @property
+    def groups(self) -> int:
+        """One MMA takes a group of 8 tokens."""
+        return self.tokens // 8
+
+    @property
+    def channels(self) -> int:
+        return self.strips * STRIP_ROWS
+
+    @property
+    def geometry(self) -> str:
+        return f"{self.tokens} tokens x {self.channels} channels, K shared among {self.warps} warps"
+
+    def work(self, spec: GemmSpec, target: Target, m: Index) -> Work:
+        tile = self.tokens, self.channels, RECORD_K
+        return Work(Schedule(), m, spec.n, spec.k, *tile, spec.experts, alignment=(1, STRIP_ROWS))
+
+
+@dataclass(frozen=True)
+class WgmmaConfig(_SharingAnSm):
+    tokens: int = 128
+    """This is the instruction's N, a multiple of 8 up to 256."""
+    consumers: int = 2
+    """This many warpgroups decode and multiply."""
+    fragments: int = 2
+    """Each consumer has this many instructions of 64 channels side by side."""
+    records: int = 1
+    """A stage holds this many records, of 64 elements of K each."""
+    batch: int = 2
+    """This many instructions along K are decoded together, and then issued together."""
+    split_k: int = 1
+    """A cluster of this many blocks shares the K of each tile."""
+    blocks_per_sm: int = 1
+    overlap: bool = True
+    """The next batch is decoded into registers of its own while the last one runs."""
+    staggered: bool = False
+    """Consumers issue in turn. Left alone they keep in step, and all leave the tensor cores idle at once."""
+    output_in_shared: bool = False
+    """Shared memory keeps room for the sums of a fused GEMM."""
+    passes: int = 1
+    """Where sums are promoted, the tokens go in this many runs, which share registers for partial sums."""
+
+    factory = "gemm.wgmma.gemm:wgmma_gemm"
+
+    def work(self, spec: GemmSpec, target: Target, m: Index) -> Work:
+        persistent = Schedule("persistent", target.sm_count * self.blocks_per_sm)
+        schedule = Schedule("cluster", self.split_k) if self.split_k > 1 else persistent
+        tile = self.tokens, self.channels, self.k
+        return Work(schedule, m, spec.n, spec.k, *tile, spec.experts, alignment=(1, STRIP_ROWS))
+
+    @property
+    def geometry(self) -> str:
+        split = f", K split {self.split_k} ways" if self.split_k > 1 else ""
+        return f"{self.tokens} tokens x {self.channels} channels x {self.k}{split}"
+
+    @property
+    def k(self) -> int:
+        return self.records * RECORD_K
+
+    @property
+    def strips(self) -> int:
+        return 4 * self.consumers * self.fragments
+
+    @property
+    def channels(self) -> int:
+        return self.strips * STRIP_ROWS
+
+    @property
+    def consumer_threads(self) -> int:
+        return WARPGROUP_THREADS * self.consumers
+
+    @property
+    def threads(self) -> int:
+        """The producer is one warp, but only a whole warpgroup can give up its registers."""
+        return self.consumer_threads + WARPGROUP_THREADS
+
+    @property
+    def accumulators(self) -> int:
+        return self.fragments * self.tokens // 2
+
+    @property
+    def run_tokens(self) -> int:
+        return self.tokens // self.passes
+
+    def runs(self, tokens: int) -> list[range]:
+        """Lists the runs that cover the first `tokens`."""
+        return [range(tokens)[first : first + self.run_tokens] for first in range(0, tokens, self.run_tokens)]
+
+    @property
+    def operand_buffers(self) -> int:
+        return 2 if self.overlap else 1
+
+    @property
+    def launch_registers(self) -> int:
+        return min(_REGISTERS_PER_SM // (self.threads * self.blocks_per_sm), 255) // 8 * 8
+
+    @property
+    def producer_registers(self) -> int:
+        return 32 if self.output_in_shared else 24
+
+    @property
+    def consumer_registers(self) -> int:
+        pool = self.launch_registers * (self.consumers + 1) - self.producer_registers
+        return min(pool // self.consumers // 8 * 8, 248)
+
+    @property
+    def widths(self) -> list[int]:
+        """Experts get fine steps below the tile's tokens, where most counts end, and two for leftovers."""
+        widths = {16, 64, *range(self.tokens, max(self.tokens - 64, 0), -16)}
+        return sorted(width for width in widths if width <= self.tokens)
+
+    @property
+    def staged_tokens(self) -> int:
+        return min(self.tokens, 64 if self.channels <= 128 else 32) if self.output_in_shared else 0
+
+    @property
+    def slab_bytes(self) -> int:
+        return self.tokens * SLAB_ROW_BYTES
+
+    def stage_slabs(self, decoding: Decoding) -> int:
+        return self.k * decoding.operand.itemsize // SLAB_ROW_BYTES
+
+    def stages(self, decoding: Decoding) -> int:
+        room = _SHARED_BYTES_PER_SM // self.blocks_per_sm - _SHARED_BYTES_RESERVED
+        room -= self.consumers * staging_bytes(self.staged_tokens, self.channels // self.consumers)
+        for stages in range(_MOST_STAGES, 0, -1):
+            weights = stages * self.records * self.strips * decoding.strips.record_words * 4
+            if weights + self.slabs(decoding, stages) * self.slab_bytes <= room:
+                return stages
+        return 0
+
+    def slabs(self, decoding: Decoding, stages: int) -> int:
+        """Counts the slabs in shared memory. Partial sums reuse them once the main loop has ended."""
+        partial_sums = self.tokens * self.channels * 4 if self.split_k > 1 else 0
+        return max(stages * self.stage_slabs(decoding), partial_sums // self.slab_bytes)
+
+    def check(self, decoding: Decoding) -> None:
+        batch_k = self.batch * decoding.mma_k
+        if self.k % (self.operand_buffers * batch_k):
+            raise ValueError(f"{self} is no multiple of {self.operand_buffers} batches of {batch_k}")
+        if self.k * decoding.operand.itemsize % SLAB_ROW_BYTES or self.records % decoding.strips.span:
+            raise ValueError(f"{self} cuts through a slab of tokens or a group of scales of {decoding}")
+        if (decoding.promotion_k or batch_k) % batch_k:
+            raise ValueError(f"{decoding} needs batches that divide {decoding.promotion_k}, not {batch_k}")
+        if self.tokens % (8 * self.passes) or (self.passes > 1 and decoding.promotion_k is None):
+            raise ValueError(f"{self} cannot take its tokens in {self.passes} passes for {decoding}")
+        if self.stages(decoding) < 2:
+            raise ValueError(f"{self} leaves shared memory for fewer than two stages")

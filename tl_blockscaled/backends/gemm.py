@@ -1,0 +1,162 @@
+"""Finds the backend for a GEMM, and writes its plan."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+from ..formats import FloatScale, Format
+from ..runtime import Target
+from ..specs.epilogue import Epilogue
+from ..specs.gemm import GemmSpec
+from ..specs.operands import check_extents
+from ..specs.quantize import QuantizeSpec
+from ..tensor import QuantizedTensor
+from ..tiling.decoding import Decoding
+from ..tiling.walk import PIECE
+from . import terms
+from .amd import AmdBackend
+from .backend import Backend, Config
+from .choose import choose
+from .decoding.backend import DecodingBackend
+from .dense import DenseBackend
+from .operands import Operand
+from .plan import Plan
+from .quantize import add_quantize, empty_scales, with_leading_axes
+from .sm120 import BlockScaledBackend
+from .tensors import aligned, as_matrix, count_words, flat, tensor_scale_arguments
+
+_SM120 = (BlockScaledBackend, DecodingBackend, DenseBackend)
+BACKENDS: dict[str, Sequence[type[Backend]]] = {
+    "sm_90a": (DecodingBackend, DenseBackend),
+    "sm_120a": _SM120,
+    "sm_121a": _SM120,
+    "gfx950": (AmdBackend,),
+    "gfx1201": (AmdBackend,),
+}
+"""The first of an architecture's backends that supports a spec gets it."""
+
+
+@lru_cache(maxsize=4096)
+def backend_for(spec: GemmSpec, target: Target) -> Backend:
+    """A backend keeps its candidates, so a new M finds the same one."""
+    for kind in BACKENDS.get(target.arch, ()):
+        if lowered := kind.lower(spec, target):
+            return kind(
+                replace(lowered, epilogue=_kernels_epilogue(spec, lowered), fast_accumulation=False), target
+            )
+    raise ValueError(f"no kernel for {target.arch} multiplies {spec.a!r} by {spec.w!r}; use built-in formats")
+
+
+def repacks(format: Format, target: Target) -> bool:
+    """Tells whether the kernels of this GPU are faster on such weights once they are in strips."""
+    return target.has_wgmma and Decoding.exists_for(format)
+
+
+def why_quantized_apart(spec: GemmSpec) -> str | None:
+    """Says why the GEMM's own kernel cannot quantize its output, if so."""
+    format, scale = spec.epilogue.out_format, spec.epilogue.out_scale
+    if format is None:
+        return None
+    if isinstance(format.scale, FloatScale) or not format.is_built_in:
+        return f"a GEMM's tile does not quantize to {format}"
+    if format.has_tensor_scale and scale is None:
+        return "its tensor scale depends on all of it, unless out_tensor_scale is given"
+    if scale == "per_row":
+        return "it has a tensor scale for each row"
+    if spec.experts and spec.out_n % format.block_size:
+        return f"an expert's channels are not whole blocks of {format.block_size}"
+    return None
+
+
+def kernel_rows(spec: GemmSpec, backend: Backend, m: int) -> int:
+    """Gives the M that the kernel sees."""
+    return m * terms.count(spec.a, backend.spec.a)
+
+
+def plan_gemm(
+    target: Target,
+    spec: GemmSpec,
+    leading: Sequence[int],
+    config: Config | None = None,
+    static_m: int | None = None,
+) -> Plan:
+    """The inputs are a, w, the bias, the counts, the residual and the output's tensor scale.
+
+    `leading` are the axes of `a` before K. `config` and `static_m` pin the kernel.
+    """
+    plan, backend, epilogue = Plan(target, inputs=6), backend_for(spec, target), spec.epilogue
+    m, shape, format = math.prod(leading), (*leading, spec.out_n), epilogue.out_format
+    rows = kernel_rows(spec, backend, m)
+    check_extents(M=rows, N=spec.weight_rows, K=spec.k)
+    config = config or choose(backend, rows)
+    tokens, weights, bias, counts, residual, out_scale = plan.inputs
+    a, w = Operand(tokens, spec.a, (m, spec.k)), Operand(weights, spec.w, (spec.weight_rows, spec.k))
+    if rows > m:
+        a, counts = terms.add_split(plan, a, rows // m, counts)
+    if spec.storage and not backend.spec.storage:
+        plan.notes.append(
+            "the weights' repack does not suit these activations, so every call undoes it; prepare again"
+        )
+
+    operands = backend.operands(plan, config, a, w)
+    outputs, parts = _add_outputs(plan, backend.spec, rows, bias, residual, out_scale)
+    groups = [plan.call(count_words, counts)] if spec.experts else []
+    plan.call(backend.recipe(config, static_m), *operands, *outputs, *groups, *config.workspace(plan))
+
+    if rows > m:
+        parts = [terms.add_join(plan, parts[0], rows // m, spec)]
+    if format is None:
+        return plan.returning(with_leading_axes(plan, parts[0], shape))
+    if backend.spec.epilogue.out_format:
+        parts[0] = with_leading_axes(plan, parts[0], shape)
+    else:
+        reason = why_quantized_apart(spec) or "PyTorch finishes the sums"
+        plan.notes.append(f"the output is quantized in a second pass, as {reason}")
+        source: Any = "of_tensor" if format.has_tensor_scale and not epilogue.out_scale else "given"
+        quantizer = QuantizeSpec(
+            format, format.rules[0], torch.float32, source, aligned=spec.out_n % PIECE == 0
+        )
+        parts = [*add_quantize(plan, quantizer, shape, parts[0], out_scale)[:3]]
+    return plan.returning(plan.call(QuantizedTensor, parts[0], parts[1], format, shape, parts[2]))
+
+
+def _kernels_epilogue(spec: GemmSpec, lowered: GemmSpec) -> Epilogue:
+    """Gives the part of the epilogue that the kernel does, with the scales that reach it as row scales."""
+    epilogue = replace(spec.epilogue, out_scale=None)
+    if spec.w.per_row or (lowered.storage and lowered.storage.folded):
+        epilogue = replace(epilogue, w_scale="per_row")
+    if terms.count(spec.a, lowered.a) > 1:
+        return Epilogue("float32", w_scale=epilogue.w_scale)
+    if isinstance(spec.a, Format) and spec.a.per_row:
+        epilogue = replace(epilogue, a_scale="per_row")
+    if epilogue.out_format:
+        apart = why_quantized_apart(spec)
+        return replace(epilogue, out_dtype="float32", out_format=None if apart else epilogue.out_format)
+    return epilogue
+
+
+def _add_outputs(
+    plan: Plan, spec: GemmSpec, m: int, bias: Any, residual: Any, out_scale: Any
+) -> tuple[list[Any], list[Any]]:
+    """Gives the arguments that `macros.output.Output` declares from the bias on, and the result's parts."""
+    epilogue, n, format = spec.epilogue, spec.out_n, spec.epilogue.out_format
+    bias = plan.call(aligned, bias) if epilogue.bias else None
+    out = plan.empty(
+        (m, format.code_bytes(n) if format else n),
+        torch.uint8 if format else getattr(torch, epilogue.out_dtype),
+    )
+    arguments = [plan.call(flat, bias) if epilogue.bias and spec.experts else bias, out]
+    if epilogue.residual:
+        arguments.append(plan.call(as_matrix, residual))
+    if format is None:
+        return arguments, [out]
+    scales, used = empty_scales(plan, format, m, n), None
+    arguments.append(scales)
+    if format.has_tensor_scale:
+        *tensor_scale, used = plan.unpack(4, tensor_scale_arguments, out_scale, (m, n), plan.device)
+        arguments += tensor_scale
+    return arguments, [out, scales, used]

@@ -1,0 +1,67 @@
+"""The steps that bring an operand of a GEMM to its kernel. Every one of them is exact."""
+
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import torch
+
+from ..formats import FloatScale, Format
+from ..specs.gemm import GemmSpec
+from ..specs.operands import ActivationKind, dtype_name
+from ..tensor import QuantizedTensor
+from .plan import Plan, Slot
+from .quantize import add_dequantize
+from .tensors import as_matrix, flat
+
+
+class Operand(NamedTuple):
+    """Describes an operand as the caller gave it."""
+
+    value: Slot
+    kind: ActivationKind
+    shape: tuple[int, ...]
+
+
+def as_stored(plan: Plan, x: Operand) -> list[Any]:
+    """Gives the codes and the block scales, or a plain matrix and None."""
+    if not isinstance(x.kind, Format):
+        return [plan.call(as_matrix, x.value), None]
+    codes, scales = plan.unpack(2, attrgetter("codes", "scales"), x.value)
+    return [plan.call(as_matrix, codes), None if x.kind.per_row else scales]
+
+
+def as_tokens(plan: Plan, a: Operand, spec: GemmSpec) -> Slot:
+    """Gives one matrix of the type that the tensor cores take, with no block scales beside it."""
+    if a.kind != spec.a:
+        plan.notes.append(f"activations are expanded exactly to {dtype_name(spec.a)} first")
+        return expanded(plan, a, spec)
+    if spec.k != spec.token_k:
+        plan.notes.append(f"activations are copied, to pad K = {spec.k} to {spec.token_k}")
+    matrix = plan.call(attrgetter("codes"), a.value) if isinstance(a.kind, Format) else a.value
+    return plan.call(as_matrix, matrix, 0 if spec.k == spec.token_k else spec.token_k)
+
+
+def expanded(plan: Plan, x: Operand, spec: GemmSpec) -> Slot:
+    """Gives elements times their block scales, unless those are floats: no operand type holds that."""
+    assert isinstance(x.kind, Format)
+    assert isinstance(spec.a, torch.dtype)
+    is_scaled = not isinstance(x.kind.scale, FloatScale)
+    return add_dequantize(plan, x.value, x.kind, x.shape, spec.a, spec.token_k, block_scaled=is_scaled)
+
+
+def row_scales(plan: Plan, x: Operand) -> Slot | None:
+    """Gives what multiplies the sums of each row: one number, or one for each row."""
+    has_any = isinstance(x.kind, Format) and (x.kind.per_row or x.kind.has_tensor_scale)
+    return plan.call(_row_scales, x.value) if has_any else None
+
+
+def sixteen_bits(spec: GemmSpec, folded: bool = False) -> torch.dtype:
+    """Chooses the operand type. Only bfloat16 has the range of MX scales, unless those are folded."""
+    is_in_range = (
+        folded or isinstance(spec.w.scale, FloatScale) or spec.w.max <= torch.finfo(torch.float16).max
+    )
+    return torch.float16 if spec.a is torch.float16 and is_in_range else torch.bfloat16
+
+
+def _row_scales(q: QuantizedTensor) -> torch.Tensor | None:
+    return q.scales.float() if q.format.per_row else flat(q.tensor_scale)

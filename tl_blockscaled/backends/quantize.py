@@ -1,0 +1,156 @@
+"""The plans of the quantizers and of the dequantizer. Their kernels serve every GPU."""
+
+import math
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import Any
+
+import torch
+
+from ..formats import FloatScale, Format, pack_codes
+from ..formats.rules import tensor_scale_target
+from ..integers import round_up
+from ..runtime import Target
+from ..specs.operands import check_extents
+from ..specs.quantize import DequantizeSpec, QuantizeSpec
+from ..tensor import scale_layout
+from ..tiling.walk import PIECE, Walk
+from ..toolchain.targets import VECTOR_BYTES
+from .plan import Plan, Slot
+from .tensors import as_matrix, flat, tensor_scale_arguments
+
+_CHUNK_WALK = Walk(run=8, items=4, threads=128)
+"""A warp takes four rows, whose scales share a sector of a K-major chunk."""
+_ROW_MAJOR_WALK = Walk(run=32, items=4, threads=128)
+_MOST_THREADS = 512
+_LONGEST_ROW = 65_536
+"""One block holds this much in registers, where a scale or a norm depends on the whole row."""
+
+
+def plan_quantize(target: Target, spec: QuantizeSpec, shape: Sequence[int]) -> Plan:
+    """The inputs are those of `add_quantize`, and so are the results."""
+    plan = Plan(target, inputs=5)
+    return plan.returning(*add_quantize(plan, spec, shape, *plan.inputs))
+
+
+def plan_dequantize(
+    target: Target, format: Format, shape: Sequence[int], dtype: torch.dtype, scaled: bool
+) -> Plan:
+    plan = Plan(target, inputs=1)
+    values = add_dequantize(plan, plan.inputs[0], format, shape, dtype, tensor_scaled=scaled)
+    return plan.returning(with_leading_axes(plan, values, shape))
+
+
+def add_quantize(
+    plan: Plan,
+    spec: QuantizeSpec,
+    shape: Sequence[int],
+    x: Slot,
+    scale: Any,
+    other: Any = None,
+    weight: Any = None,
+    eps: Any = 0.0,
+) -> tuple[Any, ...]:
+    """Quantizes the matrix `x`. Gives codes, scales, the tensor scale, and the sum with any residual."""
+    (*leading, k), format, arch = shape, spec.format, plan.target.arch
+    rows = math.prod(leading)
+    check_extents(rows=rows, K=k)
+    codes = plan.empty((rows, _bytes_in_pieces(format, k)), torch.uint8)
+    scales = empty_scales(plan, format, rows, k)
+    tensor_scale: list[Any] = [0.0, None, None]
+    used = total = None
+    if spec.tensor_scale == "per_token":
+        used = plan.empty(leading, torch.float32)
+        tensor_scale[-1] = plan.call(flat, used)
+    elif format.has_tensor_scale:
+        *tensor_scale, used = plan.unpack(4, tensor_scale_arguments, scale, shape, plan.device)
+
+    spec = spec._replace(walk=spec.walk or walk_for(spec, k))
+    if spec.tensor_scale == "of_tensor":
+        spec, largest = spec._replace(tensor_scale="given"), tensor_scale_target(format, spec.rule)
+        plan.launch("quantize.blocks:tensor_scale_kernel", (spec, largest), x, tensor_scale[1])
+    if spec.step:
+        total = plan.empty((rows, k), spec.dtype) if spec.step == "rms_norm" and spec.has_other else None
+        operands = x, other, weight, total, eps, *tensor_scale, codes, scales
+        plan.launch("quantize.fused:fused_quantize_kernel", (spec, k, arch), *operands)
+    elif format.per_row:
+        plan.launch("quantize.rows:quantize_rows_kernel", (spec, arch), x, codes, scales)
+    else:
+        plan.launch("quantize.blocks:quantize_kernel", (spec, arch), x, *tensor_scale, codes, scales)
+
+    if _bytes_in_pieces(format, k) != format.code_bytes(k):
+        codes = plan.call(_first_columns, codes, format.code_bytes(k))
+    total = None if total is None else with_leading_axes(plan, total, shape)
+    return with_leading_axes(plan, codes, shape), scales, used, total
+
+
+def add_dequantize(
+    plan: Plan,
+    q: Slot,
+    format: Format,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    width: int | None = None,
+    *,
+    block_scaled: bool = True,
+    tensor_scaled: bool = False,
+) -> Slot:
+    """Gives the values of `q` as a matrix, padded with zeros to `width`.
+
+    Without the tensor scale they are exact in both 16-bit types for NVFP4, in bfloat16 for MX within its
+    range, in float32 for int4, and in float64 for fp8. Both 16-bit types hold every bare element.
+    """
+    rows, width = math.prod(shape[:-1]), width or shape[-1]
+    check_extents(rows=rows, K=width)
+    spec = DequantizeSpec(
+        format, dtype, width * dtype.itemsize % VECTOR_BYTES == 0, tensor_scaled, block_scaled
+    )
+    codes, scales, scale = plan.unpack(3, attrgetter("codes", "scales", "tensor_scale"), q)
+    zeros = torch.full((8,), format.element.zero_code, dtype=torch.uint8, device="cpu")
+    padding = _bytes_in_pieces(format, shape[-1]), int(pack_codes(zeros, format.element.bits)[0])
+    plan.launch(
+        "quantize.dequantize:dequantize_kernel",
+        (spec,),
+        plan.call(as_matrix, codes, *padding),
+        scales if block_scaled else None,
+        plan.call(flat, scale) if tensor_scaled else None,
+        values := plan.empty((rows, width), dtype),
+    )
+    return values
+
+
+def empty_scales(plan: Plan, format: Format, rows: int, k: int) -> Slot:
+    return plan.empty((scale_layout(format).size((rows, format.blocks(k))),), format.scale.dtype)
+
+
+def with_leading_axes(plan: Plan, matrix: Slot, shape: Sequence[int]) -> Slot:
+    """Splits the rows of a matrix into the leading axes of `shape`."""
+    return matrix if len(shape) == 2 else plan.call(torch.Tensor.view, matrix, (*shape[:-1], -1))
+
+
+def walk_for(spec: QuantizeSpec, k: int) -> Walk:
+    format, pieces = spec.format, 1 << ((k - 1) // PIECE).bit_length()
+    if spec.step is None and not format.per_row:
+        return _ROW_MAJOR_WALK if isinstance(format.scale, FloatScale) else _CHUNK_WALK
+    if spec.step is None:
+        # These are the fewest threads that hold the row in their registers, at four pieces each.
+        run = min(max(pieces // 4, 8), _MOST_THREADS)
+        return Walk(run, items=4, threads=max(run, 128))
+    if spec.needs_whole_row and k > _LONGEST_ROW:
+        raise ValueError(
+            f"a kernel holds a row of at most {_LONGEST_ROW:,} elements to find its norm or scale, not "
+            f"{k:,}; take the steps apart, and use quantize"
+        )
+    # A row gets a warp or more, and a thread gets two pieces unless the row needs more.
+    pieces = max(64, pieces) if spec.needs_whole_row else 64
+    run = min(pieces // 2, _MOST_THREADS)
+    return Walk(run, items=pieces // run, threads=max(run, 128))
+
+
+def _bytes_in_pieces(format: Format, k: int) -> int:
+    """Kernels read and write a row of codes in whole pieces."""
+    return format.code_bytes(round_up(k, PIECE))
+
+
+def _first_columns(matrix: torch.Tensor, count: int) -> torch.Tensor:
+    return matrix[:, :count].contiguous()

@@ -1,0 +1,63 @@
+"""Multiplies activations that no operand type holds whole, as a sum of a few bfloat16 terms."""
+
+import math
+from typing import Any
+
+import torch
+
+from ..formats import FLOAT32, Format
+from ..reference.finish import finish, with_bias
+from ..specs.gemm import GemmSpec
+from ..specs.operands import ActivationKind
+from .dense import scales_groups
+from .operands import Operand
+from .plan import Plan, Slot
+from .quantize import add_dequantize
+
+
+def count(kind: ActivationKind, operand: ActivationKind) -> int:
+    """Counts the terms, of 8 significant bits each, that `kind` needs where a kernel takes `operand`."""
+    if kind == operand or (isinstance(kind, Format) and not scales_groups(kind)):
+        return 1
+    return 3 if kind is torch.float32 or getattr(kind, "scale", None) == FLOAT32 else 2
+
+
+def add_split(plan: Plan, a: Operand, terms: int, counts: Any) -> tuple[Operand, Slot]:
+    """Turns each row into `terms` adjacent rows, and gives the counts of those."""
+    word = {2: "two", 3: "three"}[terms]
+    plan.notes.append(f"activations are split exactly into {word} bfloat16 terms, at {word} times the work")
+    is_quantized = isinstance(a.kind, Format)
+    values = add_dequantize(plan, a.value, a.kind, a.shape, torch.float32) if is_quantized else a.value  # type: ignore[arg-type]
+    rows, counts = plan.unpack(2, _split, values, terms, counts)
+    return Operand(rows, torch.bfloat16, (a.shape[0] * terms, a.shape[1])), counts
+
+
+def add_join(plan: Plan, sums: Slot, terms: int, spec: GemmSpec) -> Slot:
+    """Adds up the terms' sums, and applies the rest of the epilogue but for any quantization."""
+    if spec.is_fused:
+        plan.notes.append("PyTorch finishes the float32 sums, in passes of its own")
+    dtype = torch.float32 if spec.epilogue.out_format else getattr(torch, spec.epilogue.out_dtype)
+    _, _, bias, counts, residual, _ = plan.inputs
+
+    def join(sums: torch.Tensor, bias: Any, counts: Any, residual: Any) -> torch.Tensor:
+        first, *others = sums.unflatten(0, (-1, terms)).unbind(1)
+        residual = residual if residual is None else residual.detach().reshape(-1, spec.out_n)
+        return finish(
+            with_bias(sum(others, first), bias, counts), spec.epilogue.formula, residual, counts
+        ).to(dtype)
+
+    return plan.call(join, sums, bias, counts, residual)
+
+
+def _split(
+    a: torch.Tensor, terms: int, counts: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """The smallest term comes first."""
+    heads, rest = [], a.detach().float().reshape(-1, a.shape[-1])
+    for _ in range(terms):
+        # Cutting bits off, unlike rounding, cannot overflow.
+        head = (rest.view(torch.int32) & -(1 << 16)).view(torch.float32).where(~rest.isnan(), math.nan)
+        heads.append(head.bfloat16())
+        rest = (rest - head).nan_to_num_(0.0)
+    counts = None if counts is None else counts.clamp(0, len(rest)) * terms
+    return torch.stack(heads[::-1], 1).flatten(0, 1), counts

@@ -1,0 +1,75 @@
+"""The public GEMM of SM120 and SM121, whose tensor cores apply block scales themselves."""
+
+from dataclasses import astuple, dataclass, field
+from typing import Any
+
+from ..atoms import find_atom
+from ..backends.persistent import PersistentTile, config_of
+from ..backends.sm120 import full_tile, supports
+from ..formats import NVFP4, Format, get_format
+from ..runtime import Target
+from ..specs import epilogue
+from ..specs.gemm import GemmSpec
+from ..tiling import Tile
+from .epilogue import Epilogue
+from .gemm.block import block_gemm
+
+__all__ = ["GemmConfig", "PersistentTile", "gemm", "supports"]
+
+_ARCH = "sm_120a"
+
+
+@dataclass(frozen=True)
+class GemmConfig:
+    """Describes `[m, k] @ [n, k].T` on quantized operands. With no `m`, one kernel serves every positive M.
+
+    The formats `a` and `w` are by default those of `tile`, or with no tile NVFP4. A `PersistentTile` brings
+    its schedule with it, and with `dependent_launch` starts while the previous kernel on the stream drains.
+    """
+
+    n: int
+    k: int
+    m: int | None = None
+    epilogue: Epilogue = field(default_factory=Epilogue)
+    tile: Tile | None = None
+    a: Format = None  # type: ignore[assignment]
+    w: Format = None  # type: ignore[assignment]
+    dependent_launch: bool = True
+
+    def __post_init__(self) -> None:
+        for name, extent in (("n", self.n), ("k", self.k), ("m", 1 if self.m is None else self.m)):
+            if not isinstance(extent, int) or extent <= 0:
+                raise ValueError(f"{name} must be a positive int, not {extent!r}")
+        own = (self.tile.atom.a.format, self.tile.atom.b.format) if self.tile else (NVFP4, NVFP4)
+        if isinstance(self.tile, PersistentTile) and self.tile.swapped:
+            own = own[::-1]
+        for name, default in zip(("a", "w"), own, strict=True):
+            object.__setattr__(self, name, get_format(getattr(self, name) or default))
+        find_atom(_ARCH, self.a, self.w)
+        if self.tile and (self.a, self.w) != own:
+            raise ValueError(
+                f"the tile is made of {self.tile.atom}, which does not take {self.a} x {self.w}; "
+                "leave the tile out, or make it of find_atom(arch, a, w)"
+            )
+        if isinstance(self.tile, PersistentTile) and not self.uses_tma:
+            raise ValueError(
+                f"a persistent tile loads by TMA, which cannot address {self.a} x {self.w} rows of "
+                f"K = {self.k}; leave the tile out, or use a Tile"
+            )
+
+    @property
+    def uses_tma(self) -> bool:
+        """It is false where rows are too odd for TMA. They go by cp.async, which is as exact but slower."""
+        return self.chosen_tile.uses_tma(self.k)
+
+    @property
+    def chosen_tile(self) -> Tile:
+        """Gives `tile`, or else the full tile with as many stages as are of use and fit."""
+        return self.tile or full_tile(find_atom(_ARCH, self.a, self.w), self.k)
+
+
+def gemm(config: GemmConfig) -> Any:
+    """Gives the `T.prim_func`. Its tensors must be contiguous, and start on 16-byte boundaries."""
+    spec = GemmSpec(config.n, config.k, config.a, config.w, epilogue.Epilogue(*astuple(config.epilogue)))
+    target = Target(_ARCH, sm_count=1, dependent_launch=config.dependent_launch)
+    return block_gemm(spec, config_of(config.chosen_tile), target, config.m)

@@ -1,0 +1,195 @@
+"""Deals a schedule's work out to the blocks of a kernel, with or without experts."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import tilelang.language as T
+from tvm.tirx.script.builder import arg
+
+from ..integers import ceil_div
+from ..tiling.schedule import Work
+from .bits import variable
+
+_BAND_TOKENS = 1024
+
+
+class Job(NamedTuple):
+    """A block multiplies one tile, for all of K or for a part of it."""
+
+    token: Any
+    channel: Any
+    """These two are the tile's first row of the activations, and of all the weights."""
+    first_row: Any
+    end_row: Any
+    """Only the rows between these two are stored."""
+    column: Any
+    """This is where `channel` lies within its expert. It may be negative."""
+    first_step: Any
+    last_step: Any
+    found: Any = True
+    """It is false for a tile beyond those that the counts ask for."""
+    is_whole: Any = True
+    slot: Any = None
+    """A piece of a tile leaves its sums in this slot of stream-K's workspace."""
+
+
+class Jobs:
+    """Make it before `T.Kernel`, since with experts it appends the parameter that takes their counts.
+
+    After `start`, a block has `count` jobs. Each thread must ask for them in rising order.
+    """
+
+    def __init__(self, work: Work) -> None:
+        self._counts = None
+        if work.experts:
+            self._counts = arg("Counts", T.Tensor((T.dynamic("count_words"),), "int32"))
+            # No counts can ask for more than this.
+            work = replace(work, counted=T.min(work.m, work.token_tiles + work.experts))
+        self.work = self._most = work
+
+    @property
+    def blocks(self) -> Any:
+        """Gives the size of the grid. It has one axis, because the others end at 65,535."""
+        work, schedule = self._most, self._most.schedule
+        if not schedule.is_persistent:
+            return work.tiles * schedule.blocks
+        return T.min(
+            T.min(work.tiles, schedule.blocks) * (work.steps if schedule.is_stream_k else 1), schedule.blocks
+        )
+
+    @property
+    def most_cut_tiles(self) -> Any:
+        work = self._most
+        return T.min(work.tiles, work.schedule.blocks) if work.experts else work.cut_tiles
+
+    def start(self, block: Any) -> None:
+        """With experts this reads the counts, so it must wait for the kernel that wrote them."""
+        work, schedule, self.block, self.count = self._most, self._most.schedule, block, 1
+        if work.experts:
+            self._walker = _ExpertWalker(work, self._counts)
+        if work.experts and schedule.is_stream_k:
+            self.work = work = replace(
+                work, counted=variable(_ExpertWalker(work, self._counts).walk_to_end()[1])
+            )
+        if schedule.is_stream_k:
+            # As expressions, these would slow every proof that TileLang attempts.
+            self.cut_tiles, self._whole_tiles, self._share = map(
+                variable, (work.cut_tiles, work.whole_tiles, work.share)
+            )
+            self._whole_jobs = variable(ceil_div(self._whole_tiles - block, schedule.blocks))
+            self._start = variable(block * self._share)
+            self._end = variable(T.min(self._start + self._share, self.cut_tiles * work.steps))
+            pieces = T.truncdiv(self._end - 1, work.steps) - T.truncdiv(self._start, work.steps) + 1
+            self.count = variable(self._whole_jobs + T.Select(self._start < self._end, pieces, 0))
+        elif schedule.is_persistent:
+            self.count = variable(ceil_div(work.tiles - block, schedule.blocks))
+
+    def __getitem__(self, number: Any) -> Job:
+        steps, schedule, block = self.work.steps, self.work.schedule, self.block
+        if not schedule.is_persistent:
+            first, last = ((block % schedule.blocks + end) * steps // schedule.blocks for end in (0, 1))
+            job = self._tile(block // schedule.blocks)
+            return job if schedule.blocks == 1 else job._replace(first_step=first, last_step=last)
+        whole = block + number * schedule.blocks
+        if not schedule.is_stream_k:
+            job = self._tile(variable(whole))
+            return (
+                job._replace(last_step=variable(T.Select(job.found, steps, 0))) if self.work.experts else job
+            )
+        is_whole = number < self._whole_jobs
+        cut = variable(T.truncdiv(self._start, steps) + number - self._whole_jobs)
+        return self._tile(variable(T.Select(is_whole, whole, self._whole_tiles + cut)))._replace(
+            first_step=variable(T.Select(is_whole, 0, T.max(self._start - cut * steps, 0))),
+            last_step=variable(T.Select(is_whole, steps, T.min(self._end - cut * steps, steps))),
+            found=True,
+            is_whole=is_whole,
+            slot=block + cut,
+        )
+
+    def cut_tile(self, number: Any) -> tuple[Job, Any, Any]:
+        """Gives one of stream-K's cut tiles, and where the slots of its pieces start and end."""
+        first, last = (
+            T.truncdiv(number * self.work.steps + step, self._share) for step in (0, self.work.steps - 1)
+        )
+        job = self._tile(variable(self._whole_tiles + number))
+        return job, variable(first + number), variable(last + number + 1)
+
+    def used_rows(self) -> Any:
+        """Counts the rows that belong to any expert. No job may be asked for after this."""
+        return self._walker.walk_to_end()[0] if self.work.experts else self.work.m
+
+    def _tile(self, index: Any) -> Job:
+        work = self.work
+        if work.experts:
+            return self._walker.tile(index)
+        if work.schedule.in_bands:
+            down, across = _in_bands(index, work.token_tiles, work.channel_tiles, work.tokens)
+        else:
+            down, across = index // work.channel_tiles, index % work.channel_tiles
+        return Job(
+            down * work.tokens, across * work.channels, 0, work.m, across * work.channels, 0, work.steps
+        )
+
+
+@T.macro
+def wait_for_inputs(is_dependent: bool) -> None:
+    """A kernel that may start while the one before it drains calls this before it reads global memory."""
+    if is_dependent:
+        T.pdl_sync()
+        T.pdl_trigger()
+
+
+@T.macro
+def _in_bands(index: Any, token_tiles: Any, channel_tiles: int, tile_tokens: int) -> tuple[Any, Any]:
+    """Gives the tile of tokens and that of channels, in variables, or TileLang would repeat the divisions."""
+    band = max(1, _BAND_TOKENS // tile_tokens)
+    token_tile, channel_tile = T.alloc_var("int32"), T.alloc_var("int32")
+    first, within = index // (band * channel_tiles) * band, index % (band * channel_tiles)
+    height = T.min(band, token_tiles - first)
+    token_tile = first + T.truncmod(within, height)
+    channel_tile = T.truncdiv(within, height)
+    return token_tile, channel_tile
+
+
+class _ExpertWalker:
+    """Takes one thread through the counts, which it cuts to the rows that are left."""
+
+    def __init__(self, work: Work, counts: Any) -> None:
+        self._work, self._counts = work, counts
+        self._next, self._rows, self._tiles = (T.alloc_local((size,), "int32") for size in (1, 2, 2))
+        """These hold the next expert, and where the rows and the tiles of the one before it start and end."""
+        for state in (self._next, self._rows, self._tiles):
+            T.evaluate(T.clear(state))
+
+    def tile(self, index: Any) -> Job:
+        work, rows, tiles = self._work, self._rows, self._tiles
+        token_tile = variable(index // work.channel_tiles)
+        self._seek(token_tile)
+        start = (self._next[0] - 1) * work.n
+        channel = variable(start - start % work.alignment[1] + index % work.channel_tiles * work.channels)
+        token = variable(self._first_token() + (token_tile - tiles[0]) * work.tokens)
+        return Job(token, channel, rows[0], rows[1], channel - start, 0, work.steps, token_tile < tiles[1])
+
+    def walk_to_end(self) -> tuple[Any, Any]:
+        """Gives the rows, and the tiles of tokens, of all experts together."""
+        self._seek(self._work.m)
+        return self._rows[1], self._tiles[1]
+
+    def _count(self, most: Any) -> Any:
+        words = self._counts.shape[0] // self._work.experts
+        low, high = (variable(self._counts[self._next[0] * words + i]) for i in (0, words - 1))
+        is_huge = T.And(words == 2, T.Or(high > 0, low < 0))
+        return T.Select(high < 0, 0, T.Select(is_huge, most, T.min(low, most)))
+
+    def _first_token(self) -> Any:
+        return self._rows[0] - self._rows[0] % self._work.alignment[0]
+
+    @T.inline
+    def _seek(self, token_tile: Any) -> None:
+        work, rows, tiles = self._work, self._rows, self._tiles
+        while tiles[1] <= token_tile and self._next[0] < work.experts:
+            rows[0], tiles[0] = rows[1], tiles[1]
+            rows[1] += self._count(work.m - rows[0])
+            if rows[1] > rows[0]:
+                tiles[1] += T.truncdiv(rows[1] - self._first_token() + work.tokens - 1, work.tokens)
+            self._next[0] += 1

@@ -1,0 +1,57 @@
+"""What is asked of a GEMM."""
+
+from dataclasses import dataclass, field
+
+import torch
+
+from ..formats import MXFP4, NVFP4, Format
+from ..integers import round_up
+from ..tiling.decoding import Decoding
+from ..toolchain.targets import VECTOR_BYTES
+from .epilogue import Epilogue
+from .operands import ActivationKind
+
+
+@dataclass(frozen=True)
+class GemmSpec:
+    """Activations [M, k] of the kind `a` are multiplied by weights [n, k] in the format `w`."""
+
+    n: int
+    k: int
+    a: ActivationKind
+    w: Format
+    epilogue: Epilogue = field(default_factory=Epilogue)
+    experts: int | None = None
+    """The weights are this many matrices end to end, and each takes its own count of rows."""
+    storage: Decoding | None = None
+    """If the weights are repacked into strips, this says for what."""
+    fast_accumulation: bool = False
+
+    @property
+    def weight_rows(self) -> int:
+        return self.n * (self.experts or 1)
+
+    @property
+    def out_n(self) -> int:
+        return self.n // self.epilogue.arity
+
+    @property
+    def token_k(self) -> int:
+        """Plain activations are padded to this many columns, so that vectors and TMA can load any row."""
+        return round_up(self.k, VECTOR_BYTES)
+
+    @property
+    def is_fused(self) -> bool:
+        """Tells whether the sums pass through shared memory, as they do for anything beyond a bias."""
+        epilogue = self.epilogue
+        return any((self.experts, epilogue.formula, epilogue.residual, epilogue.out_format))
+
+    @property
+    def decoding(self) -> Decoding | None:
+        """Says how a kernel would decode these weights on the way, if one can."""
+        can_read_rows = self.w in (NVFP4, MXFP4) and isinstance(self.a, torch.dtype)
+        return self.storage or (Decoding(self.w, self.a) if can_read_rows else None)  # type: ignore[arg-type]
+
+    def suits(self, channels: int) -> bool:
+        """Tells whether a tile of that many channels can finish these sums."""
+        return not self.is_fused or channels % self.epilogue.granule == 0

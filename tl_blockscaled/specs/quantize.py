@@ -1,0 +1,40 @@
+"""What is asked of a quantizer, and of the dequantizer."""
+
+from typing import Literal, NamedTuple
+
+import torch
+
+from ..formats import Format
+from ..tiling.walk import Walk
+
+
+class QuantizeSpec(NamedTuple):
+    format: Format
+    rule: str
+    dtype: torch.dtype = torch.bfloat16
+    tensor_scale: Literal["given", "of_tensor", "per_token"] = "given"
+    """This says where the tensor scale comes from, if the format has one."""
+    step: str | None = None
+    """A fused quantizer first takes the step "rms_norm", "silu_mul", "hadamard" or "none"."""
+    weight_dtype: torch.dtype | None = None
+    has_other: bool = False
+    size: int = 0
+    """The last three describe the step's norm weight, its second input and its rotation."""
+    aligned: bool = True
+    """Whether every row starts on a vector and is whole pieces."""
+    walk: Walk | None = None
+    """This pins the kernel's way through the matrix."""
+
+    @property
+    def needs_whole_row(self) -> bool:
+        return self.step == "rms_norm" or self.tensor_scale == "per_token" or self.format.per_row
+
+
+class DequantizeSpec(NamedTuple):
+    format: Format
+    dtype: torch.dtype
+    aligned: bool
+    """Whether every row of the output is whole vectors."""
+    tensor_scaled: bool
+    block_scaled: bool
+    """The last two say which scales multiply the elements."""
