@@ -1,6 +1,7 @@
 """A recipe names a kernel without importing its factory, so that planning needs no TileLang."""
 
 import pkgutil
+import threading
 from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -8,6 +9,8 @@ from functools import cache
 from typing import Any
 
 from .target import Target
+
+_IMPORTING = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -19,7 +22,10 @@ class Recipe:
 
     def trace(self) -> Any:
         """Gives the `T.prim_func`."""
-        return pkgutil.resolve_name(f"tl_blockscaled.kernels.{self.factory}")(*self.arguments)
+        # Threads that import different modules of one package at once can deadlock.
+        with _IMPORTING:
+            factory = pkgutil.resolve_name(f"tl_blockscaled.kernels.{self.factory}")
+        return factory(*self.arguments)
 
 
 @cache
