@@ -186,7 +186,8 @@ class QuantizedTensor:
 
     def __reduce__(self) -> tuple[object, tuple[object, ...]]:
         # What gets saved is the row-major form, whichever layout or repack this tensor is in.
-        parts = (self.codes, self.scale_bytes(), self.format.name, self.tensor_scale, tuple(self.shape))
+        format = self.format.name if self.format.is_built_in else self.format
+        parts = (self.codes, self.scale_bytes(), format, self.tensor_scale, tuple(self.shape))
         return QuantizedTensor.from_parts, (*parts, self.format.group_size)
 
     def __repr__(self) -> str:

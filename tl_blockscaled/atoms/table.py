@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from ..formats import FORMATS, Format, get_format
+from ..formats.format import checked_name
 from . import amd, nvidia, wgmma
 from .atom import Atom
 
@@ -78,7 +79,9 @@ def find_atom(
 def _amd_decoding(arch: str, a: OperandName, b: OperandName) -> list[Atom]:
     def kind_of(operand: OperandName) -> Format | str:
         name = _name_of(operand)
-        return operand if isinstance(operand, Format) else get_format(name) if name in FORMATS else name
+        if isinstance(operand, Format):
+            return operand.for_kernels
+        return get_format(name) if name in FORMATS else name
 
     def has_blocks(kind: Format | str) -> bool:
         return isinstance(kind, Format) and not kind.per_row
@@ -115,6 +118,8 @@ def _listed(names: Iterable[str], conjunction: str) -> str:
 def _name_of(operand: OperandName) -> str:
     if not isinstance(operand, OperandName):
         raise TypeError(f"an operand is a Format, a torch.dtype or a name such as 'f16', not {operand!r}")
+    if isinstance(operand, Format):
+        return checked_name(operand.for_kernels)
     name = str(operand).lower().removeprefix("torch.")
     name = _ALIASES.get(name, name)
     if name not in _NAMES:

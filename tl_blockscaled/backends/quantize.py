@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ..formats import FloatScale, Format, pack_codes
+from ..formats.format import check_for_kernels
 from ..formats.rules import tensor_scale_target
 from ..integers import round_up
 from ..runtime import Target
@@ -55,6 +56,7 @@ def add_quantize(
     (*leading, k), format, arch = shape, spec.format, plan.target.arch
     rows = math.prod(leading)
     check_extents(rows=rows, K=k)
+    check_for_kernels(format)
     codes = plan.empty((rows, _bytes_in_pieces(format, k)), torch.uint8)
     scales = empty_scales(plan, format, rows, k)
     tensor_scale: list[Any] = [0.0, None, None]
@@ -102,6 +104,7 @@ def add_dequantize(
     """
     rows, width = math.prod(shape[:-1]), width or shape[-1]
     check_extents(rows=rows, K=width)
+    check_for_kernels(format)
     spec = DequantizeSpec(
         format, dtype, width * dtype.itemsize % VECTOR_BYTES == 0, tensor_scaled, block_scaled
     )

@@ -24,6 +24,7 @@ INT4_SCALES = (BFLOAT16, FLOAT16)
 """The choices that int4 has. The first of each is the default."""
 
 _ROW = 0
+_LEAST_BLOCK = 16
 
 
 @dataclass(frozen=True, repr=False)
@@ -51,8 +52,11 @@ class Format:
     @property
     def variant(self) -> str:
         """Empty, or what sets this format apart from the one that its name alone means."""
-        usual = FORMATS.get(self.name, self) == self
-        return "" if usual else f"(group_size={self.group_size!r}, scale_dtype={self.scale.dtype})"
+        if FORMATS.get(self.name, self) == self:
+            return ""
+        if not self.is_built_in:
+            return _in_full(self)
+        return f"(group_size={self.group_size!r}, scale_dtype={self.scale.dtype})"
 
     @property
     def is_built_in(self) -> bool:
@@ -62,8 +66,7 @@ class Format:
     @property
     def for_kernels(self) -> "Format":
         """The built-in format whose bits mean the same, or else this one."""
-        bits = self.element, self.scale, self.block_size
-        return next((each for each in _BUILT_IN if (each.element, each.scale, each.block_size) == bits), self)
+        return next((each for each in _BUILT_IN if _bits(each) == _bits(self)), self)
 
     @property
     def per_row(self) -> bool:
@@ -154,16 +157,52 @@ def get_format(
     return format if scale_dtype is None else _with_scale_dtype(format, scale_dtype)
 
 
+def checked_name(format: Format) -> str:
+    """The name, for where it must stand for the format. One that would mean other bits is refused."""
+    if format.name == INT4.name:
+        is_true = format.element == I4 and format.scale in INT4_SCALES and format.group_size in GROUP_SIZES
+    else:
+        is_true = format.name in FORMATS and _bits(FORMATS[format.name]) == _bits(format)
+    if not is_true:
+        raise ValueError(
+            f"only a built-in format can be used here, and {format}{_in_full(format)} is not one; "
+            f"choose from {', '.join(FORMATS)}"
+        )
+    return format.name
+
+
+def check_for_kernels(format: Format) -> None:
+    """Refuses a changed format that the quantizers' kernels would get wrong."""
+    has_float_scale = isinstance(format.scale, FloatScale)
+    faults = {
+        "its element type is new": all(format.element != each.element for each in _BUILT_IN),
+        "its scale type is new": all(format.scale != each.scale for each in _BUILT_IN),
+        f"its block is no multiple of {_LEAST_BLOCK}": format.block_size % _LEAST_BLOCK != 0,
+        "integers need a float scale": isinstance(format.element, Integer) and not has_float_scale,
+        "a whole row needs a float scale": format.per_row and not has_float_scale,
+    }
+    if found := [fault for fault, holds in faults.items() if holds]:
+        raise ValueError(f"no kernel takes {format}{_in_full(format)}, as {found[0]}; use it on the CPU")
+
+
 def format_key(format: Format) -> str:
     """One word, for where only text can go. It means the same in every process."""
     # With dynamic=True, torch.compile takes every int that it finds for a variable.
-    return f"{format.name}/{operator.index(format.block_size)}/{format.scale.name}"
+    return f"{checked_name(format)}/{operator.index(format.block_size)}/{format.scale.name}"
 
 
 @cache
 def format_of_key(key: str) -> Format:
     name, block_size, scale = key.split("/")
     return get_format(name, int(block_size) or "row", getattr(torch, scale) if name == INT4.name else None)
+
+
+def _bits(format: Format) -> tuple[Element, Scale, int]:
+    return format.element, format.scale, format.block_size
+
+
+def _in_full(format: Format) -> str:
+    return f"(element={format.element.name}, scale={format.scale.name}, group_size={format.group_size!r})"
 
 
 def _with_group_size(format: Format, group_size: int | Literal["row"]) -> Format:

@@ -70,7 +70,8 @@ def emit_mma(atom: Atom, a: Registers, b: Registers, c: Registers, scales: Seque
     """One issue. `scales` are A's and B's, of those that have any."""
     selectors = [selector for scale in scales for selector in (scale.byte_id, scale.thread_id)]
     if is_amd(atom):
-        call = amd.mma_call(atom, (c.address, a.address, b.address), scales)
+        words_and_bytes = [(scale.word, scale.byte_id) for scale in scales]
+        call = amd.mma_call(atom, (c.address, a.address, b.address), words_and_bytes)
     elif atom == _TILELANGS_OWN:
         call = T.ptx_mma_block_scale(
             *(atom.accumulator, atom.shape_name, "row", "col", atom.kind, atom.scale_count),

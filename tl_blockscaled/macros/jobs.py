@@ -82,7 +82,8 @@ class Jobs:
             pieces = T.truncdiv(self._end - 1, work.steps) - T.truncdiv(self._start, work.steps) + 1
             self.count = variable(self._whole_jobs + T.Select(self._start < self._end, pieces, 0))
         elif schedule.is_persistent:
-            self.count = variable(ceil_div(work.tiles - block, schedule.blocks))
+            # In a variable, this would be spilled where the roles trade their registers.
+            self.count = T.truncdiv(work.tiles - block + (schedule.blocks - 1), schedule.blocks)
 
     def __getitem__(self, number: Any) -> Job:
         steps, schedule, block = self.work.steps, self.work.schedule, self.block

@@ -52,6 +52,8 @@ class Ring:
         else:
             if registers is not None:
                 T.inc_max_nreg(registers[1])
+            # TileLang cannot see this through the shuffle, and would wrap each thread's addresses.
+            T.assume(T.get_thread_binding() < consumer_threads)
             consume(warp)
 
     @T.inline

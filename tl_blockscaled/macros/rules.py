@@ -8,6 +8,7 @@ from typing import Any
 import tilelang.language as T
 
 from ..formats import UE4M3, FloatScale, Format, Integer, Minifloat
+from ..formats.format import check_for_kernels
 from ..formats.minifloat import FLOAT32_BIAS, FLOAT32_MANTISSA_BITS
 from ..formats.rules import exponent_carry, search_offsets
 from .amd import conversions
@@ -60,6 +61,7 @@ def choose_scale(
     format: Format, rule: str, peak: Any, values: Any = None, tensor_scale: Any = None, lanes: int = 1
 ) -> BlockScale:
     """For a block with this peak. `search` also reads the `values` that each of `lanes` lanes holds."""
+    check_for_kernels(format)
     if format.has_tensor_scale:
         return _under_tensor_scale(format, rule, as_float(peak), values, tensor_scale, lanes)
     if isinstance(format.scale, FloatScale):

@@ -1,7 +1,7 @@
 """An AMD atom's instruction, as a C++ function around the compiler's builtin."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import tilelang.language as T
 from tvm.tirx import IntImm
@@ -9,10 +9,8 @@ from tvm.tirx import IntImm
 from ...atoms import Atom, AtomOperand
 from ...atoms.amd import MFMA_FORMATS, NO_SCALES, RDNA4, SCALED_MFMA
 from ...atoms.operand import REGISTER_BYTES
+from ...layouts import Index
 from ..source import by_vendor, guarded
-
-if TYPE_CHECKING:
-    from ..assembly import ScaleWord
 
 _SCALED_REGISTERS = 8
 """The builtin takes this many for any format."""
@@ -47,20 +45,20 @@ def mma_source(atom: Atom) -> str:
     return guarded(_name(atom), by_vendor(text))
 
 
-def mma_call(atom: Atom, addresses: Sequence[Any], scales: Sequence["ScaleWord"]) -> Any:
-    """`addresses` are those of C, A and B. `scales` are for the operands that have any."""
+def mma_call(atom: Atom, addresses: Sequence[Any], scales: Sequence[tuple[Any, Index]]) -> Any:
+    """`addresses` are those of C, A and B. `scales` are a word and a byte id for each scaled operand."""
     if atom.instruction != SCALED_MFMA:
         return T.call_extern("handle", _name(atom), *addresses)
     given, words, bytes = iter(scales), [], []
     for side in (atom.a, atom.b):
-        scale = next(given) if side.scaling else None
-        if scale and not isinstance(scale.byte_id, int | IntImm):
+        word, byte_id = next(given) if side.scaling else (T.uint32(NO_SCALES), 0)
+        if not isinstance(byte_id, int | IntImm):
             raise TypeError(
-                f"op_sel is part of the instruction, so a byte id must be an int, not {scale.byte_id}; "
+                f"op_sel is part of the instruction, so a byte id must be an int, not {byte_id}; "
                 "loop in Python, over tuple(range(n))"
             )
-        words.append(scale.word if scale else T.uint32(NO_SCALES))
-        bytes.append(int(scale.byte_id) if scale else 0)
+        words.append(word)
+        bytes.append(int(byte_id))
     return T.call_extern("handle", f"{_name(atom)}<{bytes[0]}, {bytes[1]}>", *addresses, *words)
 
 

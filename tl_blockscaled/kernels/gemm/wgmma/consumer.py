@@ -90,7 +90,6 @@ class Consumer:
         T.warpgroup_fence_operand(self.partial)
         for step in T.serial(first_step, last_step):
             self._consume_stage(step == first_step, table)
-        T.fence_proxy_async()
         self._retire(self.runs[-1])
 
     @T.inline
@@ -106,12 +105,12 @@ class Consumer:
         tile, mma_k, reader = self.tile, self.decoding.mma_k, RecordReader(self.decoding)
         held = [[reader.alloc() for _ in range(tile.fragments)] for _ in range(tile.records)]
         stage = self.stages.ring.wait_until_full()
+        self._read(stage, held)
         for batch in tuple(range(tile.k // (tile.batch * mma_k))):
             # Each instruction's place in `a`, and its first element of K in the stage.
             first_slot = batch % tile.operand_buffers * tile.batch
             mmas = [(first_slot + i, (batch * tile.batch + i) * mma_k) for i in range(tile.batch)]
             waits_first = self.promotes or not tile.overlap
-            self._read(stage, held, mmas)
             if tile.overlap:
                 self._decode(held, mmas, table)
                 if waits_first:
@@ -125,24 +124,23 @@ class Consumer:
                 for fragment in tuple(range(tile.fragments)):
                     for row in (0, 1):
                         self.group_scales[fragment, row] = reader.group_scale(held[record][fragment], row, k)
+            if batch == 0:
+                # The reads have landed by now, so the fence that lets TMA refill the stage does not wait.
+                T.fence_proxy_async()
             for run in self.runs:
                 self._issue(stage, mmas, run)
-                is_freeing = batch == 0 and run == self.runs[0]
-                if is_freeing:
-                    # It covers the last stage's reads. Ahead of an issue it would idle the tensor cores.
-                    T.fence_proxy_async()
                 if not waits_first:
                     T.warpgroup_wait(1)
-                if is_freeing and not is_first:
+                if batch == 0 and run == self.runs[0] and not is_first:
                     self.stages.release_previous()
                 if run != self.runs[-1]:
                     self._retire(run)
         self.stages.ring.advance()
 
     @T.inline
-    def _read(self, stage: Any, held: Any, mmas: Any) -> None:
+    def _read(self, stage: Any, held: Any) -> None:
         thread, fragments = T.get_thread_binding(), self.tile.fragments
-        for record in tuple(k // RECORD_K for _, k in mmas if k % RECORD_K == 0):
+        for record in tuple(range(self.tile.records)):
             for fragment in tuple(range(fragments)):
                 strip = thread // 32 * fragments + fragment
                 RecordReader(self.decoding).read(
