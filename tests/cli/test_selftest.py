@@ -82,7 +82,7 @@ def test_it_passes_on_the_gpu_and_times_beside_torch(capsys):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_wrong_scale_fails_and_is_named(capsys, plant, device):
-    plant(planting(r"(B_WORDS0\[0\] = .*?)\] &", r"\1 ^ 4] &", 1))
+    plant(planting(r"(B_WORDS0\[0\] = .*)\] & ", r"\1 ^ 4] & ", 1))
     status, out, error = selftest(capsys, "--device", device, "--emulate", "sm_120a", "--only", GEMM)
     assert status == 1
     assert f"FAILED  {GEMM}\n" in out
@@ -137,7 +137,7 @@ def test_an_sm120_gets_every_atom_and_tile_and_is_timed():
 def test_the_tma_probe_loads_a_padded_type_and_compiles():
     func = probes.padded_load_kernel()
     lowered = lower(func, "sm_120a")
-    assert 'create_tiled", X_desc, 14, 2,' in str(lowered.host_mod)  # 16U4_ALIGN16B
+    assert re.search(r'create_tiled", \w+, 14, 2,', str(lowered.host_mod))  # 16U4_ALIGN16B
     assert "expect_transaction(512)" in lowered.source
     assert "UTMALDG" in compile_kernel(func, "sm_120a").sass
 

@@ -9,6 +9,7 @@ import torch
 
 import tl_blockscaled as bs
 from tests.oracles.products import exact_activations, exact_in
+from tests.roles import FULL_WAIT
 from tl_blockscaled import emulate
 from tl_blockscaled.backends.decoding.configs import WgmmaConfig
 from tl_blockscaled.backends.gemm import backend_for
@@ -85,11 +86,11 @@ FAULTS = {
         "race .* reads a register of the accumulator while the wgmma",
     ),
     "an operand overwritten in flight": (
-        r"tl::warpgroup_wait<0>\(\);",
-        r"bs_barrier_sync(1, 256); for (int i = 0; i < 8; ++i) ((int *)tokens)[512 * i + 31] = 0; \g<0>",
-        "race .* writes byte .* of tokens while the wgmma .* may still be reading it",
+        r"(initialize_wgmma_descriptor.*?\*\)(\w+)\)\[[\s\S]*?)(tl::warpgroup_wait<0>\(\);)",
+        r"\1 bs_barrier_sync(1, 256); for (int i = 0; i < 8; ++i) ((int *)\2)[512 * i + 31] = 0; \3",
+        "race .* writes byte .* while the wgmma .* may still be reading it",
     ),
-    "no wait for the stage": (r"full\[stage_1\]\.wait.*", "", "race .* of (tokens|weights)"),
+    "no wait for the stage": (FULL_WAIT, "", "race .* (ldmatrix|wgmma)"),
     "a descriptor past shared memory": (
         r"descriptor<1, 1, 64>",
         "descriptor<1, 1, 9999>",

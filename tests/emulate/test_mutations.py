@@ -59,7 +59,7 @@ def selector(position, value):
 
 def index_of(array, change):
     """Rewrites the index at which the consumers read a shared array."""
-    return planting(rf"((?:ldmatrix_x4| = ).*\*\){array}\)\[)(.*?)(?=\]\)\), |\] & )", rf"\1(\2) {change}")
+    return planting(rf"((?:ldmatrix_x4| = ).*\*\){array}\)\[)((?:[^][]|\[\d\])*)", rf"\1(\2) {change}")
 
 
 SWAP_NIBBLES = "for (uint &r : A_REGS0) r = (r >> 4 & 0x0F0F0F0F) | (r << 4 & 0xF0F0F0F0);\n"

@@ -7,6 +7,7 @@ import pytest
 
 from tests.oracles import sm120
 from tl_blockscaled import NVFP4
+from tests.roles import named_by_role
 from tl_blockscaled.atoms import find_atom
 from tl_blockscaled.kernels.epilogue import Epilogue
 from tl_blockscaled.kernels.sm120 import GemmConfig, gemm
@@ -58,12 +59,12 @@ def test_scales_past_k_are_cleared_inside_the_last_word(name):
     for index, mma in enumerate(mmas[: -(-config.k // 64) * per_step]):
         valid_bytes = min(4, config.k // 16 - index // per_step * 4)
         for operand in (mma.a, mma.b):
-            assert int(operand.scales.mask) % 2**32 == 256**valid_bytes - 1
+            assert np.all(operand.scales.mask % 2**32 == 256**valid_bytes - 1)
 
 
 def test_tma_sees_scales_as_chunks_that_end_at_k():
     arguments = re.search(
-        r'create_tiled", w_scales_desc, \d+, 3, w_scales, ([\d, ]+)', str(lowered(TAILS).host_mod)
+        r'create_tiled", \w+, \d+, 3, w_scales, ([\d, ]+)', str(lowered(TAILS).host_mod)
     )
     sizes_strides_box = [128, 10, 2, 4, 512, 5120, 128, 4, 1]
     assert [int(number) for number in arguments[1].split(",")[:9]] == sizes_strides_box
@@ -84,8 +85,8 @@ def test_part_of_a_warpgroup_does_not_ask_for_registers():
 
 @pytest.mark.parametrize(("name", "block", "rows"), [("tails", 3, 130), ("tall", 65536 * 5 - 1, TALL.m)])
 def test_each_sum_is_stored_in_its_place_and_nothing_else_is(name, block, rows):
-    config, source = CONFIGS[name], lowered(CONFIGS[name]).source
-    guard, index, register = re.search(r"if (.*) \{\n\s*out\[(.*)\] = .*acc\[(\w+)\]", source).groups()
+    config, source = CONFIGS[name], named_by_role(lowered(CONFIGS[name]).source)
+    guard, index, register = re.search(r"if (.*) \{\n\s*out\[(.*)\] = .*ACC\[(\w+)\]", source).groups()
     held = sm120.check_issues(parse_issues(source), config.chosen_tile.shape)
     threads, registers = np.array(list(held)).T
     producers = lowered(config).launches[0].block[0] - config.chosen_tile.threads
@@ -100,10 +101,10 @@ def test_each_sum_is_stored_in_its_place_and_nothing_else_is(name, block, rows):
 
 
 def test_each_sum_meets_the_scales_and_bias_of_its_own_row_and_column():
-    source = lowered(TAILS).source
+    source = named_by_role(lowered(TAILS).source)
     held = sm120.check_issues(parse_issues(source), TAILS.chosen_tile.shape)
     (threads, registers), (row, column) = np.array(list(held)).T, np.array(list(held.values())).T
-    register = re.search(r"acc\[(\w+)\] \* w_scale", source)[1]
+    register = re.search(r"ACC\[(\w+)\] \* w_scale", source)[1]
     names = {"threadIdx.x": threads + 128, "blockIdx.x": 0, register: registers, "m": 100}
     for name, expected in (("a_scale", row.clip(max=99)), ("w_scale", column), ("bias", column)):
         index = re.search(rf"\b{name}\[(.*?)\]", source)[1]

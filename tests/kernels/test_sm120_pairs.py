@@ -14,9 +14,10 @@ from tests.oracles import operands, sm120
 from tests.oracles.products import exact_in
 from tl_blockscaled import emulate
 from tl_blockscaled.atoms import find_atom
+from tl_blockscaled.backends.sm120 import supports
 from tl_blockscaled.formats import FORMATS
 from tl_blockscaled.kernels.epilogue import Epilogue
-from tl_blockscaled.kernels.sm120 import GemmConfig, gemm, supports
+from tl_blockscaled.kernels.sm120 import GemmConfig, gemm
 from tl_blockscaled.testing import SourceError, count_opcodes, lower, main_loop, parse_issues
 from tl_blockscaled.tiling import Tile
 from tl_blockscaled.toolchain import compile_kernel

@@ -135,7 +135,7 @@ def test_the_emulator_notices_a_missing_wait(pattern, kinds):
 def test_the_contract_check_follows_the_ring_and_both_teams():
     source, values = emulate.build(gemm(small_config(NARROWEST)), "sm_120a").source, {"m": 8}
     for fault in ("(threadIdx.x == 200)", "(STEP == 3 && threadIdx.x == 9)"):
-        broken = planting(r"(B_WORDS0\[0\] = .*?)\] &", rf"\1 + {fault}] &", 1)(source)
+        broken = planting(r"(B_WORDS0\[0\] = .*)\] & ", rf"\1 + {fault}] & ", 1)(source)
         with pytest.raises(SourceError, match="differ between turns 0 and"):
             parse_issues(broken, values)
     with pytest.raises(SourceError, match="the value of m is unknown"):

@@ -12,7 +12,6 @@ from ..formats.format import check_for_kernels
 from ..formats.rules import tensor_scale_target
 from ..integers import round_up
 from ..runtime import Target
-from ..specs.operands import check_extents
 from ..specs.quantize import DequantizeSpec, QuantizeSpec
 from ..tensor import scale_layout
 from ..tiling.walk import PIECE, Walk
@@ -55,7 +54,6 @@ def add_quantize(
     """Quantizes the matrix `x`. Gives codes, scales, the tensor scale, and the sum with any residual."""
     (*leading, k), format, arch = shape, spec.format, plan.target.arch
     rows = math.prod(leading)
-    check_extents(rows=rows, K=k)
     check_for_kernels(format)
     codes = plan.empty((rows, _bytes_in_pieces(format, k)), torch.uint8)
     scales = empty_scales(plan, format, rows, k)
@@ -103,7 +101,6 @@ def add_dequantize(
     range, in float32 for int4, and in float64 for fp8. Both 16-bit types hold every bare element.
     """
     rows, width = math.prod(shape[:-1]), width or shape[-1]
-    check_extents(rows=rows, K=width)
     check_for_kernels(format)
     spec = DequantizeSpec(
         format, dtype, width * dtype.itemsize % VECTOR_BYTES == 0, tensor_scaled, block_scaled

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..atoms import find_atom
 from ..backends.persistent import PersistentTile, config_of
-from ..backends.sm120 import full_tile, supports
+from ..backends.sm120 import full_tile
 from ..formats import NVFP4, Format, get_format
 from ..runtime import Target
 from ..specs import epilogue
@@ -14,7 +14,7 @@ from ..tiling import Tile
 from .epilogue import Epilogue
 from .gemm.block import block_gemm
 
-__all__ = ["GemmConfig", "PersistentTile", "gemm", "supports"]
+__all__ = ["GemmConfig", "PersistentTile", "gemm"]
 
 _ARCH = "sm_120a"
 

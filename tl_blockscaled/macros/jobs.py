@@ -82,7 +82,6 @@ class Jobs:
             pieces = T.truncdiv(self._end - 1, work.steps) - T.truncdiv(self._start, work.steps) + 1
             self.count = variable(self._whole_jobs + T.Select(self._start < self._end, pieces, 0))
         elif schedule.is_persistent:
-            # In a variable, this would be spilled where the roles trade their registers.
             self.count = T.truncdiv(work.tiles - block + (schedule.blocks - 1), schedule.blocks)
 
     def __getitem__(self, number: Any) -> Job:
@@ -173,7 +172,8 @@ class _ExpertWalker:
 
     def walk_to_end(self) -> tuple[Any, Any]:
         """Gives the rows, and the tiles of tokens, of all experts together."""
-        self._seek(self._work.m)
+        # A macro would rename the kernel's M after its own parameter.
+        self._seek(variable(self._work.m))
         return self._rows[1], self._tiles[1]
 
     def _count(self, most: Any) -> Any:

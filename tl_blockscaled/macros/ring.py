@@ -23,6 +23,7 @@ class Ring:
     def run(
         self,
         jobs: Jobs,
+        block: Any,
         consumer_threads: int,
         registers: tuple[int, int] | None,
         fill: Callable[[Any, Job, Any], None],
@@ -32,14 +33,17 @@ class Ring:
 
         For each step of each job it calls `fill(stage, job, step)`, which starts the copies to that stage.
         If `registers` is given, the producer's warpgroup and the consumers change to that many each.
+        Each role starts the jobs for itself, since whatever is held across that change would be spilled.
         """
-        T.clear(self.cursor)
+        self.cursor[0] = 0
+        self.cursor[1] = 0
         # After a shuffle, ptxas knows that a warp branches as one, and uses uniform registers.
         warp = variable(T.shfl_sync(T.get_thread_binding() // WARP_LANES, 0))
         if warp >= consumer_threads // WARP_LANES:
             if registers is not None:
                 T.dec_max_nreg(registers[0])
             if warp == consumer_threads // WARP_LANES:
+                jobs.start(block)
                 for number in T.serial(jobs.count):
                     job = jobs[number]
                     for step in T.serial(job.first_step, job.last_step):
@@ -54,6 +58,7 @@ class Ring:
                 T.inc_max_nreg(registers[1])
             # TileLang cannot see this through the shuffle, and would wrap each thread's addresses.
             T.assume(T.get_thread_binding() < consumer_threads)
+            jobs.start(block)
             consume(warp)
 
     @T.inline

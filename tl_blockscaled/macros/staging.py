@@ -157,7 +157,7 @@ class Staging:
         format, clearing = self._epilogue.out_format, T.min(jobs.blocks, _MOST_CLEARING_BLOCKS)
         if (self._experts is not None or format is not None) and jobs.block < clearing:
             used = variable(jobs.used_rows())
-            share = jobs.block * threads + T.get_thread_binding(), variable(clearing * threads)
+            share = variable(jobs.block * threads + T.get_thread_binding()), variable(clearing * threads)
             if self._experts is not None:
                 for row, column in cells(used, self._m, 0, int(self._out.shape[1]), *share):
                     self._out[row, column] = 0

@@ -66,10 +66,11 @@ def dequantize(
 
 def has_kernel(device: torch.device, shape: torch.Size, emulate: str | None) -> bool:
     """Tells whether a kernel takes such a tensor, or else PyTorch. Either way the device must be served."""
-    if (device.type != "cpu" or emulate is not None) and target_of(device, emulate) and 0 not in shape:
-        return True
     check_rows(shape)
-    return False
+    if device.type == "cpu" and emulate is None:
+        return False
+    target_of(device, emulate)
+    return 0 not in shape
 
 
 def run_quantizer(

@@ -16,7 +16,7 @@ SUITES: tuple[tuple[tuple[str, ...], Callable[[Place], Iterable[Check]]], ...] =
     (tuple(ARCHS), kernels.quantizers),
     (_SM120, kernels.block_scaled),
     (_SM120, kernels.sm120_decoding),
-    (_HOPPER, kernels.gemm.wgmma),
+    (_HOPPER, kernels.hopper),
     (_CDNA4 + _RDNA4, amd.gemms),
     (_RDNA4, amd.chained),
     (_SM120, speed.sm120),

@@ -38,9 +38,9 @@ class TmaPipeline(Pipeline):
             ring = alloc_ring(tile.stages, releases=tile.threads)
             operands = self.mma.a.alloc_stages(tile.stages), self.mma.b.alloc_stages(tile.stages)
             wait_for_inputs(self.dependent_launch)
-            jobs.start(block)
             consume = partial(self._consume, ring, operands, jobs, load, output, partials)
-            ring.run(jobs, _CONSUMER_THREADS, registers, partial(self._fill, ring, operands, load), consume)
+            fill = partial(self._fill, ring, operands, load)
+            ring.run(jobs, block, _CONSUMER_THREADS, registers, fill, consume)
 
     def _fill(self, ring: Ring, operands: Any, load: Load, stage: Any, job: Job, step: Any) -> None:
         loaders = (Loader(partial(each.at(stage).start_load, ring.full[stage])) for each in operands)

@@ -74,9 +74,8 @@ def wgmma_gemm(spec: GemmSpec, tile: WgmmaConfig, target: Target, static_m: int 
             T.annotate_min_blocks_per_sm(tile.blocks_per_sm)
             stages = alloc_stages(tile, decoding)
             wait_for_inputs(target.dependent_launch)
-            jobs.start(block)
             registers = tile.producer_registers, tile.consumer_registers
             roles = partial(stages.fill, A, W), partial(consume, stages, jobs, Table, output)
-            stages.ring.run(jobs, tile.consumer_threads, registers, *roles)
+            stages.ring.run(jobs, block, tile.consumer_threads, registers, *roles)
 
     return wgmma
