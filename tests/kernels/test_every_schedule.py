@@ -40,7 +40,9 @@ def spec_for(arch, **fields):
 def configs(spec, target):
     backend = backend_for(spec, target)
     found = (config for m in (8, 16, 32, 64, 4096) for config in backend.candidates(m))
-    return {"-".join((each.geometry, *["swapped"] * each.swapped, each.schedule.kind)): each for each in found}
+    return {
+        "-".join((each.geometry, *["swapped"] * each.swapped, each.schedule.kind)): each for each in found
+    }
 
 
 NAMES = {arch: list(configs(spec_for(arch), typical_target(arch))) for arch in FORMATS}
@@ -56,7 +58,7 @@ def sampled(seed, every):
     return pytest.mark.parametrize(("arch", "name", "fusion"), cases)
 
 
-@pytest.mark.parametrize(("arch", "fusion"), itertools.product(FORMATS, FUSIONS))
+@pytest.mark.parametrize(("arch", "fusion"), list(itertools.product(FORMATS, FUSIONS)))
 def test_a_fusion_has_every_config_of_the_plain_gemm(arch, fusion):
     assert len(NAMES[arch]) == (25 if arch == "sm_120a" else 3)
     assert set(configs(spec_for(arch, **FUSIONS[fusion]), typical_target(arch))) == set(NAMES[arch])
@@ -66,7 +68,12 @@ def test_a_fusion_has_every_config_of_the_plain_gemm(arch, fusion):
 def test_five_tokens_get_a_narrow_tile_whatever_is_fused(arch, most_tokens):
     a, w = (bs.quantize(torch.empty(rows, 4096, device="meta"), FORMATS[arch]) for rows in (5, 4096))
     residual = torch.empty(5, 4096, device="meta")
-    for options in ({"epilogue": F.gelu}, {"gate": bs.swiglu}, {"residual": residual}, {"out_format": "mxfp4"}):
+    for options in (
+        {"epilogue": F.gelu},
+        {"gate": bs.swiglu},
+        {"residual": residual},
+        {"out_format": "mxfp4"},
+    ):
         tile = bs.explain(a, w, arch=arch, **options).tile
         assert min(map(int, re.match(r"(\d+)x(\d+)", tile).groups())) == most_tokens, tile
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from tests.oracles import sm120
-from tl_blockscaled import NVFP4
 from tests.roles import named_by_role
+from tl_blockscaled import NVFP4
 from tl_blockscaled.atoms import find_atom
 from tl_blockscaled.kernels.epilogue import Epilogue
 from tl_blockscaled.kernels.sm120 import GemmConfig, gemm
@@ -63,9 +63,7 @@ def test_scales_past_k_are_cleared_inside_the_last_word(name):
 
 
 def test_tma_sees_scales_as_chunks_that_end_at_k():
-    arguments = re.search(
-        r'create_tiled", \w+, \d+, 3, w_scales, ([\d, ]+)', str(lowered(TAILS).host_mod)
-    )
+    arguments = re.search(r'create_tiled", \w+, \d+, 3, w_scales, ([\d, ]+)', str(lowered(TAILS).host_mod))
     sizes_strides_box = [128, 10, 2, 4, 512, 5120, 128, 4, 1]
     assert [int(number) for number in arguments[1].split(",")[:9]] == sizes_strides_box
 

@@ -89,13 +89,12 @@ class Jobs:
         if not schedule.is_persistent:
             first, last = ((block % schedule.blocks + end) * steps // schedule.blocks for end in (0, 1))
             job = self._tile(block // schedule.blocks)
-            return job if schedule.blocks == 1 else job._replace(first_step=first, last_step=last)
+            return (
+                self._whole(job) if schedule.blocks == 1 else job._replace(first_step=first, last_step=last)
+            )
         whole = block + number * schedule.blocks
         if not schedule.is_stream_k:
-            job = self._tile(variable(whole))
-            return (
-                job._replace(last_step=variable(T.Select(job.found, steps, 0))) if self.work.experts else job
-            )
+            return self._whole(self._tile(variable(whole)))
         is_whole = number < self._whole_jobs
         cut = variable(T.truncdiv(self._start, steps) + number - self._whole_jobs)
         return self._tile(variable(T.Select(is_whole, whole, self._whole_tiles + cut)))._replace(
@@ -117,6 +116,12 @@ class Jobs:
     def used_rows(self) -> Any:
         """Counts the rows that belong to any expert. No job may be asked for after this."""
         return self._walker.walk_to_end()[0] if self.work.experts else self.work.m
+
+    def _whole(self, job: Job) -> Job:
+        """A tile that the counts do not ask for has no steps."""
+        if not self.work.experts:
+            return job
+        return job._replace(last_step=variable(T.Select(job.found, self.work.steps, 0)))
 
     def _tile(self, index: Any) -> Job:
         work = self.work
@@ -172,8 +177,8 @@ class _ExpertWalker:
 
     def walk_to_end(self) -> tuple[Any, Any]:
         """Gives the rows, and the tiles of tokens, of all experts together."""
-        # A macro would rename the kernel's M after its own parameter.
-        self._seek(variable(self._work.m))
+        # Given M itself, the macro would rename it after its own parameter.
+        self._seek(T.max(self._work.m, 1))
         return self._rows[1], self._tiles[1]
 
     def _count(self, most: Any) -> Any:

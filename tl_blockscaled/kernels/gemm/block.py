@@ -20,11 +20,9 @@ def block_gemm(
 ) -> Any:
     """Give `mma` if its operands are to lie in global memory in another way than usual."""
     m, n, k, mma = static_m or T.dynamic("m"), spec.weight_rows, spec.k, mma or BlockMma(config.tile)
-    work, starts_early = (
-        config.work(spec, target, m),
-        target.dependent_launch and not get_arch(target.arch).is_amd,
-    )
-    kind = pipeline_for(config.tile, config.schedule)
+    work = config.work(spec, target, m)
+    starts_early = target.dependent_launch and not get_arch(target.arch).is_amd
+    kind = pipeline_for(config.tile, work, spec.is_fused)
     pipeline = kind(mma, work, config.swapped, config.prefetch, starts_early, config.partials_shape)
     tokens, weights = pipeline.in_order(mma.a, mma.b)
 

@@ -1,4 +1,4 @@
-"""One warp feeds a ring of stages by TMA, and two warpgroups multiply. The blocks are persistent."""
+"""One warp feeds a ring of stages by TMA, and two warpgroups multiply."""
 
 from functools import partial
 from typing import Any
@@ -16,6 +16,7 @@ from ..sums import Team
 from .base import Load, Loader, Pipeline, Stage
 
 _CONSUMER_THREADS = 2 * WARPGROUP_THREADS
+TEAM_SIZES = (WARPGROUP_THREADS, _CONSUMER_THREADS)
 _FIRST_TURN_BARRIER, _FIRST_TEAM_BARRIER = 1, 3
 _REGISTERS = (40, 232)
 """The producers and the consumers trade for these, from the 168 that three warpgroups are launched with."""
