@@ -102,7 +102,7 @@ def _primitive(name: str, swapped: bool = False) -> Callable[..., _Symbol]:
 
 
 def _clamp(x: Any, min: Any = None, max: Any = None) -> Any:
-    """Unlike `maximum`, which would halve it, this passes the whole gradient at a bound, as PyTorch's does."""
+    """As in PyTorch, the whole gradient passes at a bound, where `maximum` would halve it."""
     for bound, beyond in ((min, "lt"), (max, "gt")):
         if isinstance(bound, _Symbol):
             x = x.step("where", bound != bound, bound, x)  # A bound that is NaN gives NaN.

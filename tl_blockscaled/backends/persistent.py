@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..tiling import Tile
+from ..tiling.checks import check_sizes
 from ..tiling.schedule import Schedule
 from ..tiling.tile import WARPGROUP_THREADS
-from ..tiling.warps import is_count
 from .block import BlockConfig
 
 
@@ -34,8 +34,7 @@ class PersistentTile(Tile):
         super().__post_init__()
         if self.threads not in (WARPGROUP_THREADS, 2 * WARPGROUP_THREADS):
             raise ValueError(f"a persistent tile takes 4 or 8 warps, not warps={self.warps}")
-        if not is_count(self.blocks):
-            raise ValueError(f"blocks must be a positive int, such as the GPU's SMs, not {self.blocks!r}")
+        check_sizes(blocks=self.blocks)
 
     def __str__(self) -> str:
         return str(config_of(self))

@@ -19,7 +19,8 @@ class Slot(int):
 class Step(NamedTuple):
     action: Recipe | Callable[..., Any]
     takes: tuple[Slot, ...]
-    gives: Slot | slice
+    gives: Any
+    """This is a `Slot`, or a slice of them."""
 
 
 class Plan:

@@ -137,7 +137,7 @@ class BlockScaledBackend(BlockBackend):
             raise ValueError(f"there is no schedule {record['schedule']!r}")
         if not self._full_tile.uses_tma(self.spec.k):
             raise ValueError(f"TMA cannot address rows of K = {self.spec.k}")
-        traits = {"swapped": bool(record["swapped"]), "split_k": bool(record["split_k"])}
+        traits: Any = {"swapped": bool(record["swapped"]), "split_k": bool(record["split_k"])}
         atom = _atom(*self._formats, traits["swapped"])
         return self._fitted(PersistentTile(atom, *geometry, blocks=self.target.sm_count, **traits))
 

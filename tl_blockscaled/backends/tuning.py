@@ -15,7 +15,7 @@ from typing import Any
 from filelock import FileLock
 
 from ..integers import round_up
-from ..tiling.warps import is_count
+from ..tiling.checks import is_count
 from .backend import Backend, Config
 
 NARROW_TOKENS = (8, 16, 32, 64)

@@ -32,7 +32,7 @@ def compile_with_software(func: PrimFunc, arch: str, gpu_arch: str, edited: str 
 
     # No key of a real build has this many parts, and TileLang's own cache is never asked.
     inputs = ["software instructions", fingerprint(), lowering.fingerprint(), arch, get_arch(gpu_arch).name]
-    inputs += [edited, name_of(func), str(find_nvcc(gpu_arch).version), func.script(show_meta=True)]
+    inputs += [edited or "", name_of(func), str(find_nvcc(gpu_arch).version), func.script(show_meta=True)]
     return Kernel(func, gpu_arch, cached(inputs, build))
 
 

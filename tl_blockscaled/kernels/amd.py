@@ -18,8 +18,8 @@ from ..specs import epilogue
 from ..specs.gemm import GemmSpec
 from ..tensor import QuantizedTensor
 from ..tiling import Tile
+from ..tiling.checks import check_choice, check_sizes
 from ..tiling.schedule import Schedule
-from ..tiling.warps import is_count
 from ..tiling.waves import WaveTile
 from .epilogue import Epilogue
 from .gemm.block import block_gemm
@@ -49,16 +49,10 @@ class GemmConfig:
     def __post_init__(self) -> None:
         if not isinstance(self.tile, WaveTile):
             raise TypeError(f"this GEMM takes a Tile of a gfx950 or gfx1201 atom, not {self.tile!r}")
-        for name, extent in (("n", self.n), ("k", self.k), ("m", 1 if self.m is None else self.m)):
-            if not is_count(extent):
-                raise ValueError(f"{name} must be a positive int, not {extent!r}")
-        for name, choices in (
-            ("prefetch", (0, 1, 2)),
-            ("a_order", get_args(Order)),
-            ("w_order", get_args(Order)),
-        ):
-            if getattr(self, name) not in choices:
-                raise ValueError(f"{name} must be one of {choices}, not {getattr(self, name)!r}")
+        check_sizes(n=self.n, k=self.k, m=1 if self.m is None else self.m)
+        check_choice("prefetch", self.prefetch, (0, 1, 2))
+        check_choice("a_order", self.a_order, get_args(Order))
+        check_choice("w_order", self.w_order, get_args(Order))
         if not isinstance(self.scale_layout, Layout):
             raise TypeError(f"scale_layout must be a Layout, such as MFMA_GROUP, not {self.scale_layout!r}")
         if self.m is None and self.a_order == "col_major" and self.tile.a.stored_bits < 8:
@@ -72,8 +66,7 @@ class GemmConfig:
 
     def workspace(self, blocks: int, device: torch.device | str) -> torch.Tensor:
         """Allocates stream-K's last argument, whose size says how many blocks to use. It is not cleared."""
-        if not is_count(blocks):
-            raise ValueError(f"blocks must be a positive int, not {blocks!r}")
+        check_sizes(blocks=blocks)
         return torch.empty((blocks, 2, self.tile.m, self.tile.n), dtype=torch.float32, device=device)
 
 

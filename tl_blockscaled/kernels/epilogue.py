@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import get_args
 
 from ..specs.epilogue import FloatType, ScaleKind
+from ..tiling.checks import check_choice
 
 __all__ = ["Epilogue"]
 
@@ -22,11 +23,7 @@ class Epilogue:
     bias: FloatType | None = None
 
     def __post_init__(self) -> None:
-        for name, choices in (
-            ("out_dtype", get_args(FloatType)),
-            ("a_scale", (None, *get_args(ScaleKind))),
-            ("w_scale", (None, *get_args(ScaleKind))),
-            ("bias", (None, *get_args(FloatType))),
-        ):
-            if getattr(self, name) not in choices:
-                raise ValueError(f"{name} must be one of {choices}, not {getattr(self, name)!r}")
+        check_choice("out_dtype", self.out_dtype, get_args(FloatType))
+        check_choice("a_scale", self.a_scale, (None, *get_args(ScaleKind)))
+        check_choice("w_scale", self.w_scale, (None, *get_args(ScaleKind)))
+        check_choice("bias", self.bias, (None, *get_args(FloatType)))

@@ -11,6 +11,7 @@ from ..runtime import Target
 from ..specs import epilogue
 from ..specs.gemm import GemmSpec
 from ..tiling import Tile
+from ..tiling.checks import check_sizes
 from .epilogue import Epilogue
 from .gemm.block import block_gemm
 
@@ -37,9 +38,7 @@ class GemmConfig:
     dependent_launch: bool = True
 
     def __post_init__(self) -> None:
-        for name, extent in (("n", self.n), ("k", self.k), ("m", 1 if self.m is None else self.m)):
-            if not isinstance(extent, int) or extent <= 0:
-                raise ValueError(f"{name} must be a positive int, not {extent!r}")
+        check_sizes(n=self.n, k=self.k, m=1 if self.m is None else self.m)
         own = (self.tile.atom.a.format, self.tile.atom.b.format) if self.tile else (NVFP4, NVFP4)
         if isinstance(self.tile, PersistentTile) and self.tile.swapped:
             own = own[::-1]

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import tilelang.language as T
+from tvm.arith import Analyzer
 from tvm.script.ir_builder import IRBuilder
 from tvm.tirx import Buffer
 
@@ -15,6 +16,12 @@ def named(name: str, buffer: Any) -> Any:
 
 def describe(buffer: Any) -> str:
     return f"{buffer.dtype} {list(buffer.shape)}"
+
+
+def is_like(given: Any, wanted: Any) -> bool:
+    """Tells whether a parameter has the dtype and the shape that are wanted."""
+    same_kind = (given.dtype, len(given.shape)) == (wanted.dtype, len(wanted.shape))
+    return same_kind and all(map(Analyzer().can_prove_equal, given.shape, wanted.shape))
 
 
 def check_buffer(buffer: Any) -> None:

@@ -10,6 +10,7 @@ from tvm.tirx import IntImm
 
 from ..atoms import Atom
 from ..layouts import Index
+from ..tiling.checks import check_choice
 from ..tiling.warps import WarpGrid
 from . import assembly
 from .assembly import Registers
@@ -124,8 +125,7 @@ def _placement(
         raise TypeError(
             f"the matrix comes first, and {matrix.name} is not one of alloc_a, alloc_b or alloc_c"
         )
-    if order not in get_args(Order):
-        raise ValueError(f"order must be one of {get_args(Order)}, not {order!r}")
+    check_choice("order", order, get_args(Order))
     lines, length = map(int, matrix.shape if order == "row_major" else reversed(matrix.shape))
     extents = [int(extent) if isinstance(extent, IntImm) else extent for extent in buffer.shape]
     if stride is None:

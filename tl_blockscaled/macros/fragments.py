@@ -9,14 +9,12 @@ from tvm.tirx import Buffer
 
 from ..formats import Element, Format
 from ..layouts import Index
+from ..tiling.walk import PIECE
 from .bits import WARP_LANES, WORD_BITS, variable
 from .buffers import check_matrix, describe, named
 from .codes import decode_words
 from .quantize import SOURCE, hold_tensor_scale, quantize_block
 from .source import importing
-
-PIECE = 16
-"""Neighbours in a row that one thread quantizes."""
 
 _PASS_ELEMENTS = 4096
 # Four floats after each piece and eight after each row spread both reads and writes over the banks.
@@ -37,21 +35,6 @@ def tile_shape(tile: Any) -> tuple[int, int]:
             f"{tile.scope()} memory; T.copy it to a T.alloc_fragment"
         )
     return int(tile.shape[0]), int(tile.shape[1])
-
-
-def check_whole_blocks(format: Format, tile: Any) -> None:
-    columns = tile_shape(tile)[1]
-    if columns % format.block_size:
-        raise ValueError(
-            f"rows of {tile.name} must be whole {format} blocks of {format.block_size}, not {columns} "
-            f"elements; make them {format.padded(columns)} wide"
-        )
-
-
-def scratch_bytes(shape: tuple[int, int]) -> int:
-    """The shared memory that quantizing a fragment of this shape passes it through."""
-    rows, width = _scratch_shape(shape)
-    return 4 * rows * width
 
 
 def for_each_piece(tile: Any, visit: Visitor) -> None:

@@ -5,25 +5,18 @@ from typing import Any
 
 import tilelang.language as T
 import torch
-from tvm.arith import Analyzer
 
 from .. import tensor
 from ..formats import Format, get_format
+from ..integers import round_up
 from ..layouts import Index
+from ..tiling.walk import PIECE
 from ..toolchain import get_arch
 from . import codes as codecs
 from .bits import WARP_LANES, variable
-from .buffers import check_buffer, describe
-from .fragments import (
-    PIECE,
-    TensorScale,
-    check_whole_blocks,
-    encode_piece,
-    for_each_piece,
-    read_elements,
-    scale_of_row,
-    tile_shape,
-)
+from .buffers import check_buffer, describe, is_like
+from .fragments import TensorScale, encode_piece, for_each_piece, read_elements, scale_of_row, tile_shape
+from .operand import static_k
 from .source import importing
 from .stores import scale_code, scale_dtype, store_words, stored_scale, zero_scales
 
@@ -37,9 +30,7 @@ class QuantizedMatrix:
     def __init__(self, format: str | Format, shape: tuple[Index, int], arch: str, rule: str | None = None):
         self.format, self.arch = get_format(format), get_arch(arch).name
         self.rule = self.format.resolve_rule(rule)
-        self.rows, self.k = shape
-        if not isinstance(self.k, int) or self.k <= 0:
-            raise ValueError(f"k must be a positive int, not {self.k!r}; only the rows may be dynamic")
+        self.rows, self.k = shape[0], static_k(shape[1])
         self._layout = tensor.scale_layout(self.format)
         self._scales_shape = (self.rows, self.format.blocks(self.k))
 
@@ -73,38 +64,16 @@ class QuantizedMatrix:
         What lies past the matrix is left out, and the tiles at its edges zero the padding of the scales.
         NVFP4's `tensor_scale` is a value, by default one, or a vector with one for each row of the matrix.
         """
-        shape = tile_shape(tile)
         self._check_tile(tile, col)
-
-        def visit(values: Any, down: Index, across: Index, kept: Any) -> None:
-            self._quantize_piece(values, codes, scales, row + down, col + across, tensor_scale, kept)
-
-        for_each_piece(tile, visit)
-        self._zero_padding(scales, row, col, shape)
-
-    def _quantize_piece(
-        self,
-        values: Any,
-        codes: Any,
-        scales: Any,
-        row: Index,
-        col: Index,
-        tensor_scale: TensorScale,
-        kept: Any,
-    ) -> None:
-        """Stores a thread's float32 local of 16 values, which it overwrites, from [row, col] on if `kept`.
-
-        Where a block is longer, adjacent lanes hold the rest of it, and the whole warp must get here.
-        """
         self._check_parameters(codes, scales)
         self.format.check_tensor_scale(tensor_scale)
-        if self.format.per_row and (self.k % PIECE or self.k > WARP_LANES * PIECE):
-            raise ValueError(
-                f"one warp quantizes a row of {self.format}, so k must be a multiple of {PIECE} up to "
-                f"{WARP_LANES * PIECE}, not {self.k}; store floats and call quantize, or use mxfp8"
-            )
-        tensor_scale = scale_of_row(tensor_scale, row, self.rows)
-        self._store_piece(values, codes, scales, row, col, tensor_scale, kept)
+
+        def visit(values: Any, down: Index, across: Index, kept: Any) -> None:
+            row_scale = scale_of_row(tensor_scale, row + down, self.rows)
+            self.store_piece(values, codes, scales, row + down, col + across, row_scale, kept)
+
+        for_each_piece(tile, visit)
+        self._zero_padding(scales, row, col, tile_shape(tile))
 
     @T.inline
     def _zero_padding(self, scales: Any, row: Index, col: Index, shape: tuple[int, int]) -> None:
@@ -141,9 +110,13 @@ class QuantizedMatrix:
         return self._layout.offset((T.cast(row, "int64"), block), self._scales_shape)
 
     @T.inline
-    def _store_piece(
+    def store_piece(
         self, values: Any, codes: Any, scales: Any, row: Index, col: Index, tensor_scale: Any, kept: Any
     ) -> None:
+        """Stores a thread's float32 local of 16 values, which it overwrites, from [row, col] on if `kept`.
+
+        Where a block is longer, adjacent lanes hold the rest of it, and the whole warp must get here.
+        """
         format = replace(self.format, block_size=self._block)
         if self.k % self._block != 0:
             for i in T.unroll(PIECE):
@@ -155,22 +128,29 @@ class QuantizedMatrix:
                 scales[self._scale_offset(row, col // self._block)] = stored_scale(format, scale)
 
     def _check_tile(self, tile: Any, col: Index) -> None:
-        if self.format.per_row and tile_shape(tile)[1] != self._block:
+        columns = tile_shape(tile)[1]
+        if self.format.per_row and columns != self._block:
             raise ValueError(
                 f"{self.format} has one scale for a row of {self.k}, so {tile.name} must be {self._block} "
                 f"wide to hold it all, not {tile.shape[1]}"
             )
-        check_whole_blocks(replace(self.format, block_size=self._block), tile)
+        if self.format.per_row and (self.k % PIECE or self.k > WARP_LANES * PIECE):
+            raise ValueError(
+                f"one warp quantizes a row of {self.format}, so k must be a multiple of {PIECE} up to "
+                f"{WARP_LANES * PIECE}, not {self.k}; store floats and call quantize, or use mxfp8"
+            )
+        if columns % self._block:
+            raise ValueError(
+                f"rows of {tile.name} must be whole {self.format} blocks of {self._block}, not {columns} "
+                f"elements; make them {round_up(columns, self._block)} wide"
+            )
         if isinstance(col, int) and col % self._block:
             raise ValueError(f"a tile must start on a {self.format} block of {self._block}, not at {col}")
 
     def _check_parameters(self, codes: Any, scales: Any) -> None:
         for given, method in ((codes, self.codes), (scales, self.scales)):
             check_buffer(given)
-            wanted = method()
-            if (given.dtype, len(given.shape)) != (wanted.dtype, len(wanted.shape)) or not all(
-                map(Analyzer().can_prove_equal, given.shape, wanted.shape)
-            ):
+            if not is_like(given, wanted := method()):
                 raise TypeError(
                     f"declare {given.name} as this matrix's {method.__name__}(), which is "
                     f"{describe(wanted)}, not {describe(given)}"

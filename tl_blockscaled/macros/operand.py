@@ -7,25 +7,17 @@ from typing import Any, Self
 
 import tilelang.language as T
 from tilelang.layout import make_swizzled_layout
-from tvm.arith import Analyzer
 from tvm.tirx import IntImm
 
 from ..atoms.operand import REGISTER_BYTES
 from ..layouts import KMAJOR_CHUNK, STAGED_CHUNK, Index
 from ..tiling import Tile, TileOperand
+from ..tiling.walk import PIECE
 from . import codes as codecs
 from . import roles
 from .bits import WARP_LANES, elements_of, variable
-from .buffers import describe, named
-from .fragments import (
-    PIECE,
-    TensorScale,
-    encode_piece,
-    for_each_piece,
-    read_elements,
-    scale_of_row,
-    tile_shape,
-)
+from .buffers import describe, is_like, named
+from .fragments import TensorScale, encode_piece, for_each_piece, read_elements, scale_of_row, tile_shape
 from .source import guarded, importing
 
 _CHUNK_WORDS = math.prod(KMAJOR_CHUNK.tile) // REGISTER_BYTES
@@ -211,12 +203,7 @@ class SharedOperand:
         rows, row_bytes = codes.shape[0], int(codes.shape[1])
         if row_bytes % format.block_bytes:
             raise ValueError(f"rows of {codes.name} must be whole {format} blocks, not {row_bytes} bytes")
-        size = KMAJOR_CHUNK.size((rows, row_bytes // format.block_bytes))
-        if (
-            scales.dtype != "uint8"
-            or len(scales.shape) != 1
-            or not Analyzer().can_prove_equal(scales.shape[0], size)
-        ):
+        if not is_like(scales, self.operand.scales(rows, self._k_of(codes))):
             raise TypeError(
                 f"declare {scales.name} as mma.{name}.scales(rows, k) with the rows and k of {codes.name}, "
                 f"not {describe(scales)}"

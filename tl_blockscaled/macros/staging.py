@@ -15,13 +15,12 @@ from ..layouts import KMAJOR_CHUNK
 from ..specs.epilogue import ROW_PADDING, STAGED_ROWS
 from ..specs.gemm import GemmSpec
 from ..toolchain.targets import VECTOR_BYTES
-from . import quantize
-from .bits import WORD_BITS, variable
+from .bits import variable
 from .formula import apply_formula
 from .instructions import prefetch_l2
 from .jobs import Job, Jobs
-from .source import importing
-from .stores import cells, store_words, zero_scales
+from .matrix import QuantizedMatrix
+from .stores import cells, zero_scales
 from .sums import Sums
 
 _MOST_CLEARING_BLOCKS = 128
@@ -44,11 +43,12 @@ class Staging:
     """
 
     def __init__(self, spec: GemmSpec, out: Any, arch: str) -> None:
-        self._epilogue, self._experts, self._arch = spec.epilogue, spec.experts, arch
+        self._epilogue, self._experts = spec.epilogue, spec.experts
         self._out, self._m, self._n, format = out, out.shape[0], spec.out_n, spec.epilogue.out_format
         if spec.epilogue.residual:
             self._residual = arg("Residual", T.Tensor((self._m, self._n), spec.epilogue.residual))
         if format:
+            self._matrix = QuantizedMatrix(format, (self._m, self._n), arch)
             self._scales_shape = (self._m, format.blocks(self._n))
             self._scales = arg("OutScales", T.Tensor((T.dynamic("scale_count", "int64"),), "uint8"))
         if format and format.has_tensor_scale:
@@ -131,8 +131,9 @@ class Staging:
                 if epilogue.residual is not None:
                     values[i] += T.cast(piece.residual[i], "float32")
             if epilogue.out_format is not None:
-                with importing(quantize.SOURCE):
-                    self._store_quantized(values, piece.row, piece.column, piece.inside)
+                scale = self._tensor_scale() if epilogue.out_format.has_tensor_scale else None
+                place, kept = (piece.row, piece.column), piece.inside & (piece.column >= 0)
+                self._matrix.store_piece(values, self._out, self._scales, *place, scale, kept)
             elif piece.inside:
                 self._store_plain(values, T.int64(piece.row), piece.column)
 
@@ -204,19 +205,3 @@ class Staging:
                     self._out[row, column + first],
                     T.reinterpret(rounded[T.Ramp(first, 1, width)], "uint32x4"),
                 )
-
-    @T.inline
-    def _store_quantized(self, values: Any, row: Any, column: Any, inside: Any) -> None:
-        epilogue, format = self._epilogue, self._epilogue.out_format
-        assert format is not None
-        words = T.alloc_local((epilogue.piece * format.element.bits // WORD_BITS,), "uint32")
-        if self._n % format.block_size != 0:
-            for i in T.unroll(epilogue.piece):
-                values[i] = T.Select(column + i < self._n, values[i], 0.0)
-        tensor_scale = quantize.hold_tensor_scale(self._tensor_scale()) if format.has_tensor_scale else None
-        code = quantize.quantize_block(format, format.rules[0], self._arch, values, tensor_scale, words)
-        if inside and column >= 0 and column < format.padded(self._n):
-            store_words(words, self._out, row, column // epilogue.piece)
-            if column % format.block_size == 0:
-                cell = (T.int64(row), column // format.block_size)
-                self._scales[KMAJOR_CHUNK.offset(cell, self._scales_shape)] = T.cast(code, "uint8")

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import tilelang.language as T
 
@@ -11,7 +11,8 @@ from .bits import variable
 from .instructions import barrier_sync
 
 
-class Team(NamedTuple):
+@dataclass(frozen=True)
+class Team:
     """A team is the threads that hold one tile. A block has `count` teams, and this one is number `index`."""
 
     threads: int

@@ -77,7 +77,7 @@ def _remember(key: Hashable, plan: Plan, device: torch.device) -> Launch:
     return launch
 
 
-def _signature(x: Any) -> Hashable:
+def _signature(x: Any) -> object:
     """Gives all that the checks and the plan ask of an argument, in a form that is quick to hash."""
     if x is None:
         return None

@@ -13,6 +13,7 @@ from ..specs.epilogue import Epilogue
 from ..specs.gemm import GemmSpec
 from ..specs.operands import check_extents, dtype_name
 from ..tensor import QuantizedTensor, TensorScale
+from ..tiling.checks import check_sizes
 from ..toolchain import ARCHS, Resources, arch_of_device, compile_kernel
 from .arguments import Gate, GemmArguments, formula_of
 from .call import Pin, run_gemm
@@ -125,9 +126,7 @@ def compile_gemm(
     dtypes. An NVFP4 operand has one tensor scale. `epilogue` and `out_format` are as for `linear`, `gate` as
     for `gated_linear`, and the last two arguments as for `prepare`.
     """
-    for name, extent in (("n", n), ("k", k), ("m", 1 if m is None else m)):
-        if not isinstance(extent, int) or isinstance(extent, bool) or extent < 1:
-            raise ValueError(f"{name} must be a positive int, not {extent!r}")
+    check_sizes(n=n, k=k, m=1 if m is None else m)
     check_extents(M=m or 1, N=n, K=k)
     kind, format = activation_kind(a), get_format(w).for_kernels
     kind = kind.for_kernels if isinstance(kind, Format) else kind

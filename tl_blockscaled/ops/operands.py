@@ -96,10 +96,6 @@ def activation_kind(kind: str | ActivationKind) -> ActivationKind:
     return names[kind.lower()]
 
 
-def kind_of(a: Activations) -> ActivationKind:
-    return a.format if isinstance(a, QuantizedTensor) else a.dtype
-
-
 def check_rows(shape: Sequence[int]) -> None:
     """Holds PyTorch's twins to the kernels' limits, so that what runs on a CPU runs on a GPU too."""
     check_extents(rows=math.prod(shape[:-1]), K=shape[-1])

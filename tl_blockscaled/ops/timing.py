@@ -80,15 +80,3 @@ def race(bursts: Mapping[Name, Burst | HostBurst], rounds: int = 7) -> dict[Name
     """Gives each contender's median microseconds per call."""
     laps = [{name: burst.microseconds() for name, burst in bursts.items()} for _ in range(rounds)]
     return {name: statistics.median(lap[name] for lap in laps) for name in bursts}
-
-
-def host_microseconds(call: Call, calls: int = 500) -> float:
-    """Measures what an eager call costs the CPU, as long as the GPU keeps up."""
-    call(0)
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    for _ in range(calls):
-        call(0)
-    elapsed = time.perf_counter() - start
-    torch.cuda.synchronize()
-    return elapsed / calls * 1e6

@@ -6,6 +6,7 @@ import torch
 
 from ..formats import Format, get_format, pack_codes
 from ..tensor import QuantizedTensor
+from ..tiling.checks import check_sizes
 
 _EXACT_INTEGERS = 2**24
 _SPANS = (256, 192, 128, 96, 64, 48, 32, 24, 16, 12, 8, 6, 4, 3, 2, 1)
@@ -23,9 +24,7 @@ def distinct_operands(
     Codes and scales vary as widely as that allows. Up to about 128 x 128, rows are drawn again until no two
     values of the product are equal. A larger product has some repeats, as float32 has too few values.
     """
-    for name, extent in (("m", m), ("n", n), ("k", k)):
-        if not isinstance(extent, int) or extent <= 0:
-            raise ValueError(f"{name} must be a positive int, not {extent!r}")
+    check_sizes(m=m, n=n, k=k)
     generator = torch.Generator().manual_seed(seed)
     for span in _SPANS:
         sides = [_Side(get_format(format), rows, k, span, generator) for format, rows in ((a, m), (w, n))]

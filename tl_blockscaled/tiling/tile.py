@@ -11,9 +11,10 @@ from ..atoms.table import family_of
 from ..formats import Format
 from ..layouts import STAGED_CHUNK, Digit, Index
 from ..toolchain.targets import VECTOR_BYTES, get_arch
+from .checks import check_choice, check_counts, check_sizes
 from .issue import Issue
 from .operand import TileOperand
-from .warps import WarpGrid, check_counts, is_count
+from .warps import WarpGrid
 
 Order = Literal["row_major", "serpentine"]
 
@@ -185,10 +186,8 @@ class Tile:
     def _check_fields(self) -> None:
         check_counts("shape", self.shape, 3)
         check_counts("warps", self.warps, 2)
-        if not is_count(self.stages):
-            raise ValueError(f"stages must be a positive int, not {self.stages!r}")
-        if self.order not in get_args(Order):
-            raise ValueError(f"order must be one of {get_args(Order)}, not {self.order!r}")
+        check_sizes(stages=self.stages)
+        check_choice("order", self.order, get_args(Order))
         if self.threads > (most := self._most_threads):
             raise ValueError(
                 f"warps={self.warps} is {self.threads} threads, and a tile has at most {most}: "

@@ -4,6 +4,7 @@ import math
 
 from ..atoms import Atom, AtomOperand
 from ..layouts import Index
+from .checks import check_counts
 
 
 class WarpGrid:
@@ -64,12 +65,3 @@ class WarpGrid:
 
     def _thread(self, warp_row: Index, warp_col: Index, lane: Index) -> Index:
         return (warp_row * self.warps[1] + warp_col) * self.atom.lanes + lane
-
-
-def check_counts(name: str, value: object, length: int) -> None:
-    if not isinstance(value, tuple) or len(value) != length or not all(map(is_count, value)):
-        raise ValueError(f"{name} must be a tuple of {length} positive ints, not {value!r}")
-
-
-def is_count(value: object) -> bool:
-    return isinstance(value, int) and value > 0

@@ -16,10 +16,10 @@ from ..formats import UE8M0, Format
 from ..integers import ceil_div
 from ..layouts import MFMA_GROUP, Digit, Index
 from ..toolchain.targets import VECTOR_BYTES
+from .checks import check_sizes
 from .issue import Issue, OperandUse
 from .operand import TileOperand
 from .tile import Tile, nearest
-from .warps import is_count
 
 PIECE = 32
 """Neighbours in a row that one thread stages."""
@@ -280,8 +280,8 @@ class WaveTile(Tile, family="waves"):
         _check_multiple("K", self.k, math.lcm(PIECE, self.atom.k), "for whole atoms and blocks")
 
     def _check_registers(self) -> None:
-        if self.registers is not None and not is_count(self.registers):
-            raise ValueError(f"registers must be a positive int or None, not {self.registers!r}")
+        if self.registers is not None:
+            check_sizes(registers=self.registers)
         self._refuse_registers(self._registers_for(1, 1), self._budget)
 
 

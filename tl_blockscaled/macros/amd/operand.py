@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import tilelang.language as T
-from tvm.arith import Analyzer
 from tvm.tirx import IntImm
 
 from ...atoms.operand import REGISTER_BITS, REGISTER_BYTES
@@ -18,7 +17,7 @@ from ...tiling.waves import WaveOperand
 from ...toolchain.targets import VECTOR_BYTES
 from .. import codes as codecs
 from ..bits import bits_of, elements_of, read_code, variable
-from ..buffers import check_matrix, describe, named
+from ..buffers import check_matrix, describe, is_like, named
 from ..cooperative import Order
 from ..fragments import TensorScale, encode_piece, for_each_piece, scale_of_row
 from ..operand import Operand, SharedOperand, static_k
@@ -194,16 +193,11 @@ class SharedAmdOperand(SharedOperand):
         if isinstance(codes.shape[1], IntImm):
             k = int(codes.shape[1]) * codes.dtype.bits // self.tile.stored_bits
             matrix = replace(operand.matrix(codes.shape[0], k), k=k)
-            if _is_like(codes, operand.codes(codes.shape[0], k)):
-                if self.tile.scales_on and not _is_like(scales, operand.scales_type(matrix)):
+            if is_like(codes, operand.codes(codes.shape[0], k)):
+                if self.tile.scales_on and not is_like(scales, operand.scales_type(matrix)):
                     raise TypeError(
                         f"declare {scales.name} as mma.{name}.scales(rows, k) with the rows and k of "
                         f"{codes.name}, not {describe(scales)}"
                     )
                 return matrix
         raise TypeError(f"declare {codes.name} as mma.{name}.codes(rows, k), not {describe(codes)}")
-
-
-def _is_like(given: Any, wanted: Any) -> bool:
-    same_kind = (given.dtype, len(given.shape)) == (wanted.dtype, len(wanted.shape))
-    return same_kind and all(map(Analyzer().can_prove_equal, given.shape, wanted.shape))

@@ -77,5 +77,6 @@ class _Stages:
         for operand, held in zip(self.at(step), self._held, strict=True):
             operand.commit(*held, step)
 
-    def at(self, step: Any) -> list[Any]:
-        return [operand.at(step % self._count) for operand in self._operands]
+    def at(self, step: Any) -> tuple[Any, Any]:
+        a, b = self._operands
+        return a.at(step % self._count), b.at(step % self._count)

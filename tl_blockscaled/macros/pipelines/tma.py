@@ -62,7 +62,7 @@ class TmaPipeline(Pipeline):
                 if teams > 1 and number > 0:
                     instructions.barrier_sync(_FIRST_TURN_BARRIER + index, _CONSUMER_THREADS)
                 for step in T.serial(job.first_step, job.last_step):
-                    self._step(ring, operands, partial(load, job=job, step=step), acc)
+                    self._step(ring, operands, load, job, step, acc)
                 if teams > 1 and number + 1 < jobs.count:
                     instructions.barrier_arrive(_FIRST_TURN_BARRIER + 1 - index, _CONSUMER_THREADS)
                 if job.found:
@@ -71,8 +71,9 @@ class TmaPipeline(Pipeline):
                 ring.skip(job.last_step - job.first_step)
         output.clear_rest(jobs, _CONSUMER_THREADS)
 
-    def _step(self, ring: Ring, operands: Any, load: Any, acc: Any) -> None:
+    def _step(self, ring: Ring, operands: Any, load: Load, job: Job, step: Any, acc: Any) -> None:
         stage = ring.wait_until_full()
-        load(Stage(*self.in_order(*(Loader(each.at(stage).expect) for each in operands))))
-        self.mma.multiply(*operands, acc, release=lambda: T.evaluate(T.mbarrier_arrive(ring.empty[stage])))
+        a, b = (each.at(stage) for each in operands)
+        load(Stage(*self.in_order(Loader(a.expect), Loader(b.expect))), job, step)
+        self.mma.multiply(a, b, acc, release=lambda: T.evaluate(T.mbarrier_arrive(ring.empty[stage])))
         ring.advance()
