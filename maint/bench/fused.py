@@ -41,7 +41,7 @@ MODEL, HIDDEN, TOKENS = 4096, 14336, (16, 4096)
 GEMM_SHAPE = (4096, 8192, 8192)
 
 NARROW_CHAIN = (512, 256)
-"""Inputs and hidden columns that `chained_linear` takes in one kernel."""
+"""The inputs and hidden columns of an adapter."""
 
 _TUTORIAL = Path(__file__).parents[2] / "examples" / "03_gemm.py"
 _TENSOR_SCALE = 2.0**-7
