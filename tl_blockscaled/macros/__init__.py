@@ -1,4 +1,4 @@
-"""Pieces of kernels, to be used inside a `T.prim_func`."""
+"""Offers pieces of kernels, to be used inside a `T.prim_func`."""
 
 from ..toolchain.logs import quiet_tracing_errors
 from .amd.chain import ChainMma, cubic_gelu

@@ -34,7 +34,7 @@ __device__ __forceinline__ unsigned bs_widen6(const void* low, const void* high,
 
 @dataclass(frozen=True)
 class Registers:
-    """The registers of a local buffer or a fragment, from the one numbered `first`."""
+    """Names the registers of a local buffer or a fragment, from the one numbered `first` on."""
 
     buffer: Any
     first: int = 0
@@ -46,7 +46,7 @@ class Registers:
 
 @dataclass(frozen=True)
 class ScaleWord:
-    """An element of a local uint32 buffer, and the selectors that an issue reads it with."""
+    """Names an element of a local uint32 buffer, and the selectors that an issue reads it with."""
 
     word: Any
     byte_id: Index
@@ -54,7 +54,7 @@ class ScaleWord:
 
 
 def declare_mma(atom: Atom) -> Any:
-    """A context that brings what `emit_mma` and `widen` call. It must hold a statement that is kept."""
+    """Gives a context that brings what `emit_mma` and `widen` call. It must hold a kept statement."""
     if atom.kind == wgmma.KIND:
         raise ValueError(f"{atom} takes a whole warpgroup; make a Tile of it, and use BlockMma")
     if is_amd(atom):
@@ -67,7 +67,7 @@ def declare_mma(atom: Atom) -> Any:
 
 
 def emit_mma(atom: Atom, a: Registers, b: Registers, c: Registers, scales: Sequence[ScaleWord] = ()) -> None:
-    """One issue. `scales` are A's and B's, of those that have any."""
+    """Emits one issue. `scales` has the word of A and then of B, for each operand that has scales."""
     selectors = [selector for scale in scales for selector in (scale.byte_id, scale.thread_id)]
     if is_amd(atom):
         words_and_bytes = [(scale.word, scale.byte_id) for scale in scales]
@@ -87,13 +87,13 @@ def emit_mma(atom: Atom, a: Registers, b: Registers, c: Registers, scales: Seque
 
 
 def widen(operand: AtomOperand, words: Sequence[Any], first: Index) -> Any:
-    """A register of `operand`, from the packed codes that start at byte `first` of the words at `words`."""
+    """Gives a register of `operand`, from packed codes that start at byte `first` of the words at `words`."""
     register = T.call_extern("uint32", f"bs_widen{operand.type.bits}", *words, first)
     return register << operand.type.shift if operand.type.shift else register
 
 
 def declare_ldmatrix(operand: AtomOperand) -> Any:
-    """Like `declare_mma`, for `emit_ldmatrix`."""
+    """Gives a context like that of `declare_mma`, which brings what `emit_widening_ldmatrix` calls."""
     return _importing({_ldmatrix_name(operand): _ldmatrix_source(operand)} if operand.is_widened else {})
 
 
@@ -111,7 +111,7 @@ def emit_ldmatrix(
 
 
 def emit_widening_ldmatrix(operand: AtomOperand, row: Any, into: Any) -> None:
-    """Like `emit_ldmatrix`, from rows of 16 packed codes and padding. It leaves each code in the low bits."""
+    """Loads as `emit_ldmatrix` does, from padded rows of 16 packed codes. Codes land in the low bits."""
     pointers = _ldmatrix_pointers(row, into, operand.registers)
     T.evaluate(T.call_extern("handle", _ldmatrix_name(operand), *pointers))
 
@@ -171,6 +171,6 @@ __device__ __forceinline__ void {_ldmatrix_name(operand)}(const void* row, unsig
 
 
 def _placeholders(*groups: Sequence[str]) -> list[str]:
-    """Each group of asm operands as a vector, such as "{%4, %5}"."""
+    """Spells each group of asm operands as a vector, such as "{%4, %5}"."""
     numbers = iter(range(sum(map(len, groups))))
     return ["{" + ", ".join(f"%{next(numbers)}" for _ in group) + "}" for group in groups]

@@ -1,4 +1,4 @@
-"""Small expressions that the codecs and scale rules are made of."""
+"""Offers the small expressions that the codecs and scale rules are made of."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,7 +13,7 @@ Operation = Callable[[Any, Any], Any]
 
 @T.macro
 def variable(value: Any) -> Any:
-    """`value`, computed here and once. TileLang would paste an expression into every use."""
+    """Computes `value` here and once. TileLang would paste an expression into every use."""
     held = T.alloc_var("int32" if isinstance(value, int) else value.dtype)
     held = value
     return held
@@ -28,7 +28,7 @@ def as_bits(value: Any) -> Any:
 
 
 def bits_of(value: Any) -> Any:
-    """Those of a value of any width, in a uint32."""
+    """Gives the bits of a value of any width, in a uint32."""
     return T.cast(T.reinterpret(value, f"uint{value.dtype.bits}"), "uint32")
 
 
@@ -45,7 +45,7 @@ def elements_of(local: Any) -> list[Any]:
 
 
 def read_code(matrix: Any, row: Any, k: Any, bits: int) -> Any:
-    """Field `k` of a row that is fields of `bits` end to end, whatever its dtype, as a uint32."""
+    """Gives field `k` of a row as a uint32. The fields of `bits` lie end to end, whatever the dtype."""
     size = matrix.dtype.bits
     first, last = (bits_of(matrix[row, (k * bits + end) // size]) for end in (0, bits - 1))
     shift = T.cast(k * bits % size, "uint32")

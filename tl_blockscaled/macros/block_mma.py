@@ -1,4 +1,4 @@
-"""A thread block's block-scaled matrix product, emitted from a tile's contract."""
+"""Emits a thread block's block-scaled matrix product from a tile's contract."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -36,7 +36,7 @@ _FAMILIES = {
 
 
 class BlockMma:
-    """`acc += a @ b.T` on one tile, with the block scales applied. Use it inside `T.Kernel`."""
+    """Computes `acc += a @ b.T` on one tile, with the block scales applied. Use it inside `T.Kernel`."""
 
     def __init__(self, tile: Tile) -> None:
         self.tile, self._family = tile, _FAMILIES[family_of(tile.atom)]
@@ -56,7 +56,7 @@ class BlockMma:
         return acc
 
     def alloc_registers(self) -> Any:
-        """Allocates one thread's zeroed sums, for a kernel in which the tile's threads are not all."""
+        """Allocates one thread's zeroed sums, for a kernel that has more threads than the tile."""
         acc = named("acc", T.alloc_local((self.tile.accumulators,), self.tile.atom.accumulator))
         with self._family.declare(self.tile.atom):
             T.evaluate(T.clear(acc))

@@ -10,7 +10,7 @@ from tvm.tirx import Buffer
 
 
 def named(name: str, buffer: Any) -> Any:
-    """`buffer`, under a name that generated source will show."""
+    """Gives `buffer` a name that generated source will show, and returns it."""
     return IRBuilder.name(name, buffer)
 
 
@@ -43,7 +43,7 @@ def check_threads(what: str, needed: int) -> None:
 
 
 def alloc_fragment(name: str, dtype: str, layout: Any) -> Any:
-    """A fragment of zeros, dealt out to the threads by `layout`."""
+    """Allocates a fragment of zeros, which `layout` deals out to the threads."""
     shape = tuple(map(int, layout.get_input_shape()))
     fragment = named(name, T.alloc_fragment(shape, dtype))
     # The loop's layout becomes the fragment's. One from T.annotate_layout would stay on the first

@@ -1,4 +1,4 @@
-"""float32 values to packed uint32 words of any element type and back, by the hardware where it can."""
+"""Converts float32 values to packed uint32 words of any element type and back, in hardware where it can."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -82,17 +82,17 @@ def encode_words(kind: Element, values: Sequence[Any], arch: str) -> list[Any]:
 
 
 def repeated(code: int, bits: int) -> Any:
-    """A word with `code` in each field of `bits`."""
+    """Gives a word with `code` in each field of `bits`."""
     return T.uint32(sum(code << start for start in range(0, WORD_BITS, bits)))
 
 
 def widen_bytes(kind: Element, word: Any, half: int) -> Any:
-    """The two e4m3 or e5m2 codes in one half of a word, as a pair of float16."""
+    """Widens the two e4m3 or e5m2 codes in one half of a word to a pair of float16."""
     return T.call_pure_extern("uint32", f"bs_widen_{kind.name}x2<{half}>", word)
 
 
 def decode_words(kind: Element, words: Sequence[Any], count: int) -> list[Any]:
-    """The values of the first `count` codes."""
+    """Gives the values of the first `count` codes."""
     if kind in (E4M3, E5M2):
         halves = (variable(widen_bytes(kind, words[pair // 2], pair % 2)) for pair in range((count + 1) // 2))
         return [value for word in halves for value in widen("float16", word)][:count]
@@ -104,7 +104,7 @@ def decode_words(kind: Element, words: Sequence[Any], count: int) -> list[Any]:
 
 
 def widen(dtype: str, word: Any) -> list[Any]:
-    """The float32 values of a word of float16, bfloat16 or float32."""
+    """Gives the float32 values in a word of float16, bfloat16 or float32."""
     if dtype == "float16":
         halves = [T.reinterpret(T.cast(half, "uint16"), dtype) for half in (word, word >> 16)]
         return [T.cast(half, "float32") for half in halves]
@@ -114,7 +114,7 @@ def widen(dtype: str, word: Any) -> list[Any]:
 
 
 def decode_scale(kind: Scale, code: Any) -> Any:
-    """The value of a scale, from its bits in a uint32."""
+    """Gives the value of a scale, from its bits in a uint32."""
     if isinstance(kind, Minifloat):
         return decode(kind, code)
     if isinstance(kind, FloatScale):
@@ -125,7 +125,7 @@ def decode_scale(kind: Scale, code: Any) -> Any:
 
 
 def _encode_group(kind: Element, values: Sequence[Any], arch: str) -> Any:
-    """Eight codes of four bits, or four wider ones."""
+    """Packs eight codes of four bits, or four wider ones, into a word."""
     if isinstance(kind, Integer):
         return _encode_integers(kind, values)
     narrow_in_hardware = get_arch(arch).converts_e2m1
@@ -152,7 +152,7 @@ def _encode_integers(kind: Integer, values: Sequence[Any]) -> Any:
 
 
 def _surplus(bits: int) -> Any:
-    """What a word has too much, whose every code was added along with the bits of `_WHOLE`."""
+    """Gives the excess in a word to which every code was added along with the bits of `_WHOLE`."""
     return T.uint32(sum(_BITS_OF_WHOLE << start for start in range(0, WORD_BITS, bits)) % (1 << WORD_BITS))
 
 
@@ -161,7 +161,7 @@ def _convert_to_bytes(kind: Minifloat, values: Sequence[Any]) -> Any:
 
 
 def _six_bits_through_eight(kind: Minifloat, values: Sequence[Any]) -> Any:
-    """Scaled so that their subnormals coincide, two types with one mantissa have the same magnitude codes."""
+    """Encodes via the 8-bit type of equal mantissa, scaled so that subnormals, and so codes, coincide."""
     wide = _SAME_MANTISSA[kind]
     shrink = T.float32(wide.min_normal / kind.min_normal)
     word = variable(_convert_to_bytes(wide, [T.ieee_mul(value, shrink) for value in values]))
@@ -170,12 +170,12 @@ def _six_bits_through_eight(kind: Minifloat, values: Sequence[Any]) -> Any:
 
 
 def _blend(word: Any, shift: int, mask: Any) -> Any:
-    """`word` under `mask`, and elsewhere `word` moved down: one shift and one logic instruction."""
+    """Takes `word` under `mask`, and elsewhere `word` moved down, in a shift and a logic instruction."""
     return word & mask | word >> shift & ~mask
 
 
 def join_fields(fields: Sequence[Any], bits: int) -> list[Any]:
-    """Fields of `bits` each, end to end in words."""
+    """Packs fields of `bits` each end to end into words."""
     words = [T.uint32(0)] * ceil_div(len(fields) * bits, WORD_BITS)
     for position, field in enumerate(fields):
         word, shift = divmod(position * bits, WORD_BITS)
@@ -186,7 +186,7 @@ def join_fields(fields: Sequence[Any], bits: int) -> list[Any]:
 
 
 def _field(words: Sequence[Any], start: int, bits: int) -> Any:
-    """The `bits` from bit `start` on, with whatever follows above them."""
+    """Gives the field of `bits` from bit `start` on, with whatever follows it in the bits above."""
     word, shift = divmod(start, WORD_BITS)
     low = words[word] >> shift
     return low | words[word + 1] << WORD_BITS - shift if shift + bits > WORD_BITS else low

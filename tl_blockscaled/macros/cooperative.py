@@ -1,4 +1,4 @@
-"""Matrices that a block's warps hold and multiply together, with no lane in sight."""
+"""Offers matrices that a block's warps hold and multiply together, so that a kernel never names a lane."""
 
 import itertools
 import math
@@ -20,7 +20,7 @@ Order = Literal["row_major", "col_major"]
 
 
 class CooperativeMma:
-    """`c[m, n] += a[m, k] @ b[k, n]` on TileLang fragments, by a plain atom. Use it inside `T.Kernel`.
+    """Adds `a[m, k] @ b[k, n]` to `c[m, n]` on TileLang fragments, by a plain atom. Use it in `T.Kernel`.
 
     `shape` is (m, n, k), by default the least square: 16x16x16 for f16 and 16x16x8 for tf32. `warps` share
     out M and N. Every matrix is an ordinary fragment, for `T.fill`, `T.copy`, `T.Parallel` and reductions.
@@ -39,19 +39,19 @@ class CooperativeMma:
         self._matrices: dict[str, list[Any]] = {"a": [], "b": [], "c": []}
 
     def alloc_a(self) -> Any:
-        """An [m, k] fragment of zeros."""
+        """Allocates an [m, k] fragment of zeros."""
         m, _, k = self.shape
         layout = T.Fragment((m, k), forward_fn=self._grid.a_owner, replicate=self._grid.warps[1])
         return self._alloc("a", self.atom.a.type.dtype, layout)
 
     def alloc_b(self) -> Any:
-        """A [k, n] fragment of zeros."""
+        """Allocates a [k, n] fragment of zeros."""
         _, n, k = self.shape
         layout = T.Fragment((k, n), forward_fn=self._grid.b_owner, replicate=self._grid.warps[0])
         return self._alloc("b", self.atom.b.type.dtype, layout)
 
     def alloc_c(self) -> Any:
-        """An [m, n] fragment of zeros, of `atom.accumulator`."""
+        """Allocates an [m, n] fragment of zeros, whose dtype is `atom.accumulator`."""
         with assembly.declare_mma(self.atom):
             return self._alloc("c", self.atom.accumulator, self._c_layout())
 
@@ -63,8 +63,8 @@ class CooperativeMma:
     ) -> None:
         """Reads `matrix` from a buffer in global or shared memory, converting to its dtype.
 
-        `offset` counts the buffer's elements, as if it were flat. `stride` is the distance between rows, or
-        "col_major" between columns: by default the buffer's last extent, or in a flat buffer the matrix's.
+        `offset` counts the buffer's elements, as if it were flat. `stride` lies between rows, or columns if
+        "col_major". By default it is the buffer's last extent, or in a flat buffer the matrix's.
         """
         place = _placement(matrix, source, offset, stride, order, writes=False)
         with T.Parallel(*matrix.shape) as index:
@@ -73,13 +73,13 @@ class CooperativeMma:
     def store(
         self, matrix: Any, out: Any, offset: Index = 0, stride: Index = None, order: Order = "row_major"
     ) -> None:
-        """The inverse of `load`."""
+        """Writes `matrix` to a buffer, at the places that `load` would read."""
         place = _placement(matrix, out, offset, stride, order, writes=True)
         with T.Parallel(*matrix.shape) as index:
             T.buffer_store(out, T.cast(matrix[tuple(index)], out.dtype), place(*index))
 
     def cast(self, c: Any, dtype: str) -> Any:
-        """A new [m, n] fragment with the values of `c`. Floats round to nearest, with ties to even."""
+        """Copies `c` to a new [m, n] fragment of `dtype`. Floats round to nearest, with ties to even."""
         self._check("c", c)
         result = alloc_fragment("c_cast", dtype, self._c_layout())
         with T.Parallel(*c.shape) as index:
@@ -118,7 +118,7 @@ class CooperativeMma:
 def _placement(
     matrix: Any, buffer: Any, offset: Index, stride: Index, order: Order, writes: bool
 ) -> Callable[[Index, Index], tuple[Index, ...]]:
-    """From a row and column of `matrix` to an index of `buffer`."""
+    """Gives the function that maps a row and column of `matrix` to an index of `buffer`."""
     check_buffer(matrix)
     check_buffer(buffer)
     if matrix.scope() != "local.fragment" or len(matrix.shape) != 2:

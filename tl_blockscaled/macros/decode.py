@@ -1,4 +1,4 @@
-"""4-bit codes to pairs of 16-bit floats in registers, exactly, for tensor cores that have no block scales.
+"""Decodes 4-bit codes exactly to pairs of 16-bit floats in registers, for tensor cores with no block scales.
 
 An e2m1 code's bits, dropped into the low end of a wider exponent, are already that float's encoding of the
 same value times a power of two, subnormals included. The block scale is decoded alike, carries most of the
@@ -37,7 +37,7 @@ class PairDecoder:
         return (1 << 14 - self.mantissa_bits) - 1
 
     def scales(self, low: Any, high: Any, first: Any, second: Any, same_row: bool = False) -> Any:
-        """Bytes `first` and `second` of two scale words, as factors for `weights`. NaN is byte 0xFF.
+        """Turns bytes `first` and `second` of two scale words into factors for `weights`. 0xFF is NaN.
 
         With `same_row`, a NaN in `first` may spill into `second`, whose sums are NaN anyway.
         """
@@ -53,7 +53,7 @@ class PairDecoder:
         return fma_pairs(exponents, T.uint32(0), at_least, self.decoding.operand)
 
     def weights(self, word: Any, bits: Sequence[int], scales: Any) -> Any:
-        """The e2m1 code at `bits` of each half of `word`, times its block scale, over the unit."""
+        """Gives the e2m1 code at `bits` of each half of `word`, times its block scale, over the unit."""
         lowest = self.mantissa_bits - E2M1.mantissa_bits
         elements = move_bits(word, bits, (lowest, lowest + 1, lowest + 2, 15))
         if self.decoding.format != NVFP4 and not self.decoding.folded:
@@ -62,7 +62,7 @@ class PairDecoder:
         return multiply_pairs(elements, scales, self.decoding.operand)
 
     def integers(self, word: Any, bits: Sequence[int]) -> Any:
-        """The int4 code at `bits` of each half of `word`. From 2^mantissa_bits up, a mantissa counts ones."""
+        """Decodes the int4 at `bits` of each half of `word`. From 2^mantissa_bits, a mantissa counts ones."""
         base = self._power(self.mantissa_bits)
         raised = mask_or(_shift(word, -bits[0]), 0x000F000F, base)
         return fma_pairs(raised, self._power(0), base | _in_both_halves(0x8008), self.decoding.operand)
@@ -89,12 +89,12 @@ class PairDecoder:
 
 
 def mark_nan_scales(word: Any) -> Any:
-    """Four ue4m3 bytes, with each 0x7F turned into 0xFF."""
+    """Turns each 0x7F among four ue4m3 bytes into 0xFF."""
     return word | (word + T.uint32(0x01010101)) & T.uint32(0x80808080)
 
 
 def move_bits(word: Any, sources: Sequence[int], targets: Sequence[int]) -> Any:
-    """Bit `sources[i]` of each 16-bit half of `word` at `targets[i]`, and zeros elsewhere."""
+    """Moves bit `sources[i]` of each 16-bit half of `word` to `targets[i]`, and clears all other bits."""
     by_shift: dict[int, int] = defaultdict(int)
     for source, target in zip(sources, targets, strict=True):
         by_shift[target - source] |= 1 << target

@@ -1,4 +1,4 @@
-"""A `Formula` on one thread's float32 values."""
+"""Applies a `Formula` to one thread's float32 values."""
 
 import operator
 from collections.abc import Callable

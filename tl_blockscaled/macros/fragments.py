@@ -1,4 +1,4 @@
-"""Between a tile of floats, whichever threads hold it, and packed codes."""
+"""Converts between a tile of floats, whichever threads hold it, and packed codes."""
 
 from collections.abc import Callable
 from typing import Any
@@ -21,10 +21,10 @@ _PASS_ELEMENTS = 4096
 _PIECE_STRIDE, _ROW_PADDING = PIECE + 4, 8
 
 TensorScale = Any
-"""A number, a float32 expression, or a vector in global or shared memory with one for each row."""
+"""This is a number, a float32 expression, or a vector in global or shared memory with a value per row."""
 
 Visitor = Callable[[Any, Index, Index, Any], None]
-"""Takes a float32 local with a piece, its row and first column in the tile, and whether it is to be kept."""
+"""A visitor takes a piece's float32 local, its row and first column in the tile, and whether to keep it."""
 
 
 def tile_shape(tile: Any) -> tuple[int, int]:
@@ -66,7 +66,7 @@ def scale_of_row(tensor_scale: TensorScale, row: Index, rows: Index) -> Any:
 
 
 def encode_piece(format: Format, rule: str, arch: str, values: Any, tensor_scale: Any) -> tuple[Any, Any]:
-    """A uint32 local with the codes of a piece, and the bits of its block's scale."""
+    """Gives a uint32 local with the codes of a piece, and the bits of its block's scale."""
     words = named("words", T.alloc_local((PIECE * format.element.bits // WORD_BITS,), "uint32"))
     with importing(SOURCE):
         T.buffer_store(words, T.uint32(0), [0])
@@ -77,7 +77,7 @@ def encode_piece(format: Format, rule: str, arch: str, values: Any, tensor_scale
 
 
 def read_elements(kind: Element, codes: Any, row: Index, k: Index, count: int = 1) -> list[Any]:
-    """The float32 values of one element or a pair, at a multiple of `count` in a matrix of packed bytes."""
+    """Reads one element or a pair as float32, at a multiple of `count` in a matrix of packed bytes."""
     first, bits = k * kind.bits // 8, count * kind.bits
     window = T.cast(codes[row, first], "uint32")
     if 8 % bits:

@@ -1,4 +1,4 @@
-"""Single NVIDIA instructions that TileLang does not offer. AMD has those on pairs of float16."""
+"""Wraps single NVIDIA instructions that TileLang does not offer. AMD also has the ones on float16 pairs."""
 
 from string import Template
 from typing import Any
@@ -91,22 +91,22 @@ SOURCE = guarded(
 
 
 def permute_bytes(low: Any, high: Any, selector: Any) -> Any:
-    """Four of the eight bytes, one per nibble of `selector`. A nibble's bit 3 spreads that byte's sign."""
+    """Picks four of eight bytes, one per nibble of `selector`. A nibble's bit 3 spreads its byte's sign."""
     return T.call_pure_extern("uint32", "bs_prmt", low, high, selector)
 
 
 def byte_times(word: Any, byte: Any, factor: int) -> Any:
-    """One byte of `word` times a factor below 256, as a dot product: one instruction, off the logic pipe."""
+    """Multiplies a byte of `word` by a factor below 256, in one dot product that spares the logic pipe."""
     return T.call_pure_extern("uint32", "bs_dp4a", word, T.uint32(factor) << T.cast(8 * byte, "uint32"))
 
 
 def mask_or(word: Any, mask: int, bits: Any) -> Any:
-    """`word & mask | bits`. With two constants, the compiler would spend an instruction on each."""
+    """Computes `word & mask | bits`. With two constants, the compiler would spend an instruction on each."""
     return T.call_pure_extern("uint32", f"bs_mask_or<{mask}>", word, bits)
 
 
 def multiply_pairs(a: Any, b: Any, dtype: torch.dtype) -> Any:
-    """The products of two pairs of 16-bit floats, subnormals included."""
+    """Multiplies two pairs of 16-bit floats, subnormals included."""
     return T.call_pure_extern("uint32", f"bs_mul_{_PAIR_TYPES[dtype]}", a, b)
 
 
@@ -119,7 +119,7 @@ def max_pairs(a: Any, b: Any, dtype: torch.dtype) -> Any:
 
 
 def spread_half(pair: Any, half: int) -> Any:
-    """One half of a word in both halves. As an operand of `multiply_pairs` it costs no instruction."""
+    """Copies one half of a word to both halves. As an operand of `multiply_pairs` it costs no instruction."""
     return T.call_pure_extern("uint32", f"bs_spread_half<{half}>", pair)
 
 
@@ -129,7 +129,7 @@ def barrier_sync(barrier: Any, threads: int) -> Any:
 
 
 def barrier_arrive(barrier: Any, threads: int) -> Any:
-    """Counts among those `threads` without waiting."""
+    """Counts this thread among the `threads` of a named barrier, without waiting."""
     return T.call_extern("handle", "bs_barrier_arrive", barrier, threads)
 
 
@@ -142,26 +142,26 @@ def prefetch_l2(first: Any, size: Any) -> Any:
 
 
 def store_shared(buffer: Any, offset: Any, values: Any) -> Any:
-    """Four floats, from the element `values` on, to a byte offset in any shared buffer."""
+    """Stores four floats, from the element `values` on, at a byte offset in any shared buffer."""
     source = T.access_ptr(values, "r", 4)
     return T.call_extern("handle", "bs_store_shared", buffer.access_ptr("r"), offset, source)
 
 
 def store_matrices(row: Any, *registers: Any) -> Any:
-    """stmatrix, the inverse of ldmatrix. `row` is the 16-bit element that this lane addresses.
+    """Emits stmatrix, the inverse of ldmatrix. `row` is the 16-bit element that this lane addresses.
 
-    The barriers are the caller's: told of a write, TileLang would put one between any two of these.
+    The caller places the barriers. Told of a write, TileLang would put one between any two of these.
     """
     target = T.access_ptr(row, "r", 8)
     return T.call_intrin("handle", Op.get("tl.ptx_stmatrix"), 0, len(registers), target, *registers)
 
 
 def store_shared_pair(first: Any, low: Any, high: Any) -> Any:
-    """Two floats, for memory that no TMA or wgmma reads. After its own stores, TileLang fences those."""
+    """Stores two floats that no TMA or wgmma reads, without the fence that follows TileLang's own stores."""
     return T.call_extern("handle", "bs_store_shared_pair", T.access_ptr(first, "r", 2), low, high)
 
 
 def load_cluster(buffer: Any, offset: Any, rank: Any, values: Any) -> Any:
-    """Four floats that block `rank` of this cluster wrote with `store_shared`."""
+    """Loads four floats that block `rank` of this cluster wrote with `store_shared`."""
     target = T.access_ptr(values, "w", 4)
     return T.call_extern("handle", "bs_load_cluster", buffer.access_ptr("r"), offset, rank, target)

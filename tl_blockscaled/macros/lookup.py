@@ -1,4 +1,4 @@
-"""4-bit codes to e4m3 bytes by table, with byte permutes."""
+"""Converts 4-bit codes to e4m3 bytes by table, with byte permutes."""
 
 from typing import Any
 
@@ -22,7 +22,7 @@ _CONSTANTS = (_INT4_TABLE[0], _INT4_TABLE[2], T.uint32(0x32103210))
 
 @T.macro
 def hold_int4_constants() -> Any:
-    """Registers for `int4_to_e4m3` in a hot loop, where the compiler would set them anew for every permute.
+    """Holds registers for `int4_to_e4m3`, which in a hot loop the compiler would set for every permute.
 
     All lanes of a warp call it together: a shuffle hides from the compiler that they hold the same values.
     """
@@ -34,7 +34,7 @@ def hold_int4_constants() -> Any:
 
 
 def int4_to_e4m3(codes: Any, constants: Any = None) -> tuple[Any, Any]:
-    """The eight int4 codes of a uint32, lowest nibble first, as two uint32 of four e4m3 bytes. For NVIDIA.
+    """Converts the eight int4 codes of a uint32, lowest nibble first, to two uint32 of e4m3, on NVIDIA.
 
     Both halves of the table are looked up, and a third permute chooses. Letting a code's top bit silence
     the wrong half would not do: that selector spreads a sign, and the negative half would give NaN.
@@ -51,25 +51,25 @@ def int4_to_e4m3(codes: Any, constants: Any = None) -> tuple[Any, Any]:
 
 
 def int4_to_e4m3_amd(codes: Any) -> Any:
-    """Four int4 codes, one in the low nibble of each byte of a uint32, as e4m3 bytes. For AMD."""
+    """Converts four int4 codes, one in the low nibble of each byte of a uint32, to e4m3 bytes, on AMD."""
     within, half = codes & T.uint32(0x07070707), codes >> 1 & T.uint32(0x04040404) | T.uint32(0x03020100)
     negative, positive = (permute_bytes_amd(_INT4_TABLE[i], _INT4_TABLE[i + 1], within) for i in (0, 2))
     return permute_bytes_amd(negative, positive, half)
 
 
 def e2m1_to_e4m3_amd(codes: Any) -> Any:
-    """Like `int4_to_e4m3_amd`, for e2m1."""
+    """Converts e2m1 codes as `int4_to_e4m3_amd` converts int4 codes."""
     magnitudes = permute_bytes_amd(_E2M1_TABLE[0], _E2M1_TABLE[1], codes & T.uint32(0x07070707))
     return magnitudes | codes << 4 & T.uint32(0x80808080)
 
 
 def permute_bytes_amd(low: Any, high: Any, selector: Any) -> Any:
-    """Four of the eight bytes, one for each byte of `selector`. From 8 up, those give 0 or 255."""
+    """Picks four of the eight bytes, one per byte of `selector`. A selector from 8 up gives 0 or 255."""
     return T.call_pure_extern("uint32", "__builtin_amdgcn_perm", high, low, selector)
 
 
 def e2m1_to_e4m3(codes: Any, half: int, table_low: Any, table_high: Any) -> Any:
-    """Four of a word's codes, with bits as in `SIGNS_BY_BYTE`, from a table of their eight magnitudes."""
+    """Looks up four of a word's codes, with bits as in `SIGNS_BY_BYTE`, in a table of eight magnitudes."""
     within = codes & T.uint32(0x77777777)
     magnitudes = permute_bytes(table_low, table_high, _upper_half(within) if half else within)
     return magnitudes | codes << 4 * half & T.uint32(0x80808080)

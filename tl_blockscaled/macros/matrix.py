@@ -1,4 +1,4 @@
-"""A quantized matrix in global memory, which a kernel writes or reads tile by tile."""
+"""Lets a kernel write or read a quantized matrix in global memory, tile by tile."""
 
 from dataclasses import replace
 from typing import Any
@@ -22,7 +22,7 @@ from .stores import scale_code, scale_dtype, store_words, stored_scale, zero_sca
 
 
 class QuantizedMatrix:
-    """[rows, k] in any format, as a `QuantizedTensor` holds it. `rows` may be dynamic.
+    """Describes a [rows, k] matrix in any format, as a `QuantizedTensor` holds it. `rows` may be dynamic.
 
     `rule` and the bytes that result are those of `quantize`. The kernel is to be built for `arch`.
     """
@@ -35,17 +35,17 @@ class QuantizedMatrix:
         self._scales_shape = (self.rows, self.format.blocks(self.k))
 
     def codes(self) -> Any:
-        """The type of the parameter that takes `QuantizedTensor.codes`."""
+        """Gives the type of the parameter that takes `QuantizedTensor.codes`."""
         return T.Tensor((self.rows, self.format.code_bytes(self.k)), "uint8")
 
     def scales(self) -> Any:
-        """The type of the parameter that takes `QuantizedTensor.scales`."""
+        """Gives the type of the parameter that takes `QuantizedTensor.scales`."""
         return T.Tensor((self._layout.size(self._scales_shape),), scale_dtype(self.format))
 
     def empty(
         self, device: torch.device | str, tensor_scale: tensor.TensorScale = None, rows: int | None = None
     ) -> tensor.QuantizedTensor:
-        """On the host: a tensor for the kernel to fill. Give `rows` if they are dynamic."""
+        """Allocates a tensor for the kernel to fill. Call it on the host, with `rows` if they are dynamic."""
         rows = self.rows if rows is None else rows
         if not isinstance(rows, int):
             raise ValueError(f"the rows of this matrix are dynamic, {rows}; pass their number as rows=")
@@ -103,7 +103,7 @@ class QuantizedMatrix:
 
     @property
     def _block(self) -> int:
-        """The elements that share a scale. Lanes share a whole row as if it were a power of two long."""
+        """Counts the elements that share a scale. Lanes share a row as if it were a power of two long."""
         return self.format.block_size or max(PIECE, 1 << (self.k - 1).bit_length())
 
     def _scale_offset(self, row: Index, block: Index) -> Index:

@@ -1,4 +1,4 @@
-"""The codecs of `formats.Minifloat` as TIR expressions. Codes are uint32, and values float32."""
+"""Spells the codecs of `formats.Minifloat` as TIR expressions. Codes are uint32, and values are float32."""
 
 from typing import Any
 
@@ -12,14 +12,14 @@ _EXPONENT_FIELD = 0xFF << FLOAT32_MANTISSA_BITS
 
 
 def decode(kind: Minifloat, code: Any) -> Any:
-    """The value of `code`, or NaN if it is not finite. For a signed type, bits above the code are ignored."""
+    """Gives the value of `code`, or NaN if it is not finite. A signed type ignores bits above the code."""
     if kind.nan_code is None:
         return decode_finite(kind, code)
     return T.Select(_magnitude_code(kind, code) > kind.max_code, nan(), decode_finite(kind, code))
 
 
 def decode_finite(kind: Minifloat, code: Any) -> Any:
-    """`decode`, for a code that is known not to be NaN."""
+    """Does as `decode` does, for a code that is known not to be NaN."""
     # At the bottom of float32's exponent, a code is its value times a power of two, subnormals included.
     bits = _magnitude_code(kind, code) << FLOAT32_MANTISSA_BITS - kind.mantissa_bits
     if kind.signed:
@@ -28,20 +28,20 @@ def decode_finite(kind: Minifloat, code: Any) -> Any:
 
 
 def encode_normal(kind: Minifloat, magnitude: Any, rounding: Rounding) -> Any:
-    """The code of a value from `kind.min_normal` to `kind.max`."""
+    """Gives the code of a value that lies between `kind.min_normal` and `kind.max`."""
     dropped, bits = FLOAT32_MANTISSA_BITS - kind.mantissa_bits, as_bits(magnitude)
     carry = (1 << dropped - 1) - 1 + (bits >> dropped & 1) if rounding == "nearest" else (1 << dropped) - 1
     return (bits + carry >> dropped) - (FLOAT32_BIAS - kind.bias << kind.mantissa_bits)
 
 
 def encode_up(kind: Minifloat, magnitude: Any) -> Any:
-    """The least code that is no smaller than a value from 0 to `kind.max`."""
+    """Gives the least code whose value is no smaller than `magnitude`, which is from 0 to `kind.max`."""
     steps = T.cast(T.ceil(magnitude * T.float32(1 / kind.values[1])), "uint32")
     return T.Select(magnitude < kind.min_normal, steps, encode_normal(kind, magnitude, "ceil"))
 
 
 def round_magnitude(kind: Minifloat, magnitude: Any) -> Any:
-    """The nearest value of `kind`, with ties to even, saturating."""
+    """Rounds to the nearest value of `kind`, with ties to even, and saturates."""
     capped = variable(T.min(magnitude, T.float32(kind.max)))
     binade = variable(as_float(as_bits(T.max(capped, T.float32(kind.min_normal))) & _EXPONENT_FIELD))
     # Beside a number this much larger, float32 has room for just the bits that `kind` keeps.

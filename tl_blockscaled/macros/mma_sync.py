@@ -1,4 +1,4 @@
-"""`BlockMma` on `mma.sync`. Each warp loads a K step of both operands while it multiplies the one before."""
+"""Runs `BlockMma` on `mma.sync`. A warp loads a K step of A and B while it multiplies the one before."""
 
 import math
 from typing import Any
@@ -73,7 +73,7 @@ class _RegisterOperand:
             assembly.emit_ldmatrix(row, self.codes(step)[register], tile.load_registers, skip=skip)
 
     def _load_widened(self, thread: Index, step: int) -> None:
-        """ldmatrix widens only rows that a sub-byte TMA has padded, which needs K in multiples of 128."""
+        """Widens in registers. ldmatrix would need rows padded by TMA, and so K in multiples of 128."""
         size = self._tile.register_bytes
         for register in range(self._tile.registers):
             row, first = self._tile.code_position(thread, step, register)

@@ -1,4 +1,4 @@
-"""A or B of a `BlockMma`, on its way from global memory through shared memory to registers."""
+"""Takes A or B of a `BlockMma` from global memory through shared memory to registers."""
 
 import math
 from contextlib import AbstractContextManager
@@ -41,28 +41,28 @@ class Operand:
     whole_tile: Tile
 
     def codes(self, rows: Index, k: int) -> Any:
-        """The type of the parameter that takes `QuantizedTensor.codes`."""
+        """Gives the type of the parameter that takes `QuantizedTensor.codes`."""
         return T.Tensor((rows, self.tile.atom.format.code_bytes(static_k(k))), "uint8")
 
     def scales(self, rows: Index, k: int) -> Any:
-        """The type of the parameter that takes `QuantizedTensor.scales`."""
+        """Gives the type of the parameter that takes `QuantizedTensor.scales`."""
         return T.Tensor((KMAJOR_CHUNK.size((rows, self.tile.atom.format.blocks(static_k(k)))),), "uint8")
 
     def alloc_shared(self) -> "SharedOperand":
         return self.alloc_stages()
 
     def alloc_stages(self, *stages: int) -> "SharedOperand":
-        """Given a count, the buffers get a leading axis, and the kernel runs their pipeline itself."""
+        """Allocates the tile. A count adds a leading axis of stages, which the kernel pipelines itself."""
         return SharedOperand(self, stages)
 
 
 class SharedOperand:
-    """One tile of codes and scales in shared memory. `T.Pipelined` gives it a copy for each stage."""
+    """Holds one tile of codes and scales in shared memory. `T.Pipelined` gives it a copy for each stage."""
 
     is_loaded = False
-    """Whether any `load` or `quantize` has been traced."""
+    """This tells whether any `load` or `quantize` has been traced."""
     stage: tuple[Index, ...] = ()
-    """Where a kernel keeps its own stages, the one that is in use."""
+    """If a kernel keeps its own stages, this is the one in use."""
 
     def __init__(self, operand: Operand, stages: tuple[int, ...]) -> None:
         self.operand, name, tile = operand, operand.name, operand.tile
@@ -72,10 +72,10 @@ class SharedOperand:
         T.annotate_layout({self.codes: make_swizzled_layout(self.codes)})
         self._place = _Place(name, tile)
         self.decoded: Any = None
-        """Where wgmma finds the tile, once a product has needed it as bfloat16."""
+        """wgmma finds the tile here, once a product has needed it as bfloat16."""
 
     def at(self, stage: Index) -> Self:
-        """Turns to that one of the stages that the kernel keeps."""
+        """Selects `stage` among the stages that the kernel keeps."""
         self.stage = (stage,)
         return self
 
@@ -89,7 +89,7 @@ class SharedOperand:
         self.expect(codes, scales, block, k_tile)
 
     def start_load(self, barrier: Any, codes: Any, scales: Any, block: Index, k_tile: Index) -> None:
-        """A producer's half of `load`: its whole warp starts TMA's copies to `stage`."""
+        """Does a producer's half of `load`, in which its whole warp starts TMA's copies to `stage`."""
         for first, destination in self._copies(codes, scales, block, k_tile):
             box = list(destination.shape)[1:]
             source = first.buffer[*(slice(at, at + n) for at, n in zip(first.indices, box, strict=True))]
@@ -97,12 +97,12 @@ class SharedOperand:
             T.evaluate(T.tma_copy(source, target, barrier=barrier, leader_scope_threads=WARP_LANES))
 
     def expect(self, codes: Any, scales: Any, block: Index, k_tile: Index) -> None:
-        """A consumer's half of `load`: it notes where in the staged chunks this tile's scales lie."""
+        """Does a consumer's half of `load`, which notes where this tile's scales lie in the staged chunks."""
         self.is_loaded = True
         self._place.note(block, k_tile, self.operand.tile.atom.format.blocks(self._k_of(codes)))
 
     def quantize(self, tile: Any, rule: str | None = None, tensor_scale: TensorScale = None) -> None:
-        """In place of `load`: takes a fragment or shared tile of floats. All threads call it together.
+        """Stages a fragment or shared tile of floats, in place of `load`. All threads call it together.
 
         NVFP4's `tensor_scale` is a value, by default one, or a vector with one for each row of the tile.
         """
@@ -141,12 +141,12 @@ class SharedOperand:
             T.buffer_store(tile, T.cast(self._value(*index), tile.dtype), index)
 
     def scale_word(self, row: Index, k: Index) -> Any:
-        """The four scales of a row that include the one at `k`."""
+        """Gives the word of four scales of a row that includes the scale at `k`."""
         word = self._staged_word(self._place.first_row + row, k)
         return self._place.without_padding(word, k // self.operand.tile.atom.format.block_size)
 
     def lane_scale_word(self, thread: Index, step: int, word: int) -> Any:
-        """The word of that number which a thread gives to the MMAs of a K step."""
+        """Gives scale word number `word`, which a thread hands to the MMAs of a K step."""
         tile, columns = self.operand.tile, self.scales.shape[-2]
         offset = tile.scale_offset(thread, step, word, self._place.first_row) // REGISTER_BYTES
         chunk = offset // _CHUNK_WORDS
@@ -161,7 +161,7 @@ class SharedOperand:
         return roles.reading()
 
     def _copies(self, codes: Any, scales: Any, block: Index, k_tile: Index) -> list[tuple[Any, Any]]:
-        """The first element of each box in global memory, and the buffer that the box goes to."""
+        """Lists the first element of each box in global memory, with the buffer that the box goes to."""
         tile = self.operand.tile
         rows, row_bytes = self._check_parameters(codes, scales)
         # Seen as a grid of chunks, a tile that overhangs K gets zeros rather than the next rows' scales.
@@ -212,7 +212,7 @@ class SharedOperand:
 
 
 class _Place:
-    """Which of the staged scales are the tile's own. Whole chunks are staged, and a tile may fill only part.
+    """Says which staged scales are the tile's own. Whole chunks are staged, and a tile may fill only part.
 
     Each `load` sets it in registers, so a product follows the load that ran last, however the two were
     traced. Where it is constant the compiler removes it.
@@ -224,7 +224,7 @@ class _Place:
         self._tile, self._held = tile, named(f"{name}_place", T.alloc_local((3,), "int32"))
 
     def note(self, block: Index, k_tile: Index, blocks: int) -> None:
-        """The tile is [block, k_tile] of a matrix with `blocks` scales in a row."""
+        """Notes that the tile is [block, k_tile] of a matrix with `blocks` scales in a row."""
         rows, columns = self._tile.scales_shape
         last_tile, last_block = divmod(blocks, columns)
         word, valid = divmod(last_block, REGISTER_BYTES)
@@ -245,7 +245,7 @@ class _Place:
 
 
 def _store_if(wanted: Any, word: Any, item: Index, value: Any) -> None:
-    """With no branch that TileLang can see, since it may put a barrier before any store to shared memory."""
+    """Stores with no branch that TileLang can see, since it may put a barrier before any shared store."""
     name = f"bs_store_if<unsigned {'char' if value.dtype == 'uint8' else 'int'}>"
     T.evaluate(
         T.call_extern("handle", name, wanted, T.access_ptr(word, "w", 32 // word.dtype.bits), item, value)

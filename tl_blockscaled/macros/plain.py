@@ -1,4 +1,4 @@
-"""An operand of bfloat16 values, with the calls of a quantized one, so that a kernel's source serves both."""
+"""Gives a bfloat16 operand the calls of a quantized one, so that a kernel's source serves both."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ _VECTOR = VECTOR_BYTES // 2
 
 
 def alloc_slabs(name: str, tile: TileOperand, stages: tuple[int, ...] = ()) -> Any:
-    """A tile of bfloat16 in shared memory, as wgmma reads it."""
+    """Allocates a tile of bfloat16 in shared memory, laid out as wgmma reads it."""
     slabs = named(name, T.alloc_shared((*stages, tile.rows, tile.k), _DTYPE))
     T.annotate_layout({slabs: make_swizzled_layout(slabs)})
     return slabs
@@ -30,13 +30,13 @@ def plain_or_quantized(name: str, side: TileOperand, tile: Tile) -> Operand:
 
 class PlainOperand(Operand):
     def codes(self, rows: Index, k: int) -> Any:
-        """The type of the parameter that takes the matrix."""
+        """Gives the type of the parameter that takes the matrix."""
         if static_k(k) % _VECTOR:
             raise ValueError(f"{_DTYPE} rows must be a multiple of {_VECTOR} long, not {k}; pad them")
         return T.Tensor((rows, k), _DTYPE)
 
     def scales(self, rows: Index, k: int) -> Any:
-        """The type of a parameter that is never read, and takes None."""
+        """Gives the type of a parameter that is never read, and takes None."""
         return T.Tensor((1,), "uint8")
 
     def alloc_stages(self, *stages: int) -> "SharedPlainOperand":

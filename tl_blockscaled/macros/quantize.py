@@ -1,7 +1,7 @@
 """Quantizes values that threads hold in registers, to any format, with the bytes of `reference.quantize`.
 
-`quantize_block` does it all for a block that lies in one warp. A longer one takes its three steps apart:
-`peak_of` each part, `choose_scale` for the largest peak, and `encode_values` of each part.
+`quantize_block` does it all for a block that lies in one warp. For a longer one, call `peak_of` on each
+part, `choose_scale` on the largest peak, and `encode_values` on each part.
 """
 
 from typing import Any
@@ -58,7 +58,7 @@ def encode_values(format: Format, arch: str, values: Any, scale: BlockScale, wor
 
 @T.macro
 def hold_tensor_scale(value: Any) -> Any:
-    """A tensor scale as `quantize_block` takes it: a local of the value and its reciprocal, or of NaN."""
+    """Holds a tensor scale for `quantize_block`, in a local of the value and its reciprocal, or of NaN."""
     held = T.alloc_local((2,), "float32")
     held[0] = T.Select(is_finite(value) & (value >= T.float32(MIN_TENSOR_SCALE)), value, nan())
     held[1] = T.ieee_frcp(held[0])
@@ -66,13 +66,13 @@ def hold_tensor_scale(value: Any) -> Any:
 
 
 def largest_finite(values: Any) -> Any:
-    """The largest magnitude in a float32 local that is neither NaN nor Inf."""
+    """Gives the largest magnitude in a float32 local that is neither NaN nor Inf."""
     magnitudes = [T.abs(value) for value in elements_of(values)]
     return fold(T.max, [T.Select(is_finite(each), each, T.float32(0)) for each in magnitudes])
 
 
 def tensor_scale_for(largest: Any, target: float) -> Any:
-    """The scale that puts the magnitude `largest` on `target`: see `formats.rules.tensor_scale_target`."""
+    """Gives the scale that puts `largest` on `target`. See `formats.rules.tensor_scale_target`."""
     return T.max(T.ieee_fdiv(largest, T.float32(target)), T.float32(MIN_TENSOR_SCALE))
 
 

@@ -1,4 +1,4 @@
-"""The scale rules of `reference.rules` as TIR, with the same arithmetic bit for bit."""
+"""Spells the scale rules of `reference.rules` as TIR, with the same arithmetic bit for bit."""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -33,23 +33,23 @@ _MODERATE = 2.0**60
 
 @dataclass(frozen=True)
 class BlockScale:
-    """A block's scale, and how it turns the block's values into elements."""
+    """Holds a block's scale, and says how it turns the block's values into elements."""
 
     code: Any
-    """The scale's bits, in a uint32."""
+    """These are the scale's bits, in a uint32."""
     keep: Any
-    """All ones, or zero for a block of zero codes. The compiler would make a choice a branch per word."""
+    """This mask is all ones, or zero for a block of zero codes. A choice would become a branch per word."""
     factor: Any
-    """Multiplies the values; or, where the rule divides them, the reciprocal of `divisor`."""
+    """This multiplies the values. Where the rule divides them, it is the reciprocal of `divisor`."""
     divisor: Any = None
     moderate: Any = None
-    """Whether a division may go through `factor`."""
+    """This tells whether a division may go through `factor`."""
 
 
 def peak_of(format: Format, values: Any) -> Any:
-    """All that a rule but `search` needs to know of a float32 local, as a uint32. `T.max` joins two peaks.
+    """Gives all that a rule but `search` needs of a float32 local, as a uint32. `T.max` joins two peaks.
 
-    It is the bits of the largest magnitude or of NaN; for integers, then a bit that is set if it is positive.
+    A peak is the bits of the largest magnitude or of NaN. For integers, a last bit says if it is positive.
     """
     largest = variable(fold(_max_or_nan, [T.abs(value) for value in elements_of(values)]))
     if not isinstance(format.element, Integer):
@@ -60,7 +60,7 @@ def peak_of(format: Format, values: Any) -> Any:
 def choose_scale(
     format: Format, rule: str, peak: Any, values: Any = None, tensor_scale: Any = None, lanes: int = 1
 ) -> BlockScale:
-    """For a block with this peak. `search` also reads the `values` that each of `lanes` lanes holds."""
+    """Chooses a block's scale from its peak. `search` also reads the `values` of each of `lanes` lanes."""
     check_for_kernels(format)
     if format.has_tensor_scale:
         return _under_tensor_scale(format, rule, as_float(peak), values, tensor_scale, lanes)
@@ -124,7 +124,7 @@ def _by_float(format: Format, kind: FloatScale, peak: Any) -> BlockScale:
 def _search(
     format: Format, magnitudes: Sequence[Any], first: Any, candidate: Callable[[Any], Any], lanes: int
 ) -> Any:
-    """The code near `first` whose scale leaves the least squared error, and of equals the least."""
+    """Finds the code near `first` whose scale leaves the least squared error. Ties go to the least code."""
     best, least = T.alloc_var(first.dtype), T.alloc_var("float32")
     best = first
     least = T.infinity("float32")
@@ -172,5 +172,5 @@ def _float_bits(kind: FloatScale, value: Any) -> Any:
 
 
 def _max_or_nan(a: Any, b: Any) -> Any:
-    """`T.max` drops a NaN."""
+    """Gives the larger value, or NaN if either is one. `T.max` would drop a NaN."""
     return T.call_pure_extern("float32", "bs_max_or_nan", a, b)

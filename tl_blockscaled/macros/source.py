@@ -9,18 +9,18 @@ from ..toolchain.lowering import ATOM_NOTE
 
 
 def guarded(name: str, text: str) -> str:
-    """`text`, in a form that a kernel may import any number of times."""
+    """Wraps `text` so that a kernel may import it any number of times."""
     return f"#ifndef {name.upper()}\n#define {name.upper()}{text}\n#endif\n"
 
 
 def by_vendor(amd: str, nvidia: str = "") -> str:
-    """C++ that is one or the other, so that a kernel need not know its GPU when it is traced."""
+    """Gives C++ that picks its vendor's text, so that a kernel need not know its GPU when it is traced."""
     # TileLang puts imported source ahead of its own includes.
     return f"\n#ifdef __HIP__\n#include <hip/hip_runtime.h>{amd}\n#else{nvidia}\n#endif\n"
 
 
 def importing(*sources: str) -> Any:
-    """A context that brings guarded sources. It must hold a statement that is kept.
+    """Gives a context that brings guarded sources. It must hold a statement that is kept.
 
     `T.import_source` can be called once in a kernel, and that call is left to the kernel's author.
     """
@@ -28,5 +28,5 @@ def importing(*sources: str) -> Any:
 
 
 def note_archs(atom: Atom) -> str:
-    """A line of source that says which GPUs have `atom`. Lowering refuses the kernel for any other."""
+    """Gives a line of source that says which GPUs have `atom`. Lowering refuses the kernel for any other."""
     return ATOM_NOTE.format(repr(atom), " and ".join(atom.archs))

@@ -38,8 +38,8 @@ class _Piece(NamedTuple):
 
 
 class Staging:
-    """It appends the parameters that its epilogue needs: `Residual`, `OutScales`, and then the quantizer's
-    `number`, `Given` and `Used` for the tensor scale.
+    """Appends the parameters that its epilogue needs. They are `Residual`, `OutScales`, and then the
+    quantizer's `number`, `Given` and `Used` for the tensor scale.
     """
 
     def __init__(self, spec: GemmSpec, out: Any, arch: str) -> None:
@@ -99,7 +99,7 @@ class Staging:
         thread: Any,
         threads: int,
     ) -> list["_Piece"]:
-        """Deals out the first `lines`, up to `most`, of those to be staged. The ith is row `row_of(i)`."""
+        """Deals out the first `lines` staged lines, up to `most`, as pieces. Line i is row `row_of(i)`."""
         epilogue, dealt = self._epilogue, []
         inputs = epilogue.piece * epilogue.arity
         pieces = (int(staged.shape[-1]) - ROW_PADDING) // inputs

@@ -1,4 +1,4 @@
-"""How a thread's codes and scale lie in a `QuantizedTensor`'s storage."""
+"""Puts a thread's codes and scale where they lie in a `QuantizedTensor`'s storage."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from .bits import WORD_BITS
 
 @T.macro
 def store_words(words: Any, Codes: Any, row: Index, piece: Index, skip: Index = 0) -> None:
-    """A row of `Codes` is pieces of one to four `words`. Stores number `piece + skip`, for an even `skip`."""
+    """Stores one to four `words` as piece number `piece + skip` of a row of `Codes`. `skip` must be even."""
     count = int(words.shape[0])
     line, start = T.cast(row, "int64"), T.cast(piece, "int64") * (4 * count) + skip * 4 * count
     if count == 3:
@@ -28,7 +28,7 @@ def store_words(words: Any, Codes: Any, row: Index, piece: Index, skip: Index = 
 
 
 def cells(top: Index, bottom: Index, left: Index, right: Index, thread: Index, threads: Index) -> Any:
-    """This thread's share of a rectangle. It yields once, inside the kernel's loop."""
+    """Loops over this thread's share of a rectangle. It yields once, inside the kernel's loop."""
     width = right - left
     if not isinstance(width, int) or width:
         with T.serial(T.truncdiv(T.int64(bottom - top) * width - thread + threads - 1, threads)) as turn:
@@ -44,12 +44,12 @@ def zero_scales(scales: Any, shape: tuple[Index, int], *share: Index) -> None:
 
 
 def stored_scale(format: Format, code: Any) -> Any:
-    """An element of `QuantizedTensor.scales` with these bits."""
+    """Gives the element of `QuantizedTensor.scales` that has the bits `code`."""
     return T.reinterpret(T.cast(code, f"uint{8 * format.scale.dtype.itemsize}"), scale_dtype(format))
 
 
 def scale_code(format: Format, stored: Any) -> Any:
-    """The inverse of `stored_scale`."""
+    """Gives the bits of an element of `QuantizedTensor.scales`, and so undoes `stored_scale`."""
     return T.cast(T.reinterpret(stored, f"uint{8 * format.scale.dtype.itemsize}"), "uint32")
 
 

@@ -27,7 +27,7 @@ _WORD_CODES = 8
 
 
 def matrix_position(lane: Index) -> tuple[Index, ...]:
-    """The row and k whose address a lane gives to the ldmatrix or stmatrix of one atom."""
+    """Gives the row and k whose address a lane hands to the ldmatrix or stmatrix of one atom."""
     reader, register = OPERAND.matrix_reader(lane)
     return OPERAND.position(reader, register * OPERAND.elements_per_register)
 
@@ -58,7 +58,7 @@ class StripDecoder:
             T.buffer_store(into, pair, [first + register])
 
     def _places(self, k: int) -> list[tuple[int, Index, Index]]:
-        """For each register of a batch: which of the lane's two rows it is in, that row, and its k."""
+        """Lists, for each register of a batch, which of the lane's two rows it is in, that row and its k."""
         return [
             (register % 2, self._first_row + row, k + step * OPERAND.k + along)
             for step in range(BATCH_STEPS)
@@ -75,7 +75,7 @@ class StripDecoder:
         return k // self._format.block_size % REGISTER_BYTES
 
     def _scale_pair(self, k: Index) -> Any:
-        """The scales of both rows."""
+        """Gives the scales of the lane's two rows at `k`, as a pair."""
         byte, (low, high) = self._scale_byte(k), self._scale_words
         return variable(self._pairs.scales(low, high, byte, byte + REGISTER_BYTES))
 

@@ -1,4 +1,4 @@
-"""The float32 sums that one thread holds in its registers, together with their places in a tile."""
+"""Describes the float32 sums that one thread holds in its registers, together with their places in a tile."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

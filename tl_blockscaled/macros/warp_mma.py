@@ -1,4 +1,4 @@
-"""One instruction at a time, on registers that each lane fills by asking the atom."""
+"""Issues one instruction at a time, on registers that each lane fills by asking the atom."""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,11 +16,11 @@ from .bits import WORD_BITS, bits_of, read_code
 from .buffers import check_matrix, named
 
 Selectors = tuple[Index, Index]
-"""A byte id and a thread id."""
+"""The selectors are a byte id and a thread id."""
 
 
 class WarpMma:
-    """`c += a @ b.T` on one atom, plain or scaled. Use it inside `T.Kernel`, in all lanes of a warp."""
+    """Computes `c += a @ b.T` on one atom, plain or scaled. Use it in `T.Kernel`, in all lanes of a warp."""
 
     def __init__(self, atom: Atom) -> None:
         if not isinstance(atom, Atom):
@@ -29,7 +29,7 @@ class WarpMma:
         self._accumulators: list[Any] = []
 
     def lane(self) -> Any:
-        """This thread's place in its warp."""
+        """Gives this thread's place in its warp."""
         threads, *others = T.get_thread_extents()
         if threads % self.atom.lanes:
             raise ValueError(
@@ -45,7 +45,7 @@ class WarpMma:
         return LaneOperand("b", self.atom.b, self.lane(), not is_amd(self.atom))
 
     def alloc_accumulator(self) -> Any:
-        """A local buffer of zeros. Its item `n` is the sum at `atom.c.position(lane, n)`."""
+        """Allocates a local buffer of zeros. Its item `n` is the sum at `atom.c.position(lane, n)`."""
         c = named("c_local", T.alloc_local((self.atom.c.elements,), self.atom.accumulator))
         with assembly.declare_mma(self.atom):
             T.evaluate(T.clear(c))
@@ -85,7 +85,7 @@ class WarpMma:
 
 
 class LaneOperand:
-    """A lane's share of A or of B: its uint32 `registers`, and for a scaled atom a word of scales."""
+    """Holds a lane's share of A or of B: its uint32 `registers`, and for a scaled atom a word of scales."""
 
     def __init__(self, name: str, operand: AtomOperand, lane: Any, has_ldmatrix: bool = True) -> None:
         self.name, self.operand, self._lane, self._has_ldmatrix = name, operand, lane, has_ldmatrix
@@ -98,7 +98,7 @@ class LaneOperand:
         self._has_scales = False
 
     def __setitem__(self, n: Index, value: Any) -> None:
-        """Sets the element at `position(lane, n)`: a value of the operand's dtype, or one unpacked code."""
+        """Sets the element at `position(lane, n)` to a value of the operand's dtype, or an unpacked code."""
         type = self.operand.type
         _check_choice("an element's number", n, range(self.operand.elements))
         bits = bits_of(T.cast(value, type.dtype))
@@ -107,7 +107,7 @@ class LaneOperand:
         _insert(self.registers, n, type.slot_bits, bits)
 
     def set_scale(self, byte: Index, code: Any) -> None:
-        """Sets one byte of the scale word: the code of the scale at `scales.position(lane, byte)`."""
+        """Sets one byte of the scale word to the code of the scale at `scales.position(lane, byte)`."""
         _check_choice("a scale's byte", byte, range(self.operand.scales.elements))
         _insert(self._scale_word, byte, 8, bits_of(T.cast(code, "uint8")))
         self._has_scales = True
@@ -123,7 +123,7 @@ class LaneOperand:
             self.set_scale(byte, scale(*self.operand.scales.position(self._lane, byte)))
 
     def read(self, source: Any, row: Index, k: Index) -> Any:
-        """Element [row, k] of a matrix of the operand's dtype, whose codes may be packed."""
+        """Gives element [row, k] of a matrix of the operand's dtype, whose codes may be packed."""
         check_matrix(source, self.operand.type.dtype)
         bits = self.operand.type.bits
         if bits >= 8:

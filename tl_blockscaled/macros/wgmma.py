@@ -1,4 +1,4 @@
-"""`BlockMma` on Hopper. B is decoded into registers, and A into shared memory, while earlier wgmmas run."""
+"""Runs `BlockMma` on Hopper. While earlier wgmmas run, B is decoded to registers and A to shared memory."""
 
 from typing import Any
 
@@ -17,12 +17,12 @@ from .strips import BATCH_STEPS, OPERAND, StripDecoder, matrix_position
 
 _SWIZZLE_128B = 1
 _DESCRIPTOR_ELEMENTS = 8
-"""A descriptor counts in 16 bytes."""
+"""A descriptor counts in units of 16 bytes, which is this many elements."""
 _BATCH_REGISTERS = BATCH_STEPS * OPERAND.registers
 
 
 def declare_wgmma(atom: Atom) -> Any:
-    """A context that brings what `_Product` calls."""
+    """Gives a context that brings what `_Product` calls."""
     return importing(note_archs(atom), codes.SOURCE, instructions.SOURCE)
 
 
@@ -32,7 +32,7 @@ def multiply_warpgroups(tile: WarpgroupTile, a: SharedOperand, b: SharedOperand,
 
 
 class _Product:
-    """One `acc += a @ b.T`. It ends with nothing in flight, so `acc` is an ordinary fragment in between."""
+    """Emits one `acc += a @ b.T`. It leaves nothing in flight, so `acc` is then an ordinary fragment."""
 
     def __init__(self, tile: WarpgroupTile, a: SharedOperand, b: SharedOperand, acc: Any) -> None:
         self._tile, self._a, self._acc = tile, a, acc
@@ -81,13 +81,13 @@ class _Product:
         T.warpgroup_fence_operand(self._acc, num_regs=tile.accumulators)
 
     def _a_strips(self) -> list[tuple[Any, StripDecoder]]:
-        """This warp's. Where there are fewer strips than warps, some lie past the tile."""
+        """Lists this warp's strips of A. With fewer strips than warps, some lie past the tile."""
         starts = range(0, self._tile.m, self._tile.warp_count * OPERAND.rows)
         rows = [start + self._warp * OPERAND.rows for start in starts]
         return [(row, StripDecoder(self._a, row, self._interleaved, self._a_gain)) for row in rows]
 
     def _decode_a(self, strips: list[tuple[Any, StripDecoder]], k: int) -> None:
-        """One batch. A whole slab at once would leave the tensor cores idle."""
+        """Decodes one batch of A. A whole slab at once would leave the tensor cores idle."""
         down, along = matrix_position(T.get_thread_binding() % self._tile.atom.lanes)
         registers = alloc_words("a_local", _BATCH_REGISTERS)
         for row, decoder in strips:

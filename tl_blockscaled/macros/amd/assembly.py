@@ -1,4 +1,4 @@
-"""An AMD atom's instruction, as a C++ function around the compiler's builtin."""
+"""Wraps an AMD atom's instruction in a C++ function around the compiler's builtin."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,12 +13,12 @@ from ...layouts import Index
 from ..source import by_vendor, guarded
 
 _SCALED_REGISTERS = 8
-"""The builtin takes this many for any format."""
+"""The builtin takes this many registers of codes, whatever the format."""
 _FORMAT_NUMBERS = {format.element.name: number for number, format in enumerate(MFMA_FORMATS)}
 
 
 def mma_source(atom: Atom) -> str:
-    """Guarded. Atoms that differ only in what a tile decodes share it."""
+    """Gives the atom's guarded C++ function. Atoms that differ only in what a tile decodes share it."""
     is_scaled = atom.instruction == SCALED_MFMA
     builtin = f"__builtin_amdgcn_{atom.instruction.removeprefix('v_')}"
     if is_scaled:
@@ -46,7 +46,7 @@ def mma_source(atom: Atom) -> str:
 
 
 def mma_call(atom: Atom, addresses: Sequence[Any], scales: Sequence[tuple[Any, Index]]) -> Any:
-    """`addresses` are those of C, A and B. `scales` are a word and a byte id for each scaled operand."""
+    """Calls the atom on C, A and B at `addresses`. `scales` has a word and byte id per scaled operand."""
     if atom.instruction != SCALED_MFMA:
         return T.call_extern("handle", _name(atom), *addresses)
     given, words, bytes = iter(scales), [], []

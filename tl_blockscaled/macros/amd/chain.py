@@ -1,4 +1,4 @@
-"""gfx1201's chained e4m3 engine: several small layers in one kernel, with shared memory between them."""
+"""Emits gfx1201's chained e4m3 engine: small layers in one kernel, with shared memory between them."""
 
 from typing import Any
 
@@ -22,7 +22,7 @@ FRAGMENT = LaneMap(
     lane=(Digit("row", 1, 8), Digit("col", 2, 4)),
     element=(Digit("col", 8, 2), Digit("row", 8, 2), Digit("col", 16, 2), Digit("col", 1, 2)),
 )
-"""The engine's fragment form of 16 tokens by 32 bytes of an image, which is not the WMMA's."""
+"""The engine deals 16 tokens by 32 bytes of an image to its lanes like this, and not as the WMMA does."""
 
 _ATOM = find_atom(RDNA4, "e4m3", "e4m3")
 _SLAB_K = CHAIN_STORED.tile[1]
@@ -30,7 +30,7 @@ _SIGNS = 0x80008000
 
 
 class ChainMma:
-    """`weights @ image.T`, phase after phase, for `tokens` tokens. Each wave has 16 of them.
+    """Computes `weights @ image.T`, phase after phase, for `tokens` tokens. Each wave has 16 of them.
 
     Weights and images are e4m3 bytes in uint8 buffers. An image has a row for each token, and the output
     channels of one phase are the K of the next. Use it inside `T.Kernel`, in all threads.
@@ -43,7 +43,7 @@ class ChainMma:
 
     @staticmethod
     def weights(rows: int, k: int) -> Any:
-        """The type of a parameter with one phase's weights, in `CHAIN_STORED` or `CHAIN_PREPARED`."""
+        """Gives the parameter type for one phase's weights, in `CHAIN_STORED` or `CHAIN_PREPARED`."""
         return T.Tensor((_weight_bytes(rows, k),), "uint8")
 
     def prepare(self, stored: Any, rows: int, k: int, prepared: Any = None) -> Any:
@@ -59,14 +59,14 @@ class ChainMma:
         return prepared
 
     def alloc_image(self, width: int) -> Any:
-        """A [tokens, width] buffer of zeros in shared memory. `T.copy` fills it."""
+        """Allocates a [tokens, width] buffer of zeros in shared memory. `T.copy` fills it."""
         _check_multiple("width", width, _SLAB_K)
         image = named("image", T.alloc_shared((self.tokens, width), "uint8"))
         T.evaluate(T.clear(image))
         return image
 
     def alloc_accumulator(self, rows: int) -> Any:
-        """A float32 local of zeros, for a phase with this many output channels."""
+        """Allocates a float32 local of zeros, for a phase with `rows` output channels."""
         _check_multiple("rows", rows, _ATOM.m)
         check_threads("this ChainMma", self.threads)
         acc = named("acc", T.alloc_local((rows // _ATOM.m * _ATOM.c.elements,), "float32"))
@@ -108,7 +108,7 @@ class ChainMma:
                 T.buffer_store(acc, value, [2 * pair + half])
 
     def stage(self, acc: Any, image: Any) -> None:
-        """Makes the sums the next phase's operand: to float16, then to e4m3, saturating. Zeroes the rest."""
+        """Saturates the sums to e4m3 via float16, as the next phase's `image`. Zeroes the rest of it."""
         rows, width = self._rows_of(acc), self._width_of(image)
         if rows > width:
             raise ValueError(f"{rows} output channels do not fit in {image.name}, which is {width} wide")
@@ -134,7 +134,7 @@ class ChainMma:
             T.buffer_store(out, T.cast(acc[n], out.dtype), [token + row, channel])
 
     def read_fragment(self, image: Any, slab: Index = 0) -> Any:
-        """A uint32 local with this lane's part of 32 bytes of its wave's tokens, as `FRAGMENT` deals them."""
+        """Gives a lane's part of 32 bytes of its wave's tokens, in a uint32 local in `FRAGMENT` order."""
         registers = named("fragment", T.alloc_local((FRAGMENT.elements // REGISTER_BYTES,), "uint32"))
         places = self._fragment_places(image, slab)
         for n, word in enumerate(codes.join_fields([T.cast(image[each], "uint32") for each in places], 8)):
@@ -142,7 +142,7 @@ class ChainMma:
         return registers
 
     def write_fragment(self, registers: Any, image: Any, slab: Index = 0) -> None:
-        """The inverse of `read_fragment`."""
+        """Writes registers back to the places in `image` that `read_fragment` reads."""
         T.evaluate(T.sync_threads())
         for n, place in enumerate(self._fragment_places(image, slab)):
             byte = registers[n // REGISTER_BYTES] >> 8 * (n % REGISTER_BYTES)
@@ -158,7 +158,7 @@ class ChainMma:
         return T.get_thread_binding() // _ATOM.lanes * _ATOM.n
 
     def _position(self, n: Index) -> tuple[Index, Index]:
-        """The token and channel of item `n` of an accumulator."""
+        """Gives the token and the channel of item `n` of an accumulator."""
         channel, token = _ATOM.c.position(self._lane, n % _ATOM.c.elements)
         return self._first_token + token, n // _ATOM.c.elements * _ATOM.m + channel
 
@@ -192,9 +192,9 @@ class ChainMma:
 
 
 def cubic_gelu(pair: Any) -> Any:
-    """`x * (0.5 + y * (0.412109375 - 0.0810546875 * |y|))`, with `y` being `x` clamped to [-2, 2].
+    """Computes `x * (0.5 + y * (0.412109375 - 0.0810546875 * |y|))`, where `y` is `x` clamped to [-2, 2].
 
-    Takes and gives two float16 in a uint32. Each of its two FMAs and its product rounds once.
+    It takes and gives two float16 in a uint32. Each of its two FMAs and its product rounds once.
     """
     half = torch.float16
     with importing(instructions.SOURCE):

@@ -1,4 +1,4 @@
-"""AMD's spelling of the instructions that macros call on every GPU, under the same names."""
+"""Spells for AMD the instructions that macros call on every GPU, under the same names."""
 
 from ...formats import E4M3, E5M2
 

@@ -1,4 +1,4 @@
-"""A or B of a `BlockMma` on AMD. It passes through registers on its way to shared memory."""
+"""Stages A or B of a `BlockMma` on AMD, where it passes through registers on its way to shared memory."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -30,7 +30,7 @@ _ELEMENTS = {format.element.name: format.element for format in FORMATS.values()}
 
 @dataclass(frozen=True)
 class AmdOperand(Operand):
-    """By default it lies in global memory as a `QuantizedTensor` or a plain tensor does."""
+    """By default the operand lies in global memory as a `QuantizedTensor` or a plain tensor does."""
 
     tile: WaveOperand
     order: Order = "row_major"
@@ -48,7 +48,7 @@ class AmdOperand(Operand):
         return self.matrix(rows, k).codes_type()
 
     def scales(self, rows: Index, k: int) -> Any:
-        """Without block scales, the type of a parameter that is never read, and takes None."""
+        """Gives the scales' parameter type. Without block scales it is never read, and takes None."""
         return self.scales_type(self.matrix(rows, k))
 
     def scales_type(self, matrix: StoredMatrix) -> Any:
@@ -85,7 +85,7 @@ class SharedAmdOperand(SharedOperand):
             self._store(row, k, *matrix.fetched(place[1], held, 0, kept=place[0] < matrix.rows))
 
     def alloc_held(self) -> Any:
-        """Registers for a thread's share of a tile, from its `fetch` to its `commit`."""
+        """Allocates the registers that hold a thread's share of a tile from `fetch` until `commit`."""
         return self._alloc_held(self.tile.laps)
 
     def fetch(
@@ -95,7 +95,7 @@ class SharedAmdOperand(SharedOperand):
             matrix.fetch(codes, scales, block * self.tile.rows + row, k_tile * self.tile.k + k, held, first)
 
     def commit(self, matrix: StoredMatrix, held: Any, k_tile: Index) -> None:
-        """Rows past the matrix repeat its last."""
+        """Moves what `fetch` loaded to shared memory. Rows past the matrix repeat its last row."""
         self.is_loaded = True
         with self._each_piece(matrix) as (first, row, k):
             self._store(row, k, *matrix.fetched(k_tile * self.tile.k + k, held, first))
@@ -130,7 +130,7 @@ class SharedAmdOperand(SharedOperand):
         return self.codes[*self.stage, row, span(byte // REGISTER_BYTES, count)]
 
     def scale_register(self, offset: Index) -> Any:
-        """The four bytes from `offset` of the scales that the instruction takes."""
+        """Gives four bytes of the staged scales from `offset` on, as the instruction takes them."""
         return T.reinterpret(self.scales[*self.stage, span(offset, REGISTER_BYTES)], "uint32")
 
     def scale_of_sums(self, row: Index, k: Index) -> Any:
@@ -158,12 +158,12 @@ class SharedAmdOperand(SharedOperand):
 
     @property
     def _held_words(self) -> int:
-        """Of one piece, in whole vectors."""
+        """Counts the words that hold one piece, with a whole vector for its scales if it has any."""
         return self.tile.piece_words + (VECTOR_BYTES // REGISTER_BYTES if self.tile.piece_scales else 0)
 
     @contextmanager
     def _each_piece(self, matrix: StoredMatrix) -> Iterator[tuple[Index, Index, Index]]:
-        """A loop over this thread's pieces: where one is held, its row and its first k."""
+        """Loops over this thread's pieces, and yields where each is held, its row and its first k."""
         with importing(codecs.SOURCE), T.unroll(self.tile.laps) as lap:
             # Spare threads repeat the first pieces. In a branch, they could miss a barrier of TileLang's.
             yield lap * self._held_words, *matrix.place(lap * self.tile.threads + T.get_thread_binding())

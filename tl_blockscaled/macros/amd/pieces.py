@@ -1,4 +1,4 @@
-"""A piece of a row, from global memory to what an AMD atom takes."""
+"""Takes a piece of a row from global memory to the form that an AMD atom takes."""
 
 import math
 import operator
@@ -24,7 +24,7 @@ from ..stores import scale_code
 
 @dataclass(frozen=True)
 class StoredMatrix:
-    """[rows, k] in global memory. `k` counts the padding of the last block too.
+    """Describes a [rows, k] matrix in global memory. `k` counts the padding of the last block too.
 
     "col_major" codes are those of the transpose: [k, rows], and packed along the rows.
     """
@@ -48,7 +48,7 @@ class StoredMatrix:
         return self.rows, self.tile.atom.format.blocks(self.k)
 
     def place(self, piece: Index) -> tuple[Index, Index]:
-        """A piece's row and first k in the tile. Neighbouring threads read neighbouring bytes."""
+        """Gives a piece's row and first k in the tile. Neighbouring threads read neighbouring bytes."""
         rows, across = self.tile.pieces_shape
         if self.order == "col_major":
             return piece % rows, piece // rows % across * PIECE
@@ -69,7 +69,7 @@ class StoredMatrix:
             T.buffer_store(held, scale_code(format, stored), [first + words + n])
 
     def fetched(self, k: Index, held: Any, first: Index, kept: Any = None) -> tuple[list[Any], list[Any]]:
-        """The words and scale codes that `fetch` brought, with zeros past K and unless `kept`."""
+        """Gives the words and scale codes that `fetch` brought. They are zero past K or if not `kept`."""
         tile, words = self.tile, self.tile.piece_words
 
         def masked(value: Any, along: int, otherwise: Any) -> Any:
@@ -84,7 +84,7 @@ class StoredMatrix:
 
     @property
     def _load_words(self) -> int:
-        """The widest load on whose boundaries all rows and pieces start, or none."""
+        """Counts the words of the widest load on whose boundaries all rows and pieces start, or is 0."""
         bits = self.tile.stored_bits
         width = math.gcd(self.k * bits, PIECE * bits, 8 * VECTOR_BYTES) // REGISTER_BITS
         return width if self.order == "row_major" else 0
@@ -119,12 +119,12 @@ class StoredMatrix:
 
 
 def span(first: Index, count: int) -> Any:
-    """The index of `count` neighbours, which one instruction moves."""
+    """Gives the index of `count` neighbouring elements, which one instruction moves."""
     return T.Ramp(first, 1, count) if count > 1 else first
 
 
 def operand_words(tile: WaveOperand, words: Sequence[Any], scales: Sequence[Any]) -> Sequence[Any]:
-    """Packed codes as the instruction's type, exactly; times their scales if those go on the elements."""
+    """Converts packed codes exactly to the instruction's type, with any scales that go on elements."""
     format, type = tile.atom.decoded, tile.atom.type
     if format is None or format.element.name == type.name:
         return words
@@ -140,7 +140,7 @@ def operand_words(tile: WaveOperand, words: Sequence[Any], scales: Sequence[Any]
 
 
 def pack_pair(dtype: str, low: Any, high: Any) -> Any:
-    """Two float32 in a word: rounded to float16, or bfloat16 values as they are."""
+    """Packs two float32 into a word. It rounds them to float16, or takes bfloat16 values as they are."""
     if dtype == "bfloat16":
         return permute_bytes_amd(as_bits(low), as_bits(high), T.uint32(0x07060302))
     halves = [bits_of(T.cast(each, dtype)) for each in (low, high)]

@@ -1,4 +1,4 @@
-"""One turn of an AMD tile's main loop, from shared memory to the accumulator."""
+"""Emits one pass of an AMD tile's main loop, from shared memory to the accumulator."""
 
 from typing import Any
 
@@ -41,7 +41,7 @@ def multiply_waves(tile: WaveTile, a: Any, b: Any, acc: Any, _: None) -> None:
 
 
 class _Held:
-    """A lane's registers of one operand, for one batch."""
+    """Holds a lane's registers of one operand, for one batch."""
 
     def __init__(self, shared: SharedAmdOperand, atoms: int, steps: int, sum_rows: list[Index]) -> None:
         self._shared, self._tile, self._sum_rows = shared, shared.tile, sum_rows

@@ -1,4 +1,4 @@
-"""What all pipelines share: their arguments, and the end of a job, whether it is a whole tile or a piece."""
+"""Holds what all pipelines share: their arguments, and the end of a job, be it a whole tile or a piece."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -47,7 +47,7 @@ class Pipeline(ABC):
     """If this is given, the kernel's last parameter is stream-K's float32 workspace of this shape."""
 
     def in_order(self, first: Any, second: Any) -> tuple[Any, Any]:
-        """Turns the tokens' and the weights' into A's and B's, or the other way round."""
+        """Reorders a pair from (tokens, weights) to (A, B), or the other way round."""
         return (second, first) if self.swapped else (first, second)
 
     def run(self, load: Load, output: Output) -> None:

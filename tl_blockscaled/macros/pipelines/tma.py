@@ -19,7 +19,7 @@ _CONSUMER_THREADS = 2 * WARPGROUP_THREADS
 TEAM_SIZES = (WARPGROUP_THREADS, _CONSUMER_THREADS)
 _FIRST_TURN_BARRIER, _FIRST_TEAM_BARRIER = 1, 3
 _REGISTERS = (40, 232)
-"""The producers and the consumers trade for these, from the 168 that three warpgroups are launched with."""
+"""Producers and consumers trade for this many registers, from the 168 that three warpgroups start with."""
 _MOST_ACCUMULATORS_AS_LAUNCHED = 64
 
 
