@@ -1,1 +1,1 @@
-"""Whole programs: a config goes in and a `T.prim_func` comes out. None asks for the current device."""
+"""Holds whole programs. Each turns a config into a `T.prim_func`, and none asks for the current device."""

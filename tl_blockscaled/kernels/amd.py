@@ -1,4 +1,4 @@
-"""The public GEMM of gfx950 and gfx1201."""
+"""Offers the public GEMM of gfx950 and gfx1201."""
 
 from dataclasses import astuple, dataclass, field, replace
 from typing import Any, get_args
@@ -37,7 +37,7 @@ class GemmConfig:
     m: int | None = None
     epilogue: Epilogue = field(default_factory=Epilogue)
     prefetch: int = 2
-    """Loads run this many steps ahead. At 1 they wait in registers; at 2 also in a second stage."""
+    """Loads run this many steps ahead. At 1 they wait in registers, and at 2 also in a second stage."""
     a_order: Order = "row_major"
     w_order: Order = "row_major"
     """"col_major" takes the codes that `column_major` gives, or a plain matrix's contiguous transpose."""

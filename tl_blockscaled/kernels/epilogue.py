@@ -1,4 +1,4 @@
-"""What a public GEMM config asks for after the sums."""
+"""Describes what a public GEMM config asks for after the sums."""
 
 from dataclasses import dataclass
 from typing import get_args
@@ -11,7 +11,7 @@ __all__ = ["Epilogue"]
 
 @dataclass(frozen=True)
 class Epilogue:
-    """`(sum x w's tensor scale) x a's tensor scale + bias` in float32, then one rounding to `out_dtype`.
+    """Asks for `(sum x w's tensor scale) x a's tensor scale + bias` in float32, rounded once to `out_dtype`.
 
     A kernel has all three parameters whatever the epilogue. One that is absent (None here) is a float32
     tensor of shape [1] that the kernel never reads.

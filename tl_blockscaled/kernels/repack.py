@@ -1,4 +1,4 @@
-"""An e2m1 `QuantizedTensor`'s storage to strips for 16-bit MMAs, in one pass. MX scales are not folded."""
+"""Repacks an e2m1 `QuantizedTensor` into strips for 16-bit MMAs, in one pass. MX scales are not folded."""
 
 import operator
 from functools import reduce
@@ -24,7 +24,7 @@ def repack_kernel(format: Format, n: int, k: int) -> Any:
     strips, records, _ = layout.shape(n, k)
 
     def strip_word(codes: Any, word: int) -> Any:
-        """Word `word` of a lane's four, from the four words that `source` loads."""
+        """Builds word number `word` of a lane's four, from the four words that `source` loads."""
         registers = []
         for register, bits in enumerate(layout.bits[:4]):
             row, element = layout.codes.index(8 * word + register, layout.codes.tile)
@@ -35,7 +35,7 @@ def repack_kernel(format: Format, n: int, k: int) -> Any:
         return reduce(operator.or_, registers)
 
     def scale_words(scales: Any, record: Any) -> list[Any]:
-        """The two rows' scales. Whatever their padding holds, the strips' is zero."""
+        """Gives the two rows' scales. Their padding becomes zero in the strips, whatever it held."""
         low, high, first, _ = source.scales(scales[0, 0], scales[0, 1], record, 0)
         blocks = T.min(format.blocks(k) - source.first_block(record), format.blocks(RECORD_K))
         mask = T.uint32(0xFFFFFFFF) >> T.uint32(32 - 8 * blocks)

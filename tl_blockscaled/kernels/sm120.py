@@ -1,4 +1,4 @@
-"""The public GEMM of SM120 and SM121, whose tensor cores apply block scales themselves."""
+"""Offers the public GEMM of SM120 and SM121, whose tensor cores apply block scales themselves."""
 
 from dataclasses import astuple, dataclass, field
 from typing import Any
@@ -58,7 +58,7 @@ class GemmConfig:
 
     @property
     def uses_tma(self) -> bool:
-        """It is false where rows are too odd for TMA. They go by cp.async, which is as exact but slower."""
+        """Tells whether TMA can load the rows. If not, they go by cp.async, which is as exact but slower."""
         return self.chosen_tile.uses_tma(self.k)
 
     @property

@@ -1,4 +1,4 @@
-"""The GEMM of SM120 and of AMD's GPUs. Every schedule takes every epilogue, with or without experts."""
+"""Builds the GEMM of SM120 and AMD's GPUs. Every schedule takes every epilogue, with or without experts."""
 
 from functools import partial
 from typing import Any

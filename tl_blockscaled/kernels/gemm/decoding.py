@@ -1,4 +1,4 @@
-"""What the GEMMs that decode their weights on the way have in common."""
+"""Holds what is common to the GEMMs that decode their weights on the way."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ _ENTRY_BYTES = 8
 
 
 def table_param(decoding: Decoding) -> Any:
-    """The type of the parameter that takes the decoding's table, or None if it has none."""
+    """Gives the type of the parameter for the decoding's table. Without a table, that one takes None."""
     return (
         T.Tensor((decoding.table_entries, 2), "uint32") if decoding.uses_table else T.Tensor((1,), "float32")
     )
@@ -24,7 +24,7 @@ def table_param(decoding: Decoding) -> Any:
 
 @T.macro
 def stage_table(decoding: Decoding, table: Any) -> Any:
-    """The table in shared memory, once the caller has synchronised its first threads with its readers."""
+    """Copies the table to shared memory. The caller must then sync its first threads with the readers."""
     staged, thread = T.alloc_shared((decoding.table_entries, 2), "uint32"), T.get_thread_binding()
     if thread < decoding.table_entries:
         staged[thread, 0:2] = T.ldg64(table[thread, 0])
@@ -32,13 +32,13 @@ def stage_table(decoding: Decoding, table: Any) -> Any:
 
 
 def table_entry(staged: Any, word: Any, byte: Any) -> Any:
-    """The two words for the scale in that byte of `word`."""
+    """Gives the table's two words for the scale in byte `byte` of `word`."""
     offset = T.cast(byte_times(word, byte, _ENTRY_BYTES), "int32")
     return T.lds64(T.view(staged, (staged.shape[0] * _ENTRY_BYTES,), "uint8")[offset])
 
 
 def float_scale(decoding: Decoding, word: Any, byte: int) -> Any:
-    """The scale of an int4 group, from its first byte in a word."""
+    """Gives the float32 scale of an int4 group, which starts at byte `byte` of `word`."""
     if decoding.format.scale == BFLOAT16:
         return T.reinterpret(word & T.uint32(0xFFFF0000) if byte else word << 16, "float32")
     return T.cast(T.reinterpret(T.cast(word >> 8 * byte, "uint16"), "float16"), "float32")

@@ -1,4 +1,4 @@
-"""A plain 16-bit GEMM, for weights that no kernel decodes on the way and that were expanded beforehand."""
+"""Builds a plain 16-bit GEMM, for weights that no kernel decodes on the way and that were expanded before."""
 
 from typing import Any
 

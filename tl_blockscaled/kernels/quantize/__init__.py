@@ -1,1 +1,1 @@
-"""The quantizers and the dequantizer."""
+"""Holds the quantizers and the dequantizer."""

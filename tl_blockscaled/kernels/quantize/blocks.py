@@ -1,4 +1,4 @@
-"""The quantizer of blocks, and the pass that finds a tensor scale. No size is compiled in."""
+"""Builds the quantizer of blocks, and the pass that finds a tensor scale. No size is compiled in."""
 
 from typing import Any
 

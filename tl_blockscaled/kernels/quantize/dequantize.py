@@ -1,4 +1,4 @@
-"""The dequantizer. An item is one vector of output, so that stores are dense. No size is compiled in."""
+"""Builds the dequantizer. An item is one vector of output, so stores are dense. No size is compiled in."""
 
 import math
 from typing import Any
@@ -93,7 +93,7 @@ def _item_words(spec: DequantizeSpec) -> int:
 
 
 def _load_item(spec: DequantizeSpec, Codes: Any, row: Any, first: Any, item: Any, words: Any) -> None:
-    """The words that hold an item's first and last bits. A run of items is whole words."""
+    """Loads the words that hold an item's first and last bits. A run of items is whole words."""
     first_bit, step = (
         wide(first) * _item_bits(spec),
         item * (_walk(spec).run * _item_bits(spec) // 8),

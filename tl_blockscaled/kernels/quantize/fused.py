@@ -1,4 +1,4 @@
-"""A quantizer with a step before it, which reads its input once. K is compiled in."""
+"""Builds a quantizer with a step before it, which reads its input once. K is compiled in."""
 
 from typing import Any
 
@@ -112,7 +112,7 @@ def _peak(format: Format, pieces: tuple[Any, ...]) -> Any:
 
 @T.macro
 def _largest_finite(format: Format, pieces: tuple[Any, ...]) -> Any:
-    """As bits. The blocks need their peaks anyway, and only NaN or Inf makes those the wrong answer."""
+    """Gives the result as bits. It reuses the peaks that blocks need anyway, unless one is NaN or Inf."""
     largest = T.alloc_var("uint32")
     largest = _peak(format, pieces)
     if largest >= as_bits(T.infinity("float32")):

@@ -1,4 +1,4 @@
-"""How the quantizers read a matrix and write its codes: in pieces of a row, one to a thread at a time."""
+"""The quantizers read a matrix and write its codes in pieces of a row. A thread takes one at a time."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -20,7 +20,7 @@ _VECTOR_WORDS = VECTOR_BYTES // 4
 
 @dataclass(frozen=True)
 class Input:
-    """What is compiled in about the matrix to quantize. Its rows may be any distance apart."""
+    """Says what is compiled in about the matrix to quantize. Its rows may be any distance apart."""
 
     format: Format
     dtype: str
@@ -39,7 +39,7 @@ class Input:
 
     @property
     def held_dtype(self) -> str:
-        """The type in which elements wait in registers."""
+        """Names the type in which elements wait in registers."""
         return self.dtype if self.aligned else "float32"
 
     @property
@@ -55,13 +55,13 @@ class Input:
         return self.walk.width * self.format.element.bits // WORD_BITS
 
     def matrix(self, k: Any = None) -> tuple[Any, tuple[Any, Any]]:
-        """The input's type, and its shape in pieces, padded to whole blocks. K is dynamic unless given."""
+        """Gives the input's type and its shape in pieces, padded to blocks. K is dynamic unless given."""
         rows, k, stride = T.dynamic("rows"), k or T.dynamic("k"), T.dynamic("stride", "int64")
         pieces = T.ceildiv(self.format.padded(k), self.walk.width)
         return T.StridedTensor((rows, k), (stride, 1), self.dtype), (rows, pieces)
 
     def alloc(self) -> tuple[Any, Any]:
-        """Locals for all of a thread's pieces as loaded, and for one as float32."""
+        """Allocates one local for all of a thread's pieces as loaded, and one for a piece as float32."""
         held = T.alloc_local((self.walk.items * self.held_words,), "uint32")
         return held, T.alloc_local((self.walk.width,), "float32")
 
@@ -101,5 +101,5 @@ def store_codes(input: Input, words: Any, Codes: Any, row: Any, first: Any, item
 
 
 def scales_type(format: Format) -> Any:
-    """The type of the parameter that takes `QuantizedTensor.scales`."""
+    """Gives the type of the parameter that takes `QuantizedTensor.scales`."""
     return T.Tensor((T.dynamic("scale_count", "int64"),), scale_dtype(format))

@@ -1,4 +1,4 @@
-"""What a fused quantizer does to a thread's pieces between loading and quantizing them, in float32."""
+"""Holds what a fused quantizer does in float32 to a thread's pieces, between loading and quantizing them."""
 
 import operator
 from collections.abc import Callable
@@ -17,7 +17,7 @@ from .walk import fold_run, wide
 
 @dataclass(frozen=True)
 class Row:
-    """A thread's share of a row: a float32 local for each piece, and the kernel's parameters."""
+    """Holds a thread's share of a row, as a float32 local for each piece, and the kernel's parameters."""
 
     input: Input
     index: Any
@@ -30,7 +30,7 @@ class Row:
     eps: Any
 
     def load(self, matrix: Any) -> tuple[Input, Any]:
-        """Starts the loads of this share of a matrix. Past its last row that one repeats, with no guards."""
+        """Starts the loads of this share of a matrix. Rows past its end repeat the last, with no guards."""
         input = replace(self.input, dtype=str(matrix.dtype))
         held, _ = input.alloc()
         walk, (rows, k) = input.walk, matrix.shape

@@ -1,4 +1,4 @@
-"""The quantizer of formats whose block is a whole row. No size is compiled in."""
+"""Builds the quantizer of formats whose block is a whole row. No size is compiled in."""
 
 from typing import Any
 

@@ -10,7 +10,7 @@ from ...tiling.walk import TILE_ROWS, Walk
 
 @T.macro
 def first_item(walk: Walk, block: Any, shape: tuple[Any, Any]) -> Any:
-    """This thread's row and first column. Either may lie beyond the matrix."""
+    """Gives this thread's row and first column. Either may lie beyond the matrix."""
     # As variables the two are computed once; TileLang would paste expressions into every address.
     row, col = T.alloc_var("int32"), T.alloc_var("int32")
     tile, across = T.cast(block // walk.blocks_per_tile, "uint32"), T.cast(walk.tiles(shape)[1], "uint32")
@@ -37,5 +37,5 @@ def fold_run(walk: Walk, operation: Operation, value: Any) -> Any:
 
 
 def wide(index: Any) -> Any:
-    """In 64 bits. Once a part of an offset has them, TileLang no longer widens the other parts itself."""
+    """Casts to 64 bits. Once a part of an offset has them, TileLang no longer widens the other parts."""
     return T.cast(index, "int64")

@@ -1,4 +1,4 @@
-"""16-bit or FP8 activations x 4-bit weights for a few tokens, where reading the weights is the whole cost.
+"""Multiplies a few tokens of 16-bit or FP8 activations by 4-bit weights, whose reading is the whole cost.
 
 Weights go from global memory straight to registers, and take the 16-row side of `mma.sync`. A block owns a
 few strips of rows for all of K. Its warps take turns along K, and add their sums in a fixed order at the end.

@@ -1,4 +1,4 @@
-"""A warp's step along K for 16-bit activations and e2m1 weights."""
+"""Emits a warp's step along K for 16-bit activations and e2m1 weights."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -1,4 +1,4 @@
-"""A warp's step along K for FP8 activations: two records, of which a lane takes 32 elements of two rows.
+"""Emits a warp's step along K for FP8 activations. Of its two records, a lane takes 32 elements of two rows.
 
 Hopper's `mma.sync` has no FP8 of its own, and widening both operands here is cheaper than ptxas's stand-in.
 """
@@ -90,7 +90,7 @@ class QuadStep:
                         acc[strip, group, 2 * row + token] += partial[group, 2 * row + token] * scale
 
     def _weights(self, word: Any, entries: Any, row: int, half: int, pair: int) -> Any:
-        """Two of a word's codes. A table gives adjacent ones, and a mask one from each quad."""
+        """Decodes two of a word's codes. A table gives adjacent ones, and a mask one from each quad."""
         if self.decoding.uses_table:
             quad = e2m1_to_e4m3(word, half, entries[row, half, 0], entries[row, half, 1])
             return codes.widen_bytes(E4M3, quad, pair)
@@ -98,7 +98,7 @@ class QuadStep:
         return decoder.integers(word, self.decoding.strips.bits[2 * half + pair])
 
     def _tokens(self, quads: list[Any], half: int, pair: int) -> Any:
-        """The two elements that match them."""
+        """Gives the two elements of a token that match the codes of `_weights`."""
         quad = (
             quads[half]
             if self.decoding.uses_table
@@ -107,7 +107,7 @@ class QuadStep:
         return codes.widen_bytes(E4M3, quad, pair)
 
     def _scale(self, held: Held, at: Any, q: Any, row: int, half: int) -> tuple[Any, Any]:
-        """The word that holds a scale, and its byte there."""
+        """Gives the word that holds a scale, and the scale's byte in it."""
         layout = self.decoding.strips
         word, first = divmod(row * layout.row_scale_bytes, 4)
         block = q % 2 * (_LANE_K // layout.block) + half * (_LANE_K // 2) // layout.block

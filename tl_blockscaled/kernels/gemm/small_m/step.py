@@ -1,4 +1,4 @@
-"""What both kinds of step share. In a step, lane (g, q) takes the q-th quarter of K of rows 2g and 2g + 1."""
+"""Holds what both kinds of step share. Lane (g, q) takes quarter q of a step's K, in rows 2g and 2g + 1."""
 
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ from ..decoding import MMA_TYPES
 
 
 class Held(NamedTuple):
-    """A lane's registers for the steps in flight: a row for each strip or group of tokens in each step."""
+    """Holds a lane's registers for the steps in flight, with a row per step and strip or token group."""
 
     codes: Any
     scales: Any

@@ -1,4 +1,4 @@
-"""The two ways that the small-M kernel finds its weights: as quantized, or repacked into strips.
+"""The small-M kernel finds its weights in one of two ways: as quantized, or repacked into strips.
 
 Either way a step is 16 rows x 64 elements, and lane (g, q) takes the q-th 16 elements of rows 2g and 2g + 1:
 four words of codes, and two that hold their scales. An MMA does not mind the order of K, so the activations
@@ -26,7 +26,7 @@ class StripWeights:
     k: int
 
     prefetch_streams = 1
-    """Separate runs of memory in a strip."""
+    """A strip lies in this many separate runs of memory."""
 
     def codes_param(self) -> Any:
         return T.Tensor(self.strips.shape(self.n, self.k), "uint32")
@@ -50,7 +50,7 @@ class StripWeights:
             scales[slot, 0] = T.ldg32(W[strip, step, word])
 
     def scales(self, low: Any, high: Any, step: Any, q: Any) -> tuple[Any, Any, Any, Any]:
-        """Two words, and which of their bytes are the scales of the lane's two rows."""
+        """Gives two words, and says which of their bytes are the scales of the lane's two rows."""
         first = LANE_K * q // self.strips.block
         return (
             low,
@@ -60,17 +60,17 @@ class StripWeights:
         )
 
     def a_register(self, mma: int, register: int) -> tuple[int, tuple[int, ...]]:
-        """Which of the lane's code words, and which of its bits, make that register of that MMA."""
+        """Says which of the lane's code words, and which of its bits, make that register of that MMA."""
         return mma // 2 * 2 + register // 2, self.strips.bits[mma % 2 * 2 + register % 2]
 
     def b_register(self, words: list[Any], mma: int, register: int) -> Any:
-        """The matching pair from the eight words of a token's 16 elements."""
+        """Picks the pair that matches `a_register` from the eight words of a token's 16 elements."""
         return words[mma // 2 * 2 + mma % 2 * 4 + register]
 
 
 @dataclass(frozen=True)
 class RowMajorWeights:
-    """A `QuantizedTensor`'s own codes and K-major scales."""
+    """Reads a `QuantizedTensor`'s own codes and K-major scales."""
 
     format: Format
     n: int

@@ -1,1 +1,1 @@
-"""The wgmma GEMM and the repack that feeds it."""
+"""Holds the wgmma GEMM, which reads weights that are repacked into strips."""

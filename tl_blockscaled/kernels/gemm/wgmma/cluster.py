@@ -16,7 +16,7 @@ def _offset(tile: WgmmaConfig, quad: Any, fragment: Any) -> Any:
 
 @T.macro
 def reduce_share(share: Share, acc: Any, scratch: Any) -> Any:
-    """This block's quads, summed in the order of the ranks. End the kernel with `T.cluster_wait`."""
+    """Sums this block's quads in the order of the ranks. End the kernel with `T.cluster_wait`."""
     tile, quads = share.tile, share.tile.tokens // 8
     parts = T.alloc_local((share.quads, tile.fragments, tile.split_k, 4), "float32")
     total = T.alloc_local((tile.fragments, share.quads, 4), "float32")

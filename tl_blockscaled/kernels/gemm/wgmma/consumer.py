@@ -1,4 +1,4 @@
-"""A consumer warpgroup's work on one stage: decode a batch, issue it, and retire the one before."""
+"""On each stage, a consumer warpgroup decodes a batch, issues it, and retires the batch before."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -41,7 +41,7 @@ class Consumer:
     group_scales: Any
     descriptor: Any
     width: int
-    """How many of the tile's tokens it multiplies."""
+    """The consumer multiplies this many of the tile's tokens."""
 
     @staticmethod
     def alloc(tile: WgmmaConfig, decoding: Decoding, stages: Stages) -> "Consumer":
@@ -82,7 +82,7 @@ class Consumer:
 
     @T.inline
     def multiply(self, first_step: Any, last_step: Any, table: Any) -> None:
-        """Leaves one tile's sums in `acc`. The last stage is the caller's to release."""
+        """Leaves one tile's sums in `acc`. The caller must release the last stage."""
         T.clear(self.acc)
         if self.promotes:
             T.clear(self.partial)
@@ -94,7 +94,7 @@ class Consumer:
 
     @T.inline
     def multiply_rows(self, rows: Any, steps: int, table: Any, widths: list[int]) -> None:
-        """All of K for the first `rows` tokens, with the first of `widths` that covers them, or the last."""
+        """Multiplies `rows` tokens over all of K, at the first of `widths` that covers them, or the last."""
         if len(widths) == 1 or rows <= widths[0]:
             replace(self, width=widths[0]).multiply(0, steps, table)
         else:
@@ -158,7 +158,7 @@ class Consumer:
 
     @T.inline
     def _pin(self, mmas: Any) -> None:
-        """A use of the decoded operands that never runs. Without it ptxas decodes after the next wait."""
+        """Uses the decoded operands in code that never runs, or ptxas would decode after the next wait."""
         if self.stages.ring.cursor[0] > self.stages.ring.stages:
             for slot in tuple(
                 range(mmas[0][0] * self.tile.fragments, (mmas[-1][0] + 1) * self.tile.fragments)

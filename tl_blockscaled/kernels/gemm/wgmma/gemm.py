@@ -1,4 +1,4 @@
-"""16-bit or FP8 activations x 4-bit weights on Hopper's wgmma.
+"""Multiplies 16-bit or FP8 activations by 4-bit weights on Hopper's wgmma.
 
 The operands are swapped: weights are decoded into the register operand, and tokens are the instruction's N.
 One warp feeds a ring of stages by TMA. Blocks are persistent, or else a cluster of them shares one tile's K.
@@ -25,7 +25,7 @@ from .stages import Stages, alloc_stages
 
 
 def wgmma_gemm(spec: GemmSpec, tile: WgmmaConfig, target: Target, static_m: int | None) -> Any:
-    """`W` is strips, and `Table` is the decoding's, if it has one."""
+    """Builds the kernel. `W` is strips, and `Table` is the decoding's table, if it has one."""
     decoding, m = spec.decoding, static_m or T.dynamic("m")
     assert decoding is not None
     tile.check(decoding)

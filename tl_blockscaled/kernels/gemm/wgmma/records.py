@@ -1,4 +1,4 @@
-"""From a record in shared memory to wgmma's register operand.
+"""Turns a record in shared memory into wgmma's register operand.
 
 A lane reads four words of codes and the scales of its two rows. Register r of an instruction is row r % 2.
 """
@@ -21,7 +21,7 @@ class RecordReader:
     decoding: Decoding
 
     def alloc(self) -> tuple[Any, Any]:
-        """Registers for one record's codes and scales."""
+        """Allocates registers for one record's codes and scales."""
         return T.alloc_local((4,), "uint32"), T.alloc_local((2,), "uint32")
 
     @T.inline
@@ -42,7 +42,7 @@ class RecordReader:
 
     @T.inline
     def decode(self, held: Any, k: int, table: Any, a: Any, slot: int) -> None:
-        """The operand of the instruction that starts at element `k` of the record, into `a[slot]`."""
+        """Decodes into `a[slot]` the operand of the instruction that starts at element `k` of the record."""
         for register in (0, 1, 2, 3):
             if self.decoding.uses_table:
                 entry = T.alloc_local((2,), "uint32")
@@ -55,7 +55,7 @@ class RecordReader:
                 a[slot, register] = self._register(held, k, table, register)
 
     def group_scale(self, held: Any, row: int, k: int) -> Any:
-        """The float32 scale of an int4 group."""
+        """Gives the float32 scale of an int4 group."""
         return float_scale(self.decoding, *self._scale(held, row, k))
 
     def _register(self, held: Any, k: int, table: Any, register: int) -> Any:
@@ -74,7 +74,7 @@ class RecordReader:
         return held[0][4 * k // RECORD_K + (register % 2 if self.decoding.is_fp8 else 0)]
 
     def _scale(self, held: Any, row: int, k: int) -> tuple[Any, int]:
-        """The word that holds a scale, and its first byte there."""
+        """Gives the word that holds a scale, and the scale's first byte in it."""
         strips = self.decoding.strips
         word, byte = divmod(row * strips.row_scale_bytes + k // strips.block * strips.scale_size, 4)
         return held[1][word], byte

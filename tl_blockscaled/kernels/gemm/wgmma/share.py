@@ -1,4 +1,4 @@
-"""The sums that a thread finishes, and their epilogue.
+"""Describes the sums that a thread finishes, and applies their epilogue.
 
 Four accumulators are a quad: two adjacent channels x two adjacent tokens. A lane's quads lie 8 tokens apart
 within a fragment, and its fragments one strip apart.
@@ -50,7 +50,7 @@ class Share:
         return self.job.token + (self.rank + line // 8 * self.tile.split_k) * 8 + line % 8
 
     def lines(self) -> Any:
-        """Counts the tokens of those quads that have any to store."""
+        """Counts the tokens in this share's quads, leaving out the quads that have none to store."""
         quads = T.ceildiv(T.min(self.job.end_row - self.job.token, self.tile.tokens), 8)
         return 8 * T.ceildiv(quads - self.rank, self.tile.split_k)
 
@@ -63,7 +63,7 @@ class Share:
 
     @T.inline
     def load(self, unit: float) -> Factors:
-        """This comes before the main loop, which hides the latency. `unit` multiplies every sum."""
+        """Loads the factors before the main loop, which hides the latency. `unit` multiplies every sum."""
         output, epilogue, job = self.output, self.output.epilogue, self.job
         held = ceil_div(8 * self.quads, WARP_LANES) if epilogue.a_scale == "per_row" else 1
         token_scales = T.alloc_local((held,), "float32")

@@ -1,4 +1,4 @@
-"""The stages of the wgmma GEMM, each of which holds slabs of tokens and records of weights."""
+"""Fills and releases the stages of the wgmma GEMM. Each holds slabs of tokens and records of weights."""
 
 from dataclasses import dataclass
 from typing import Any
