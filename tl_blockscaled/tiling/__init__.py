@@ -1,4 +1,4 @@
-"""How atoms cover a thread block, and the selector contract that follows."""
+"""Describes how atoms cover a thread block, and the selector contract that follows."""
 
 from . import warpgroups, waves  # noqa: F401 - They register their kinds of tile.
 from .issue import Issue, OperandUse

@@ -1,4 +1,4 @@
-"""How 4-bit weights become the register operand of a tensor core that knows no block scales."""
+"""Describes how 4-bit weights become the register operand of a tensor core that knows no block scales."""
 
 from dataclasses import dataclass
 
@@ -58,7 +58,7 @@ class Decoding:
 
     @property
     def promotion_k(self) -> int | None:
-        """The most products that the tensor cores may add before their sum moves on, if there is a limit."""
+        """Gives the most products that the tensor cores may add before their sum moves on, or None."""
         if self.scales_sums:
             return self.format.block_size
         return PROMOTION_K if self.is_fp8 and not self.fast_accumulation else None
@@ -72,7 +72,7 @@ class Decoding:
         return FOLDED_TOP + 1 if self.folded else len(UE4M3.values)
 
     def table(self) -> torch.Tensor:
-        """uint32 [entries, 2]: for each scale byte, e2m1's eight magnitudes times that scale, in e4m3."""
+        """Tabulates e2m1's eight magnitudes times each scale byte, as e4m3 in uint32 [entries, 2]."""
         scale_bytes = torch.arange(self.table_entries, dtype=torch.uint8, device="cpu")
         scales = torch.exp2(scale_bytes.float() - FOLDED_TOP) if self.folded else UE4M3.decode(scale_bytes)
         magnitudes = torch.tensor(E2M1.values[:8], device="cpu")
@@ -80,15 +80,15 @@ class Decoding:
 
     @property
     def widest_fold(self) -> int:
-        """The most that a row's block exponents may differ by, for the operand to hold every weight.
+        """Gives the most that a row's block exponents may differ by, for the operand to hold every weight.
 
-        Both 16-bit types get float16's, so that they share their strips.
+        Both 16-bit types get float16's limit, so that they share their strips.
         """
         return 14 if self.is_fp8 else 24
 
     @property
     def unit(self) -> float:
-        """What a decoded weight must still be multiplied by, to keep it within the operand's range."""
+        """Gives the factor that is left out of a decoded weight, to keep it within the operand's range."""
         if self.format == NVFP4:
             # Dividing by 6 leaves the codes 1.5, 3 and 6 exact in FP8, and they carry most of the energy.
             return E2M1.max if self.is_fp8 else 2.0**7

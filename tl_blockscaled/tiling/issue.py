@@ -1,35 +1,35 @@
-"""The records of the selector contract."""
+"""Defines the records of the selector contract."""
 
 from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
 class OperandUse:
-    """What one issue takes of A or of B, and where every thread of the block got it."""
+    """Says what one issue takes of A or of B, and where every thread of the block got it."""
 
     register: int
-    """The first of its code registers, among those that a lane holds for this K step."""
+    """This is the issue's first code register, among the ones that a lane holds for this K step."""
     word: int
-    """Its scale word, likewise."""
+    """This is the issue's scale word, among the ones that a lane holds for this K step."""
     byte_id: int
     thread_id: int
     code_offsets: tuple[tuple[int, ...], ...] = field(repr=False)
-    """By register, then by thread: the byte offset in the staged codes, after the bank swizzle."""
+    """These are byte offsets in the staged codes after the bank swizzle, by register and then by thread."""
     scale_offsets: tuple[int, ...] = field(repr=False)
-    """By thread: the byte offset of the word in the staged scales."""
+    """These are the byte offsets of the word in the staged scales, by thread."""
     code_end_offsets: tuple[tuple[int, ...], ...] = field(default=(), repr=False)
-    """Like `code_offsets`, for the last byte of codes that are widened, which the swizzle may move apart."""
+    """These are like `code_offsets`, for the last byte of widened codes, which the swizzle may move apart."""
 
 
 @dataclass(frozen=True)
 class Issue:
-    """One MMA instruction of a K tile. Every warp runs the same list."""
+    """Describes one MMA instruction of a K tile. Every warp runs the same list."""
 
     step: int
-    """Which atom-deep slice of the tile's K it multiplies."""
+    """The issue multiplies this atom-deep slice of the tile's K."""
     accumulator: int
-    """The first of its accumulator registers."""
+    """This is the first of the issue's accumulator registers."""
     a: OperandUse
     b: OperandUse
     instruction: str = field(default="", repr=False)
-    """Its name in assembly, which says what types it takes the registers for."""
+    """This is the name in assembly, which says what types the instruction takes the registers for."""

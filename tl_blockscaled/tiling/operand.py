@@ -1,4 +1,4 @@
-"""Where the rows of A or of B lie in shared memory, and which thread reads what."""
+"""Says where the rows of A or of B lie in shared memory, and which thread reads what."""
 
 import math
 from dataclasses import dataclass
@@ -16,13 +16,13 @@ _BANK_LINE_BYTES = 128
 
 @dataclass(frozen=True)
 class TileOperand:
-    """One side of a tile. Methods that take a `thread` accept ints and TIR expressions."""
+    """Describes one side of a tile. Methods that take a `thread` accept ints and TIR expressions."""
 
     atom: AtomOperand
     rows: int
     k: int
     warp: Digit
-    """The digit of a thread's index that says which share of the rows its warp takes."""
+    """This digit of a thread's index says which share of the rows its warp takes."""
 
     @property
     def warp_rows(self) -> int:
@@ -30,32 +30,32 @@ class TileOperand:
 
     @property
     def atoms(self) -> int:
-        """Atoms that cover a warp's rows."""
+        """Counts the atoms that cover a warp's rows."""
         return self.warp_rows // self.atom.rows
 
     @property
     def registers(self) -> int:
-        """Registers of codes that a lane holds for one K step."""
+        """Counts the registers of codes that a lane holds for one K step."""
         return self.atoms * self.atom.registers
 
     @property
     def load_registers(self) -> int:
-        """Registers that one ldmatrix fills. Each is a matrix of its own."""
+        """Counts the registers that one ldmatrix fills. Each is a matrix of its own."""
         return math.gcd(self.registers, _MOST_LOAD_REGISTERS)
 
     @property
     def words(self) -> int:
-        """Scale words that a lane holds for one K step."""
+        """Counts the scale words that a lane holds for one K step."""
         return math.ceil(self.warp_rows / self.atom.scales.shape[0])
 
     @property
     def codes_shape(self) -> tuple[int, int]:
-        """Rows and bytes of the staged codes."""
+        """Gives the rows and bytes of the staged codes."""
         return self.rows, self.atom.format.code_bytes(self.k)
 
     @property
     def scales_shape(self) -> tuple[int, ...]:
-        """Rows and blocks of the staged scales. A tile shorter than a chunk stages the whole chunk."""
+        """Gives the rows and blocks of the staged scales. A tile shorter than a chunk stages all of it."""
         return STAGED_CHUNK.padded_shape((self.rows, self.atom.format.blocks(self.k)))
 
     @property
@@ -64,25 +64,25 @@ class TileOperand:
 
     @property
     def register_bytes(self) -> int:
-        """Staged bytes that fill one register."""
+        """Counts the staged bytes that fill one register."""
         return self.atom.columns(self.atom.elements_per_register)
 
     @property
     def steps_per_word(self) -> int:
-        """K steps that share their scale words, and tell them apart by byte id."""
+        """Counts the K steps that share their scale words, and tell them apart by byte id."""
         return len(self.atom.byte_ids)
 
     def load_position(self, thread: Index, step: int, register: int) -> tuple[Index, Index]:
-        """The row and byte whose address `thread` gives to the ldmatrix that starts at `register`."""
+        """Gives the row and byte whose address `thread` hands to the ldmatrix that starts at `register`."""
         reader, matrix = self.atom.matrix_reader(thread % self.atom.codes.lanes)
         return self._code_position(thread, reader, step, register + matrix % self.load_registers)
 
     def code_position(self, thread: Index, step: int, register: int) -> tuple[Index, Index]:
-        """The row and first byte of the codes that belong in a register of `thread`."""
+        """Gives the row and first byte of the codes that belong in a register of `thread`."""
         return self._code_position(thread, thread % self.atom.codes.lanes, step, register)
 
     def scale_offset(self, thread: Index, step: int, word: int, first_row: Index = 0) -> Index:
-        """The byte offset in the staged scales of a thread's `word`, for a tile from their `first_row` on."""
+        """Gives the byte offset of a thread's `word` in the staged scales, for a tile at `first_row`."""
         word_rows, word_blocks = self.atom.scales.shape
         row, col = self.atom.scales.position(thread % self.atom.scales.lanes, 0)
         # Lanes that no selector names would reach past the warp's rows; they repeat its first rows.
@@ -91,11 +91,11 @@ class TileOperand:
         return STAGED_CHUNK.offset((first_row + row, col), self.scales_shape)
 
     def first_block(self, step: int) -> int:
-        """The first column of scales that a K step uses."""
+        """Gives the first column of scales that a K step uses."""
         return self.atom.format.blocks(step * self.atom.k)
 
     def use(self, index: int, step: int, threads: int) -> OperandUse:
-        """What an issue on a warp's atom number `index` takes of this operand."""
+        """Says what an issue on a warp's atom number `index` takes of this operand."""
         word_rows, word_blocks = self.atom.scales.shape
         word, row = divmod(index * self.atom.rows, word_rows)
         registers = range(index * self.atom.registers, (index + 1) * self.atom.registers)
@@ -115,14 +115,14 @@ class TileOperand:
         return self.warp.of(thread) * self.warp_rows
 
     def _code_position(self, thread: Index, lane: Index, step: int, register: Index) -> tuple[Index, Index]:
-        """The row and byte that belong in a register of `lane`, in the warp of `thread`."""
+        """Gives the row and byte that belong in a register of `lane`, in the warp of `thread`."""
         index, element = register // self.atom.registers, register % self.atom.registers
         row, k = self.atom.codes.position(lane, element * self.atom.elements_per_register)
         byte = self.atom.columns(step * self.atom.k + k)
         return self._first_row(thread) + index * self.atom.rows + row, byte
 
     def _code_offsets(self, step: int, register: int, threads: int, skip: int = 0) -> tuple[int, ...]:
-        """Where TileLang's swizzle, which is TMA's, puts byte `skip` of that register's codes."""
+        """Says where TileLang's swizzle, which is TMA's, puts byte `skip` of that register's codes."""
         row, byte = self.code_position(torch.arange(threads), step, register)
         byte = byte + skip
         span = math.gcd(self.codes_shape[1], _BANK_LINE_BYTES)

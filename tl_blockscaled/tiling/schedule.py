@@ -1,4 +1,4 @@
-"""Which block does which tile, and which part of K."""
+"""Says which block does which tile, and which part of K."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,7 +10,7 @@ from ..layouts import Index
 
 @dataclass(frozen=True)
 class Schedule:
-    """There are four kinds.
+    """Says in which of four ways the blocks take their tiles.
 
     "per_tile" launches one block for each tile. With "cluster", `blocks` share the K of each tile. With
     "persistent", `blocks` stay on their SMs and take the tiles in turn. "stream_k" does that too, but cuts
@@ -33,7 +33,7 @@ class Schedule:
 
 @dataclass(frozen=True)
 class Work:
-    """A schedule applied to an [m, n, k] product. It computes on ints for costs, and on TIR in kernels.
+    """Applies a schedule to an [m, n, k] product. It computes on ints for costs, and on TIR in kernels.
 
     A step is one pass of the main loop. Persistent block b takes tiles b, b + blocks and so on of the
     `whole_tiles`. The steps of the `cut_tiles` after them are laid end to end, and it takes the bth `share`.
@@ -79,7 +79,7 @@ class Work:
 
     @property
     def share(self) -> Index:
-        """It is no more than `steps`, so it lies in two tiles at most."""
+        """Counts a block's steps of the cut tiles. They are at most `steps`, so span two tiles at most."""
         return ceil_div(self.cut_tiles * self.steps, self.schedule.blocks)
 
     @property

@@ -1,4 +1,4 @@
-"""How atoms cover a thread block."""
+"""Describes how atoms cover a thread block."""
 
 import math
 from collections.abc import Iterable
@@ -19,7 +19,7 @@ from .warps import WarpGrid
 Order = Literal["row_major", "serpentine"]
 
 PREFETCH_DEPTH = 2
-"""K steps whose operands are in registers at once."""
+"""The operands of this many K steps are in registers at once."""
 
 WARPGROUP_THREADS = 128
 
@@ -36,10 +36,10 @@ _KINDS: dict[str, type["Tile"]] = {}
 
 @dataclass(frozen=True)
 class Tile:
-    """The M x N x K that a thread block multiplies per turn of its main loop, on a grid of warps.
+    """Describes the M x N x K that a block's grid of warps multiplies in one pass of its main loop.
 
-    `shape` is by default 128 x 128 x four atoms. Warps are numbered along N first. `stages` is how many turns
-    shared memory has to hold. `order` is "row_major", or CUTLASS's "serpentine": column by column, with M
+    `shape` is by default 128 x 128 x four atoms. Warps are numbered along N first. Shared memory has to hold
+    `stages` passes. `order` is "row_major", or CUTLASS's "serpentine", which goes column by column, with M
     reversed in the odd ones.
     """
 
@@ -84,7 +84,7 @@ class Tile:
 
     @property
     def steps(self) -> int:
-        """Atoms along K."""
+        """Counts the atoms along K."""
         return self.k // self.atom.k
 
     @cached_property
@@ -98,17 +98,17 @@ class Tile:
 
     @property
     def accumulators(self) -> int:
-        """Accumulator registers in each thread."""
+        """Counts the accumulator registers in each thread."""
         return self.m * self.n // self.threads
 
     @property
     def shared_bytes(self) -> int:
-        """Codes and scales of all stages."""
+        """Counts the bytes of the codes and scales of all stages."""
         return self.stages * (self.a.stage_bytes + self.b.stage_bytes)
 
     @property
     def most_stages(self) -> int:
-        """How many stages shared memory has room for."""
+        """Counts the stages that shared memory has room for."""
         return self.stages_beside(0)
 
     def stages_beside(self, other_bytes: int) -> int:
@@ -116,11 +116,11 @@ class Tile:
         return max(0, (self._room - other_bytes) // (self.a.stage_bytes + self.b.stage_bytes))
 
     def uses_tma(self, k: int) -> bool:
-        """Whether TMA can address both operands' rows of `k` elements. Otherwise both go by cp.async."""
+        """Tells whether TMA can address both operands' rows of `k` elements. If not, both go by cp.async."""
         return all(format.code_bytes(k) % VECTOR_BYTES == 0 for format in self._formats)
 
     def issues(self) -> list[Issue]:
-        """The selector contract: every MMA of one turn, in program order, as the first block runs it."""
+        """Lists the selector contract: all MMAs of a pass, in program order, as the first block runs them."""
         issues = []
         for step in range(self.steps):
             a = [self.a.use(i, step, self.threads) for i in range(self.a.atoms)]
@@ -132,11 +132,11 @@ class Tile:
         return issues
 
     def accumulator_owner(self, row: Index, col: Index) -> tuple[Index, Index]:
-        """The thread, and its accumulator register, that hold [row, col] of the product."""
+        """Gives the thread, and its accumulator register, that hold [row, col] of the product."""
         return self._grid.c_owner(row, col)
 
     def accumulator_position(self, thread: Index, register: Index) -> tuple[Index, Index]:
-        """The inverse of `accumulator_owner`."""
+        """Gives the row and column that a thread's register holds, and so inverts `accumulator_owner`."""
         return self._grid.c_position(thread, register)
 
     @cached_property

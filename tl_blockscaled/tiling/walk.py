@@ -1,4 +1,4 @@
-"""How the threads of an elementwise kernel share a matrix whose sizes are known only at launch."""
+"""Says how the threads of an elementwise kernel share a matrix whose sizes are known only at launch."""
 
 from dataclasses import astuple, dataclass
 
@@ -16,11 +16,11 @@ class Walk:
     """Covers a matrix, padded to whole chunks of scales. A thread takes `items` columns of one row."""
 
     run: int
-    """Consecutive columns that consecutive threads take, and so the distance between a thread's items."""
+    """Consecutive threads take this many consecutive columns, so a thread's items lie this far apart."""
     items: int
     threads: int
     width: int = PIECE
-    """Elements in a column."""
+    """A column has this many elements."""
 
     def __post_init__(self) -> None:
         if any(size < 1 or size & size - 1 for size in astuple(self)):
@@ -28,7 +28,7 @@ class Walk:
 
     @property
     def layout(self) -> Layout:
-        """From a first item to its thread. Rows whose scales share a sector are neighbours."""
+        """Maps a thread's first item to that thread. Rows whose scales share a sector are neighbours."""
         digits = (
             Digit("row", TILE_ROWS),
             Digit("col", self.run),
@@ -46,6 +46,6 @@ class Walk:
         return ceil_div(shape[0], TILE_ROWS), ceil_div(shape[1], self.run * self.items)
 
     def grid(self, shape: tuple[Index, Index]) -> Index:
-        """One axis, since the others end at 65,535."""
+        """Gives the size of the grid. It has one axis, because the others end at 65,535."""
         down, across = self.tiles(shape)
         return down * across * self.blocks_per_tile

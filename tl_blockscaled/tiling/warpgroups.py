@@ -1,4 +1,4 @@
-"""How Hopper's wgmma covers a thread block: warps side by side along N, each with all of M."""
+"""Describes how Hopper's wgmma covers a thread block. Warps lie side by side along N, each with all of M."""
 
 from functools import cached_property
 
@@ -23,7 +23,7 @@ _OPERAND_REGISTERS = 208
 
 
 class PlainTileOperand(TileOperand):
-    """bfloat16 rows, which have no scales."""
+    """Describes an operand of bfloat16 rows, which have no scales."""
 
     @property
     def stage_bytes(self) -> int:
@@ -31,7 +31,7 @@ class PlainTileOperand(TileOperand):
 
 
 class WarpgroupTile(Tile, family="wgmma"):
-    """What `Tile` gives for a wgmma atom. Of `warps` only their number counts, and `order` not at all."""
+    """`Tile` gives this for a wgmma atom. Only the number of `warps` matters, and `order` is ignored."""
 
     @cached_property
     def a(self) -> TileOperand:
@@ -48,7 +48,7 @@ class WarpgroupTile(Tile, family="wgmma"):
 
     @property
     def shared_bytes(self) -> int:
-        """Codes and scales of all stages, and one tile of A once it is decoded."""
+        """Counts the bytes of all stages' codes and scales, and of one tile of A once it is decoded."""
         return super().shared_bytes + self._decoded_bytes
 
     @property

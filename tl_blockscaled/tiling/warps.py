@@ -1,4 +1,4 @@
-"""How a grid of warps shares out a product, and which thread holds what of it."""
+"""Says how a grid of warps shares out a product, and which thread holds what of it."""
 
 import math
 
@@ -8,7 +8,7 @@ from .checks import check_counts
 
 
 class WarpGrid:
-    """An M x N x K product on warps that are numbered along N first. Each covers its part with atoms.
+    """Lays an M x N x K product on warps that are numbered along N first. Each covers its part with atoms.
 
     An owner is a thread, and the place of an element among those that the thread holds.
     """
@@ -28,10 +28,10 @@ class WarpGrid:
         self.atom, self.shape, self.warps = atom, shape, warps
         self.threads = math.prod(warps) * atom.lanes
         self.atoms = tuple(extent // size for extent, size in zip(shape, unit, strict=True))
-        """Along M, N and K, in each warp."""
+        """Each warp has this many atoms along M, N and K."""
 
     def a_owner(self, row: Index, k: Index, warp_col: Index = 0) -> tuple[Index, Index]:
-        """Every warp in a row of the grid has a copy of A's rows."""
+        """Gives the owner of A's [row, k]. Every warp in a row of the grid has a copy of A's rows."""
         warp_row, lane, element = self._operand_owner(self.atom.a, self.atoms[0], row, k)
         return self._thread(warp_row, warp_col, lane), element
 
@@ -52,7 +52,7 @@ class WarpGrid:
         return i * atom.m + row, j * atom.n + col
 
     def operand_slot(self, index: Index, step: Index) -> Index:
-        """The place of an atom's operand among those of its warp."""
+        """Gives the place of an atom's operand among all that its warp holds."""
         return index * self.atoms[2] + step
 
     def first_accumulator(self, i: Index, j: Index) -> Index:

@@ -1,4 +1,4 @@
-"""How AMD's atoms cover a thread block. Its threads stage the operands, and decode them on the way."""
+"""Describes how AMD's atoms cover a thread block, whose threads stage the operands and decode them."""
 
 import math
 from collections.abc import Iterator
@@ -22,12 +22,12 @@ from .operand import TileOperand
 from .tile import Tile, nearest
 
 PIECE = 32
-"""Neighbours in a row that one thread stages."""
+"""One thread stages this many neighbouring elements of a row."""
 
 _MAX_THREADS = 1024
 _SIMDS = 4
 _REGISTERS = {CDNA4: (512, 512), RDNA4: (256, 1536)}
-"""The most that a thread can have, and what the waves of one SIMD share."""
+"""A thread can have at most the first number of registers, and the waves of one SIMD share the second."""
 _ADDRESS_REGISTERS = 40
 _DEFAULT_KS = (256, 128, 64, 32)
 
@@ -40,7 +40,7 @@ class WaveOperand(TileOperand):
 
     @property
     def format(self) -> Format | None:
-        """That in global memory. A plain matrix has none."""
+        """Gives the format in global memory. A plain matrix has none."""
         return self.atom.format if self.atom.scaling or self.atom.decoded else None
 
     @property
@@ -49,7 +49,7 @@ class WaveOperand(TileOperand):
 
     @property
     def scales_on(self) -> Literal["instruction", "elements", "sums"] | None:
-        """Where the block scales are applied. They go on the elements if those can hold the product."""
+        """Says where the block scales apply. They go on the elements if those can hold the product."""
         if self.atom.scaling:
             return "instruction"
         if self.format is None or self.format.per_row:
@@ -63,7 +63,7 @@ class WaveOperand(TileOperand):
 
     @property
     def scales_shape(self) -> tuple[int, ...]:
-        """One for each piece: floats for the sums, or bytes in whole `MFMA_GROUP`s for each wave."""
+        """Gives room for a scale per piece: floats for the sums, or bytes in whole `MFMA_GROUP`s per wave."""
         if not self.atom.scaling:
             return self.pieces_shape
         rows, blocks = MFMA_GROUP.padded_shape((self.warp_rows, self.pieces_shape[1]))
@@ -92,12 +92,12 @@ class WaveOperand(TileOperand):
 
     @property
     def laps(self) -> int:
-        """Pieces that each thread stages."""
+        """Counts the pieces that each thread stages."""
         return ceil_div(self.pieces, self.threads)
 
     @property
     def piece_words(self) -> int:
-        """Of its codes in global memory."""
+        """Counts the words of a piece's codes in global memory."""
         return PIECE * self.stored_bits // REGISTER_BITS
 
     @property
@@ -106,7 +106,7 @@ class WaveOperand(TileOperand):
 
     @property
     def load_registers(self) -> int:
-        """Registers that one read of shared memory fills."""
+        """Counts the registers that one read of shared memory fills."""
         return math.gcd(self._run_registers, VECTOR_BYTES // REGISTER_BYTES)
 
     def code_position(self, thread: Index, step: int, register: int) -> tuple[Index, Index]:
@@ -125,17 +125,17 @@ class WaveOperand(TileOperand):
         return self._in_groups(self.warp.of(thread), word * word_rows + row, col)
 
     def scale_index(self, row: Index, k: Index) -> Index:
-        """Where the scale of element [row, k] is staged."""
+        """Says where the scale of element [row, k] is staged."""
         if not self.atom.scaling:
             return k // PIECE * self.rows + row
         return self._in_groups(row // self.warp_rows, row % self.warp_rows, k // PIECE)
 
     def first_row(self, thread: Index, index: Index = 0) -> Index:
-        """That of a wave's atom number `index`."""
+        """Gives the first row of atom number `index` in the wave of `thread`."""
         return self._first_row(thread) + index * self.atom.rows
 
     def selector(self, index: int, step: int) -> tuple[int, int]:
-        """The scale word of an issue on a wave's atom number `index`, and its op_sel."""
+        """Gives the scale word of an issue on a wave's atom number `index`, and its op_sel."""
         if not self.atom.scaling:
             return 0, 0
         word_rows, word_blocks = self.atom.scales.shape
@@ -161,18 +161,18 @@ class WaveOperand(TileOperand):
 
 @dataclass(frozen=True)
 class Batch:
-    """Issues whose operands are in registers together: on these of a wave's atoms, for these K steps."""
+    """Groups the issues whose operands are in registers together, by a wave's atoms and by K steps."""
 
     rows: range
     cols: range
     steps: range
     atoms: tuple[tuple[int, int], ...]
-    """In the order of issue. Each takes all its steps before the next begins."""
+    """The atoms are in the order of issue. Each takes all its steps before the next begins."""
 
 
 @dataclass(frozen=True)
 class WaveTile(Tile, family="waves"):
-    """What `Tile` gives for an AMD atom. Its default K is the deepest of which two stages fit.
+    """`Tile` gives this for an AMD atom. Its default K is the deepest of which two stages fit.
 
     `registers` is the most that a thread is to use, by default all that the GPU gives it. A wave whose
     operands do not fit beside its sums takes its tile one `subtile` at a time.
@@ -196,13 +196,13 @@ class WaveTile(Tile, family="waves"):
 
     @property
     def batch_steps(self) -> int:
-        """K steps whose products are summed before the scales of the sums apply, or else one."""
+        """Counts the K steps that are summed before the scales of the sums apply, or else gives one."""
         blocks = [side.atom.format.block_size for side in (self.a, self.b) if side.scales_on == "sums"]
         return math.gcd(self.k, *blocks) // self.atom.k if blocks else 1
 
     @cached_property
     def subtile(self) -> tuple[int, int]:
-        """The atoms along M and N whose operands a wave holds at once: the split with the fewest reads."""
+        """Gives the atoms along M and N whose operands a wave holds at once, chosen for the fewest reads."""
         shapes = product(_divisors(self.a.atoms), _divisors(self.b.atoms))
         fitting = [shape for shape in shapes if self._registers_for(*shape) <= self._budget]
         return min(
@@ -210,7 +210,7 @@ class WaveTile(Tile, family="waves"):
         )
 
     def batches(self) -> Iterator[Batch]:
-        """One turn of the main loop, in program order."""
+        """Yields the batches of one pass of the main loop, in program order."""
         for rows, cols in product(*map(_split, (self.a.atoms, self.b.atoms), self.subtile)):
             atoms = tuple((i, j) for i, j in self._atom_order() if i in rows and j in cols)
             for steps in _split(self.steps, self.batch_steps):
@@ -240,7 +240,7 @@ class WaveTile(Tile, family="waves"):
         return WaveOperand(atom, rows, self.k, warp, self.threads)
 
     def _registers_for(self, rows: int, cols: int) -> int:
-        """Sums, a prefetched turn, addresses, and the operands and scales of a subtile."""
+        """Counts registers for sums, a prefetched pass, addresses, and a subtile's operands and scales."""
         total = self.accumulators + _ADDRESS_REGISTERS + self.scales_sums * self.atom.c.elements
         for side, atoms, sum_scales in ((self.a, rows, self.atom.c.elements), (self.b, cols, 1)):
             scales = {"instruction": ceil_div(atoms, 2), "sums": atoms * sum_scales}.get(
