@@ -1,1 +1,1 @@
-"""What PyTorch calls. An op validates, chooses a kernel, caches it and launches it."""
+"""Holds what PyTorch calls. An op validates, chooses a kernel, caches it and launches it."""

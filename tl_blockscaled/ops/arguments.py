@@ -1,4 +1,4 @@
-"""The arguments that plain, gated, grouped and fused GEMMs all come down to."""
+"""Defines the arguments that plain, gated, grouped and fused GEMMs all come down to."""
 
 import math
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""The one launch cache. Checks and plans cost the host more than a launch, so a signature pays once."""
+"""Holds the one launch cache. Checks and plans cost the host more than a launch, so a signature pays once."""
 
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple

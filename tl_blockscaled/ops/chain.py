@@ -1,4 +1,4 @@
-"""`chained_linear`: two linear layers, with the hidden layer quantized on the way."""
+"""`chained_linear` runs two linear layers, and quantizes the hidden layer on the way."""
 
 from collections.abc import Callable
 from typing import Any
@@ -25,7 +25,7 @@ def chained_linear(
     hidden_scale: float | None = None,
     emulate: str | None = None,
 ) -> torch.Tensor:
-    """`quantize(activation(a @ w1.T + bias1)) @ w2.T + bias2`.
+    """Computes `quantize(activation(a @ w1.T + bias1)) @ w2.T + bias2`.
 
     Operands are NVFP4 or MX, and `a` may also be bfloat16. `activation` is an elementwise PyTorch function,
     like the `epilogue` of `linear`. `hidden_format` is by default that of `a`, or else of `w2`. NVFP4's

@@ -25,7 +25,7 @@ _TYPICAL_M = 4096
 
 
 class Gemm:
-    """A compiled GEMM. Inspect it anywhere; on its GPU, call it like `linear`."""
+    """Holds a compiled GEMM. Inspect it anywhere; on its GPU, call it like `linear`."""
 
     def __init__(self, spec: GemmSpec, target: Target, m: int | None) -> None:
         self._spec, backend = spec, backend_for(spec, target)
@@ -42,7 +42,7 @@ class Gemm:
 
     @property
     def binary(self) -> bytes:
-        """This is what the driver loads."""
+        """Gives the binary that the driver loads."""
         return self._kernel.binary
 
     @property
@@ -55,7 +55,7 @@ class Gemm:
 
     @property
     def assembly(self) -> str:
-        """These are the machine instructions, whoever makes the GPU."""
+        """Gives the machine instructions, whoever makes the GPU."""
         return self._kernel.assembly
 
     @property

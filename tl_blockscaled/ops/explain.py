@@ -19,7 +19,7 @@ from .repacked import RepackedTensor
 
 @dataclass(frozen=True)
 class Explanation:
-    """Print it. The wording of its fields may change."""
+    """Says what `linear` would run, and is meant to be printed. The wording of its fields may change."""
 
     arch: str
     """This is an architecture, or "cpu"."""
@@ -85,7 +85,7 @@ def explain(
 
 
 def _copies(a: Activations, w: QuantizedTensor) -> Iterator[str]:
-    """A plan cannot know these, since they depend on where the tensors lie."""
+    """Names the copies that a plan cannot know of, since they depend on where the tensors lie."""
     if not is_aligned(a.codes if isinstance(a, QuantizedTensor) else a):
         yield "activations are copied, as they are not contiguous from a 16-byte boundary"
     if not isinstance(w, RepackedTensor) and not is_aligned(w.codes):

@@ -1,4 +1,4 @@
-"""Quantizers with a step before them, in one kernel that reads its input once.
+"""These quantizers take a step before they quantize, in one kernel that reads its input once.
 
 The step's result is quantized from float32. Without a `tensor_scale`, each NVFP4 row gets its own, from its
 largest finite magnitude. The other arguments that they share with `quantize` mean the same.

@@ -1,4 +1,4 @@
-"""`linear`, and its gated and grouped forms for an MLP and for a mixture of experts."""
+"""Offers `linear`, and its gated and grouped forms for an MLP and for a mixture of experts."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -26,7 +26,7 @@ def linear(
     fast_accumulation: bool = False,
     emulate: str | None = None,
 ) -> Any:
-    """`a @ w.T + bias`, for activations [..., K], quantized or plain, and quantized weights [N, K].
+    """Computes `a @ w.T + bias`, for activations [..., K], quantized or plain, and quantized weights [N, K].
 
     No operand is rounded. Sums, tensor scales and bias are float32, rounded once to `out_dtype`, and the same
     inputs give the same bits on every run. Gradients flow to plain activations and to the bias.
@@ -59,7 +59,7 @@ def gated_linear(
     fast_accumulation: bool = False,
     emulate: str | None = None,
 ) -> Any:
-    """`gate(y[..., 0::2], y[..., 1::2])` of `y = a @ gate_up.T + bias`, in one kernel.
+    """Computes `gate(y[..., 0::2], y[..., 1::2])` of `y = a @ gate_up.T + bias`, in one kernel.
 
     `interleave` joins the two weights. `gate` is like `linear`'s `epilogue`, but of two arguments.
     The other arguments are as for `linear`.
@@ -85,10 +85,10 @@ def grouped_linear(
     fast_accumulation: bool = False,
     emulate: str | None = None,
 ) -> Any:
-    """The next `counts[e]` rows of `a` [M, K] times expert e of `experts` [E, N, K], plus `bias[e]`.
+    """Multiplies the next `counts[e]` rows of `a` [M, K] by expert e of `experts` [E, N, K], plus `bias[e]`.
 
     It is one launch, which reads counts on the GPU there, so a CUDA graph can be replayed with new ones.
-    Those are not checked: a negative count is zero, and one beyond M is cut. Rows past the counts are zero.
+    Such counts are not checked: a negative one is zero, and one beyond M is cut. Rows past the counts are 0.
 
     With `gate`, each expert is as for `gated_linear`. The other arguments are as for `linear`.
     """

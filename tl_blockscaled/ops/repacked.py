@@ -1,4 +1,4 @@
-"""Weights repacked into strips, for the kernels that decode them in registers."""
+"""Holds weights that are repacked into strips, for the kernels that decode them in registers."""
 
 from collections.abc import Hashable, Iterable
 from functools import cache

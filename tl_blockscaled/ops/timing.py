@@ -1,4 +1,4 @@
-"""The one timer for us and for every peer. It replays CUDA graphs in short bursts that alternate."""
+"""Times our kernels and every peer's alike. It replays CUDA graphs in short bursts that alternate."""
 
 import statistics
 import time
@@ -13,7 +13,7 @@ from ..tensor import QuantizedTensor
 Name = TypeVar("Name")
 
 Call = Callable[[int], torch.Tensor]
-"""Runs once on the nth of its copies of the data, counted modulo their number."""
+"""A call runs once on the nth of its copies of the data, counted modulo their number."""
 
 ROTATED_BYTES = 256 << 20
 """This is several times a GPU's L2, so that no call finds its weights there."""
