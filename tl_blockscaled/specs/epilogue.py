@@ -1,4 +1,4 @@
-"""What happens to the float32 sums of a GEMM."""
+"""Describes what happens to the float32 sums of a GEMM."""
 
 from dataclasses import dataclass
 from typing import Literal

@@ -1,4 +1,4 @@
-"""What is asked of a GEMM."""
+"""Describes what is asked of a GEMM."""
 
 from dataclasses import dataclass, field
 

@@ -1,4 +1,4 @@
-"""The kinds and sizes of operand that kernels take."""
+"""Defines the kinds and sizes of operand that kernels take."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""What is asked of a quantizer, and of the dequantizer."""
+"""Describes what is asked of a quantizer, and of the dequantizer."""
 
 from typing import Literal, NamedTuple
 
@@ -21,7 +21,7 @@ class QuantizeSpec(NamedTuple):
     size: int = 0
     """The last three describe the step's norm weight, its second input and its rotation."""
     aligned: bool = True
-    """Whether every row starts on a vector and is whole pieces."""
+    """This tells whether every row starts on a vector and is whole pieces."""
     walk: Walk | None = None
     """This pins the kernel's way through the matrix."""
 
@@ -34,7 +34,7 @@ class DequantizeSpec(NamedTuple):
     format: Format
     dtype: torch.dtype
     aligned: bool
-    """Whether every row of the output is whole vectors."""
+    """This tells whether every row of the output is whole vectors."""
     tensor_scaled: bool
     block_scaled: bool
     """The last two say which scales multiply the elements."""
