@@ -1,4 +1,4 @@
-"""The backend for AMD's GPUs. Its kernel reads any two operands as they are stored, and decodes what it must.
+"""Serves AMD's GPUs, with a kernel that reads any two operands as they are stored and decodes what it must.
 
 None of its choices has been timed on a card.
 """

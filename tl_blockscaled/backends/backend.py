@@ -38,7 +38,7 @@ class Config(ABC):
 
 @dataclass(frozen=True)
 class Backend(ABC):
-    """`spec` is what its kernels are asked, which `lower` derives from what the caller asked."""
+    """A backend's kernels are asked for `spec`, which `lower` derives from what the caller asked."""
 
     spec: GemmSpec
     target: Target

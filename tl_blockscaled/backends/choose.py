@@ -1,4 +1,4 @@
-"""The one chooser. It takes the user's tuning file first, then the shipped table, and then the least cost."""
+"""Chooses configs from the user's tuning file first, then the shipped table, and then by the least cost."""
 
 import math
 from collections.abc import Collection

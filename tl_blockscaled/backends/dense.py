@@ -1,4 +1,4 @@
-"""The backend of last resort, which expands the weights to 16 bits on every call."""
+"""This backend is the last resort, which expands the weights to 16 bits on every call."""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""The steps that bring an operand of a GEMM to its kernel. Every one of them is exact."""
+"""Adds the steps that bring an operand of a GEMM to its kernel. Every one of them is exact."""
 
 from operator import attrgetter
 from typing import Any, NamedTuple

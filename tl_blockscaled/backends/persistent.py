@@ -1,4 +1,4 @@
-"""The public name for a tile of SM120's together with a persistent schedule."""
+"""Gives a public name to a tile of SM120's together with a persistent schedule."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,7 +12,7 @@ from .block import BlockConfig
 
 @dataclass(frozen=True)
 class PersistentTile(Tile):
-    """A tile of a kernel whose `blocks` stay on their SMs, each with a TMA producer and two consumers.
+    """Describes a tile whose `blocks` stay on their SMs, each with a TMA producer and two consumers.
 
     On four warps, the consumer warpgroups take tiles in turn, and one stores while the other multiplies. On
     eight, they share each tile. If `swapped`, A is the weights and B the tokens. With `split_k`, the tiles
@@ -45,7 +45,7 @@ class PersistentTile(Tile):
 
     @property
     def partials_shape(self) -> tuple[int, int]:
-        """The shape of the float32 sums of pieces, which the kernel takes last if it splits K."""
+        """Gives the shape of the float32 sums of pieces, which the kernel takes last if it splits K."""
         return 2 * self.blocks, self.m * self.n
 
 

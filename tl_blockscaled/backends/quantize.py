@@ -1,4 +1,4 @@
-"""The plans of the quantizers and of the dequantizer. Their kernels serve every GPU."""
+"""Writes the plans of the quantizers and of the dequantizer. Their kernels serve every GPU."""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""The backend for operands that SM120's tensor cores take as they are.
+"""This backend serves the operands that SM120's tensor cores take as they are.
 
 Its costs only rank tiles. They follow from an RTX 5090's rated speeds and from guesses, not from timings.
 """

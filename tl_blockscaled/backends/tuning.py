@@ -1,4 +1,4 @@
-"""The one store of measured winners. Every later release must open its version 1.
+"""Stores all measured winners. Every later release must open version 1 of its files.
 
 `autotune` writes to the user's file, and `maint.tune` to the table that ships with the package. Both are a
 list of entries, each with a backend's `tuning_key`, an "m" and the record of a config under "tile".

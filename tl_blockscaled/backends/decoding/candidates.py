@@ -1,4 +1,4 @@
-"""The configs worth considering. Each tile gets the pipeline that was fastest for its like on an H100."""
+"""Lists the configs worth considering. Each gets the pipeline that was fastest for its like on an H100."""
 
 import itertools
 from collections.abc import Iterator
@@ -31,9 +31,9 @@ _SMALL_M_FP8_TILES = (
 _MOST_TOKENS = 256
 
 _SPARE_REGISTERS = 28
-"""A consumer needs these beside its accumulators and operands."""
+"""A consumer needs this many registers beside its accumulators and operands."""
 _FINISH_REGISTERS, _EXPERT_REGISTERS = 24, 24
-"""With too few, ptxas waits for each wgmma before it issues the next."""
+"""Fusion and experts each need this many more. With too few, ptxas waits for each wgmma before the next."""
 
 
 @cache

@@ -1,4 +1,4 @@
-"""The configs of the two GEMMs that decode their weights, and the resources that follow from them."""
+"""Defines the configs of the two GEMMs that decode their weights, and the resources that follow from them."""
 
 from dataclasses import dataclass
 
@@ -13,14 +13,14 @@ from ...tiling.tile import WARPGROUP_THREADS
 from ..backend import Config
 
 SLAB_ROW_BYTES = 128
-"""Tokens are staged in slabs of this much K, the width of the widest swizzle."""
+"""Tokens are staged in slabs of this many bytes along K, the width of the widest swizzle."""
 
 _SHARED_BYTES_PER_SM = 228 * 1024
 _SHARED_BYTES_RESERVED = 4096
 """Each block leaves the driver's kilobyte, and room for barriers, a lookup table and their alignment."""
 _REGISTERS_PER_SM = 64 * 1024
 _MOST_STAGES = 8
-"""With more in flight the first stage only arrives later."""
+"""With more stages in flight, the first one only arrives later."""
 
 
 class _SharingAnSm(Config):
@@ -151,7 +151,7 @@ class WgmmaConfig(_SharingAnSm):
 
     @property
     def widths(self) -> list[int]:
-        """Experts get fine steps below the tile's tokens, where most counts end, and two for leftovers."""
+        """Lists an expert's widths: fine ones near `tokens`, where most counts end, and two for leftovers."""
         widths = {16, 64, *range(self.tokens, max(self.tokens - 64, 0), -16)}
         return sorted(width for width in widths if width <= self.tokens)
 
