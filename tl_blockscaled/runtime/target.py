@@ -16,7 +16,7 @@ class Target:
     sm_count: int
     emulated: bool = False
     dependent_launch: bool = True
-    """Whether a kernel starts while the one before it on the stream drains."""
+    """This tells whether a kernel starts while the one before it on the stream drains."""
 
     @property
     def has_wgmma(self) -> bool:
