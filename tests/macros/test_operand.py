@@ -111,7 +111,12 @@ def events(text):
 
 @pytest.mark.parametrize(
     ("arch", "a", "w"),
-    [("sm_120a", "nvfp4", "nvfp4"), ("sm_120a", "bf16", "mxfp8"), ("sm_90a", "bf16", "nvfp4")],
+    [
+        ("sm_120a", "nvfp4", "nvfp4"),
+        ("sm_120a", "bf16", "mxfp8"),
+        ("sm_90a", "bf16", "nvfp4"),
+        ("sm_90a", "fp8", "int4"),
+    ],
 )
 def test_the_librarys_kernels_fence_a_stage_before_they_free_it(arch, a, w):
     found = events(bs.compile_gemm(4096, 4096, 4096, a, w, arch).ptx)

@@ -104,19 +104,23 @@ class Consumer:
     def _consume_stage(self, is_first: Any, table: Any) -> None:
         tile, mma_k, reader = self.tile, self.decoding.mma_k, RecordReader(self.decoding)
         held = [[reader.alloc() for _ in range(tile.fragments)] for _ in range(tile.records)]
+        waits_first = self.promotes or not tile.overlap
+        # A cluster's few tokens wait for memory, which should not wait for the decoding of promoted sums.
+        frees_early = self.promotes and tile.split_k > 1
         stage = self.stages.ring.wait_until_full()
         self._read(stage, held)
         for batch in tuple(range(tile.k // (tile.batch * mma_k))):
             # Each instruction's place in `a`, and its first element of K in the stage.
             first_slot = batch % tile.operand_buffers * tile.batch
             mmas = [(first_slot + i, (batch * tile.batch + i) * mma_k) for i in range(tile.batch)]
-            waits_first = self.promotes or not tile.overlap
             if tile.overlap:
                 self._decode(held, mmas, table)
                 if waits_first:
                     self._pin(mmas)
             if waits_first:
                 self._retire(self.runs[-1])
+            if batch == 0 and frees_early and not is_first:
+                self.stages.release_previous()
             if not tile.overlap:
                 self._decode(held, mmas, table)
             if self.decoding.scales_sums:
@@ -127,14 +131,16 @@ class Consumer:
             if batch == 0:
                 # The reads have landed by now, so the fence that lets TMA refill the stage does not wait.
                 T.fence_proxy_async()
-            for run in self.runs:
-                self._issue(stage, mmas, run)
-                if not waits_first:
-                    T.warpgroup_wait(1)
-                if batch == 0 and run == self.runs[0] and not is_first:
+                if waits_first and not frees_early and not is_first:
                     self.stages.release_previous()
-                if run != self.runs[-1]:
-                    self._retire(run)
+            for run in self.runs[:-1]:
+                self._issue(stage, mmas, run)
+                self._retire(run)
+            self._issue(stage, mmas, self.runs[-1])
+            if not waits_first:
+                T.warpgroup_wait(1)
+                if batch == 0 and not is_first:
+                    self.stages.release_previous()
         self.stages.ring.advance()
 
     @T.inline
