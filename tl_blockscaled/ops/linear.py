@@ -87,7 +87,7 @@ def grouped_linear(
 ) -> Any:
     """Multiplies the next `counts[e]` rows of `a` [M, K] by expert e of `experts` [E, N, K], plus `bias[e]`.
 
-    It is one launch, which reads counts on the GPU there, so a CUDA graph can be replayed with new ones.
+    It reads counts that are on the GPU there, so a CUDA graph can be replayed with new ones.
     Such counts are not checked: a negative one is zero, and one beyond M is cut. Rows past the counts are 0.
 
     With `gate`, each expert is as for `gated_linear`. The other arguments are as for `linear`.
