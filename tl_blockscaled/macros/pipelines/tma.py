@@ -61,7 +61,8 @@ class TmaPipeline(Pipeline):
                 # A team that ran ahead would also mistake an earlier lap of the ring for its own.
                 if teams > 1 and number > 0:
                     instructions.barrier_sync(_FIRST_TURN_BARRIER + index, _CONSUMER_THREADS)
-                for step in T.serial(job.first_step, job.last_step):
+                # Left to nvcc, a narrow tile's loop would be unrolled for some schedules and not for others.
+                for step in T.unroll(job.first_step, job.last_step, unroll_factor=1):
                     self._step(ring, operands, load, job, step, acc)
                 if teams > 1 and number + 1 < jobs.count:
                     instructions.barrier_arrive(_FIRST_TURN_BARRIER + 1 - index, _CONSUMER_THREADS)
