@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 import tl_blockscaled as bs
-from tests.amd.assembly import count_main_loop
+from tests.amd.assembly import assert_no_scratch, count_main_loop
 from tests.kernels.test_sm120_pairs import RUN_ALL
 from tests.oracles.products import exact_in
 from tl_blockscaled.backends.gemm import backend_for
@@ -120,8 +120,14 @@ def compiled_loop(arch, name, fusion=None):
         counts = count_main_loop(kernel.assembly)
     else:
         counts = count_opcodes(main_loop(kernel.sass))
-    work = re.compile(r"MMA|^LD[GSL]|mfma|wmma|_load|^ds_read")
+    work = re.compile(r"MMA|^LD[GSL]|mfma|wmma|_load_|^ds_read")
     return kernel.resources, {opcode: count for opcode, count in counts.items() if work.search(opcode)}
+
+
+@pytest.mark.parametrize("arch", ["gfx950", "gfx1201"])
+def test_six_bit_outputs_need_no_scratch_memory(arch):
+    gemm = bs.compile_gemm(1024, 1024, 48, "mxfp8", "mxfp4", arch, out_format="mxfp6_e2m3")
+    assert_no_scratch(gemm)
 
 
 @sampled(seed=1, every=4)

@@ -6,7 +6,7 @@ import tilelang.language as T
 
 from ..formats import FloatScale, Format
 from ..layouts import KMAJOR_CHUNK, Index
-from .bits import WORD_BITS
+from .bits import WORD_BITS, variable
 
 
 @T.macro
@@ -17,10 +17,12 @@ def store_words(words: Any, Codes: Any, row: Index, piece: Index, skip: Index = 
     if count == 3:
         # Twelve bytes start on a multiple of eight in even pieces, and end on one in odd pieces.
         pair, odd = T.alloc_local((2,), "uint32"), piece % 2
-        for i in T.unroll(2):
-            pair[i] = T.Select(odd == 1, words[i + 1], words[i])
+        # Given a choice between items of an array, clang would index it, and keep it in scratch memory.
+        first, middle, last = variable(words[0]), variable(words[1]), variable(words[2])
+        pair[0] = T.Select(odd == 1, middle, first)
+        pair[1] = T.Select(odd == 1, last, middle)
         T.stg64(Codes[line, start + 4 * odd], pair[T.Ramp(0, 1, 2)])
-        T.stg32(Codes[line, start + 8 - 8 * odd], T.Select(odd == 1, words[0], words[2]))
+        T.stg32(Codes[line, start + 8 - 8 * odd], T.Select(odd == 1, first, last))
     elif count == 1:
         T.stg32(Codes[line, start], words[0])
     else:
