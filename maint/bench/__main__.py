@@ -7,7 +7,6 @@ import itertools
 import json
 import multiprocessing
 import sys
-import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -16,9 +15,10 @@ import torch
 
 import tl_blockscaled as bs
 from tl_blockscaled.cli._cases import SHAPES, TOKENS, Case, parse_shape, relative_error, values
-from tl_blockscaled.ops.timing import Burst, Call, burst_length, race
+from tl_blockscaled.ops.timing import Burst, burst_length, race
 
 from .contenders import CONTENDERS, OURS, fill_caches, installed
+from .host import host_microseconds
 from .report import Row, markdown_row, summary
 
 
@@ -46,18 +46,6 @@ def time_host(case: Case, n: int, k: int) -> float:
     w = bs.prepare(case.random_weights(n, k), case.activations, round_weights=case.round_weights)
     a = case.random_activations(1, k)
     return host_microseconds(lambda _: bs.linear(a, w, fast_accumulation=case.fast_accumulation))
-
-
-def host_microseconds(call: Call, calls: int = 500) -> float:
-    """Measures what an eager call costs the CPU, as long as the GPU keeps up."""
-    call(0)
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    for _ in range(calls):
-        call(0)
-    elapsed = time.perf_counter() - start
-    torch.cuda.synchronize()
-    return elapsed / calls * 1e6
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ import tl_blockscaled as bs
 from maint.capture_layers import LAYERS, capture
 from tests.ops.backends import BACKENDS
 from tests.oracles.products import values_of
+from tl_blockscaled.ops.repacked import RepackedTensor
 
 
 @pytest.fixture(scope="module")
@@ -30,6 +31,14 @@ def test_linear_is_close_to_float64(tensors, layer, backend, record_property):
             errors.append(float((backend.linear(a, w) - expected).norm() / expected.norm()))
     record_property("relative_error", max(errors))
     assert all(error < 1e-4 for error in errors)
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_hopper_reads_them_in_place_with_its_tuned_kernels(tensors, layer):
+    w = RepackedTensor(bs.quantize(tensors[f"{layer}.weight"], "nvfp4"), torch.bfloat16)
+    for m, kernel in ((1, "small-M"), (4096, "wgmma")):
+        told = bs.explain(torch.zeros(m, w.shape[1], dtype=torch.bfloat16), w, arch="sm_90a")
+        assert (told.kernel.split()[0], told.extra_steps) == (kernel, ())
 
 
 @pytest.mark.gpu

@@ -1,0 +1,61 @@
+"""Times what an eager call costs the CPU, for plain, gated and grouped GEMMs: `python -m maint.bench.host`."""
+
+import statistics
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+import tl_blockscaled as bs
+from tl_blockscaled.ops.prepare import lay_out
+from tl_blockscaled.ops.timing import Call
+
+MOST_OVER_PLAIN = 1.3
+_ROUNDS = 15
+
+
+def host_microseconds(call: Call, calls: int = 500) -> float:
+    """Measures what an eager call costs the CPU, as long as the GPU keeps up."""
+    call(0)
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(calls):
+        call(0)
+    elapsed = time.perf_counter() - start
+    torch.cuda.synchronize()
+    return elapsed / calls * 1e6
+
+
+def small_calls() -> dict[str, Call]:
+    """These are so small that the GPU waits for the host."""
+    x, counts = torch.randn(16, 1024, device="cuda").bfloat16(), torch.full((4,), 4, device="cuda")
+    w, experts = (
+        lay_out(bs.quantize(torch.randn(shape, device="cuda"), "nvfp4"), x.dtype)
+        for shape in ((1024, 1024), (4, 256, 1024))
+    )
+    return {
+        "linear": lambda _: bs.linear(x, w),
+        "gated_linear": lambda _: bs.gated_linear(x, w),
+        "grouped_linear": lambda _: bs.grouped_linear(x, experts, counts),
+        "grouped_linear with a gate": lambda _: bs.grouped_linear(x, experts, counts, gate=bs.swiglu),
+    }
+
+
+def main() -> None:
+    if not torch.cuda.is_available():
+        sys.exit("the benchmark needs a CUDA GPU, and a build of PyTorch that sees it")
+    calls = small_calls()
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda call: call(0), calls.values()))
+    laps = [{name: host_microseconds(call) for name, call in calls.items()} for _ in range(_ROUNDS)]
+    times = {name: statistics.median(lap[name] for lap in laps) for name in calls}
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n")
+    for name, each in times.items():
+        print(f"{name:<28} {each:5.1f} us  {each / times['linear']:.2f}")
+    if max(times.values()) > MOST_OVER_PLAIN * times["linear"]:
+        sys.exit(f"a call costs the host more than {MOST_OVER_PLAIN} times a plain one")
+
+
+if __name__ == "__main__":
+    main()
