@@ -1,4 +1,4 @@
-"""Times what an eager call costs the CPU, for plain, gated and grouped GEMMs: `python -m maint.bench.host`."""
+"""Times what an eager plain, gated or grouped GEMM costs the CPU: `python -m maint.bench.host`."""
 
 import statistics
 import sys
