@@ -1,5 +1,8 @@
 import multiprocessing
+import subprocess
+import sys
 import time
+from pathlib import Path
 
 import pytest
 
@@ -76,6 +79,18 @@ def test_a_damaged_entry_is_rebuilt(build, tmp_path, damage):
     assert build.runs == 2
 
 
+def test_no_flipped_bit_gives_other_files(build, tmp_path):
+    files = {"kernel.cu": b"source", "kernel.cubin": b"binary"}
+    cached(["a"], lambda: files)
+    (entry,) = tmp_path.rglob("*.zip")
+    whole = entry.read_bytes()
+    for bit in range(8 * len(whole)):
+        damaged = bytearray(whole)
+        damaged[bit // 8] ^= 1 << bit % 8
+        entry.write_bytes(damaged)
+        assert cached(["a"], lambda: files) == files, bit
+
+
 def test_a_failed_build_leaves_no_entry_and_no_lock(build):
     with pytest.raises(ZeroDivisionError):
         cached(["a"], lambda: 1 / 0)
@@ -86,6 +101,16 @@ def test_a_folder_that_cannot_be_written_is_a_warning(build, tmp_path):
     (tmp_path / "cache").touch()
     with pytest.warns(UserWarning, match="set TILELANG_CACHE_DIR"):
         assert cached(["a"], build) == FILES
+
+
+def test_a_folder_that_tilelang_cannot_make_names_the_setting(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("TILELANG_CACHE_DIR", str(tmp_path / "file" / "cache"))
+    script = "import tl_blockscaled as bs; print('imported'); bs.compile_gemm(128, 128, arch='sm_120a')"
+    root = Path(__file__).parents[2]
+    done = subprocess.run([sys.executable, "-c", script], cwd=root, capture_output=True, text=True)
+    assert done.stdout == "imported\n"
+    assert "set TILELANG_CACHE_DIR" in done.stderr.splitlines()[-1]
 
 
 def test_tilelangs_switch_turns_it_off(build, tmp_path, monkeypatch):

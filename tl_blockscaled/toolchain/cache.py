@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import sys
 import warnings
 import zipfile
 from collections.abc import Callable, Sequence
@@ -13,14 +14,16 @@ from filelock import FileLock
 
 Files = dict[str, bytes]
 
-_ENTRY_VERSION = 1
+_ENTRY_VERSION = 2
 """Raise it when the same inputs start to give different files."""
+
+_WAY_OUT = "set TILELANG_CACHE_DIR to a folder that can be written"
 
 
 def cached(inputs: Sequence[object], build: Callable[[], Files]) -> Files:
     """`build()`, run once for these JSON `inputs` among all threads and processes.
 
-    An entry is a zip file, so its checksums show when it is damaged and has to be built again.
+    An entry is a zip file with a digest of its files, which shows when it has to be built again.
     """
     import tilelang
 
@@ -49,9 +52,18 @@ def _read(entry: Path) -> Files:
     """The entry's files, or none if it is missing or damaged."""
     try:
         with zipfile.ZipFile(entry) as archive:
-            return {name: archive.read(name) for name in archive.namelist()}
-    except (OSError, EOFError, zipfile.BadZipFile, NotImplementedError):
+            files = {name: archive.read(name) for name in archive.namelist()}
+            return files if archive.comment == _digest(files) else {}
+    except (
+        Exception
+    ):  # A damaged header can ask for any decompressor, or a password, and each has its errors.
         return {}
+
+
+def _digest(files: Files) -> bytes:
+    """A zip file's own checksums do not cover its list of members."""
+    listing = [(name, hashlib.sha256(content).hexdigest()) for name, content in files.items()]
+    return hashlib.sha256(json.dumps(listing).encode()).hexdigest().encode()
 
 
 def _write(entry: Path, files: Files) -> None:
@@ -60,6 +72,7 @@ def _write(entry: Path, files: Files) -> None:
         with zipfile.ZipFile(unfinished, "w") as archive:
             for name, content in files.items():
                 archive.writestr(name, content)
+            archive.comment = _digest(files)
         os.replace(unfinished, entry)
     except OSError as error:
         _warn_unwritable(entry, error)
@@ -68,6 +81,28 @@ def _write(entry: Path, files: Files) -> None:
 def _warn_unwritable(entry: Path, error: OSError) -> None:
     warnings.warn(
         f"cannot keep compiled kernels in {entry.parent} ({error.strerror}), so every process will compile "
-        "them again; set TILELANG_CACHE_DIR to a folder that can be written",
+        f"them again; {_WAY_OUT}",
         stacklevel=2,
     )
+
+
+class _FolderCheck:
+    """TileLang makes its cache folder while it is imported, and its error does not say what to change.
+
+    Dozens of modules may be the first to import it, so this waits among the finders. It finds nothing.
+    """
+
+    @staticmethod
+    def find_spec(name: str, *_: object) -> None:
+        if name == "tilelang.cache":
+            folder = sys.modules["tilelang"].env.get_cache_write_dir()
+            try:
+                os.makedirs(folder, exist_ok=True)
+            except OSError as error:
+                problem = f"TileLang cannot make its cache folder {folder!r} ({error.strerror}); {_WAY_OUT}"
+                raise type(error)(problem) from None
+            if not os.access(folder, os.W_OK):
+                warnings.warn(f"TileLang's cache folder {folder!r} is read-only; {_WAY_OUT}", stacklevel=1)
+
+
+sys.meta_path.insert(0, _FolderCheck())  # type: ignore[arg-type]
