@@ -1,4 +1,5 @@
 import ctypes
+import shlex
 from types import SimpleNamespace
 
 import pytest
@@ -10,6 +11,7 @@ from tl_blockscaled import emulate, toolchain
 from tl_blockscaled.ops.quantize_launch import quantizer_program
 from tl_blockscaled.testing import parse_issues
 from tl_blockscaled.toolchain import arch_of_device, compile_kernel
+from tl_blockscaled.toolchain.clang import find_clang
 from tl_blockscaled.toolchain.nvcc import find_cxx, run
 
 # Seven digits do not tell it from its neighbours.
@@ -78,6 +80,34 @@ def test_an_older_compiler_is_refused_by_name(banner, message, tmp_path, monkeyp
     monkeypatch.setenv("TL_BLOCKSCALED_CLANG", str(compiler))
     with pytest.raises(RuntimeError, match=f"gfx950 needs clang 22 or newer, and {compiler} {message}"):
         compile_kernel(scale, "gfx950")
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        ("", None),
+        # clang 21.1.8 gives these operands.
+        ("s/v[0-9]*, v[0-9]* op_sel:/s0, 33 op_sel:/", "passes constant scales"),
+        ("s/ op_sel:.*/ op_sel_hi:[0,0,0]/", "drops the op_sel"),
+        ("d", "cannot compile"),
+    ],
+)
+def test_a_snapshot_is_judged_by_what_it_compiles(edit, message, tmp_path, monkeypatch):
+    compiler = tmp_path / "clang"
+    compiler.write_text(
+        "#!/bin/sh\n"
+        """[ "$1" = --version ] && exec echo 'AMD clang version 22.0.0git'\n"""
+        f'{shlex.quote(find_clang("gfx950").path)} "$@" || exit\n'
+        f"""while [ "$1" != -o ]; do shift; done; sed -i '{edit}' "$2"\n"""
+    )
+    compiler.chmod(0o700)
+    monkeypatch.setenv("TL_BLOCKSCALED_CLANG", str(compiler))
+    assert find_clang("gfx1201").path == str(compiler)
+    if message is None:
+        assert find_clang("gfx950").path == str(compiler)
+    else:
+        with pytest.raises(RuntimeError, match=f"is clang 22.0.0, a snapshot that {message}"):
+            find_clang("gfx950")
 
 
 @pytest.mark.parametrize(

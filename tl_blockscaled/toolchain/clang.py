@@ -29,6 +29,16 @@ _FLAGS = (
     # clang 22 would sink a scaled MFMA into a branch that only some of the wave's lanes take.
     *("-mllvm", "-disable-machine-sink"),
 )
+_PROBE = """
+typedef int Operand __attribute__((ext_vector_type(8)));
+typedef float Sums __attribute__((ext_vector_type(4)));
+extern "C" __attribute__((global)) void probe(Operand* ab, Sums* c) {
+  int lane = __builtin_amdgcn_workitem_id_x();
+  c[lane] = __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(
+      ab[lane], ab[lane + 64], c[lane], 0, 0, 1, 0x7f7e7d7c, 2, 33);
+}
+"""
+"""Takes bytes 1 and 2 of two constants as its scales. Both must reach the MFMA in vector registers."""
 _STAND_IN = Path(__file__).with_name("hip_standin.h")
 _STOOD_IN_FOR = ("hip_runtime", "hip_bf16", "hip_fp16", "hip_bfloat16")
 _STOOD_IN_FOR_DETAILS = ("amd_warp_functions", "amd_hip_fp8")
@@ -41,19 +51,24 @@ class Clang:
     banner: str
     """Vendors' builds of one version differ, and say so here."""
 
+    @property
+    def is_snapshot(self) -> bool:
+        """LLVM's releases are N.1 and up. A build from the months before one is N.0, as ROCm's are."""
+        return self.version[1:2] == (0,) or re.search(r"clang version [\d.]+git", self.banner) is not None
+
 
 def find_clang(arch: str) -> Clang:
-    """The one that TL_BLOCKSCALED_CLANG names, or else the first that is new enough."""
+    """The one that TL_BLOCKSCALED_CLANG names, or else the first that is right for `arch`."""
     named = os.environ.get("TL_BLOCKSCALED_CLANG")
     if named and not shutil.which(named):
         raise RuntimeError(f"TL_BLOCKSCALED_CLANG is {named!r}, which is no program; {_WAY_OUT}")
-    too_old = []
+    refusals = []
     for place in [named] if named else _places():
         if path := shutil.which(place):
-            if (clang := _identify(path)).version >= (FIRST_CLANG,):
+            if not (refusal := _why_refused(clang := _identify(path), arch)):
                 return clang
-            too_old.append(clang)
-    found = _why_refused(too_old[0], arch) if too_old else "there is none on PATH or in ROCM_PATH"
+            refusals.append(refusal)
+    found = refusals[0] if refusals else "there is none on PATH or in ROCM_PATH"
     raise RuntimeError(f"compiling for {arch} needs clang {FIRST_CLANG} or newer, and {found}; {_WAY_OUT}")
 
 
@@ -103,12 +118,33 @@ def _identify(path: str) -> Clang:
     return Clang(path, tuple(map(int, match.groups())) if match else (), banner)
 
 
-def _why_refused(clang: Clang, arch: str) -> str:
+def _why_refused(clang: Clang, arch: str) -> str | None:
     if not clang.version:
         return f"{clang.path} is no clang ({clang.banner!r})"
     name = f"{clang.path} is clang {'.'.join(map(str, clang.version))}"
-    fault = _MISCOMPILATIONS.get(clang.version[0]) if arch == "gfx950" else None
-    return f"{name}, which {fault}" if fault else name
+    has_scaled_mfma = arch == "gfx950"
+    if clang.version < (FIRST_CLANG,):
+        fault = _MISCOMPILATIONS.get(clang.version[0]) if has_scaled_mfma else None
+        return f"{name}, which {fault}" if fault else name
+    fault = _probed_fault(clang.path, arch) if has_scaled_mfma and clang.is_snapshot else None
+    return fault and f"{name}, a snapshot that {fault}"
+
+
+@cache
+def _probed_fault(path: str, arch: str) -> str | None:
+    """A snapshot's version does not say which fixes it has, so its output has to."""
+    with tempfile.TemporaryDirectory() as folder:
+        source, assembly = Path(folder, "probe.hip"), Path(folder, "probe.s")
+        source.write_text(_PROBE, encoding="utf-8")
+        target = [f"--offload-arch={arch}", "-nogpuinc", "-nogpulib"]
+        try:
+            run([path, *_FLAGS, *target, "-S", "-o", str(assembly), str(source)])
+            (mfma,) = re.findall(r"^\s*v_mfma_scale.*", assembly.read_text(encoding="utf-8"), re.M)
+        except (RuntimeError, OSError, ValueError):
+            return "cannot compile v_mfma_scale_f32_16x16x128_f8f6f4"
+    if "op_sel:[1,0,0] op_sel_hi:[0,1,0]" not in mfma:
+        return _MISCOMPILATIONS[20]
+    return None if re.search(r", v\d+, v\d+ op_sel:", mfma) else _MISCOMPILATIONS[21]
 
 
 def _hip_root() -> Path | None:
