@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from torch.nn.functional import scaled_mm
+from torch.nn.functional import SwizzleType, scaled_mm
 from torchao.prototype.mx_formats.mx_tensor import MXTensor
 from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor
 from torchao.prototype.mx_formats.utils import to_blocked
@@ -63,6 +63,26 @@ def product(a, w):
 def test_scaled_mm_accepts_the_operands(format):
     a, w = (bs.quantize(x.to("meta"), format) for x in (X, X[:64]))
     assert product(a, w).shape == (130, 64)
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "mxfp8"])
+@pytest.mark.parametrize("rows", [128, 130])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_rocm_gets_mx_scales_row_by_row(format, rows, transposed, monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "7.1")
+    exponents = torch.randint(100, 150, (rows, 8), dtype=torch.uint8)
+    q = bs.QuantizedTensor.from_parts(bs.quantize(X[:rows], format).codes, exponents, format)
+    operand = bs.to_scaled_mm(q, transposed)
+    assert operand.swizzles == [SwizzleType.NO_SWIZZLE]
+    assert operand.scales[0].is_contiguous()
+    assert torch.equal(operand.scales[0].view(torch.uint8), exponents)
+    assert_same_bytes(bs.from_scaled_mm(operand.data, operand.scales, transposed), q)
+
+
+def test_scaled_mm_accepts_the_operands_on_rocm(monkeypatch):
+    a, w = (bs.quantize(X[:64].to("meta"), "mxfp8") for _ in range(2))
+    monkeypatch.setattr(torch.version, "hip", "7.1")
+    assert product(a, w).shape == (64, 64)
 
 
 @pytest.mark.gpu

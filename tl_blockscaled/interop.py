@@ -43,7 +43,10 @@ class ScaledMmOperand(NamedTuple):
 
 
 def to_scaled_mm(q: QuantizedTensor, transposed: bool = False) -> ScaledMmOperand:
-    """`q` [rows, K] as the left operand, or `transposed` as the right. K is padded to whole blocks."""
+    """`q` [rows, K] as the left operand, or `transposed` as the right. K is padded to whole blocks.
+
+    Block scales are SWIZZLE_32_4_4, except that a ROCm build of PyTorch gets MX scales as [rows, K / 32].
+    """
     _check_quantized(q)
     format = q.format
     if format.element not in PYTORCH_TWINS or q.ndim != 2:
@@ -54,6 +57,9 @@ def to_scaled_mm(q: QuantizedTensor, transposed: bool = False) -> ScaledMmOperan
         scales = q.scales.view((1, -1) if transposed else (-1, 1))
         return ScaledMmOperand(data, [scales], [ScalingType.RowWise], [SwizzleType.NO_SWIZZLE])
     recipe = ScalingType.BlockWise1x16 if format == NVFP4 else ScalingType.BlockWise1x32
+    if _takes_row_major_scales(format):
+        scales = q.scale_bytes().view(PYTORCH_TWINS[format.scale])
+        return ScaledMmOperand(data, [scales], [recipe], [SwizzleType.NO_SWIZZLE])
     scales = q.scales.view(PYTORCH_TWINS[format.scale])
     if (tensor_scale := _one_tensor_scale(q, "scaled_mm")) is None:
         return ScaledMmOperand(data, [scales], [recipe], [SwizzleType.SWIZZLE_32_4_4])
@@ -64,7 +70,10 @@ def to_scaled_mm(q: QuantizedTensor, transposed: bool = False) -> ScaledMmOperan
 def from_scaled_mm(
     data: torch.Tensor, scales: torch.Tensor | Sequence[torch.Tensor], transposed: bool = False
 ) -> QuantizedTensor:
-    """The inverse of `to_scaled_mm`. The dtypes tell the format, and block scales are SWIZZLE_32_4_4."""
+    """The inverse of `to_scaled_mm`. The dtypes tell the format.
+
+    Block scales are SWIZZLE_32_4_4. On ROCm, MX scales of shape [rows, K / 32] are row-major.
+    """
     first, *tensor_scale = [scales] if isinstance(scales, torch.Tensor) else scales
     if data.ndim != 2 or len(tensor_scale) > 1:
         raise ValueError("an operand of scaled_mm is a matrix, with its scales and at most one tensor scale")
@@ -80,6 +89,8 @@ def from_scaled_mm(
                 f"fp8 has one scale or one for each of {len(data)} rows, not {tuple(first.shape)}"
             )
         rows = first.reshape(-1, 1).expand(len(data), 1)
+    elif _takes_row_major_scales(format) and first.shape == (len(data), data.shape[1] // format.block_bytes):
+        rows = first
     else:
         rows = _unswizzled(first, data, format.block_bytes)
     return QuantizedTensor.from_parts(data, rows, format, next(iter(tensor_scale), None))
@@ -155,6 +166,10 @@ def _from_float_scales(t: Any, is_fp8: bool) -> QuantizedTensor:
     codes = torch.nn.functional.pad((t.qdata + I4.zero_code).byte(), (0, k % 2))
     group_size: Any = "row" if groups == 1 and k not in GROUP_SIZES else k // groups
     return QuantizedTensor.from_parts(pack_codes(codes, I4.bits), scales, INT4, None, t.shape, group_size)
+
+
+def _takes_row_major_scales(format: Format) -> bool:
+    return torch.version.hip is not None and format.scale == UE8M0
 
 
 def _unswizzled(scales: torch.Tensor, codes: torch.Tensor, block_bytes: int) -> torch.Tensor:
