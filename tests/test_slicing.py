@@ -72,3 +72,13 @@ def test_a_pytree_is_rebuilt_from_its_leaves(format, kind):
 def test_torch_functions_name_the_way_out():
     with pytest.raises(TypeError, match="linear cannot take a QuantizedTensor"):
         torch.nn.functional.linear(normal(2, 32), bs.quantize(normal(4, 32), "nvfp4"))
+
+
+@pytest.mark.parametrize("index", [slice(8), 3, (EVERY, slice(32)), Ellipsis])
+@pytest.mark.parametrize("shape", [(), (16,)], ids=["one scale", "one for each row"])
+def test_a_slice_shares_no_memory_with_its_parent(index, shape):
+    parent = bs.quantize(normal(16, 64), "nvfp4", tensor_scale=torch.full(shape, 0.5))
+    before = bs.dequantize(parent)
+    for part in _pytree.tree_leaves(parent[index]):
+        part.zero_()
+    assert torch.equal(bs.dequantize(parent), before)

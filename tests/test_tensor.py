@@ -135,3 +135,18 @@ bs.linear(q, q)
 assert "tilelang" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize(
+    "scale", [torch.tensor(0.1, dtype=torch.float64), torch.full((4,), 0.1).double(), np.float32(0.1)]
+)
+def test_a_tensor_scale_of_another_float_type_counts_as_the_number(scale):
+    x = torch.randn(4, 64)
+    ours, wanted = (bs.quantize(x, "nvfp4", tensor_scale=each) for each in (scale, 0.1))
+    assert torch.equal(bs.dequantize(ours), bs.dequantize(wanted))
+
+
+@pytest.mark.parametrize("scale", [1e-60, 1e60])
+def test_a_tensor_scale_that_float32_cannot_hold_is_refused(scale):
+    with pytest.raises(ValueError, match="in float32"):
+        from_parts(CODES, SCALES, "nvfp4", torch.tensor(scale, dtype=torch.float64))

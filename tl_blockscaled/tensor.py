@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Hashable, Iterable, Sequence
+from numbers import Real
 from typing import Any, NoReturn
 
 import torch
@@ -16,6 +17,7 @@ from .layouts import KMAJOR_CHUNK, Digit, Layout
 
 TensorScale = torch.Tensor | float | None
 
+_SCALE_DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 _ROW_MAJOR = Layout("row_major", axes=("row", "col"), digits=(Digit("row"), Digit("col")))
 
 
@@ -142,8 +144,9 @@ class QuantizedTensor:
         codes = self.codes[..., code_range][(*rows, slice(None))].clone(memory_format=torch.contiguous_format)
         scales = self.scale_bytes()[..., scale_range][(*rows, slice(None))]
         leading, tensor_scale = codes.shape[:-1], self.tensor_scale
-        if tensor_scale is not None and tensor_scale.ndim:
-            tensor_scale = tensor_scale[rows].contiguous()
+        if tensor_scale is not None:
+            tensor_scale = tensor_scale[rows if tensor_scale.ndim else ()]
+            tensor_scale = tensor_scale.clone(memory_format=torch.contiguous_format)
         scales = self.layout.pack(scales.reshape(math.prod(leading), self.format.blocks(k)))
         return QuantizedTensor(codes, scales, self.format, (*leading, k), tensor_scale)
 
@@ -248,13 +251,15 @@ def as_tensor_scale(
     """
     if value is None:
         return None
-    if isinstance(value, int | float):
+    if isinstance(value, int | float | Real):
         scale = torch.tensor(float(value), dtype=torch.float32, device="cpu")
-    elif isinstance(value, torch.Tensor) and value.dtype in (torch.float32, torch.bfloat16, torch.float16):
+    elif isinstance(value, torch.Tensor) and value.dtype in _SCALE_DTYPES:
         scale = value.detach().float()
     else:
         kind = value.dtype if isinstance(value, torch.Tensor) else type(value).__name__
-        raise TypeError(f"tensor_scale must be a number or a torch.float32 tensor, not {kind}")
+        raise TypeError(
+            f"tensor_scale must be a number or a tensor of floats, such as torch.float32, not {kind}"
+        )
     rows = tuple(shape[:-1])
     if scale.numel() == 1:
         scale = scale.reshape(())
