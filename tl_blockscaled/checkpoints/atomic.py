@@ -2,37 +2,29 @@
 
 import ctypes
 import errno
+import fcntl
 import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock
 
-from .files import INDEX, QUANTIZATION_CONFIGS, SHARD, WEIGHTS
+from .files import INDEX, WEIGHTS
+from .output import Output, is_replaced
 
 _PREFIX = ".tl-blockscaled-partial-"
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
-def is_single_file(target: Path) -> bool:
-    return target.suffix.lower() == ".safetensors" and not target.is_dir()
-
-
-def holds_checkpoint(target: Path) -> bool:
-    return any(map(_is_replaced, os.listdir(target))) if target.is_dir() else target.exists()
-
-
 @contextmanager
-def staged(target: Path) -> Iterator[Path]:
-    """An empty folder whose files will go to `target`. For a single file, its model.safetensors does."""
-    target = target.resolve()
-    is_filled = target.is_dir() and not holds_checkpoint(target)
-    if not is_filled:
-        _check_replaceable(target)
-    home = target if is_filled else target.parent
+def staged(output: Output) -> Iterator[Path]:
+    """An empty folder whose files will go to `output`. For a single file, its model.safetensors does."""
+    target = output.path
+    output.check()
+    home = target if target.is_dir() and not output.holds_checkpoint() else target.parent
     home.mkdir(parents=True, exist_ok=True)
     _sweep(home)
     work = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=home))
@@ -40,38 +32,53 @@ def staged(target: Path) -> Iterator[Path]:
         with FileLock(work / "lock"):
             (new := work / "new").mkdir()
             yield new
-            for path in (*new.iterdir(), new):
+            for path in (*new.rglob("*"), new):
                 _sync(path)
-            if is_single_file(target):
-                os.replace(new / WEIGHTS, target)
-            elif is_filled:
-                # It is no checkpoint until the weights or their index are there, so they go last.
-                for file in sorted(new.iterdir(), key=lambda file: file.name in (WEIGHTS, INDEX)):
-                    os.replace(file, target / file.name)
-            elif target.exists():
-                _keep_other_files(target, new)
-                _exchange(new, target)
-            else:
-                new.rename(target)
+            with _turn(target):
+                _put_in_place(new, output)
             _sync(home)
     finally:
         shutil.rmtree(work, ignore_errors=True)
 
 
-def _is_replaced(name: str) -> bool:
-    shard = SHARD.fullmatch(name)
-    return shard[1] == "model" if shard else name.lower() in (WEIGHTS, INDEX, *QUANTIZATION_CONFIGS)
+@contextmanager
+def _turn(target: Path) -> Iterator[None]:
+    """Saves that overlap take turns here. The locks are on folders, so that they leave no file behind."""
+    with ExitStack() as held:
+        for folder in (target.parent, target):
+            if folder.is_dir() and os.access(folder, os.R_OK):
+                held.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+                try:
+                    fcntl.flock(descriptor, fcntl.LOCK_EX)
+                except OSError as error:
+                    # Some network file systems lock only what is open for writing, as a folder never is.
+                    if error.errno not in (errno.EBADF, errno.ENOLCK, errno.EOPNOTSUPP):
+                        raise
+        yield
 
 
-def _check_replaceable(target: Path) -> None:
-    if not target.is_dir():
-        if target.exists() and not (is_single_file(target) and target.is_file()):
-            raise FileExistsError(f"{str(target)!r} is a file; name a folder, or a .safetensors file")
-    elif Path.cwd().is_relative_to(target) or os.path.ismount(target):
-        raise FileExistsError(
-            f"{str(target)!r} holds a checkpoint, and cannot be swapped for a new one while it is the "
-            "working directory or a mount point; name another folder"
-        )
+def _put_in_place(new: Path, output: Output) -> None:
+    """It looks at the output afresh, as another save may have finished since this one began."""
+    target = output.path
+    files = {str(file.relative_to(new)): file for file in new.rglob("*") if file.is_file()}
+    output.check()
+    if output.is_file:
+        os.replace(new / WEIGHTS, target)
+        return
+    for name in output.files_to_keep(files):
+        files.pop(name).unlink()
+    if not target.exists():
+        new.rename(target)
+    elif not output.holds_checkpoint():
+        # It is no checkpoint until the weights or their index are there, so they go last.
+        for name in sorted(files, key=lambda name: name in (WEIGHTS, INDEX)):
+            (target / name).parent.mkdir(exist_ok=True)
+            os.replace(files[name], target / name)
+    elif new.is_relative_to(target):
+        raise FileExistsError(f"another save put a checkpoint in {str(target)!r} while this one was writing")
+    else:
+        _keep_other_files(target, new)
+        _exchange(new, target)
 
 
 def _sweep(home: Path) -> None:
@@ -88,12 +95,17 @@ def _keep_other_files(old: Path, new: Path) -> None:
         except OSError:
             shutil.copy2(source, destination)
 
-    dropped = [name for name in os.listdir(old) if _is_replaced(name) or (new / name).exists()]
+    def is_dropped(path: Path) -> bool:
+        name = str(path.relative_to(old))
+        if path.is_dir() and not path.is_symlink():
+            return name.startswith(_PREFIX)
+        return is_replaced(name) or (new / name).exists()
+
     shutil.copytree(
         old,
         new,
         symlinks=True,
-        ignore=lambda folder, _: dropped if Path(folder) == old else [],
+        ignore=lambda folder, names: [name for name in names if is_dropped(Path(folder, name))],
         copy_function=link,
         dirs_exist_ok=True,
     )

@@ -1,18 +1,21 @@
 """`load` and `open_checkpoint`."""
 
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import torch
 
 from ..formats import FORMATS
-from .claims import QUANTIZATION_KEYS, read_claims
+from .claims import QUANTIZATION_KEYS, read_claims, read_configs
 from .contents import list_entries
 from .entry import Entry, Value
 from .errors import fault
-from .files import CONFIG, Source, find, locate
+from .files import CONFIG, INDEX, QUANTIZATION_CONFIGS, Source, Stamp, companions, find, locate
 from .gguf_file import is_gguf, list_gguf_entries
+from .kv_cache import KvCache, read_kv_cache
 from .settings import Settings
 from .stored import list_tensors
 
@@ -27,6 +30,31 @@ class Origin:
     folder: Path | None
     config: Settings | None
     entries: dict[str, Entry]
+    companions: dict[str, Path]
+    stamps: dict[Path, Stamp]
+    """Of all its files, when it was opened."""
+    kv_cache: KvCache | None = None
+
+    @property
+    def is_current(self) -> bool:
+        return all(self.stamps[file].is_of(file) for file in self.files)
+
+    def own_companions(self) -> dict[str, Path]:
+        """Once other weights have taken the place of these, a new tokenizer in the folder is theirs."""
+        if self.is_current:
+            return companions(self.folder)
+        own = {
+            name: file
+            for name, file in self.companions.items()
+            if file.exists() and Stamp.of(file).is_copy_of(self.stamps[file])
+        }
+        if lost := [name for name in self.companions if name not in own]:
+            warnings.warn(
+                f"{str(self.folder)!r} was replaced or removed after these tensors were read, so its "
+                f"{', '.join(lost)} cannot be copied; name a folder that has them in `config`",
+                stacklevel=1,
+            )
+        return own
 
     def activations_of(self, name: str) -> str | None:
         entry = self.entries.get(name)
@@ -39,8 +67,13 @@ class Origin:
 class Checkpoint(Mapping[str, Value]):
     """Reads a tensor each time that it is asked for one, and keeps none."""
 
-    def __init__(self, origin: Origin, device: Device) -> None:
-        self._origin, self._device = origin, device
+    def __init__(self, origin: Origin, device: Device, source: Path | None = None) -> None:
+        """With a `source`, it is of the checkpoint that is there when it is first used."""
+        self._opened, self._device, self._source = origin, device, source
+
+    @cached_property
+    def _origin(self) -> Origin:
+        return self._opened if self._source is None or self._opened.is_current else read_origin(self._source)
 
     def __getitem__(self, name: str) -> Value:
         return self._origin.entries[name].read().to(self._device)
@@ -86,18 +119,27 @@ def load(source: Source, device: Device = "cpu", *, revision: str | None = None)
 def open_checkpoint(
     source: Source, device: Device = "cpu", *, revision: str | None = None
 ) -> Mapping[str, Value]:
-    """As `load`, but each tensor is read when it is looked up, so the whole need not fit in memory."""
-    return Checkpoint(read_origin(source, revision), device)
+    """As `load`, but each tensor is read when it is looked up, so the whole need not fit in memory.
+
+    Once it has been used, a tensor whose file has been changed or replaced is a `CheckpointError`.
+    """
+    origin = read_origin(source, revision)
+    return Checkpoint(origin, device, origin.folder or origin.files[0])
 
 
 def read_origin(source: Source, revision: str | None = None) -> Origin:
     files = locate(source, revision)
-    first = files.weights[0]
-    if files.folder is None and is_gguf(first):
-        return Origin(files.weights, None, None, list_gguf_entries(first))
+    first, folder, others = files.weights[0], files.folder, companions(files.folder)
+    configs = [file for name in (CONFIG, INDEX, *QUANTIZATION_CONFIGS) if (file := find(folder, name))]
+    stamps = {file: Stamp.of(file) for file in (*files.weights, *configs, *others.values())}
+    if folder is None and is_gguf(first):
+        return Origin(files.weights, None, None, list_gguf_entries(first, stamps[first]), others, stamps)
     stored, metadata = list_tensors(files)
     embedded = metadata.get(QUANTIZATION_KEYS[0])
-    claims = read_claims(files.folder, None if embedded is None else Settings.read(first, embedded), stored)
-    config = find(files.folder, CONFIG)
-    entries = list_entries(stored, metadata, claims)
-    return Origin(files.weights, files.folder, Settings.read(config) if config else None, entries)
+    described = read_configs(folder, None if embedded is None else Settings.read(first, embedded))
+    config = Settings.read(file) if (file := find(folder, CONFIG)) else None
+    entries = list_entries(stored, metadata, read_claims(described, stored))
+    origin = Origin(files.weights, folder, config, entries, others, stamps, read_kv_cache(described))
+    if not origin.is_current:
+        raise fault(folder or first, "it was changed or replaced while it was being opened; open it again")
+    return origin

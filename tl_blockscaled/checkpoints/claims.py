@@ -1,19 +1,24 @@
 """What a checkpoint's configs say of each layer."""
 
 import re
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any
 
 from ..formats import FORMATS, GroupSize
 from .entry import layer_of
 from .errors import fault
 from .files import CONFIG, MODELOPT_CONFIG, QUANTIZATION_CONFIGS, find
+from .mlx import MLX_FORMATS, is_mlx_weight
+from .patterns import Patterns
 from .schemes import (
     COMPRESSED_TENSORS,
+    DEEPSEEK,
     GPT_OSS,
     GPTQ,
+    MLX,
     MODELOPT,
     MODELOPT_ALGORITHMS,
     PACKINGS,
@@ -21,12 +26,15 @@ from .schemes import (
     quantization_arguments,
 )
 from .settings import Settings
+from .stored import Stored
 
 QUANTIZATION_KEYS = ("quantization_config", "compression_config")
 """Of config.json. The second is compressed-tensors' older name."""
+MLX_KEY = "quantization"
 
 _LINEAR, _EMBEDDING = "Linear", "Embedding"
 _LOOSE_PACKINGS = ("", "mixed-precision", "naive-quantized", "int-quantized")
+_FOLDED_LOCATIONS = ("weight_input", "weight_output")
 
 Rule = tuple[Callable[[str], object], Scheme | None]
 
@@ -43,43 +51,100 @@ class Claims:
         return replace(scheme, said_by=self.file.name) if scheme else None
 
 
-def read_claims(folder: Path | None, embedded: Settings | None, tensors: Iterable[str]) -> list[Claims]:
-    """A checkpoint may have several configs, and each must agree with its tensors.
-
-    Where a config has just the name of a stored layer, it means that layer, and no pattern or class.
-    """
-    layers = {layer_of(name.removesuffix("_packed")) for name in tensors}
+def read_configs(folder: Path | None, embedded: Settings | None) -> list[Settings]:
+    """Every description of how a checkpoint is quantized. `embedded` is the one in a file's metadata."""
     configs = [embedded]
     if file := find(folder, CONFIG):
         model = Settings.read(file)
         configs += [
             part.section(key) for part in (model, model.section("text_config")) for key in QUANTIZATION_KEYS
         ]
+        configs.append(mlx_section(model))
     configs += [Settings.read(file) for name in QUANTIZATION_CONFIGS if (file := find(folder, name))]
-    return [claims for config in configs if config and (claims := _parse(config, layers))]
+    return [config for config in configs if config]
 
 
-def _parse(config: Settings, layers: Container[str]) -> Claims | None:
+def mlx_section(model: Settings) -> Settings | None:
+    """Other models have a key of that name for purposes of their own."""
+    values = model.raw(MLX_KEY)
+    is_mlx = isinstance(values, dict) and all(map(model.section(MLX_KEY).raw, ("bits", "group_size")))
+    return model.section(MLX_KEY) if is_mlx else None
+
+
+def without_quantization(config: Settings) -> dict[str, Any]:
+    values = config.without(*QUANTIZATION_KEYS, *([MLX_KEY] if mlx_section(config) else []))
+    if isinstance(values.get("text_config"), dict):
+        values["text_config"] = config.section("text_config").without(*QUANTIZATION_KEYS)
+    return values
+
+
+def read_claims(configs: list[Settings], tensors: Mapping[str, Stored]) -> list[Claims]:
+    """A checkpoint may have several configs, and each must agree with its tensors.
+
+    Where a config has just the name of a stored layer, it means that layer, and no pattern or class.
+    """
+    layers = {layer_of(name.removesuffix("_packed")) for name in tensors}
+    # MLX's affine config has only keys that GPTQ's has too.
+    is_mlx = any(is_mlx_weight(tensor, tensors) for tensor in tensors.values())
+    return [claims for config in configs if (claims := _parse(config, layers, is_mlx))]
+
+
+def _parse(config: Settings, layers: Container[str], is_mlx: bool) -> Claims | None:
     method = config.word("quant_method").replace("_", "-")
     if config.file.name.lower() == MODELOPT_CONFIG or method.startswith(MODELOPT) or config.raw("quant_algo"):
         return _modelopt(config.section("quantization") or config, layers)
     if method == COMPRESSED_TENSORS or (not method and config.raw("config_groups")):
         return _compressed_tensors(config, layers)
+    if not method and config.raw("bits") and (is_mlx or config.raw("mode")):
+        return _mlx(config)
     if method in (GPTQ, "auto-round", "intel/auto-round") or (not method and config.raw("bits")):
         return _gptq(config)
     if method == "mxfp4":
         rules = [*_excluded(config.names("modules_to_not_convert"), layers), (_anything, Scheme("mxfp4"))]
         return Claims(config.file, GPT_OSS, rules)
+    if method in (DEEPSEEK, "mxfp8"):
+        return _fp8(config, layers)
+    if not method and (config.raw("load_in_4bit") or config.raw("load_in_8bit")):
+        method = "bitsandbytes"
     raise fault(
         config.file,
         f"quant_method {method!r} is not supported; these are: compressed-tensors, modelopt, gptq, "
-        "auto-round, mxfp4. Start from the unquantized model",
+        "auto-round, fp8, mxfp8, mxfp4. Start from the unquantized model",
     )
+
+
+def _mlx(config: Settings) -> Claims:
+    """MLX holds a layer to its own entry. Without one, the layer is what its tensors' shapes say."""
+    rules: list[Rule] = []
+    for layer, values in config.values.items():
+        if isinstance(values, dict):
+            mode = config.section(layer).word("mode", "affine")
+            rules.append((layer.__eq__, Scheme(mode if mode in MLX_FORMATS else f"MLX {mode!r}")))
+    mode = config.word("mode")
+    usual = Scheme(mode if mode in MLX_FORMATS else "mxfp4", others=tuple(MLX_FORMATS))
+    return Claims(config.file, MLX, [*rules, (_anything, usual)])
+
+
+def _fp8(config: Settings, layers: Container[str]) -> Claims:
+    block = _block(config, "weight_block_size")
+    is_blocked = block or config.word("quant_method") == "mxfp8"
+    scheme = Scheme.of_fp8_blocks(block, True) if is_blocked else Scheme("fp8", None, "fp8")
+    excluded = config.names("modules_to_not_convert") + config.names("ignored_layers")
+    return Claims(config.file, DEEPSEEK, [*_excluded(excluded, layers), (_anything, scheme)])
+
+
+def _block(config: Settings, key: str) -> tuple[int, int] | None:
+    sizes: list[Any] = config.get(key, [])
+    if sizes and (len(sizes) != 2 or not all(type(size) is int and 0 < size < 2**31 for size in sizes)):
+        raise fault(config.file, f"{key!r} must be two positive integers, not {sizes!r:.60}")
+    return (sizes[0], sizes[1]) if sizes else None
 
 
 def _modelopt(config: Settings, layers: Container[str]) -> Claims | None:
     def scheme(settings: Settings) -> Scheme:
         algorithm = settings.word("quant_algo").upper()
+        if algorithm == "FP8_PB_WO":
+            return Scheme.of_fp8_blocks((128, 128), False)
         weights, activations = MODELOPT_ALGORITHMS.get(algorithm, (f"quant_algo {algorithm!r}", None))
         return Scheme(
             weights, None if weights == "fp8" else settings.get("group_size", 0) or None, activations
@@ -100,8 +165,7 @@ def _modelopt(config: Settings, layers: Container[str]) -> Claims | None:
 
 
 def _compressed_tensors(config: Settings, layers: Container[str]) -> Claims | None:
-    if config.section("transform_config").raw("config_groups"):
-        raise fault(config.file, "its transform_config rotates activations, which is not supported")
+    _check_rotations(config.section("transform_config"))
     if (sparsity := config.section("sparsity_config").word("format", "dense")) != "dense":
         raise fault(
             config.file, f"its sparsity_config stores weights as {sparsity!r}, which is not supported"
@@ -120,18 +184,37 @@ def _compressed_tensors(config: Settings, layers: Container[str]) -> Claims | No
             each[0].title() != _EMBEDDING,
         )
     )
+    patterns = Patterns(config.file)
     rules: list[Rule] = [
-        (_target(config, name, layers), None)
+        (_target(patterns, name, layers), None)
         for name in config.names("ignore")
         if not _is_class(name, layers)
     ]
-    rules += [(_target(config, name, layers), scheme) for name, scheme in targets]
+    rules += [(_target(patterns, name, layers), scheme) for name, scheme in targets]
     return Claims(config.file, COMPRESSED_TENSORS, rules) if targets else None
+
+
+def _check_rotations(transforms: Settings) -> None:
+    """Those that are wholly in the weights ask nothing of a reader."""
+    for name, group in transforms.section("config_groups").sections():
+        steps: list[Any] = group.get("apply", [])
+        places = [
+            Settings(group.file, step).word("location") if isinstance(step, dict) else "" for step in steps
+        ]
+        for place in places or [""]:
+            if place not in _FOLDED_LOCATIONS:
+                raise fault(
+                    group.file,
+                    f"the rotation {name!r} of its transform_config is not folded into the weights (its "
+                    f"location is {place!r}), and rotating activations is not supported",
+                )
 
 
 def _group_scheme(group: Settings, usual_packing: str) -> Scheme:
     weights, activations = group.section("weights"), group.section("input_activations")
     name = _format_name(weights)
+    if name == "fp8" and weights.word("strategy") == "block":
+        return Scheme.of_fp8_blocks(_block(weights, "block_structure"), bool(activations))
     for packing in (group.word("format"), usual_packing):
         if name in PACKINGS and packing not in (PACKINGS[name], *_LOOSE_PACKINGS):
             name = f"{name} in the format {packing!r}"
@@ -169,11 +252,12 @@ def _gptq(config: Settings) -> Claims:
         return Scheme(weights if layer.get("sym", True) else f"asymmetric {weights}", size, activations)
 
     def overridden() -> Iterator[Rule]:
+        patterns = Patterns(config.file)
         for name, overrides in config.section("extra_config").sections():
-            yield _pattern(config, f"(?:{name})$"), scheme(overrides)
+            yield patterns.matcher(f"(?:{name})$"), scheme(overrides)
         for name, overrides in config.section("dynamic").sections():
             yield (
-                _pattern(config, re.sub("^[+-]:", "", name)),
+                patterns.matcher(re.sub("^[+-]:", "", name)),
                 None if name[:2] == "-:" else scheme(overrides),
             )
 
@@ -195,19 +279,12 @@ def _is_class(target: str, layers: Container[str]) -> bool:
     return (target[:1].isupper() and "." not in target) or target.title() in (_LINEAR, _EMBEDDING)
 
 
-def _target(config: Settings, target: str, layers: Container[str]) -> Callable[[str], object]:
+def _target(patterns: Patterns, target: str, layers: Container[str]) -> Callable[[str], object]:
     if target.startswith("re:"):
-        return _pattern(config, target.removeprefix("re:"))
+        return patterns.matcher(target.removeprefix("re:"))
     if not _is_class(target, layers):
         return target.__eq__
     return re.compile("embed").search if target.title() == _EMBEDDING else _anything
-
-
-def _pattern(config: Settings, pattern: str) -> Callable[[str], object]:
-    try:
-        return re.compile(pattern).match
-    except (re.error, OverflowError, RecursionError) as error:
-        raise fault(config.file, f"{pattern!r} is no regular expression ({error})") from None
 
 
 def _within(module: str, layers: Container[str]) -> Callable[[str], object]:

@@ -1,35 +1,38 @@
 """What the tensors of safetensors files amount to, checked against their configs."""
 
 import re
+import warnings
 from dataclasses import replace
 from functools import partial
 
 import torch
 
-from ..formats import FORMATS, Format
+from ..formats import FORMATS, NVFP4, Format
+from ..layouts import KMAJOR_CHUNK
+from ..ops.operands import FLOAT_DTYPES
 from .claims import Claims
-from .entry import INPUT_SCALE, Entry, layer_of
-from .errors import fault
-from .parts import Parts
-from .readers import CODE_DTYPES, read_tensor_scale, recognize
+from .comfyui import Markers
+from .entry import PRE_QUANT_SCALE, Entry, input_scale_of, layer_of, pre_quant_scale_of
+from .errors import fault, where
+from .files import SHARD
+from .parts import CODE_DTYPES, Parts, read_tensor_scale
+from .readers import recognize
 from .schemes import COMPRESSED_TENSORS, GPTQ, MODELOPT, Scheme
 from .stored import Stored
+from .unsupported import refuse_other_schemes
 
-_UNSUPPORTED = {
-    "pre_quant_scale": "a pre_quant_scale (AWQ, SmoothQuant) is not supported; export without smoothing",
-    "svdquant_lora_a": "SVDQuant's low-rank branch is not supported; export without it",
-    "weight_scale_inv": "FP8 in two-dimensional blocks is not supported; start from the unquantized model",
-}
-_PARTS = re.compile(r"(^|\.)(weight_(scale|scale_2|global_scale|zero_point|g_idx|shape)|qzeros|g_idx)$")
-_INPUT_GLOBAL_SCALE = "input_global_scale"
+_PARTS = re.compile(
+    r"(^|\.)(weight_(scale|scale_2|scale_inv|global_scale|zero_point|g_idx|shape)|qzeros|g_idx)$"
+)
+_INPUT_SCALE = re.compile(r"(.*?)[._](input_scale|input_global_scale|activation_scale|scale_input)")
+_PRE_QUANT_SCALE = re.compile(rf"(.*?)[._](input_quantizer\._)?{PRE_QUANT_SCALE}")
 
 
 def list_entries(
     stored: dict[str, Stored], metadata: dict[str, str], claims: list[Claims]
 ) -> dict[str, Entry]:
-    for tensor in stored.values():
-        if problem := _UNSUPPORTED.get(tensor.name.rpartition(".")[2].lstrip("_")):
-            raise tensor.fault(problem)
+    refuse_other_schemes(stored.values())
+    markers = Markers(stored, metadata)
     entries: dict[str, Entry] = {}
     taken: set[Stored] = set()
 
@@ -39,7 +42,7 @@ def list_entries(
         entries[name] = entry
 
     for codes in stored.values():
-        if found := recognize(codes, stored):
+        if found := markers.recognize(codes) or recognize(codes, stored):
             name, stem, reader = found
             schemes = [_scheme_of(each, codes, name) for each in claims]
             parts = Parts(stored, codes, stem, metadata)
@@ -53,6 +56,8 @@ def list_entries(
         _check_plain(tensor, claims)
     for each in claims:
         _check_coverage(each, list(entries), plain)
+    if not claims:
+        _warn_if_ambiguous(entries)
     for tensor in plain:
         add(*_plain_entry(tensor, entries, metadata), tensor)
     return dict(sorted(entries.items(), key=lambda item: _in_numeric_order(item[0])))
@@ -109,13 +114,43 @@ def _stack_of(name: str) -> str:
     return re.split(r"\d", name)[0]
 
 
+def _warn_if_ambiguous(entries: dict[str, Entry]) -> None:
+    """Scales that need no padding have one shape, whether they are row-major or swizzled."""
+    grids = {
+        name: (entry.shape[0], NVFP4.blocks(entry.shape[1]))
+        for name, entry in entries.items()
+        if (entry.kind, entry.flavors, len(entry.shape)) == (NVFP4, (MODELOPT,), 2)
+        and not SHARD.fullmatch(entry.file.name)
+    }
+    if grids and all(KMAJOR_CHUNK.padded_shape(grid) == grid for grid in grids.values()):
+        name = next(iter(grids))
+        warnings.warn(
+            f"{where(entries[name].file, name)}: no config or marker says whose NVFP4 this is, so it is "
+            "read as ModelOpt's. If it is ComfyUI's, without its comfy_quant markers, the values are wrong",
+            stacklevel=1,
+        )
+
+
 def _plain_entry(tensor: Stored, entries: dict[str, Entry], metadata: dict[str, str]) -> tuple[str, Entry]:
-    layer, _, part = tensor.name.rpartition(".")
-    weight = entries.get(f"{layer}.weight") or entries.get(layer)
-    if part in (INPUT_SCALE, _INPUT_GLOBAL_SCALE) and weight and weight.flavors:
-        read = partial(read_tensor_scale, tensor, part == _INPUT_GLOBAL_SCALE, metadata)
-        return f"{layer}.{INPUT_SCALE}", Entry(tensor.file, (), torch.float32, tensor.nbytes, read)
-    return tensor.name, Entry(tensor.file, tensor.shape, tensor.dtype, tensor.nbytes, tensor.read)
+    """Each tool has its own names for the scales of a layer's input."""
+
+    def weight_of(layer: str) -> Entry | None:
+        weight = entries.get(f"{layer}.weight") or entries.get(layer)
+        return weight if weight and weight.flavors else None
+
+    name = tensor.name
+    if (found := _INPUT_SCALE.fullmatch(name)) and (weight := weight_of(found[1])):
+        name, experts = input_scale_of(found[1]), weight.shape[:-2]
+        if not experts or tensor.shape != experts:
+            read = partial(read_tensor_scale, tensor, found[2] == "input_global_scale", metadata)
+            return name, Entry(tensor.file, (), torch.float32, tensor.nbytes, read)
+    elif found := _PRE_QUANT_SCALE.fullmatch(name):
+        if not (weight := weight_of(found[1])):
+            raise tensor.fault(f"a {PRE_QUANT_SCALE} on a layer that is not quantized is not supported")
+        tensor.expect_dtype(*FLOAT_DTYPES)
+        tensor.expect(weight.shape[-1:], "to have a value for each input feature")
+        name = pre_quant_scale_of(found[1])
+    return name, Entry(tensor.file, tensor.shape, tensor.dtype, tensor.nbytes, tensor.read)
 
 
 def _in_numeric_order(name: str) -> str:

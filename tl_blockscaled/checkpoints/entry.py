@@ -7,11 +7,10 @@ from pathlib import Path
 import torch
 
 from ..formats import Format
+from ..nn.state import INPUT_SCALE, PRE_QUANT_SCALE
 from ..tensor import QuantizedTensor
 
 Value = torch.Tensor | QuantizedTensor
-
-INPUT_SCALE = "input_scale"
 
 
 @dataclass(frozen=True)
@@ -33,3 +32,7 @@ def layer_of(name: str) -> str:
 
 def input_scale_of(name: str) -> str:
     return f"{layer_of(name)}.{INPUT_SCALE}"
+
+
+def pre_quant_scale_of(name: str) -> str:
+    return f"{layer_of(name)}.{PRE_QUANT_SCALE}"

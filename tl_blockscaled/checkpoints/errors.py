@@ -7,6 +7,7 @@ from typing import Any
 _EXTRAS = {
     "safetensors": "checkpoints",
     "huggingface_hub": "checkpoints",
+    "regex": "checkpoints",
     "gguf": "gguf",
     "transformers": "transformers",
 }
@@ -18,6 +19,12 @@ class CheckpointError(ValueError):
 
 def fault(file: Path, problem: str, tensor: str | None = None) -> CheckpointError:
     return CheckpointError(f"{where(file, tensor)}: {problem}")
+
+
+def changed(file: Path, tensor: str) -> CheckpointError:
+    return fault(
+        file, "the file was changed or replaced after the checkpoint was opened; open it again", tensor
+    )
 
 
 def where(file: Path, tensor: str | None) -> str:

@@ -3,8 +3,10 @@
 import glob
 import os
 import re
+import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from .errors import fault, first_line, require
 from .settings import Settings
@@ -19,10 +21,36 @@ MODELOPT_CONFIG = "hf_quant_config.json"
 QUANTIZATION_CONFIGS = (MODELOPT_CONFIG, "quantize_config.json", "quantization_config.json")
 SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5,6})\.safetensors")
 
-_COMPANIONS = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py", "LICENSE*", "NOTICE*")
+_COMPANIONS = (
+    *("*.json", "*.yaml", "*.txt", "*.jinja", "*.py", "*.md", "LICENSE*", "NOTICE*"),
+    *("*.model", "*.model.v*", "*.tiktoken", "*.spm", "*.bpe", "*.codes", "*.vocab", "*.tokenizer"),
+)
+_NESTED_COMPANIONS = ("additional_chat_templates/*.jinja", "[0-9]_*/*.json", "[0-9]_*/*.safetensors")
+"""The numbered folders are the modules of sentence-transformers."""
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
+_OTHER_CONTAINERS = {".onnx": "ONNX", ".h5": "HDF5", ".npz": "NumPy", ".msgpack": "Flax", ".tflite": "LiteRT"}
 _MODEL_NAME = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:/(\w[\w./-]*\.gguf))?")
 _NO_PICKLES = "pickles can run code, so they are never read; convert it to safetensors"
+
+
+class Stamp(NamedTuple):
+    """What tells a file from another that has taken its place."""
+
+    size: int
+    written: int
+    inode: int
+
+    @staticmethod
+    def of(file: Path | int) -> "Stamp":
+        status = os.stat(file)
+        return Stamp(status.st_size, status.st_mtime_ns, status.st_ino)
+
+    def is_of(self, file: Path) -> bool:
+        return file.exists() and Stamp.of(file) == self
+
+    def is_copy_of(self, other: "Stamp") -> bool:
+        """`copy_file` keeps the time."""
+        return (self.size, self.written) == (other.size, other.written)
 
 
 @dataclass(frozen=True)
@@ -41,6 +69,8 @@ def locate(source: Source, revision: str | None = None) -> Files:
         return _in_folder(path)
     if path.suffix.lower() in _PICKLES:
         raise fault(path, _NO_PICKLES)
+    if other := _OTHER_CONTAINERS.get(path.suffix.lower()):
+        raise fault(path, f"{other} files are not supported; convert it to safetensors")
     if path.name.endswith(".safetensors.index.json"):
         return _from_index(path)
     return Files([path], path.parent if path.name == WEIGHTS else None)
@@ -60,21 +90,33 @@ def find(folder: Path | None, name: str) -> Path | None:
     return max((file for file in matches if file.is_file()), default=None)
 
 
-def companions(folder: Path) -> list[Path]:
-    """The tokenizer and whatever else goes with a model, however its weights are stored."""
-    return sorted(
-        file
-        for file in {file for pattern in _COMPANIONS for file in folder.glob(pattern)}
+def companions(folder: Path | None) -> dict[str, Path]:
+    """The tokenizer and whatever else goes with a model, however its weights are stored, by name."""
+    if folder is None:
+        return {}
+    patterns = (*_COMPANIONS, *_NESTED_COMPANIONS)
+    files = {str(file.relative_to(folder)): file for pattern in patterns for file in folder.glob(pattern)}
+    return {
+        name: file
+        for name, file in sorted(files.items())
         if file.is_file()
-        and file.name.lower() not in (CONFIG, *QUANTIZATION_CONFIGS)
-        and not file.name.endswith(".index.json")
-    )
+        and name.lower() not in (CONFIG, *QUANTIZATION_CONFIGS)
+        and not name.endswith(".index.json")
+    }
+
+
+def copy_file(file: Path, target: Path) -> None:
+    """With its time but not its mode, which in a cache may be read-only."""
+    target.parent.mkdir(exist_ok=True)
+    shutil.copyfile(file, target)
+    os.utime(target, ns=(written := Stamp.of(file).written, written))
 
 
 def _on_disk(source: Source, revision: str | None, with_weights: bool) -> Path:
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"a checkpoint is a path or a model's name, not {type(source).__name__}")
-    path = Path(os.path.expanduser(source))
+    # Absolute, as its files may be read after a change of directory.
+    path = Path(os.path.expanduser(source)).absolute()
     if source and (path.is_dir() or path.is_file()):
         if revision is not None:
             raise ValueError(f"{str(path)!r} is on disk, and has no revisions; leave the revision out")
@@ -85,6 +127,7 @@ def _on_disk(source: Source, revision: str | None, with_weights: bool) -> Path:
     if name[2]:
         return _download(name[1], revision, [name[2]]) / name[2]
     folder = _download(name[1], revision, list(_COMPANIONS), leave_out="*/*")
+    _download(name[1], revision, list(_NESTED_COMPANIONS))
     if with_weights:
         # Many models hold a second copy of their weights under other names.
         if index := find(folder, INDEX):

@@ -1,23 +1,22 @@
-"""Quantized tensors and their configs, as compressed-tensors and ModelOpt write them."""
-
-from collections import defaultdict
-from typing import Any
+"""Quantized tensors, as compressed-tensors and ModelOpt write them."""
 
 import torch
 
 from ..formats import FORMATS, INT4, FloatScale, Format
 from ..tensor import QuantizedTensor
 from .entry import INPUT_SCALE, layer_of
-from .layers import is_projection
-from .schemes import COMPRESSED_TENSORS, MODELOPT, MODELOPT_ALGORITHMS, PACKINGS, quantization_arguments
+from .schemes import (
+    COMPRESSED_TENSORS,
+    MODELOPT,
+    MODELOPT_ALGORITHMS,
+    PACKINGS,
+)
 
 FLAVORS = (COMPRESSED_TENSORS, MODELOPT)
 
 Pair = tuple[Format, Format | None]
 """The formats of a layer's weights and activations."""
 
-_PRODUCER = {"name": "modelopt", "version": "0.49.0"}
-"""Whose format this is. Engines know these files by it."""
 _WORD_BITS = 32
 
 
@@ -29,7 +28,7 @@ def check_flavor(flavor: str) -> str:
 
 def check_pair(flavor: str, pair: Pair) -> None:
     if flavor == MODELOPT:
-        _algorithm(pair)
+        modelopt_algorithm(pair)
     for format in pair:
         if format is not None and format.name not in PACKINGS:
             raise ValueError(f"{flavor} has no name for {format}; choose from {', '.join(PACKINGS)}")
@@ -58,6 +57,8 @@ def weight_parts(
             "save it unquantized"
         )
     if format.element.bits == 8:
+        # vLLM's loader for ModelOpt asserts that a row's scale has no axis of its own.
+        scales = scales[..., 0] if format.per_row and flavor == MODELOPT else scales
         return {name: codes.view(torch.float8_e4m3fn), f"{name}_scale": scales}
     parts = {f"{name}_packed" if flavor == COMPRESSED_TENSORS else name: codes, f"{name}_scale": scales}
     if isinstance(format.scale, FloatScale):
@@ -96,49 +97,7 @@ def _tensor_scale(flavor: str, key: str, value: float, metadata: dict[str, str])
     return {key: stored}
 
 
-def quantization_config(flavor: str, pairs: dict[str, Pair], ignore: list[str]) -> dict[str, Any]:
-    """For config.json. `pairs` is by the weights' names, and `ignore` lists layers."""
-    layers = defaultdict(list)
-    for name, pair in pairs.items():
-        layers[pair].append(layer_of(name))
-    by_class = len(layers) == 1 and all(map(is_projection, pairs))
-    groups = {
-        f"group_{index}": {
-            "targets": ["Linear"] if by_class else names,
-            "weights": quantization_arguments(weights, of_activations=False),
-            "input_activations": activations and quantization_arguments(activations, of_activations=True),
-            "format": PACKINGS[weights.name],
-        }
-        for index, ((weights, activations), names) in enumerate(layers.items())
-    }
-    config = {"quant_method": flavor, "config_groups": groups, "ignore": ignore}
-    if flavor == MODELOPT:
-        for group in groups.values():
-            del group["format"]
-        return config | _modelopt_algorithms(pairs) | {"producer": _PRODUCER}
-    packings = {PACKINGS[weights.name] for weights, _ in layers}
-    packing = packings.pop() if len(packings) == 1 else "mixed-precision"
-    return config | {"format": packing, "quantization_status": "compressed"}
-
-
-def modelopt_config(pairs: dict[str, Pair], ignore: list[str]) -> dict[str, Any]:
-    """For hf_quant_config.json."""
-    quantization = _modelopt_algorithms(pairs) | {"kv_cache_quant_algo": None, "exclude_modules": ignore}
-    return {"producer": _PRODUCER, "quantization": quantization}
-
-
-def _modelopt_algorithms(pairs: dict[str, Pair]) -> dict[str, Any]:
-    layers = {
-        layer_of(name): {"quant_algo": _algorithm(pair)}
-        | ({} if pair[0].per_row else {"group_size": pair[0].block_size})
-        for name, pair in pairs.items()
-    }
-    if len(set(pairs.values())) == 1:
-        return next(iter(layers.values()))
-    return {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
-
-
-def _algorithm(pair: Pair) -> str:
+def modelopt_algorithm(pair: Pair) -> str:
     for algorithm, (weights, activations) in MODELOPT_ALGORITHMS.items():
         if pair == (FORMATS[weights], activations and FORMATS[activations]):
             return algorithm

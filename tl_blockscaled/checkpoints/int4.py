@@ -21,6 +21,8 @@ def packed(parts: Parts, scheme: Scheme | None) -> Entry:
     extents.expect_dtype(torch.int64, torch.int32)
     extents.expect((max(len(words.shape), 1),), f"for codes of shape {list(words.shape)}")
     *rows, k = extents.read().tolist()
+    if scheme is None:
+        _refuse_other_widths(words, words.shape[-1:], k, "compressed-tensors")
     words.expect(
         (*rows, ceil_div(k, _CODES_PER_WORD)), f"for 4-bit weights whose {extents.name!r} is {[*rows, k]}"
     )
@@ -63,6 +65,9 @@ def gptq(parts: Parts, scheme: Scheme | None) -> Entry:
     words.expect_dtype(torch.int32)
     if len(words.shape) != 2:
         raise words.fault(f"its shape is {list(words.shape)}, and must be [K / 8, N]")
+    if scales.shape[1:] == (words.shape[1] * _CODES_PER_WORD,):
+        raise words.fault("weights packed for AWQ are not supported; export them for GPTQ")
+    _refuse_other_widths(words, zeros.shape[-1:], words.shape[1], "GPTQ")
     k, n = words.shape[0] * _CODES_PER_WORD, words.shape[1]
     order = parts.take("g_idx") if parts.has("g_idx") else None
     size = _group_size(words, k, scales.shape[:1], scheme)
@@ -74,6 +79,15 @@ def gptq(parts: Parts, scheme: Scheme | None) -> Entry:
     return parts.entry(
         format, (n, k), lambda: _int4(words.read().T, scales.read().T, scales, format, k, size), GPTQ
     )
+
+
+def _refuse_other_widths(words: Stored, counts: tuple[int, ...], codes: int, tool: str) -> None:
+    """`counts` is how many words hold so many codes."""
+    for bits in (4, 8, 2, 3, 5, 6):
+        if counts == (ceil_div(codes * bits, 32),):
+            if bits != 4:
+                raise words.fault(f"{tool} with {bits}-bit integers is not supported; only int4 is")
+            return
 
 
 def _group_size(words: Stored, k: int, groups: tuple[int, ...], scheme: Scheme | None) -> int:

@@ -1,23 +1,28 @@
 """`load_model`: a checkpoint as a transformers model whose linear layers stay quantized."""
 
 import warnings
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
-from ..formats import NVFP4, Format
+from ..formats import FORMATS, NVFP4, Format
 from ..nn.linear import Linear, activation_format
-from ..nn.model import is_plain_linear
+from ..nn.replacing import take_over
+from ..nn.state import codes_key
 from ..ops.quantize import dequantize
 from ..tensor import QuantizedTensor
+from .architecture import Architecture, class_and_config, conv1d_weights
 from .checkpoint import Checkpoint, Device, Origin, read_origin
-from .entry import input_scale_of
-from .errors import fault, first_line, require
+from .entry import input_scale_of, layer_of, pre_quant_scale_of
+from .errors import fault, require
 from .files import CONFIG, GENERATION_CONFIG, Source, find
-from .saving import AUTO, Activations, without_quantization
+from .saving import AUTO, Activations
 from .settings import Settings
 
-_KV_CACHE_SCALES = (".k_scale", ".v_scale", ".q_scale")
+_KV_CACHE_PARTS = (".k_scale", ".v_scale", ".q_scale", ".k_bias", ".v_bias")
+_TRANSPOSED_EXPERTS = ("gpt_oss", "llama4", "llama4_text")
+"""Models that hold them as [experts, K, N]."""
 
 
 def load_model(
@@ -33,105 +38,135 @@ def load_model(
     Those layers are never held unquantized. `dtype` is for everything else, and defaults to the config's.
     `activations` is a format or None; by default each layer has what the checkpoint's config gives it.
 
-    Quantized weights that are no `nn.Linear`'s, such as stacked experts, are dequantized, with a warning.
+    Quantized weights that no `Linear` can hold, such as stacked experts, are dequantized, with a warning.
     """
     require("transformers")
     return build_model(read_origin(source, revision), device, dtype, activations)
 
 
 def build_model(origin: Origin, device: Device, dtype: torch.dtype | None, activations: Activations) -> Any:
-    model_class, config = _class_and_config(origin)
-    dtype = dtype or config.dtype or torch.float32
+    builder = _Builder(origin, dtype)
+    generation = Settings.read(file).values if (file := find(origin.folder, GENERATION_CONFIG)) else None
     tensors = Checkpoint(origin, "cpu")
-    quantized = [name for name, entry in origin.entries.items() if isinstance(entry.kind, Format)]
-    kept = [name for name in quantized if len(origin.entries[name].shape) == 2]
-    model, layers = _with_stand_ins(model_class, config, dtype, origin, kept)
-    if len(layers) < len(kept):
+    kept = [name for name in builder.quantized if builder.may_stay_quantized(name)]
+    model, layers = builder.with_stand_ins(kept)
+    while len(layers) < len(kept):
         del model
-        model, layers = _with_stand_ins(model_class, config, dtype, origin, list(layers))
-    if others := [name for name in quantized if name not in layers]:
+        model, layers = builder.with_stand_ins(kept := list(layers))
+    if others := [name for name in builder.quantized if name not in layers]:
         warnings.warn(
-            f"{len(others)} quantized tensors, such as {others[0]!r}, are not the weights of an nn.Linear, "
-            f"and are held as {dtype}",
+            f"{len(others)} quantized tensors, such as {others[0]!r}, are not the weights of an nn.Linear "
+            f"that the model only calls, and are held as {builder.dtype}",
             stacklevel=3,
         )
-    for name, path in layers.items():
-        weight, bias = tensors[name], model.get_submodule(path).bias
+    for name, paths in layers.items():
+        weight, old = tensors[name], model.get_submodule(paths[0])
         assert isinstance(weight, QuantizedTensor)
         format = activation_format(origin.activations_of(name) if activations == AUTO else activations)
         # Only NVFP4 has use for a fixed scale, and one that was fitted to another format is no good to it.
         is_fixed = format == NVFP4 and origin.entries[name].activations in (None, NVFP4.name)
         scale: Any = tensors.get(input_scale_of(name)) if is_fixed else None
-        if bias is not None:
-            bias.data = bias.data.to(device)
-        model.set_submodule(path, Linear(weight.to(device), bias, format, scale))
-    if model.can_generate() and (file := find(origin.folder, GENERATION_CONFIG)):
-        model.generation_config = type(model.generation_config).from_dict(Settings.read(file).values)
+        smoothing: Any = tensors.get(pre_quant_scale_of(name))
+        if old.bias is not None:
+            old.bias.data = old.bias.data.to(device)
+        layer = take_over(Linear(weight.to(device), old.bias, format, scale, pre_quant_scale=smoothing), old)
+        for path in paths:
+            model.set_submodule(path, layer)
+    if model.can_generate() and generation is not None:
+        model.generation_config = type(model.generation_config).from_dict(generation)
     return model.to(device).eval()
 
 
-def _class_and_config(origin: Origin) -> tuple[Any, Any]:
-    transformers, settings = require("transformers"), origin.config
-    if settings is None:
-        raise fault(origin.files[0], f"there is no {CONFIG} to build a model from; `load` gives the tensors")
-    model_type = settings.word("model_type")
-    if model_type not in transformers.CONFIG_MAPPING:
-        raise fault(
-            settings.file, f"transformers {transformers.__version__} has no model_type {model_type!r}"
+class _Builder:
+    def __init__(self, origin: Origin, dtype: torch.dtype | None) -> None:
+        if origin.config is None:
+            raise fault(
+                origin.files[0], f"there is no {CONFIG} to build a model from; `load` gives the tensors"
+            )
+        _refuse_state_dict(origin)
+        self._origin = origin
+        self._model_class, self._config = class_and_config(origin.config)
+        self.dtype = dtype or self._config.dtype or torch.float32
+        self.quantized = [name for name, entry in origin.entries.items() if isinstance(entry.kind, Format)]
+        self._architecture = Architecture(*class_and_config(origin.config))
+        self._conv1d = conv1d_weights(self.quantized, self._architecture, self._config.model_type)
+        stacks = [name for name in self.quantized if len(origin.entries[name].shape) == 3]
+        self._turned = self._turned_among(self._conv1d) | self._turned_among(
+            stacks if self._config.model_type in _TRANSPOSED_EXPERTS else []
         )
-    config_class = transformers.CONFIG_MAPPING[model_type]
-    # Those keys can name code on the Hub.
-    values = {
-        key: value for key, value in without_quantization(settings).items() if "_implementation" not in key
-    }
-    known = {name.lower(): name for name in ("torch_dtype", *dir(config_class))}
-    values = {known.get(key.lower(), key): value for key, value in values.items()} | {
-        "model_type": model_type
-    }
-    values |= {key: settings.word(key) for key in ("dtype", "torch_dtype") if settings.word(key)}
-    try:
-        config = config_class.from_dict(values)
-    except Exception as error:  # Each config validates itself in its own way.
-        raise fault(settings.file, f"transformers refuses it: {first_line(error)}") from error
-    for name in settings.names("architectures"):
-        found = getattr(transformers, name, None)
-        if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel):
-            return found, config
-    for mapping in (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_MAPPING):
-        if config_class in mapping:
-            return mapping[config_class], config
-    raise fault(settings.file, "its 'architectures' names no model that transformers has")
+
+    def may_stay_quantized(self, name: str) -> bool:
+        is_matrix = len(self._origin.entries[name].shape) == 2
+        return is_matrix and (name in self._turned or name not in self._conv1d)
+
+    def with_stand_ins(self, kept: list[str]) -> tuple[Any, dict[str, list[str]]]:
+        """The model with one shared element for each weight in `kept`, and the layers that those are in.
+
+        transformers renames, ties and merges tensors as it loads them, so a stand-in is found by its address.
+        """
+        entries = self._origin.entries
+        stand_ins = {name: torch.zeros((), dtype=self.dtype).expand(entries[name].shape) for name in kept}
+        of_inputs = {scale(name) for name in self.quantized for scale in (input_scale_of, pre_quant_scale_of)}
+        state = {}
+        for name in entries:
+            if name in stand_ins:
+                state[name] = stand_ins[name].mT if name in self._turned else stand_ins[name]
+            elif name not in of_inputs and not self._is_of_kv_cache(name):
+                state[name] = self._read_unquantized(name)
+        options = {"dtype": self.dtype, "output_loading_info": True, "ignore_mismatched_sizes": True}
+        model, report = self._model_class.from_pretrained(
+            None, config=self._config, state_dict=state, **options
+        )
+        _check_report(report, self._origin)
+        names = {stand_in.data_ptr(): name for name, stand_in in stand_ins.items()}
+        users: dict[str, list[str]] = {}
+        for path, parameter in model.named_parameters(remove_duplicate=False):
+            if parameter.data_ptr() in names:
+                users.setdefault(names[parameter.data_ptr()], []).append(path.rpartition(".")[0])
+        found = self._architecture.survey
+        possible = {model.get_submodule(name) for name in found.layers if name not in found.impossible}
+        return model, {
+            name: paths
+            for name, paths in users.items()
+            if possible.issuperset(map(model.get_submodule, paths))
+        }
+
+    def _is_of_kv_cache(self, name: str) -> bool:
+        """Some models have parameters of those names."""
+        return name.endswith(_KV_CACHE_PARTS) and self._architecture.destination_of(name) is None
+
+    def _read_unquantized(self, name: str) -> torch.Tensor:
+        entries = self._origin.entries
+        if not isinstance(value := entries[name].read(), QuantizedTensor):
+            return value
+        if smoothing := entries.get(pre_quant_scale_of(name)):
+            scale: Any = smoothing.read()
+            values = (dequantize(value) * scale).to(self.dtype)
+        else:
+            values = dequantize(value, self.dtype)
+        return values.mT.contiguous() if name in self._turned else values
+
+    def _turned_among(self, names: Iterable[str]) -> set[str]:
+        """Of weights that the model holds as [..., K, N].
+
+        Quantized, they are [..., N, K], unless someone quantized them all just as they lay. Oblong ones tell.
+        """
+        for name in names:
+            shape, place = self._origin.entries[name].shape, self._architecture.destination_of(name)
+            if place and shape[-1] != shape[-2] and shape == self._architecture.shape_of(place):
+                return set()
+        return set(names)
 
 
-def _with_stand_ins(
-    model_class: Any, config: Any, dtype: torch.dtype, origin: Origin, kept: list[str]
-) -> tuple[Any, dict[str, str]]:
-    """The model with one shared element for each weight in `kept`, and the linear layers that those are in.
-
-    transformers renames, ties and merges tensors as it loads them, so a stand-in is found by its address.
-    """
-    stand_ins = {name: torch.zeros((), dtype=dtype).expand(origin.entries[name].shape) for name in kept}
-    input_scales = {input_scale_of(name) for name, entry in origin.entries.items() if entry.flavors}
-    state = dict(stand_ins)
-    for name, entry in origin.entries.items():
-        if name not in state and name not in input_scales and not name.endswith(_KV_CACHE_SCALES):
-            value = entry.read()
-            state[name] = dequantize(value, dtype) if isinstance(value, QuantizedTensor) else value
-            if config.model_type == "gpt_oss" and entry.flavors and len(entry.shape) == 3:
-                state[name] = state[name].mT.contiguous()
-    options = {"dtype": dtype, "output_loading_info": True, "ignore_mismatched_sizes": True}
-    model, report = model_class.from_pretrained(None, config=config, state_dict=state, **options)
-    _check_report(report, origin)
-    names = {stand_in.data_ptr(): name for name, stand_in in stand_ins.items()}
-    users: dict[str, list[str]] = {}
-    for path, parameter in model.named_parameters(remove_duplicate=False):
-        if parameter.data_ptr() in names:
-            users.setdefault(names[parameter.data_ptr()], []).append(path.rpartition(".")[0])
-    return model, {
-        name: paths[0]
-        for name, paths in users.items()
-        if len(paths) == 1 and is_plain_linear(model.get_submodule(paths[0]))
-    }
+def _refuse_state_dict(origin: Origin) -> None:
+    endings = tuple(f".{codes_key(format)}" for format in FORMATS)
+    for name in (name for name in origin.entries if name.endswith(endings)):
+        raise fault(
+            origin.entries[name].file,
+            "this is a quantized model's state_dict, as save_pretrained writes it, and no checkpoint; give "
+            "it to load_state_dict of a model that is quantized in the same way, and write that with `save`",
+            name,
+        )
 
 
 def _check_report(report: dict[str, Any], origin: Origin) -> None:
@@ -141,6 +176,10 @@ def _check_report(report: dict[str, Any], origin: Origin) -> None:
         raise fault(file, f"its shape is {list(found)}, and {CONFIG} says {list(wanted)}", name)
     for name in sorted(report["missing_keys"]):
         raise fault(origin.config.file, "the model has this tensor, and the checkpoint does not", name)
+    quantized = {layer_of(name) for name, entry in origin.entries.items() if entry.flavors}
     for name in sorted(report["unexpected_keys"]):
         if name in origin.entries and origin.entries[name].flavors:
             raise fault(origin.entries[name].file, f"the model in {CONFIG} has no such layer", name)
+        # Such as a rotation or a low-rank branch, without which the layer is wrong.
+        if name in origin.entries and not quantized.isdisjoint(name.rsplit(".", up)[0] for up in (1, 2)):
+            raise fault(origin.entries[name].file, "this part of a quantized layer is not supported", name)

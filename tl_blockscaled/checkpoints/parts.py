@@ -1,23 +1,31 @@
 """The stored tensors of one quantized tensor."""
 
+import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from ..formats import Format
+from ..ops.operands import FLOAT_DTYPES
 from ..tensor import QuantizedTensor
 from .entry import Entry
 from .errors import where
+from .schemes import Scheme
 from .stored import Stored
+
+CODE_DTYPES = (torch.uint8, torch.float8_e4m3fn, torch.float8_e5m2)
+BYTE_SCALES = (torch.uint8, torch.float8_e8m0fnu)
 
 
 class Parts:
     """The stored tensors that make up one quantized tensor, named `stem` + a suffix."""
 
-    def __init__(self, stored: dict[str, Stored], codes: Stored, stem: str, metadata: dict[str, str]) -> None:
+    def __init__(
+        self, stored: Mapping[str, Stored], codes: Stored, stem: str, metadata: dict[str, str]
+    ) -> None:
         self.codes, self.stem, self.metadata = codes, stem, metadata
         self.taken = [codes]
         self._stored = stored
@@ -38,6 +46,43 @@ class Parts:
             raise self.codes.fault("it is quantized, and has no elements")
         nbytes = sum(part.nbytes for part in self.taken)
         return Entry(self.codes.file, shape, format, nbytes, read, flavors)
+
+
+Reader = Callable[[Parts, Scheme | None], Entry]
+Found = tuple[str, str, Reader]
+"""A quantized tensor's name, the stem of its parts' names, and its reader."""
+
+
+def read_tensor_scale(
+    stored: Stored, divides: bool, metadata: dict[str, str], rows: Sequence[int] = ()
+) -> torch.Tensor:
+    """The float32 that multiplies. Where a reciprocal loses its last bit, `save` notes it in `metadata`.
+
+    Stacked experts, whose `rows` are [experts, N], may have one each, which then comes for each row.
+    """
+    stored.expect_dtype(*FLOAT_DTYPES)
+    count = math.prod(stored.shape)
+    if count != 1 and not (len(rows) == 2 and stored.shape[0] == count == rows[0]):
+        stored.expect((1,) if divides else (), "for a tensor scale")
+    value = stored.read().float().flatten()
+    scale = value.reciprocal() if divides else value
+    for bad in value[~(value.isfinite() & scale.isfinite() & (scale > 0))].tolist():
+        raise stored.fault(f"a tensor scale and its reciprocal must be finite and positive, not {bad}")
+    if count != 1:
+        return scale[:, None].expand(*rows)
+    exact, scale = metadata.get(stored.name), scale.reshape(())
+    neighbours = scale.nextafter(scale.new_tensor([0.0, math.inf]))
+    return next((n.clone() for n in neighbours if float(n).hex() == exact and n.reciprocal() == value), scale)
+
+
+def width_of(codes: Stored, format: Format, row_bytes: int) -> int:
+    """K, for rows of whole blocks."""
+    k = row_bytes * 8 // format.element.bits
+    if format.code_bytes(k) != row_bytes:
+        raise codes.fault(
+            f"its rows of {row_bytes} bytes are not whole {format} blocks of {format.block_bytes}"
+        )
+    return k
 
 
 def assemble(

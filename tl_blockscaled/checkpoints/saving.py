@@ -3,9 +3,9 @@
 import json
 import math
 import os
-import shutil
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,28 +14,36 @@ import torch
 
 from ..formats import NVFP4, Format
 from ..nn.linear import Linear, activation_format
-from ..nn.model import fused_groups
-from ..nn.state import WEIGHT_KEYS
+from ..nn.state import INPUT_SCALE, PRE_QUANT_SCALE, WEIGHT_KEYS
 from ..tensor import QuantizedTensor, as_tensor_scale
 from . import flavors
-from .atomic import is_single_file, staged
+from .architecture import Architecture
+from .atomic import staged
 from .checkpoint import Origin, origin_of, read_origin
-from .claims import QUANTIZATION_KEYS
-from .entry import INPUT_SCALE, Value, input_scale_of, layer_of
-from .files import CONFIG, GENERATION_CONFIG, MODELOPT_CONFIG, Source, companions, find, locate_config
+from .claims import QUANTIZATION_KEYS, without_quantization
+from .engines import known_problems
+from .entry import Value, input_scale_of, pre_quant_scale_of
+from .errors import CheckpointError
+from .files import (
+    CONFIG,
+    GENERATION_CONFIG,
+    MODELOPT_CONFIG,
+    Source,
+    companions,
+    copy_file,
+    find,
+    locate_config,
+)
+from .kv_cache import KvCache, as_flavor_stores
+from .output import Output, Replace
 from .schemes import COMPRESSED_TENSORS, MODELOPT
 from .settings import Settings
 from .shards import SHARD_BYTES, Shards, write_json
+from .written import HEAD, Written
 
 AUTO = "auto"
 
 Activations = str | Format | None
-
-_HEAD = "lm_head"
-
-
-class UnsharedScales(UserWarning):
-    pass
 
 
 @dataclass
@@ -45,15 +53,18 @@ class Model:
     tensors: Mapping[str, Value]
     activations_of: Callable[[str], Activations]
     config: dict[str, Any] | None = None
-    folder: Path | None = None
-    """Where its tokenizer is."""
+    companions: Callable[[], Mapping[str, Path]] = dict
+    """Its tokenizer and the like, by name."""
     other_configs: dict[str, dict[str, Any]] = field(default_factory=dict)
+    kv_cache: KvCache | None = None
+    unquantized_layers: list[str] = field(default_factory=list)
+    architecture: Architecture | None = None
+    """That of its config, if someone has built it already."""
 
     @staticmethod
     def from_origin(tensors: Mapping[str, Value], origin: Origin) -> "Model":
-        return Model(
-            tensors, origin.activations_of, origin.config.values if origin.config else None, origin.folder
-        )
+        config = origin.config.values if origin.config else None
+        return Model(tensors, origin.activations_of, config, origin.own_companions, kv_cache=origin.kv_cache)
 
 
 def save(
@@ -68,7 +79,8 @@ def save(
     """Writes a model, or tensors by name, as a "compressed-tensors" or "modelopt" checkpoint.
 
     `path` is a folder, or a .safetensors file, which holds its quantization config in its metadata.
-    A checkpoint that is already there is replaced all at once, and other files in the folder stay.
+    A checkpoint that is already there is replaced all at once, and other files in the folder stay. There is a
+    warning where vLLM or transformers is known to refuse or misread the result.
 
     `config` is the model's own: a dict, a transformers config, or a folder or model name whose config and
     tokenizer are copied. A transformers model, and the result of `load`, bring theirs.
@@ -76,7 +88,7 @@ def save(
     `activations` is the format that the config gives every quantized layer's input, or None. By default each
     layer keeps its own. NVFP4 activations need the layer's `input_scale`.
     """
-    write(as_model(tensors, config), path, flavor, activations, shard_bytes)
+    write(as_model(tensors, config), Output.at(path, Replace.CHECKPOINT), flavor, activations, shard_bytes)
 
 
 def as_model(tensors: Mapping[str, Value] | torch.nn.Module, config: Any = None) -> Model:
@@ -91,7 +103,7 @@ def as_model(tensors: Mapping[str, Value] | torch.nn.Module, config: Any = None)
     if isinstance(config, str | os.PathLike):
         file = locate_config(config)
         model.config = Settings.read(file).values
-        model.folder = file.parent if file.name.lower() == CONFIG else None
+        model.companions = lambda: companions(file.parent if file.name.lower() == CONFIG else None)
     elif hasattr(config, "to_json_string"):
         model.config = json.loads(config.to_json_string())
     elif isinstance(config, Mapping):
@@ -103,74 +115,78 @@ def as_model(tensors: Mapping[str, Value] | torch.nn.Module, config: Any = None)
 
 def write(
     model: Model,
-    path: Source,
+    output: Output,
     flavor: str,
     activations: Activations = AUTO,
     shard_bytes: int = SHARD_BYTES,
     tick: Callable[[], object] = lambda: None,
-) -> None:
-    """`tick` is called after each tensor."""
-    flavor, target = flavors.check_flavor(flavor), Path(os.path.expanduser(path))
+) -> Origin:
+    """Gives the headers of what it wrote. `tick` is called after each tensor."""
+    flavor = flavors.check_flavor(flavor)
     if not isinstance(shard_bytes, int) or shard_bytes < 1:
         raise ValueError(f"shard_bytes must be a positive int, not {shard_bytes!r}")
-    if not os.fspath(path) or target.suffix.lower() in (".gguf", ".bin", ".pt", ".pth"):
-        raise ValueError(f"cannot save as {os.fspath(path)!r}; name a folder, or a .safetensors file")
     if not (names := list(model.tensors)) or not all(isinstance(name, str) for name in names):
         raise ValueError("there must be at least one tensor to save, and each must have a string for a name")
-    with staged(target) as folder:
-        writer = _Writer(
-            model, flavor, activations, Shards(folder, math.inf if is_single_file(target) else shard_bytes)
-        )
+    with staged(output) as folder:
+        shards = Shards(folder, math.inf if output.is_file else shard_bytes)
+        writer = _Writer(model, output, flavor, activations, shards)
         for name in names:
             writer.add(name)
             tick()
-        writer.finish(folder, target)
+        for problem in writer.finish(folder):
+            warnings.warn(problem, stacklevel=3)
         # Plain tensors may have names that mean something else to a reader.
-        read_origin(folder)
+        return read_origin(folder)
 
 
 class _Writer:
-    def __init__(self, model: Model, flavor: str, activations: Activations, shards: Shards) -> None:
-        self._shards = shards
-        self._model, self._flavor, self._activations = model, flavor, activations
-        self._pairs: dict[str, flavors.Pair] = {}
-        self._tensor_scales: dict[str, float] = {}
-        self._plain_matrices: list[str] = []
-        self._input_scales: list[str] = []
-        self._stacks: list[str] = []
+    def __init__(
+        self, model: Model, output: Output, flavor: str, activations: Activations, shards: Shards
+    ) -> None:
+        self._model, self._output, self._shards = model, output, shards
+        self._flavor, self._activations = flavor, activations
+        self._names = set(model.tensors)
+        self._config = Settings(output.path / CONFIG, self._model_config())
+        architecture = model.architecture or Architecture.if_known(self._config)
+        model_type = str(self._config.raw("model_type") or "").lower()
+        self._written = Written(flavor, model_type, architecture, model.kv_cache, model.unquantized_layers)
+        self._of_inputs: list[str] = []
+        self._dropped_scales: list[str] = []
 
     def add(self, name: str) -> None:
-        if name.endswith(f".{INPUT_SCALE}"):
-            self._input_scales.append(name)
+        if name.rpartition(".")[2] in (INPUT_SCALE, PRE_QUANT_SCALE):
+            self._of_inputs.append(name)
             return
         value = self._model.tensors[name]
-        own = self._model.activations_of(name) if self._activations == AUTO else self._activations
         try:
             if isinstance(value, QuantizedTensor):
+                own = self._model.activations_of(name) if self._activations == AUTO else self._activations
                 self._add_quantized(name, value, activation_format(own))
             else:
                 self._add_plain(name, value)
+        except CheckpointError:
+            raise
         except ValueError as error:
             raise ValueError(f"cannot save {name!r}: {error}") from None
+        self._written.shapes[name] = tuple(value.shape)
 
-    def _add_plain(self, name: str, tensor: torch.Tensor) -> None:
+    def _add_plain(self, name: str, tensor: Any) -> None:
         if not isinstance(tensor, torch.Tensor):
             raise TypeError(f"cannot save {name!r}: it is a {type(tensor).__name__}, not a tensor")
         if name.rpartition(".")[2] in WEIGHT_KEYS - {"weight"}:
             raise ValueError("it is from a quantized model's state_dict; pass the model itself")
-        if tensor.ndim == 2 and name.endswith(".weight"):
-            self._plain_matrices.append(layer_of(name))
+        if self._model.kv_cache:
+            name, tensor = as_flavor_stores(self._flavor, name, tensor, self._names)
         self._shards.add({name: tensor}, {})
 
     def _add_quantized(self, name: str, w: QuantizedTensor, activations: Format | None) -> None:
-        self._pairs[name] = w.format, activations
-        flavors.check_pair(self._flavor, self._pairs[name])
-        if w.ndim != 2:
-            self._stacks.append(name)
+        written, tensors = self._written, self._model.tensors
+        written.pairs[name] = pair = w.format, activations
+        flavors.check_pair(self._flavor, pair)
         metadata: dict[str, str] = {}
         parts = flavors.weight_parts(self._flavor, name, w, metadata)
         if flavors.needs_input_scale(self._flavor, activations, w.format):
-            scale = self._model.tensors.get(input_scale_of(name))
+            scale = tensors.get(input_scale_of(name))
             if not isinstance(scale, torch.Tensor):
                 raise ValueError(
                     f"{self._flavor} needs a fixed {INPUT_SCALE} for {activations} activations, and it has "
@@ -178,75 +194,78 @@ class _Writer:
                 )
             as_tensor_scale(scale.cpu(), (), torch.device("cpu"))
             parts |= flavors.input_scale_parts(self._flavor, name, scale, metadata)
+        elif activations and self._activations == AUTO and input_scale_of(name) in self._names:
+            self._dropped_scales.append(name)
+        if isinstance(smoothing := tensors.get(pre_quant_scale_of(name)), torch.Tensor):
+            if (self._flavor, pair) != (MODELOPT, (NVFP4, NVFP4)):
+                raise ValueError(
+                    f"it has a {PRE_QUANT_SCALE}, which only the flavor modelopt holds, and only for nvfp4 "
+                    "weights and activations (NVFP4_AWQ)"
+                )
+            parts[pre_quant_scale_of(name)] = smoothing
+            written.smoothed.add(name)
         if w.format.has_tensor_scale:
-            self._tensor_scales[layer_of(name)] = flavors.one_tensor_scale(w)
+            written.tensor_scales[name] = flavors.one_tensor_scale(w)
         self._shards.add(parts, metadata)
 
-    def finish(self, folder: Path, target: Path) -> None:
-        for name in sorted(set(self._input_scales) - set(map(input_scale_of, self._pairs))):
-            self._add_plain(name, self._model.tensors[name])  # type: ignore[arg-type]
-        self._warn_of_unshared_scales()
-        if experts := [name for name in self._tensor_scales if "experts" in name.split(".")]:
-            warnings.warn(
-                f"transformers 5.27 drops the tensor scales of NVFP4 experts such as {experts[0]!r}, and "
-                "gives wrong logits; load them with load_model, or quantize to mxfp4 or int4",
-                stacklevel=4,
-            )
-        if self._stacks and self._model.config:
-            warnings.warn(
-                f"{self._flavor} is for matrices, so other tools may not read {self._stacks[0]!r}",
-                stacklevel=4,
-            )
-        # A head that is tied to the embedding has no tensor of its own.
-        ignore = sorted({*self._plain_matrices, _HEAD} - set(map(layer_of, self._pairs)))
-        quantization = {}
-        if self._pairs:
-            quantization[QUANTIZATION_KEYS[0]] = flavors.quantization_config(
-                self._flavor, self._pairs, ignore
-            )
-        if is_single_file(target):
+    def finish(self, folder: Path) -> list[UserWarning]:
+        """Gives what the user should know."""
+        written = self._written
+        of_weights = {scale(name) for name in written.pairs for scale in (input_scale_of, pre_quant_scale_of)}
+        for name in sorted(set(self._of_inputs) - of_weights):
+            self._add_plain(name, self._model.tensors[name])
+        quantization = {QUANTIZATION_KEYS[0]: written.quantization_config()} if written.pairs else {}
+        if self._output.is_file:
             self._shards.finish({key: json.dumps(value) for key, value in quantization.items()})
-            return
-        self._shards.finish({})
+        else:
+            self._shards.finish({})
+            self._write_configs(folder, quantization)
+        return [*map(UserWarning, self._losses()), *(known_problems(written) if written.pairs else ())]
+
+    def _write_configs(self, folder: Path, quantization: dict[str, Any]) -> None:
         for name, values in self._model.other_configs.items():
             write_json(folder / name, values)
-        if self._model.folder and self._model.folder.is_dir():
-            for file in companions(self._model.folder):
-                shutil.copyfile(file, folder / file.name)
-        write_json(folder / CONFIG, self._model_config(target) | quantization)
-        if self._pairs and self._flavor == MODELOPT:
-            write_json(folder / MODELOPT_CONFIG, flavors.modelopt_config(self._pairs, ignore))
+        for name, file in self._model.companions().items():
+            copy_file(file, folder / name)
+        config = self._config.values
+        if f"{HEAD}.weight" in self._written.pairs and config:
+            config = config | {"tie_word_embeddings": False}
+        write_json(folder / CONFIG, config | quantization)
+        if quantization and self._flavor == MODELOPT:
+            write_json(folder / MODELOPT_CONFIG, self._written.modelopt_config())
 
-    def _model_config(self, target: Path) -> dict[str, Any]:
-        config = self._model.config
+    def _model_config(self) -> dict[str, Any]:
+        config, target = self._model.config, self._output.path
         if config is None and target.is_dir() and (earlier := find(target, CONFIG)):
             config = Settings.read(earlier).values
-        config = without_quantization(Settings(target / CONFIG, config or {}))
-        if f"{_HEAD}.weight" in self._pairs and config:
-            config["tie_word_embeddings"] = False
-        return config
+        return without_quantization(Settings(target / CONFIG, config or {}))
 
-    def _warn_of_unshared_scales(self) -> None:
-        scales = self._tensor_scales
-        if groups := [group for group in fused_groups(scales) if len({scales[name] for name in group}) > 1]:
-            warnings.warn(
-                f"{', '.join(groups[0])} have different tensor scales (such groups: {len(groups)}). They are "
-                "saved exactly, but an engine that fuses them keeps one scale and gives wrong results. "
-                "Quantize them with one tensor_scale, as quantize_model(share_scales=True) does.",
-                UnsharedScales,
-                stacklevel=5,
+    def _losses(self) -> Iterator[str]:
+        """What the source's config said, and the new one cannot."""
+        if (cache := self._model.kv_cache) and not (self._written.pairs and cache.scheme_for(self._flavor)):
+            yield f"{self._flavor} cannot say how the source quantizes its KV cache, so engines will not"
+        if self._dropped_scales:
+            yield (
+                f"{len(self._dropped_scales)} layers, such as {self._dropped_scales[0]!r}, had a fixed "
+                f"{INPUT_SCALE}, and now take their activations' scales from each input"
             )
-
-
-def without_quantization(config: Settings) -> dict[str, Any]:
-    values = config.without(*QUANTIZATION_KEYS)
-    if isinstance(values.get("text_config"), dict):
-        values["text_config"] = config.section("text_config").without(*QUANTIZATION_KEYS)
-    return values
 
 
 def _has_nvfp4_inputs(tensors: Mapping[str, Value], name: str) -> bool:
     return input_scale_of(name) in tensors and getattr(tensors[name], "format", None) == NVFP4
+
+
+def _state_without_weights(module: torch.nn.Module, layers: Iterable[Linear]) -> dict[str, torch.Tensor]:
+    """A layer gives copies of its weights, and all of them at once would double the model's memory."""
+
+    def drop(layer: Linear, state: dict[str, Any], prefix: str, _: object) -> None:
+        for key in WEIGHT_KEYS:
+            state.pop(prefix + key, None)
+
+    with ExitStack() as hooks:
+        for layer in layers:
+            hooks.enter_context(layer.register_state_dict_post_hook(drop))
+        return module.state_dict()
 
 
 def _from_module(module: torch.nn.Module) -> Model:
@@ -255,19 +274,22 @@ def _from_module(module: torch.nn.Module) -> Model:
         for name, layer in module.named_modules(remove_duplicate=False)
         if isinstance(layer, Linear)
     }
-    state = module.state_dict()
+    state = _state_without_weights(module, layers.values())
     tensors: dict[str, Value] = dict(state)
     for prefix, layer in layers.items():
         if type(layer).forward is not Linear.forward:
             raise TypeError(f"{prefix}weight is one part of a {type(layer).__name__}; save before splitting")
-        for key in WEIGHT_KEYS:
-            tensors.pop(prefix + key, None)
         tensors[f"{prefix}weight"] = layer.weight
     for copy, original in getattr(module, "all_tied_weights_keys", {}).items():
         if copy in state and original in state and state[copy].data_ptr() == state[original].data_ptr():
             del tensors[copy]
     activations = {f"{prefix}weight": layer.activations for prefix, layer in layers.items()}
     model = Model(dict(sorted(tensors.items())), activations.get)
+    model.unquantized_layers = [
+        name
+        for name, layer in module.named_modules(remove_duplicate=False)
+        if isinstance(layer, torch.nn.Linear) and not isinstance(layer, Linear)
+    ]
     described: Any = module
     if hasattr(getattr(module, "config", None), "to_json_string"):
         model.config = json.loads(described.config.to_json_string())

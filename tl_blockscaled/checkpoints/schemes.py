@@ -5,13 +5,9 @@ from typing import Any
 
 from ..formats import INT4, Format, GroupSize
 
-COMPRESSED_TENSORS, MODELOPT, GPTQ, GPT_OSS, GGUF = (
-    "compressed-tensors",
-    "modelopt",
-    "gptq",
-    "gpt-oss",
-    "gguf",
-)
+COMPRESSED_TENSORS, MODELOPT = "compressed-tensors", "modelopt"
+GPTQ, GPT_OSS, GGUF, COMFYUI, MLX, DEEPSEEK = "gptq", "gpt-oss", "gguf", "comfyui", "mlx", "fp8"
+"""Those that are only read. The last is `quant_method: fp8`."""
 
 
 @dataclass(frozen=True)
@@ -24,20 +20,31 @@ class Scheme:
     activations: str | None = None
     said_by: str = ""
     """The config's name."""
+    others: tuple[str, ...] = ()
+    """Formats that the same words may also mean. The tensors tell which."""
+    block: tuple[int, int] | None = None
+    """The rows and columns that share a scale, for FP8 in blocks."""
+
+    @staticmethod
+    def of_fp8_blocks(block: tuple[int, int] | None, has_activations: bool) -> "Scheme":
+        """Activations are scaled in runs along K, which mxfp8's blocks only make finer."""
+        activations = "mxfp8" if has_activations else None
+        return Scheme("mxfp8", None, activations, others=("fp8", "mxfp4"), block=block)
 
     def describes(self, format: Format) -> bool:
         # An int4 layer is read with the group size of its scheme, and its scales' shape is checked then.
         sized = format.name == INT4.name or self.group_size in (None, format.group_size)
-        return self.weights == format.name and sized
+        return (self.weights == format.name and sized) or format.name in self.others
 
     def __str__(self) -> str:
         return self.weights + (f" in groups of {self.group_size}" if isinstance(self.group_size, int) else "")
 
 
+AWQ_ALGORITHM = "NVFP4_AWQ"
 MODELOPT_ALGORITHMS = {
     "NVFP4": ("nvfp4", "nvfp4"),
     "W4A16_NVFP4": ("nvfp4", None),
-    "NVFP4_AWQ": ("nvfp4", "nvfp4"),
+    AWQ_ALGORITHM: ("nvfp4", "nvfp4"),
     "MXFP4": ("mxfp4", "mxfp4"),
     "W4A16_MXFP4": ("mxfp4", None),
     "W4A8_MXFP4_FP8": ("mxfp4", "fp8"),

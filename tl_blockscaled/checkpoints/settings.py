@@ -21,7 +21,7 @@ class Settings:
     values: dict[str, Any]
 
     @staticmethod
-    def read(file: Path, text: str | None = None) -> "Settings":
+    def read(file: Path, text: str | bytes | None = None) -> "Settings":
         try:
             # Given bytes, `json` finds the encoding and drops a byte-order mark.
             values = json.loads(file.read_bytes() if text is None else text)

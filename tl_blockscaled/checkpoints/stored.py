@@ -5,14 +5,14 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from .errors import CheckpointError, fault, first_line, require
-from .files import INDEX, Files
+from .errors import CheckpointError, changed, fault, first_line, require
+from .files import INDEX, Files, Stamp
 
 _DTYPES = {
     "BOOL": torch.bool,
@@ -30,9 +30,7 @@ DTYPES = frozenset(_DTYPES.values())
 _LENGTH_BYTES = 8
 _MAX_HEADER_BYTES = 100_000_000
 _COPY_BYTES = 1 << 24
-
-Stamp = tuple[int, int]
-"""A file's size, and when it was written."""
+_HEADER_ERRORS = (ValueError, TypeError, LookupError, AttributeError, RecursionError)
 
 
 @dataclass(frozen=True)
@@ -44,31 +42,55 @@ class Stored:
     offset: int
     stamp: Stamp
     """Of the file, when `offset` was read from it."""
+    is_transposed: bool = False
+    """Whether the file has the last two axes the other way round."""
+
+    def transposed(self) -> "Stored":
+        return replace(self, shape=_turned(self.shape), is_transposed=not self.is_transposed)
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def read(self) -> torch.Tensor:
-        """The library parses the whole header each time, so it reads only a file that has changed."""
-        data = torch.empty(self.nbytes, dtype=torch.uint8, device="cpu")
-        with self.file.open("rb") as file:
-            file.seek(self.offset)
-            if file.readinto(data.numpy().data) == self.nbytes and _stamp(file.fileno()) == self.stamp:
-                return data.view(self.dtype).view(self.shape)
-        with _opened(self.file, self.name) as opened:
-            return opened.get_tensor(self.name)
+        """Not through the library, which parses the whole header each time."""
+        data = read_bytes(self.file, self.stamp, self.offset, self.nbytes)
+        if data is None:
+            # Where what is there now is damaged, this says how.
+            with suppress(FileNotFoundError), _opened(self.file, self.name):
+                pass
+            raise changed(self.file, self.name)
+        if self.is_transposed:
+            return data.view(self.dtype).view(_turned(self.shape)).mT.contiguous()
+        return data.view(self.dtype).view(self.shape)
 
     def fault(self, problem: str) -> CheckpointError:
         return fault(self.file, problem, self.name)
 
     def expect(self, shape: tuple[int, ...], reason: str) -> None:
         if self.shape != shape:
-            raise self.fault(f"its shape is {list(self.shape)}, and must be {list(shape)} {reason}")
+            found, wanted = (
+                list(_turned(each) if self.is_transposed else each) for each in (self.shape, shape)
+            )
+            raise self.fault(f"its shape is {found}, and must be {wanted} {reason}")
 
     def expect_dtype(self, *dtypes: torch.dtype) -> None:
         if self.dtype not in dtypes:
             raise self.fault(f"its type is {self.dtype}, and must be {' or '.join(map(str, dtypes))}")
+
+
+def _turned(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return (*shape[:-2], *reversed(shape[-2:]))
+
+
+def read_bytes(path: Path, stamp: Stamp, offset: int, count: int) -> torch.Tensor | None:
+    """None if the file is no longer the one with that stamp."""
+    data = torch.empty(count, dtype=torch.uint8, device="cpu")
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        file.seek(offset)
+        if file.readinto(data.numpy().data) == count and Stamp.of(file.fileno()) == stamp:
+            return data
+    return None
 
 
 def list_tensors(files: Files) -> tuple[dict[str, Stored], dict[str, str]]:
@@ -76,11 +98,11 @@ def list_tensors(files: Files) -> tuple[dict[str, Stored], dict[str, str]]:
     tensors: dict[str, Stored] = {}
     metadata: dict[str, str] = {}
     for path in files.weights:
-        stamp = _stamp(path)
+        stamp = Stamp.of(path)
         with _opened(path) as file:
             metadata |= file.metadata() or {}
             # The library has checked that the tensors lie end to end, up to the end of the file.
-            offset = stamp[0]
+            offset = stamp.size
             for name in reversed(file.offset_keys()):
                 view = file.get_slice(name)
                 if name in tensors:
@@ -121,11 +143,6 @@ def join_files(pieces: list[Path], target: Path, metadata: dict[str, str]) -> No
                 out.writelines(file.read(min(_COPY_BYTES, end - at)) for at in range(begin, end, _COPY_BYTES))
 
 
-def _stamp(file: Path | int) -> Stamp:
-    status = os.stat(file)
-    return status.st_size, status.st_mtime_ns
-
-
 @contextmanager
 def _opened(path: Path, tensor: str | None = None) -> Iterator[Any]:
     safetensors = require("safetensors")
@@ -138,6 +155,8 @@ def _opened(path: Path, tensor: str | None = None) -> Iterator[Any]:
         with safetensors.safe_open(path, framework="pt", backend="pread") as file:
             yield file
     except (safetensors.SafetensorError, RuntimeError) as error:
+        if unknown := _first_of_unknown_type(path):
+            raise fault(path, f"its type, {unknown[1]!r}, is not supported", unknown[0]) from None
         problem = f"not a whole safetensors file ({first_line(error)!r:.200}); fetch or copy it again"
         raise fault(path, problem, tensor or _first_cut_off(path)) from None
 
@@ -151,8 +170,17 @@ def _header(path: Path) -> tuple[int, dict[str, Any]]:
     return _LENGTH_BYTES + length, header
 
 
+def _first_of_unknown_type(path: Path) -> tuple[str, str] | None:
+    """The library refuses a whole file for one type that is newer than it is."""
+    with suppress(*_HEADER_ERRORS):
+        return min(
+            (name, info["dtype"]) for name, info in _header(path)[1].items() if info["dtype"] not in _DTYPES
+        )
+    return None
+
+
 def _first_cut_off(path: Path) -> str | None:
-    with suppress(ValueError, TypeError, LookupError, AttributeError, RecursionError):
+    with suppress(*_HEADER_ERRORS):
         start, header = _header(path)
         ends = {name: start + info["data_offsets"][1] for name, info in header.items()}
         return min((end, name) for name, end in ends.items() if end > os.path.getsize(path))[1]

@@ -11,11 +11,10 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from ..checkpoints.atomic import holds_checkpoint
 from ..checkpoints.checkpoint import Origin, read_origin
 from ..checkpoints.entry import Entry
-from ..checkpoints.files import CONFIG
 from ..checkpoints.flavors import FLAVORS
+from ..checkpoints.output import Output, Replace
 from ..checkpoints.saving import Model, write
 from ..checkpoints.shards import SHARD_BYTES
 from ..formats import INT4, Format, GroupSize
@@ -69,16 +68,19 @@ def add_output(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def read_source(arguments: argparse.Namespace) -> Origin:
+def read_source(arguments: argparse.Namespace, *other_inputs: Path) -> Origin:
     """The source of a command that has an output, once it is clear that writing it would lose nothing."""
-    output = Path(arguments.output).expanduser()
-    if (holds_checkpoint(output) or (output / CONFIG).exists()) and not arguments.overwrite:
-        raise FileExistsError(f"{arguments.output!r} is taken; name another output, or add --overwrite")
+    output = _output(arguments)
     origin = read_origin(arguments.source, arguments.revision)
-    inputs = [*origin.files, *([origin.folder] if origin.folder else [])]
-    if output.exists() and any(map(output.samefile, inputs)):
-        raise ValueError(f"the output {arguments.output!r} is the source; name another")
+    output.check_spares(origin, *other_inputs)
+    output.check()
+    if output.replace is Replace.NOTHING:
+        output.files_to_keep(origin.companions)
     return origin
+
+
+def _output(arguments: argparse.Namespace) -> Output:
+    return Output.at(arguments.output, Replace.ANYTHING if arguments.overwrite else Replace.NOTHING)
 
 
 def write_output(
@@ -86,8 +88,7 @@ def write_output(
 ) -> Report:
     shard_bytes = arguments.shard_size * MEGABYTE
     with progress_bar("Writing", "tensor", len(model.tensors)) as bar:
-        write(model, arguments.output, arguments.flavor, activations, shard_bytes, bar.update)
-    written = read_origin(Path(arguments.output))
+        written = write(model, _output(arguments), arguments.flavor, activations, shard_bytes, bar.update)
     return {
         "output": arguments.output,
         "flavor": arguments.flavor,

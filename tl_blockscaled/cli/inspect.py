@@ -2,12 +2,12 @@
 
 import argparse
 import math
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 
 from ..checkpoints.checkpoint import read_origin
 from ..formats import Format
+from ..nn.roles import any_number
 from ._shared import Report, add_json, add_source, kind_name, progress_bar, show, size_text, table
 
 
@@ -49,7 +49,7 @@ def run(arguments: argparse.Namespace) -> None:
     }
     sizes = defaultdict(list)
     for name, entry in entries.items():
-        pattern = name if arguments.all else re.sub(r"(?<=\.)\d+(?=\.)", "*", name)
+        pattern = name if arguments.all else any_number(name)
         shape = " x ".join(map(str, entry.shape)) or "scalar"
         sizes[pattern, kind_name(entry), entry.activations or "", shape].append(entry.nbytes)
     show(report, _lines(report, sizes), arguments)

@@ -2,21 +2,28 @@
 
 import argparse
 import warnings
+from collections import ChainMap
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from ..checkpoints.architecture import Architecture
+from ..checkpoints.calibrating import Calibration
 from ..checkpoints.checkpoint import Origin
-from ..checkpoints.entry import layer_of
+from ..checkpoints.engines import UnsharedScales
+from ..checkpoints.entry import Value, layer_of
 from ..checkpoints.errors import first_line, require
-from ..checkpoints.flavors import check_pair, fills_blocks, needs_input_scale
+from ..checkpoints.flavors import check_pair, needs_input_scale
 from ..checkpoints.model import build_model
-from ..checkpoints.quantizing import Quantizing, choose_weights, fitting_format
-from ..checkpoints.saving import Model, UnsharedScales, as_model
+from ..checkpoints.quantizing import Quantizing, choose_weights
+from ..checkpoints.saving import Model
 from ..checkpoints.schemes import PACKINGS
 from ..formats import Format, get_format
+from ..nn.batches import Batch
 from ..nn.linear import activation_format
-from ..nn.model import quantize_model
+from ..nn.model import calibrated_rule
+from ..nn.roles import Why, describe
 from . import _shared
 
 
@@ -60,82 +67,65 @@ def run(arguments: argparse.Namespace) -> None:
     )
     activations = None if arguments.activations == "none" else arguments.activations
     rule = format.resolve_rule(arguments.rule or ("search" if "search" in format.rules else None))
-    check_pair(arguments.flavor, (format, activation_format(activations)))
-    if (
-        needs_input_scale(arguments.flavor, activation_format(activations), format)
-        and not arguments.calibrate
-    ):
+    if arguments.calibrate:
+        rule = calibrated_rule(format, arguments.rule)
+    tokens = activation_format(activations)
+    check_pair(arguments.flavor, (format, tokens))
+    is_fixed = needs_input_scale(arguments.flavor, tokens, format)
+    if is_fixed and not arguments.calibrate:
         raise ValueError(
             f"{activations} activations need a scale from sample text; add --calibrate TEXT_FILE"
         )
-    origin = _shared.read_source(arguments)
-    widths = {
-        name: origin.entries[name].shape[1]
-        for name in choose_weights(origin, arguments.include, arguments.exclude)
-    }
-    format = fitting_format(format, arguments.group_size, set(widths.values()))
-    names = [name for name, k in widths.items() if fills_blocks(format, k)]
-    left = [name for name, k in widths.items() if not fills_blocks(format, k)]
-    if not names:
-        raise ValueError(
-            f"no layer's K is a whole number of {format} blocks; {left[0]!r} has {widths[left[0]]}"
-        )
+    origin = _shared.read_source(arguments, *filter(None, [arguments.calibrate]))
+    architecture = Architecture.if_known(origin.config)
+    choice = choose_weights(
+        origin, architecture, format, arguments.group_size, arguments.include, arguments.exclude
+    )
+    tensors: Any = Quantizing(origin, choice, rule, not arguments.separate_scales, device)
     if arguments.calibrate:
-        model = _calibrated(origin, names, format, activations, device, arguments)
-    else:
-        tensors = Quantizing(origin, names, format, rule, not arguments.separate_scales, device)
-        model = Model.from_origin(tensors, origin)
+        tensors = ChainMap(_calibrated(tensors, architecture, tokens, is_fixed, device, arguments), tensors)
+    model = Model.from_origin(tensors, origin)
+    model.architecture = architecture
     with warnings.catch_warnings(action="ignore", category=UnsharedScales):
         report = _shared.write_output(model, origin, activations, arguments)
-    report |= {"rule": "calibrated" if arguments.calibrate else rule, "left_unquantized": left}
+    report |= {
+        "rule": "calibrated" if arguments.calibrate else rule,
+        "left_unquantized": [name for name, why in choice.left.items() if why is Why.PART_BLOCK],
+        "left": {name: why.value for name, why in choice.left.items()},
+        "chosen_by": "names" if architecture is None else "architecture",
+    }
     lines = _shared.written_lines(report)
-    if left:
-        lines.append(f"Left unquantized, as K is no whole number of blocks: {len(left)}, such as {left[0]!r}")
+    lines += [f"Left {line}" for line in describe({layer_of(name): why for name, why in choice.left.items()})]
+    if origin.config and architecture is None and not arguments.include:
+        lines.append(
+            "Layers were chosen by their names alone: transformers is missing, or cannot build this model"
+        )
     _shared.show(report, lines, arguments)
 
 
 def _calibrated(
-    origin: Origin,
-    names: list[str],
-    format: Format,
-    activations: str | None,
+    plain: Quantizing,
+    architecture: Architecture | None,
+    activations: Format | None,
+    is_fixed: bool,
     device: torch.device,
     arguments: argparse.Namespace,
-) -> Model:
+) -> dict[str, Value]:
     try:
         text = arguments.calibrate.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise ValueError(f"{str(arguments.calibrate)!r} is not UTF-8 text: {error}") from None
     require("transformers").logging.disable_progress_bar()
-    model = build_model(origin, device, None, None)
-    saved_dtype, batches = model.dtype, _samples(origin, text, model, arguments)
-    # transformers may add a prefix to the names in a file.
-    layers = {name for name, _ in model.named_modules()}
-    prefix = "" if layer_of(names[0]) in layers else f"{model.base_model_prefix}."
-    chosen = {prefix + layer_of(name) for name in names}
-    if unknown := sorted(chosen - layers):
-        raise ValueError(
-            f"transformers has no layer {unknown[0]!r} to calibrate; leave it out with --exclude"
-        )
-    with _shared.progress_bar("Calibrating", "layer", len(names)) as bar:
-        quantize_model(
-            # Most CPUs multiply 16-bit floats slowly.
-            model.float() if device.type == "cpu" else model,
-            format,
-            activations,
-            arguments.rule,
-            filter=lambda name, _: name in chosen,
-            share_scales=not arguments.separate_scales,
-            calibration=batches,
-            progress=lambda *_: bar.update(),
-        )
-    calibrated = as_model(model.to(saved_dtype))
-    return Model.from_origin(calibrated.tensors, origin)
+    # Most CPUs multiply 16-bit floats slowly.
+    model = build_model(plain.origin, device, torch.float32 if device.type == "cpu" else None, None)
+    assert architecture is not None
+    batches = _samples(plain.origin, text, model, arguments)
+    calibration = Calibration(model, architecture, plain)
+    with _shared.progress_bar("Calibrating", "layer", len(calibration.names)) as bar:
+        return calibration.run(batches, activations, is_fixed, bar.update)
 
 
-def _samples(
-    origin: Origin, text: str, model: torch.nn.Module, arguments: argparse.Namespace
-) -> list[torch.Tensor]:
+def _samples(origin: Origin, text: str, model: torch.nn.Module, arguments: argparse.Namespace) -> list[Batch]:
     """Pieces from all through the text."""
     transformers, described = require("transformers"), vars(model)["config"]
     try:
@@ -157,4 +147,7 @@ def _samples(
         warnings.warn(
             f"the text has {ids.numel()} tokens, fewer than {arguments.samples} x {length}", stacklevel=1
         )
-    return list(pieces[:: max(1, len(pieces) // arguments.samples)][: arguments.samples])
+    chosen = pieces[:: max(1, len(pieces) // arguments.samples)][: arguments.samples]
+    if described.is_encoder_decoder:
+        return [{"input_ids": piece, "decoder_input_ids": piece} for piece in chosen]
+    return list(chosen)

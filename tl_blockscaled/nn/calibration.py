@@ -1,19 +1,24 @@
 """Runs sample batches through a model, and keeps what calibration needs of each layer's inputs."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, suppress
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, cast
+from itertools import pairwise
+from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
+from .batches import Batch, Call, calls_of
 from .feedback import gram_matrix
-
-Batch = torch.Tensor | Mapping[str, Any] | tuple[Any, ...] | list[Any]
+from .replacing import shape_of
 
 _PASS_BYTES = 4 << 30
 """The most that the Gram matrices of one pass over the samples may take."""
+
+_PRODUCTS = ("linear", "matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm")
 
 
 @dataclass
@@ -26,30 +31,50 @@ class Observed:
 def observe(
     model: torch.nn.Module, names: list[str], batches: Iterable[Batch]
 ) -> Iterator[tuple[str, Observed | None]]:
-    """Each layer's name and what it saw, or None if no sample reached it.
+    """Each layer's name and what it saw in all its calls, or None if no sample reached it.
 
     A large model takes several passes, and each one runs the layers that the caller has replaced by then.
     """
-    if isinstance(batches, str | Mapping) or not (batches := _as_list(batches)):
-        raise ValueError(
-            "calibration is a list of at least one batch that the model takes, such as token ids"
-        )
+    with _for_inference(model):
+        calls = calls_of(model, batches)
     for group in _passes(model, names):
-        seen = _run(model, group, batches)
+        seen = _run(model, group, calls)
         yield from ((name, seen.pop(name, None)) for name in group)
 
 
-def _as_list(batches: Iterable[Batch]) -> list[Batch]:
-    # Iterating over a tensor would drop the axis that makes it a batch.
-    return [batches] if isinstance(batches, torch.Tensor) else list(batches)
+def largest_inputs(
+    model: torch.nn.Module, parameters: Iterable[str], batches: Iterable[Batch]
+) -> dict[str, torch.Tensor]:
+    """The largest magnitude that is multiplied by each parameter or a slice of it, as by stacked experts."""
+    watch = _Products({model.get_parameter(name).untyped_storage().data_ptr(): name for name in parameters})
+    with _for_inference(model):
+        for call in calls_of(model, batches):
+            with watch:
+                call.run(model)
+    return watch.largest
+
+
+def borrowed_largest(name: str, largest: Mapping[str, torch.Tensor]) -> torch.Tensor:
+    """For a layer that no sample reached: the most that its fellow experts saw, or else that any layer did.
+
+    Too large a scale costs NVFP4 little, as its block scales span 2^14. Too small a one clips.
+    """
+    own_experts, all_experts = r"\d+(?=\D*$)", r"\d+"
+    for numbers in (own_experts, all_experts, r".+"):
+        kind = re.sub(numbers, "", name)
+        if peers := [value for other, value in largest.items() if re.sub(numbers, "", other) == kind]:
+            return torch.stack([value.cpu() for value in peers]).amax()
+    raise ValueError(
+        f"no calibration batch reached {name!r} or any other layer, so activations have no scale"
+    )
 
 
 def _passes(model: torch.nn.Module, names: list[str]) -> list[list[str]]:
     groups: list[list[str]] = []
     room = 0
     for name in names:
-        size = torch.float32.itemsize * cast(torch.nn.Linear, model.get_submodule(name)).in_features ** 2
-        if size > room:
+        size = torch.float32.itemsize * shape_of(model.get_submodule(name))[1] ** 2
+        if size > room or not groups:
             groups.append([])
             room = _PASS_BYTES
         groups[-1].append(name)
@@ -57,52 +82,56 @@ def _passes(model: torch.nn.Module, names: list[str]) -> list[list[str]]:
     return groups
 
 
-def _run(model: torch.nn.Module, names: list[str], batches: list[Batch]) -> dict[str, Observed]:
-    seen: dict[str, Observed] = {}
-    waiting: set[str] = set()
+@contextmanager
+def _for_inference(model: torch.nn.Module) -> Iterator[None]:
+    with ExitStack() as undo, torch.no_grad():
+        for module in model.modules():
+            undo.callback(setattr, module, "training", module.training)
+        model.eval()
+        yield
 
-    def note(name: str, _: torch.nn.Module, args: tuple[torch.Tensor, ...], kwargs: dict[str, Any]) -> None:
+
+def _run(model: torch.nn.Module, names: list[str], calls: list[Call]) -> dict[str, Observed]:
+    seen: dict[str, Observed] = {}
+
+    def note(
+        call: Call, name: str, _: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
         (x,) = args or kwargs.values()
+        x = call.tokens_in(x, name)
         if x.numel():
             gram, largest = gram_matrix(x), x.abs().amax().float()
             if name in seen:
                 gram, largest = seen[name].gram.add_(gram), largest.maximum(seen[name].largest)
             seen[name] = Observed(gram, largest)
-        waiting.discard(name)
-        if not waiting:
-            raise _SeenAll
 
-    device = next(model.parameters()).device
-    with ExitStack() as undo, torch.no_grad():
-        for module in model.modules():
-            undo.callback(setattr, module, "training", module.training)
-        model.eval()
-        for name in names:
-            layer = model.get_submodule(name)
-            undo.enter_context(layer.register_forward_pre_hook(partial(note, name), with_kwargs=True))
-        for batch in batches:
-            waiting.update(names)
-            with suppress(_SeenAll):
-                _call(model, batch, device)
-    return seen
+    layers = {name: model.get_submodule(name) for name in names}
+    with _for_inference(model):
+        for call in calls:
+            with ExitStack() as hooks:
+                for name, layer in layers.items():
+                    hook = partial(note, call, name)
+                    hooks.enter_context(layer.register_forward_pre_hook(hook, with_kwargs=True))
+                call.run(model)
+    # Zeros, as an idle expert with a fixed capacity gets, say nothing of real inputs.
+    return {name: each for name, each in seen.items() if each.largest != 0}
 
 
-def _call(model: torch.nn.Module, batch: Batch, device: torch.device) -> None:
-    def moved(value: Any) -> Any:
-        return value.to(device) if isinstance(value, torch.Tensor) else value
+class _Products(TorchFunctionMode):
+    def __init__(self, names: dict[int, str]) -> None:
+        super().__init__()
+        self._names = names
+        self.largest: dict[str, torch.Tensor] = {}
 
-    if isinstance(batch, Mapping):
-        model(**{key: moved(value) for key, value in batch.items()})
-    elif isinstance(batch, tuple | list):
-        model(*map(moved, batch))
-    elif isinstance(batch, torch.Tensor):
-        model(moved(batch))
-    else:
-        raise TypeError(
-            f"a calibration batch is a tensor, or a tuple or dict of arguments, not {type(batch).__name__}; "
-            "tokenize text first"
-        )
-
-
-class _SeenAll(Exception):
-    """Ends a forward pass that has nothing more to show."""
+    def __torch_function__(
+        self, function: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if getattr(function, "__name__", None) in _PRODUCTS:
+            # In each of them the input comes just before the weight.
+            for x, w in pairwise(args):
+                name = (
+                    self._names.get(w.untyped_storage().data_ptr()) if isinstance(w, torch.Tensor) else None
+                )
+                if name and x.numel() and (found := x.abs().amax().float()) > self.largest.get(name, 0):
+                    self.largest[name] = found
+        return function(*args, **kwargs or {})

@@ -1,10 +1,13 @@
 """`Linear`: a layer whose weights are quantized."""
 
+import inspect
+import warnings
 from collections.abc import Callable
 from typing import Any, Self
 
 import torch
 from torch.compiler import is_compiling
+from torch.utils import _pytree
 
 from ..formats import MIN_TENSOR_SCALE, Format, GroupSize
 from ..ops.linear import linear, linear_gradients
@@ -12,9 +15,10 @@ from ..ops.operands import ActivationKind, activation_kind, check_bias, check_we
 from ..ops.prepare import lay_out, prepare
 from ..ops.quantize import quantize
 from ..tensor import QuantizedTensor, TensorScale, as_tensor_scale
-from .state import WEIGHT_KEYS, read_weight, required_keys, weight_state
+from .replacing import matrix_of, take_over
+from .state import INPUT_SCALE, PRE_QUANT_SCALE, WEIGHT_KEYS, keys_of, read_weight, weight_state
 
-_INPUT_SCALE = "input_scale"
+_INPUT_KEYS = (INPUT_SCALE, PRE_QUANT_SCALE)
 
 
 class Linear(torch.nn.Linear):
@@ -22,12 +26,15 @@ class Linear(torch.nn.Linear):
 
     `activations` names a format to quantize `x` to on each call; its gradient passes straight through that.
     `input_scale` fixes the tensor scale of NVFP4 activations, which otherwise comes from each `x`.
+    `pre_quant_scale` [K] multiplies `x` before all else, as the checkpoints of AWQ ask.
 
-    The weights are held once, laid out for the device that they are on, and `state_dict` is row-major
-    wherever they are. The first call on a GPU compiles the kernels for every batch size.
+    The layer holds its own copy of the weights, laid out for the device that they are on, and
+    `load_state_dict` writes to that in place. `state_dict` is row-major wherever they are. The first call
+    on a GPU compiles the kernels for every batch size.
     """
 
     weight: QuantizedTensor  # type: ignore[assignment]
+    pre_quant_scale: torch.Tensor | None = None
     _prepared_for: torch.dtype | None
 
     def __init__(
@@ -36,6 +43,8 @@ class Linear(torch.nn.Linear):
         bias: torch.Tensor | None = None,
         activations: str | Format | None = None,
         input_scale: TensorScale = None,
+        *,
+        pre_quant_scale: torch.Tensor | None = None,
     ) -> None:
         # nn.Linear's own constructor would allocate weights.
         torch.nn.Module.__init__(self)
@@ -43,8 +52,9 @@ class Linear(torch.nn.Linear):
         check_bias(bias, weight)
         self.out_features, self.in_features = weight.shape
         self.activations = activation_format(activations)
-        self._hold(weight)
+        self._hold_copy(weight)
         self.input_scale = self._checked_input_scale(input_scale)
+        self.pre_quant_scale = self._checked_pre_quant_scale(pre_quant_scale)
         if bias is not None and not isinstance(bias, torch.nn.Parameter):
             bias = torch.nn.Parameter(bias, requires_grad=bias.requires_grad)
         self.register_parameter("bias", bias)
@@ -60,9 +70,9 @@ class Linear(torch.nn.Linear):
         tensor_scale: TensorScale = None,
         group_size: GroupSize = None,
     ) -> Self:
-        """`layer` with its weights quantized as `quantize` would, and the same bias."""
-        weight = quantize(layer.weight, weights, rule, tensor_scale, group_size=group_size)
-        return cls(weight, layer.bias, activations).train(layer.training)
+        """`layer` with its weights quantized as `quantize` would, and the same bias and hooks."""
+        weight = quantize(matrix_of(layer), weights, rule, tensor_scale, group_size=group_size)
+        return take_over(cls(weight, layer.bias, activations), layer, is_old_kept=True)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         x = under_autocast(input)
@@ -79,6 +89,8 @@ class Linear(torch.nn.Linear):
         if not is_compiling() and self._prepared_for is not x.dtype and x.is_cuda:
             self.weight = prepare(self.weight, self.activations or x.dtype, bias, out_dtype)
             self._prepared_for = x.dtype
+        if self.pre_quant_scale is not None:
+            x = x * self.pre_quant_scale.to(x.dtype)
         if self.activations is None:
             return linear(x, self.weight, bias, out_dtype)
         a = self._quantized(x, self.activations)
@@ -91,9 +103,17 @@ class Linear(torch.nn.Linear):
 
     def _hold(self, weight: QuantizedTensor) -> None:
         # Not left to the first call, which torch.compile may be tracing.
-        kind: ActivationKind = self.activations or torch.bfloat16
-        self.weight = lay_out(weight, kind)
+        self.weight = lay_out(weight, self._kind)
         self._prepared_for = None
+
+    def _hold_copy(self, weight: QuantizedTensor) -> None:
+        """Loading writes in place, which must not reach the caller's tensor, or another layer."""
+        self._hold(weight)
+        self.weight = _pytree.tree_map(torch.clone, self.weight)
+
+    @property
+    def _kind(self) -> ActivationKind:
+        return self.activations or torch.bfloat16
 
     def _checked_input_scale(self, scale: TensorScale) -> torch.Tensor | None:
         if scale is not None and not (self.activations and self.activations.has_tensor_scale):
@@ -104,6 +124,17 @@ class Linear(torch.nn.Linear):
             scale = scale.cpu() if not scale.is_meta else scale
         return as_tensor_scale(scale, (), self.weight.device, least=MIN_TENSOR_SCALE)
 
+    def _checked_pre_quant_scale(self, scale: torch.Tensor | None) -> torch.Tensor | None:
+        if scale is None:
+            return None
+        if not isinstance(scale, torch.Tensor) or not scale.is_floating_point():
+            raise TypeError(f"pre_quant_scale is a tensor of floats, not {getattr(scale, 'dtype', scale)!r}")
+        if scale.shape != (self.in_features,):
+            raise ValueError(
+                f"pre_quant_scale must have shape ({self.in_features},), not {tuple(scale.shape)}"
+            )
+        return scale.detach().to(self.weight.device, copy=True)
+
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         # Only the device is taken from `fn`, so that `.half()` leaves scales alone.
         device = fn(torch.empty(0, dtype=torch.uint8, device=self.weight.device)).device
@@ -111,9 +142,12 @@ class Linear(torch.nn.Linear):
             if self.weight.device.type == "meta":
                 self._hold(_zeros_like(self.weight, device))
                 self.input_scale = None if self.input_scale is None else self._checked_input_scale(1.0)
+                if self.pre_quant_scale is not None:
+                    self.pre_quant_scale = torch.ones_like(self.pre_quant_scale, device=device)
             else:
                 self._hold(self.weight.to(device))
                 self.input_scale = None if self.input_scale is None else self.input_scale.to(device)
+                self.pre_quant_scale = self._checked_pre_quant_scale(self.pre_quant_scale)
         return super()._apply(fn, recurse)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -121,10 +155,15 @@ class Linear(torch.nn.Linear):
         super().__setstate__(state)
         self._hold(self.weight)
 
+    def _input_state(self) -> dict[str, torch.Tensor]:
+        return {key: scale for key in _INPUT_KEYS if (scale := getattr(self, key)) is not None}
+
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        destination.update({prefix + key: part for key, part in weight_state(self.weight).items()})
-        if self.input_scale is not None:
-            destination[prefix + _INPUT_SCALE] = self.input_scale.clone()
+        _warn_if_for_save_pretrained()
+        state = weight_state(self.weight) | {key: each.clone() for key, each in self._input_state().items()}
+        destination.update({prefix + key: part for key, part in state.items()})
+        # Padded codes do not tell K.
+        getattr(destination, "_metadata", {}).get(prefix[:-1], {})["in_features"] = self.in_features
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(
@@ -137,24 +176,83 @@ class Linear(torch.nn.Linear):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        ours = {k: state_dict[prefix + k] for k in (*WEIGHT_KEYS, _INPUT_SCALE) if prefix + k in state_dict}
+        ours = {k: state_dict[prefix + k] for k in (*WEIGHT_KEYS, *_INPUT_KEYS) if prefix + k in state_dict}
         rest = {key: value for key, value in state_dict.items() if key.removeprefix(prefix) not in ours}
         super()._load_from_state_dict(
             rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
+        missing = [prefix + key for key in (*keys_of(self.weight), *self._input_state()) if key not in ours]
         if not ours:
-            missing_keys.extend(prefix + key for key in required_keys(self.weight))
+            missing_keys.extend(missing)
             return
         try:
             weight = read_weight(ours, self.weight)
-            self._checked_input_scale(ours.get(_INPUT_SCALE))
+            if (k := local_metadata.get("in_features", self.in_features)) != self.in_features:
+                raise ValueError(f"the state has {k} input features and the layer {self.in_features}")
+            self._checked_input_scales(ours)
         except (TypeError, ValueError) as error:
             error_msgs.append(f"{prefix}weight: {error}")
             return
-        self._hold(
-            weight if local_metadata.get("assign_to_params_buffers") else weight.to(self.weight.device)
+        missing_keys.extend(missing)
+        if local_metadata.get("assign_to_params_buffers"):
+            self._hold_copy(weight)
+            vars(self).update(self._checked_input_scales(ours))
+        else:
+            self._overwrite(weight.to(self.weight.device), self._checked_input_scales(ours))
+
+    def _checked_input_scales(self, state: dict[str, Any]) -> dict[str, torch.Tensor | None]:
+        return {
+            INPUT_SCALE: self._checked_input_scale(state.get(INPUT_SCALE)),
+            PRE_QUANT_SCALE: self._checked_pre_quant_scale(state.get(PRE_QUANT_SCALE)),
+        }
+
+    def _overwrite(self, weight: QuantizedTensor, scales: dict[str, torch.Tensor | None]) -> None:
+        """In place, so that a captured CUDA graph reads the new values."""
+        held, changes = self.weight, []
+        kind: Any = type(held)
+        weight = weight if kind is QuantizedTensor else kind(weight, self._kind)
+        if weight._signature() == held._signature():
+            _copy_into(held._flatten()[0], weight._flatten()[0])
+        else:
+            self._hold_copy(weight)
+            changes.append("weights that are laid out in another way")
+        for key, scale in scales.items():
+            old = getattr(self, key)
+            if old is not None and scale is not None:
+                _copy_into([old], [scale])
+            elif old is not scale:
+                setattr(self, key, scale)
+                changes.append(f"{'no' if scale is None else 'a new'} {key}")
+        if changes and (held.device.type == "cuda" or kind is not QuantizedTensor):
+            warnings.warn(
+                f"the state has {' and '.join(changes)}, so it could not be loaded in place; a CUDA graph "
+                "that was captured with this layer is stale, and must be captured again",
+                stacklevel=1,
+            )
+
+
+def _copy_into(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    # Only this mode may write to tensors that were made in it.
+    with torch.inference_mode():
+        for target, source in zip(targets, sources, strict=True):
+            target.copy_(source)
+
+
+def _warn_if_for_save_pretrained() -> None:
+    """It has no hook, so it is known as the caller of `state_dict`. PEFT's, which is right, is not that."""
+    frame = inspect.currentframe()
+    while frame and frame.f_code.co_name in (
+        "_warn_if_for_save_pretrained",
+        "_save_to_state_dict",
+        "state_dict",
+    ):
+        frame = frame.f_back
+    if frame and frame.f_code.co_name == "save_pretrained":
+        warnings.warn(
+            "save_pretrained writes a bare state_dict of quantized layers, which from_pretrained would "
+            "replace with random weights; use tl_blockscaled.save(model, folder), and load_model to read it",
+            stacklevel=1,
         )
-        self.input_scale = self._checked_input_scale(ours.get(_INPUT_SCALE))
 
 
 def activation_format(activations: str | Format | None) -> Format | None:

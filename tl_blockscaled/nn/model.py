@@ -1,33 +1,26 @@
 """`quantize_model`: which of a model's layers to quantize, and putting the new ones in their place."""
 
 import warnings
-from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
-from typing import TypeVar, cast
+from typing import Any, TypeVar
 
 import torch
-from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from ..formats import NVFP4, Format, GroupSize, get_format
 from ..ops.quantize import quantize
 from ..reference.quantize import largest_magnitude, tensor_scale_for
-from .calibration import Batch, observe
+from . import earlier_states
+from .batches import Batch
+from .calibration import borrowed_largest, observe
 from .feedback import best_rule, round_with_feedback
 from .linear import Linear, activation_format
+from .replacing import as_linear, check_not_offloaded, is_conv1d, matrix_of, paths_by_id, take_over
+from .roles import Why, describe, fused_groups
+from .survey import Survey, survey
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 Filter = Callable[[str, torch.nn.Linear], bool] | str | Iterable[str] | None
-
-
-FUSED_LAYERS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("w1", "w3"))
-"""Siblings that serving engines join into one matrix with one tensor scale."""
-
-_PLAIN_FORWARDS = (
-    ("torch.nn.modules.linear", "Linear.forward"),
-    ("transformers.models.falcon.modeling_falcon", "FalconLinear.forward"),
-)
-"""Those known to be `x @ weight.T + bias` and no more. By name, as transformers is optional."""
 
 
 def quantize_model(
@@ -42,12 +35,13 @@ def quantize_model(
     calibration: Iterable[Batch] | None = None,
     progress: Callable[[int, int], object] | None = None,
 ) -> Model:
-    """Replaces the `nn.Linear` layers of `model` with quantized ones, in place, and returns it.
+    """Replaces the `nn.Linear` and Conv1D layers of `model` with quantized ones, in place, and returns it.
 
     `filter` chooses them: a function of a layer's name and the layer, or patterns for names, such as
-    "*.mlp.*". The default is all but the output head and layers that share their weights with an embedding.
+    "*.mlp.*". The default leaves output heads, routers, vision towers, draft heads and adapters. A layer
+    whose weight the model reads itself is always left. A warning names all but the head, with the reason.
 
-    `share_scales` gives q, k and v one tensor scale, and gate and up another, as serving engines expect.
+    `share_scales` gives one tensor scale to layers that serving engines fuse, such as q, k and v.
 
     `calibration` is sample batches for the model: tensors, or tuples or dicts of arguments. With them, each
     layer is rounded as `quantize_calibrated` does, and NVFP4 activations get a fixed `input_scale`.
@@ -57,63 +51,127 @@ def quantize_model(
     format, tokens = get_format(weights), activation_format(activations)
     if progress is not None and not callable(progress):
         raise TypeError(f"progress is a function of the layers done and the layers in all, not {progress!r}")
-    if calibration is not None:
-        if rule not in (None, best_rule(format)):
-            raise ValueError(f"calibration chooses its own scales; leave rule={rule!r} out")
-        rule = best_rule(format)
-    rule = format.resolve_rule(rule)
-    names = choose_layers(model, filter)
+    rule = calibrated_rule(format, rule) if calibration is not None else format.resolve_rule(rule)
+    names, left = _choose_layers(model, filter)
+    check_not_offloaded(model, names)
+    conv1d = {name: type(layer) for name in names if is_conv1d(layer := model.get_submodule(name))}
     shared = _shared_scales(model, names, rule) if share_scales and format.has_tensor_scale else {}
-    samples = ((name, None) for name in names) if calibration is None else observe(model, names, calibration)
-    paths, unreached = _paths(model), []
-    for done, (name, seen) in enumerate(samples, 1):
-        layer, input_scale = cast(torch.nn.Linear, model.get_submodule(name)), None
-        try:
-            if seen is None:
-                weight = quantize(layer.weight, format, rule, shared.get(name), group_size=group_size)
-                unreached.append(name)
-            else:
-                weight = round_with_feedback(layer.weight, seen.gram, format, shared.get(name), group_size)
-                input_scale = tensor_scale_for(seen.largest, NVFP4, "nearest") if tokens == NVFP4 else None
-        except (TypeError, ValueError) as error:
-            raise type(error)(f"{name}: {error}") from error
-        quantized = Linear(weight, layer.bias, tokens, input_scale).train(layer.training)
-        for path in paths[id(layer)]:
-            model.set_submodule(path, quantized)
+    largest: dict[str, torch.Tensor] = {}
+    steps = quantize_layers(model, names, format, tokens, rule, group_size, shared, calibration)
+    for done, (name, found) in enumerate(steps, 1):
+        largest |= {} if found is None else {name: found}
         if progress is not None:
             progress(done, len(names))
-    if unreached and calibration is not None:
+    if calibration is not None and (unreached := [name for name in names if name not in largest]):
+        is_lent = tokens == NVFP4 and bool(largest)
+        for name in unreached if is_lent else ():
+            _fix_input_scale(model.get_submodule(name), borrowed_largest(name, largest))
         warnings.warn(
             f"no calibration batch reached {len(unreached)} layers, such as {unreached[0]!r}, so they were "
-            f"quantized with rule={rule!r} alone; give more batches",
+            f"quantized with rule={rule!r} alone{', and took the input_scale of their like' * is_lent}; "
+            "give more batches",
             stacklevel=2,
         )
+    for name, why in left.items():
+        if why not in (Why.HEAD, Why.OWN_FORWARD, Why.STACKED):
+            earlier_states.allow_quantized(model, name, why is Why.READ, format, group_size, tokens)
+    if conv1d:
+        earlier_states.allow_unquantized(model, next(iter(conv1d.values())), list(conv1d))
+    if lines := describe({name: why for name, why in left.items() if why is not Why.HEAD}):
+        warnings.warn(f"quantize_model left these unquantized: {'; '.join(lines)}", stacklevel=2)
     return model
 
 
-def choose_layers(model: torch.nn.Module, filter: Filter) -> list[str]:
-    """Names and not layers, so that each one's weights can be freed as soon as it is replaced."""
+def calibrated_rule(format: Format, rule: str | None) -> str:
+    if rule not in (None, best_rule(format)):
+        raise ValueError(f"calibration chooses its own scales; leave rule={rule!r} out")
+    return format.resolve_rule(best_rule(format))
+
+
+def input_scale_for(largest: torch.Tensor) -> torch.Tensor:
+    return tensor_scale_for(largest, NVFP4, "nearest")
+
+
+def quantize_layers(
+    model: torch.nn.Module,
+    names: list[str],
+    format: Format,
+    tokens: Format | None,
+    rule: str,
+    group_size: GroupSize,
+    tensor_scales: Mapping[str, torch.Tensor],
+    calibration: Iterable[Batch] | None,
+) -> Iterator[tuple[str, torch.Tensor | None]]:
+    """Replaces each in turn, and gives its name and the largest input that calibration saw it take."""
+    samples = ((name, None) for name in names) if calibration is None else observe(model, names, calibration)
+    paths = paths_by_id(model)
+    for name, seen in samples:
+        layer: Any = model.get_submodule(name)
+        matrix, scale = matrix_of(layer), tensor_scales.get(name)
+        scale = scale if scale is None else scale.to(matrix.device)
+        try:
+            if seen is None:
+                weight = quantize(matrix, format, rule, scale, group_size=group_size)
+            else:
+                weight = round_with_feedback(matrix, seen.gram, format, scale, group_size)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"{name}: {error}") from error
+        quantized = take_over(Linear(weight, layer.bias, tokens), layer)
+        if seen is not None and tokens == NVFP4:
+            _fix_input_scale(quantized, seen.largest)
+        for path in paths[id(layer)]:
+            model.set_submodule(path, quantized)
+        yield name, None if seen is None else seen.largest
+
+
+def _fix_input_scale(layer: Any, largest: torch.Tensor) -> None:
+    layer.input_scale = input_scale_for(largest).to(layer.weight.device)
+
+
+def _choose_layers(model: torch.nn.Module, filter: Filter) -> tuple[list[str], dict[str, Why]]:
+    """Those to quantize, and those that are left though the caller may have meant them."""
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"a model is a torch.nn.Module, not {type(model).__name__}")
-    if isinstance(model, torch.nn.Linear):
+    if isinstance(model, torch.nn.Linear) or is_conv1d(model):
         raise TypeError("a lone layer cannot be replaced in place; use Linear.from_float(layer)")
-    layers = {name: layer for name, layer in model.named_modules() if is_plain_linear(layer)}
-    if not layers:
-        raise ValueError(f"this {type(model).__name__} has no unquantized nn.Linear layer{_left_out(model)}")
+    found = survey(model)
     if filter is None:
-        kept = _kept_by_default(model)
-        names = [name for name, layer in layers.items() if layer not in kept]
+        asked, left = found.layers, found.left | dict.fromkeys(found.stacks, Why.STACKED)
     elif callable(filter) and not isinstance(filter, type):
-        names = [name for name, layer in layers.items() if filter(name, layer)]
+        plain = (name for name in found.layers if found.impossible.get(name) is not Why.OWN_FORWARD)
+        asked = [name for name in plain if filter(name, as_linear(model.get_submodule(name)))]
+        left = {name: found.impossible[name] for name in asked if name in found.impossible}
     else:
         patterns = _as_patterns(filter)
-        names = [name for name in layers if any(fnmatchcase(name, pattern) for pattern in patterns)]
-    if not names:
-        raise ValueError(
-            f"the filter chooses none of the {len(layers)} unquantized layers, which have names such as "
-            f"{next(iter(layers))!r}; filter='*' chooses all{_left_out(model)}"
+        reasons = found.impossible | dict.fromkeys(found.stacks, Why.STACKED)
+        asked = [
+            name for name in (*found.layers, *found.stacks) if any(fnmatchcase(name, p) for p in patterns)
+        ]
+        left = {name: reasons[name] for name in asked if name in reasons}
+    names = [name for name in asked if name not in left]
+    # A block of routers or adapters alone is no mistake of the caller's, and the warning tells of them.
+    if not names and not {Why.ROUTER, Why.DRAFT, Why.ADAPTER} & {*left.values()}:
+        raise ValueError(_nothing_chosen(model, found))
+    return names, left
+
+
+def _nothing_chosen(model: torch.nn.Module, found: Survey) -> str:
+    possible = [name for name in found.layers if name not in found.impossible]
+    message = f"this {type(model).__name__} has no unquantized nn.Linear layer that can be replaced"
+    if possible:
+        message = (
+            f"the filter chooses none of the {len(possible)} unquantized layers, which have names such as "
+            f"{possible[0]!r}; filter='*' chooses all"
         )
-    return names
+    own = [name for name, why in found.impossible.items() if why is Why.OWN_FORWARD]
+    if kinds := sorted({type(model.get_submodule(name)).__name__ for name in own}):
+        message += (
+            f". Its {' and '.join(kinds)} layers are left out, as they have a forward of their own; where "
+            "that is only x @ weight.T + bias, replace each with Linear.from_float"
+        )
+    others = {name: why for name, why in found.impossible.items() if name not in own}
+    lines = describe(others | dict.fromkeys(found.stacks, Why.STACKED))
+    return message + "".join(f". It leaves out {line}" for line in lines)
 
 
 def _as_patterns(filter: object) -> list[str]:
@@ -125,55 +183,10 @@ def _as_patterns(filter: object) -> list[str]:
     return patterns
 
 
-def _paths(model: torch.nn.Module) -> dict[int, list[str]]:
-    """Every place where `model` holds each module. By id, so that a replaced one can be freed."""
-    paths = defaultdict(list)
-    for name, module in model.named_modules(remove_duplicate=False):
-        paths[id(module)].append(name)
-    return paths
-
-
-def is_plain_linear(layer: torch.nn.Module) -> bool:
-    forward = type(layer).forward
-    name = getattr(forward, "__module__", None), getattr(forward, "__qualname__", None)
-    # nn.MultiheadAttention reads the weights of its NonDynamicallyQuantizableLinear, and never calls it.
-    return name in _PLAIN_FORWARDS and not isinstance(layer, NonDynamicallyQuantizableLinear)
-
-
-def _left_out(model: torch.nn.Module) -> str:
-    """The end of a refusal, where subclasses may be what was meant."""
-    layers = (each for each in model.modules() if isinstance(each, torch.nn.Linear))
-    kinds = {type(each) for each in layers if not is_plain_linear(each)} - {NonDynamicallyQuantizableLinear}
-    if not kinds:
-        return ""
-    return (
-        f". Its {' and '.join(sorted(kind.__name__ for kind in kinds))} layers are left out, as they have a "
-        "forward of their own; where that is only x @ weight.T + bias, replace each with Linear.from_float"
-    )
-
-
-def _kept_by_default(model: torch.nn.Module) -> set[torch.nn.Module]:
-    embeddings = {id(m.weight) for m in model.modules() if isinstance(m, torch.nn.Embedding)}
-    head = getattr(model, "get_output_embeddings", lambda: None)()
-    return {
-        layer
-        for name, layer in model.named_modules()
-        if layer is head or name.endswith("lm_head") or id(getattr(layer, "weight", None)) in embeddings
-    }
-
-
-def fused_groups(names: Iterable[str]) -> list[list[str]]:
-    groups = defaultdict(list)
-    for name in names:
-        parent, _, leaf = name.rpartition(".")
-        if family := next((family for family in FUSED_LAYERS if leaf in family), None):
-            groups[parent, family].append(name)
-    return list(groups.values())
-
-
 def _shared_scales(model: torch.nn.Module, names: list[str], rule: str) -> dict[str, torch.Tensor]:
     scales = {}
     for group in fused_groups(names):
-        largest = torch.stack([largest_magnitude(model.get_parameter(f"{name}.weight")) for name in group])
-        scales.update(dict.fromkeys(group, tensor_scale_for(largest.amax(), NVFP4, rule)))
+        largest = [largest_magnitude(matrix_of(model.get_submodule(name))) for name in group]
+        most = torch.stack([each.to(largest[0].device) for each in largest]).amax()
+        scales.update(dict.fromkeys(group, tensor_scale_for(most, NVFP4, rule)))
     return scales

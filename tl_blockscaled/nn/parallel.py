@@ -26,7 +26,13 @@ class ColumnParallelLinear(Linear):
         bias = layer.bias
         if bias is not None:
             bias = torch.nn.Parameter(bias.detach()[rows].clone(), bias.requires_grad)
-        super().__init__(layer.weight[rows], bias, layer.activations, layer.input_scale)
+        super().__init__(
+            layer.weight[rows],
+            bias,
+            layer.activations,
+            layer.input_scale,
+            pre_quant_scale=layer.pre_quant_scale,
+        )
         self.group, self.gather_output = group, gather_output
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
@@ -46,7 +52,14 @@ class RowParallelLinear(Linear):
         _check_layer(layer)
         unit = max(format.padded(1) for format in (layer.weight.format, layer.activations) if format)
         columns = _share(layer.in_features, unit, "input features", group)
-        super().__init__(layer.weight[:, columns], layer.bias, layer.activations, layer.input_scale)
+        smoothing = None if layer.pre_quant_scale is None else layer.pre_quant_scale[columns]
+        super().__init__(
+            layer.weight[:, columns],
+            layer.bias,
+            layer.activations,
+            layer.input_scale,
+            pre_quant_scale=smoothing,
+        )
         self.group, self.split_input = group, split_input
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:

@@ -1,46 +1,63 @@
-"""A quantized weight in a `state_dict`. People have saved these keys, so they can never change.
+"""A quantized layer in a `state_dict`. People have saved these keys, so they can never change.
 
 weight_<format>       uint8 [N, K * bits / 8], padded to whole blocks: `weight_nvfp4`, `weight_int4`, ...
 weight_scales         [N, K / block], row-major: uint8, or floats for int4 and fp8
 weight_tensor_scale   float32 [] or [N], if there is one. It multiplies.
+input_scale           float32 [], if there is one
+pre_quant_scale       [K], if there is one
 """
 
 from collections.abc import Mapping
 
 import torch
 
-from ..formats import FORMATS
+from ..formats import FORMATS, unpack_codes
 from ..tensor import QuantizedTensor
 
-_SCALES, _TENSOR_SCALE = "weight_scales", "weight_tensor_scale"
-_CODES = {name: f"weight_{name}" for name in FORMATS}
+INPUT_SCALE, PRE_QUANT_SCALE = "input_scale", "pre_quant_scale"
 
-WEIGHT_KEYS = frozenset((*_CODES.values(), _SCALES, _TENSOR_SCALE, "weight"))
+_SCALES, _TENSOR_SCALE = "weight_scales", "weight_tensor_scale"
+
+
+def codes_key(format: str) -> str:
+    return f"weight_{format}"
+
+
+WEIGHT_KEYS = frozenset((*map(codes_key, FORMATS), _SCALES, _TENSOR_SCALE, "weight"))
 """Every key that `read_weight` has an answer to."""
 
 
 def weight_state(w: QuantizedTensor) -> dict[str, torch.Tensor]:
-    state = {_CODES[w.format.name]: w.codes.contiguous(), _SCALES: w.scale_bytes().contiguous()}
-    if w.tensor_scale is not None:
-        # Layers may share one, and safetensors refuses shared memory.
-        state[_TENSOR_SCALE] = w.tensor_scale.clone()
-    return state
+    """Copies, all of them. Were the codes shared, a later load would change them and not their scales."""
+    parts = (w.codes, w.scale_bytes(), w.tensor_scale)
+    return {
+        key: part.clone(memory_format=torch.contiguous_format)
+        for key, part in zip(keys_of(w), parts, strict=False)
+        if part is not None
+    }
 
 
-def required_keys(w: QuantizedTensor) -> tuple[str, str]:
-    return _CODES[w.format.name], _SCALES
+def keys_of(w: QuantizedTensor) -> tuple[str, ...]:
+    return codes_key(w.format.name), _SCALES, *([] if w.tensor_scale is None else [_TENSOR_SCALE])
 
 
 def read_weight(state: Mapping[str, torch.Tensor], like: QuantizedTensor) -> QuantizedTensor:
-    """The weight in `state`, which must have the format and shape of `like`. It owns its memory."""
-    format = like.format
+    """The weight in `state`, which must have the format and shape of `like`. It may share its memory."""
+    format, required = like.format, keys_of(like)[:2]
     if "weight" in state:
         raise ValueError("the state holds unquantized weights; load it before quantizing the model")
-    for name, key in _CODES.items():
-        if key in state and name != format.name:
+    for name in FORMATS:
+        if codes_key(name) in state and name != format.name:
             raise ValueError(f"the state holds {name} and the layer {format}; quantize the model to {name}")
-    if missing := [key for key in required_keys(like) if key not in state]:
+    if missing := [key for key in required if key not in state]:
         raise ValueError(f"the state holds only part of the weight: it lacks {' and '.join(missing)}")
-    codes, scales = (state[key].clone() for key in required_keys(like))
-    tensor_scale = state[_TENSOR_SCALE].clone() if _TENSOR_SCALE in state else None
-    return QuantizedTensor.from_parts(codes, scales, format.name, tensor_scale, like.shape, format.group_size)
+    codes, scales = (state[key] for key in required)
+    w = QuantizedTensor.from_parts(
+        codes, scales, format.name, state.get(_TENSOR_SCALE), like.shape, format.group_size
+    )
+    k = like.shape[-1]
+    if k != format.padded(k) and not codes.is_meta:
+        padding = unpack_codes(codes.view(torch.uint8), format.element.bits)[..., k:]
+        if (padding != format.element.zero_code).any():
+            raise ValueError(f"the state holds weights beyond this layer's {k} input features")
+    return w

@@ -54,9 +54,7 @@ def _read(entry: Path) -> Files:
         with zipfile.ZipFile(entry) as archive:
             files = {name: archive.read(name) for name in archive.namelist()}
             return files if archive.comment == _digest(files) else {}
-    except (
-        Exception
-    ):  # A damaged header can ask for any decompressor, or a password, and each has its errors.
+    except Exception:  # A damaged header can ask for any decompressor or a password, each with its errors.
         return {}
 
 
@@ -105,4 +103,4 @@ class _FolderCheck:
                 warnings.warn(f"TileLang's cache folder {folder!r} is read-only; {_WAY_OUT}", stacklevel=1)
 
 
-sys.meta_path.insert(0, _FolderCheck())  # type: ignore[arg-type]
+sys.meta_path.insert(0, _FolderCheck())

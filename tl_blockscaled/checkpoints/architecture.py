@@ -1,0 +1,116 @@
+"""What transformers makes of a checkpoint, which records neither modules' classes nor their new names."""
+
+import copy
+import importlib.util
+import warnings
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+
+from ..nn.replacing import is_conv1d
+from ..nn.survey import Survey, survey
+from .claims import without_quantization
+from .errors import fault, first_line, require
+from .settings import Settings
+
+_CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
+_CONV1D_WEIGHTS = (".c_attn.weight", ".q_attn.weight", ".c_proj.weight", ".c_fc.weight")
+
+
+class Destination(NamedTuple):
+    """Where a tensor of a file goes."""
+
+    parameter: str
+    is_converted: bool
+    """Whether it is joined to others, split or permuted on the way."""
+
+    @property
+    def layer(self) -> str:
+        return self.parameter.rpartition(".")[0]
+
+
+class Architecture:
+    """The model on the meta device, where it takes no memory."""
+
+    def __init__(self, model_class: Any, config: Any) -> None:
+        with torch.device("meta"), warnings.catch_warnings(action="ignore"):
+            self.model = model_class._from_config(config)
+        self._state = self.model.state_dict()
+        self._loading = require("transformers.core_model_loading")
+        steps = require("transformers.conversion_mapping").get_model_conversion_mapping(self.model)
+        kinds = self._loading.WeightRenaming, self._loading.WeightConverter
+        self._steps: list[Any] = [[step for step in steps if isinstance(step, kind)] for kind in kinds]
+        self._found: dict[str, Destination | None] = {}
+
+    @staticmethod
+    def if_known(settings: Settings | None) -> "Architecture | None":
+        """None without transformers, or for a model that it cannot build."""
+        if settings is None or not settings.raw("model_type") or not importlib.util.find_spec("transformers"):
+            return None
+        try:
+            return Architecture(*class_and_config(settings))
+        except Exception:  # Each model checks its config in its own way.
+            return None
+
+    @cached_property
+    def survey(self) -> Survey:
+        return survey(self.model)
+
+    def destination_of(self, name: str) -> Destination | None:
+        if name not in self._found:
+            self._found[name] = None
+            # A name that is already the model's own may be spoilt by renaming.
+            for steps in (self._steps, [(), ()]):
+                key, pattern = self._loading.rename_source_key(
+                    name, *steps, self.model.base_model_prefix, self._state
+                )
+                if key in self._state:
+                    self._found[name] = Destination(key, pattern is not None)
+                    break
+        return self._found[name]
+
+    def shape_of(self, destination: Destination) -> tuple[int, ...]:
+        return tuple(self._state[destination.parameter].shape)
+
+
+def conv1d_weights(names: Iterable[str], architecture: Architecture | None, model_type: str) -> set[str]:
+    """Those that the model holds as [K, N]."""
+    if architecture is None:
+        return {name for name in names if model_type in _CONV1D_MODELS and name.endswith(_CONV1D_WEIGHTS)}
+    places = {name: place for name in names if (place := architecture.destination_of(name))}
+    return {
+        name for name, place in places.items() if is_conv1d(architecture.model.get_submodule(place.layer))
+    }
+
+
+def class_and_config(settings: Settings) -> tuple[Any, Any]:
+    transformers = require("transformers")
+    model_type = settings.word("model_type")
+    if model_type not in transformers.CONFIG_MAPPING:
+        raise fault(
+            settings.file, f"transformers {transformers.__version__} has no model_type {model_type!r}"
+        )
+    config_class = transformers.CONFIG_MAPPING[model_type]
+    # Those keys can name code on the Hub.
+    values = {
+        key: value for key, value in without_quantization(settings).items() if "_implementation" not in key
+    }
+    known = {name.lower(): name for name in ("torch_dtype", *dir(config_class))}
+    values = {known.get(key.lower(), key): value for key, value in values.items()} | {
+        "model_type": model_type
+    }
+    values |= {key: settings.word(key) for key in ("dtype", "torch_dtype") if settings.word(key)}
+    try:
+        config = config_class.from_dict(copy.deepcopy(values))
+    except Exception as error:  # Each config validates itself in its own way.
+        raise fault(settings.file, f"transformers refuses it: {first_line(error)}") from error
+    for name in settings.names("architectures"):
+        found = getattr(transformers, name, None)
+        if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel):
+            return found, config
+    for mapping in (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_MAPPING):
+        if config_class in mapping:
+            return mapping[config_class], config
+    raise fault(settings.file, "its 'architectures' names no model that transformers has")

@@ -1,0 +1,78 @@
+"""Calibrates a checkpoint's weights in its model. Nothing else of that model reaches the output."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..formats import FP8, INT4, NVFP4, Format, get_format
+from ..nn.batches import Batch
+from ..nn.calibration import borrowed_largest, largest_inputs
+from ..nn.model import input_scale_for, quantize_layers
+from .architecture import Architecture
+from .entry import Value, input_scale_of
+from .quantizing import Quantizing
+
+
+class Calibration:
+    def __init__(self, model: Any, architecture: Architecture, plain: Quantizing) -> None:
+        self._model, self._plain, found = model, plain, architecture.survey
+        self._places = {name: at for name in plain.choice.names if (at := architecture.destination_of(name))}
+        whole = {at.layer: name for name, at in self._places.items() if not at.is_converted}
+        self.names = {
+            layer: whole[layer] for layer in found.layers if layer in whole and layer not in found.impossible
+        }
+        """The file's name for the weight of each layer that can be calibrated."""
+
+    def run(
+        self, batches: list[Batch], activations: Format | None, is_fixed: bool, tick: Callable[[], object]
+    ) -> dict[str, Value]:
+        """Weights, and input scales if those are fixed. Any other weight is left to `plain`."""
+        plain, chosen = self._plain, self._plain.choice.names
+        largest = self._largest_outside_layers(batches) if is_fixed else {}
+        shared = {
+            layer: scale
+            for layer, name in self.names.items()
+            if (scale := plain.shared_scale(name)) is not None
+        }
+        steps = quantize_layers(
+            self._model, list(self.names), self._format(), activations, plain.rule, None, shared, batches
+        )
+        done: dict[str, Value] = {}
+        for layer, most in steps:
+            if most is not None:
+                done[self.names[layer]], largest[self.names[layer]] = (
+                    self._model.get_submodule(layer).weight,
+                    most,
+                )
+            tick()
+        if missed := [name for name in chosen if name not in done]:
+            warnings.warn(
+                f"{len(missed)} weights, such as {missed[0]!r}, were quantized with the rule "
+                f"{plain.rule!r} alone: no sample reached them, or transformers holds them in no layer of "
+                "their own, as it does experts",
+                stacklevel=1,
+            )
+        for name in chosen if is_fixed else ():
+            most = largest[name] if name in largest else borrowed_largest(name, largest)
+            done[input_scale_of(name)] = (
+                input_scale_for(most) if activations == NVFP4 else most / FP8.element.max
+            )
+        return done
+
+    def _largest_outside_layers(self, batches: list[Batch]) -> dict[str, torch.Tensor]:
+        """The experts of one stack share theirs, as they do in an engine."""
+        others = {name: at.parameter for name, at in self._places.items() if at.layer not in self.names}
+        if not others:
+            return {}
+        # The other implementations multiply all experts in one call that is no plain product.
+        self._model.set_experts_implementation("eager")
+        seen = largest_inputs(self._model, set(others.values()), batches)
+        return {name: seen[parameter] for name, parameter in others.items() if parameter in seen}
+
+    def _format(self) -> Format:
+        """int4's scales follow the type of the file's weights, which the model may hold in another."""
+        format, entries = self._plain.choice.format, self._plain.origin.entries
+        is_half = all(entries[name].kind == torch.float16 for name in self.names.values())
+        return get_format(format, scale_dtype=torch.float16 if is_half and format.name == INT4.name else None)

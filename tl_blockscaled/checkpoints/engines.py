@@ -1,0 +1,123 @@
+"""What vLLM 0.35 and transformers 5.27 are known to refuse or misread. `save` warns of each."""
+
+import re
+from collections.abc import Iterator
+
+from ..formats import FP8, INT4, MXFP4, MXFP6_E2M3, MXFP8, NVFP4
+from ..nn.roles import Why, fused_groups, is_whole_group
+from .architecture import conv1d_weights
+from .entry import layer_of
+from .flavors import Pair, modelopt_algorithm
+from .schemes import MODELOPT
+from .written import Written
+
+_VLLM, _TRANSFORMERS = "vLLM 0.35", "transformers 5.27"
+
+_VLLM_ACTIVATIONS = {
+    NVFP4.name: (None, NVFP4.name),
+    MXFP4.name: (MXFP4.name, FP8.name, MXFP8.name),
+    MXFP6_E2M3.name: (None, MXFP8.name),
+    MXFP8.name: (MXFP8.name,),
+    FP8.name: (None, FP8.name),
+    INT4.name: (None, FP8.name, INT4.name),
+}
+"""For compressed-tensors. With any others it refuses the weights, or for MX goes by the weights alone."""
+_NO_EXPERTS_IN_VLLM = ((MXFP6_E2M3.name, None), (MXFP6_E2M3.name, MXFP8.name), (FP8.name, None))
+_EXPERT = re.compile(r"(^|\.)experts\.")
+_MTP = re.compile(r"(^|\.)mtp\.fc$")
+
+
+class EngineWarning(UserWarning):
+    pass
+
+
+class UnsharedScales(EngineWarning):
+    pass
+
+
+def known_problems(written: Written) -> list[EngineWarning]:
+    problems = [*_of_formats(written), *_of_layers(written), *_of_transformers(written)]
+    return [*_of_fused_layers(written), *map(EngineWarning, problems)]
+
+
+def _of_fused_layers(written: Written) -> Iterator[EngineWarning]:
+    pairs = {layer_of(name): pair for name, pair in written.pairs.items()}
+    scales = {layer_of(name): scale for name, scale in written.tensor_scales.items()}
+    groups = filter(is_whole_group, fused_groups([*pairs, *map(layer_of, written.plain_matrices)]))
+    if mixed := [group for group in groups if len(set(map(pairs.get, group))) > 1]:
+        yield EngineWarning(
+            f"{', '.join(mixed[0])} are not all quantized, or not in the same way "
+            f"(such groups: {len(mixed)}). An engine that fuses them, as {_VLLM} does, refuses that"
+        )
+    if unshared := [group for group in fused_groups(scales) if len(set(map(scales.get, group))) > 1]:
+        yield UnsharedScales(
+            f"{', '.join(unshared[0])} have different tensor scales (such groups: {len(unshared)}). They are "
+            f"saved exactly, but an engine that fuses them, as {_VLLM} does, keeps one scale and gives wrong "
+            "results. Quantize them with one tensor_scale, as quantize_model(share_scales=True) does."
+        )
+
+
+def _of_formats(written: Written) -> Iterator[str]:
+    examples = {(pair, bool(_EXPERT.search(name))): name for name, pair in reversed(written.pairs.items())}
+    said = {}
+    for (pair, is_expert), name in examples.items():
+        if problem := _of_pair(written, pair, is_expert):
+            said[problem] = name
+    yield from (f"{_VLLM} {problem}, as {name!r} has" for problem, name in said.items())
+    if written.smoothed:
+        yield f"{_VLLM} refuses NVFP4_AWQ, whose layers have a pre_quant_scale"
+
+
+def _of_pair(written: Written, pair: Pair, is_expert: bool) -> str | None:
+    weights, activations = pair[0].name, pair[1].name if pair[1] else None
+    words = f"{weights} weights with {activations or 'unquantized'} activations"
+    if written.flavor == MODELOPT:
+        return f"refuses ModelOpt's {modelopt_algorithm(pair)}, {words}" if weights == MXFP4.name else None
+    if activations not in _VLLM_ACTIVATIONS[weights]:
+        if weights not in (MXFP4.name, MXFP8.name):
+            return f"refuses {words}"
+        # It costs only accuracy, so it is worth a word only for a model that might be served.
+        return (
+            f"may quantize activations to {weights} all the same for {words}" if written.model_type else None
+        )
+    if is_expert and (weights, activations) in _NO_EXPERTS_IN_VLLM:
+        return f"refuses experts that have {words}"
+    if (weights, activations) == (INT4.name, FP8.name):
+        return (
+            f"takes {words} only on Hopper"
+            if pair[0].block_size == INT4.block_size
+            else f"refuses {words} unless they are in groups of 128"
+        )
+    return None
+
+
+def _of_layers(written: Written) -> Iterator[str]:
+    if routers := [name for name, why in written.roles.items() if why is Why.ROUTER]:
+        yield f"{_VLLM} holds most routers unquantized, and then cannot load one such as {routers[0]!r}"
+    unread = [name for name, why in written.roles.items() if why is Why.TOWER or _MTP.search(name)]
+    if unread and written.flavor == MODELOPT:
+        yield f"{_VLLM} holds ModelOpt's vision towers and mtp.fc unquantized, and cannot load {unread[0]!r}"
+    stacks = [name for name in written.pairs if len(written.shapes[name]) != 2]
+    if stacks and written.model_type:
+        yield f"{written.flavor} is for matrices, so neither {_VLLM} nor {_TRANSFORMERS} reads {stacks[0]!r}"
+    if conv1d := sorted(conv1d_weights(written.pairs, written.architecture, written.model_type)):
+        yield (
+            f"{_TRANSFORMERS} cannot load quantized Conv1D layers such as {conv1d[0]!r}, and {_VLLM} "
+            "transposes those of 8 bits; use load_model"
+        )
+
+
+def _of_transformers(written: Written) -> Iterator[str]:
+    if written.flavor == MODELOPT:
+        is_silent = all(weights.element.bits == 8 for weights, _ in written.pairs.values())
+        outcome = (
+            "loads them without their scales, and gives wrong logits"
+            if is_silent
+            else "fails on their shapes"
+        )
+        yield f"{_TRANSFORMERS} does not know ModelOpt's checkpoints: it {outcome}; use load_model"
+    elif experts := [layer_of(name) for name in written.tensor_scales if _EXPERT.search(name)]:
+        yield (
+            f"{_TRANSFORMERS} drops the tensor scales of NVFP4 experts such as {experts[0]!r}, and gives "
+            "wrong logits; load them with load_model, or quantize to mxfp4 or int4"
+        )

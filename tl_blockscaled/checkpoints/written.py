@@ -1,0 +1,133 @@
+"""What a save has written, and the configs that say so."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from ..nn.roles import Why, guess_from_name, is_stacked, left_by_name
+from .architecture import Architecture
+from .entry import layer_of
+from .flavors import Pair, modelopt_algorithm
+from .kv_cache import KvCache
+from .schemes import AWQ_ALGORITHM, MODELOPT, PACKINGS, quantization_arguments
+
+HEAD = "lm_head"
+
+_PRODUCER = {"name": "modelopt", "version": "0.49.0"}
+"""Whose format this is. Engines know these files by it."""
+
+
+@dataclass
+class Written:
+    """By the tensors' names. What is derived from them is for when all are in."""
+
+    flavor: str
+    model_type: str
+    architecture: Architecture | None
+    kv_cache: KvCache | None
+    unquantized_layers: list[str]
+    """Linear layers that are known of, though a tied one has no tensor."""
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    pairs: dict[str, Pair] = field(default_factory=dict)
+    """Of the quantized ones."""
+    tensor_scales: dict[str, float] = field(default_factory=dict)
+    smoothed: set[str] = field(default_factory=set)
+    """Those with a pre_quant_scale."""
+
+    @cached_property
+    def plain_matrices(self) -> list[str]:
+        matrices = (
+            name for name, shape in self.shapes.items() if len(shape) == 2 and name.endswith(".weight")
+        )
+        return [name for name in matrices if name not in self.pairs]
+
+    @cached_property
+    def roles(self) -> dict[str, Why]:
+        """Of the quantized layers, by their names."""
+        layers = {layer_of(name): self.shapes[name] for name in self.pairs if len(self.shapes[name]) == 2}
+        return left_by_name(layers, self.shapes)
+
+    def quantization_config(self) -> dict[str, Any]:
+        """For config.json."""
+        weights = defaultdict(list)
+        for name, pair in self.pairs.items():
+            weights[pair].append(name)
+        by_class = len(weights) == 1 and all(map(self._is_linear, self.pairs))
+        groups = {
+            f"group_{index}": {
+                "targets": ["Linear"] if by_class else self._layers_of(names),
+                "weights": quantization_arguments(format, of_activations=False),
+                "input_activations": activations and quantization_arguments(activations, of_activations=True),
+                "format": PACKINGS[format.name],
+            }
+            for index, ((format, activations), names) in enumerate(weights.items())
+        }
+        config: dict[str, Any] = {
+            "quant_method": self.flavor,
+            "config_groups": groups,
+            "ignore": self._ignored,
+        }
+        if self.kv_cache and (scheme := self.kv_cache.scheme_for(self.flavor)):
+            config["kv_cache_scheme"] = scheme
+        if self.flavor == MODELOPT:
+            for group in groups.values():
+                del group["format"]
+            return config | self._modelopt_algorithms() | {"producer": _PRODUCER}
+        packings = {PACKINGS[format.name] for format, _ in weights}
+        packing = packings.pop() if len(packings) == 1 else "mixed-precision"
+        return config | {"format": packing, "quantization_status": "compressed"}
+
+    def modelopt_config(self) -> dict[str, Any]:
+        """For hf_quant_config.json."""
+        rest = {
+            "kv_cache_quant_algo": self.kv_cache and self.kv_cache.algorithm,
+            "exclude_modules": self._ignored,
+        }
+        return {"producer": _PRODUCER, "quantization": self._modelopt_algorithms() | rest}
+
+    def _is_linear(self, name: str) -> bool:
+        """Whether the target "Linear" is sure to take it in."""
+        layer = layer_of(name)
+        is_special = self.roles.get(layer) in (Why.HEAD, Why.CLASSIFIER, Why.ROUTER)
+        return name.endswith(".weight") and not is_special and guess_from_name(layer) is not Why.NO_LINEAR
+
+    def _layers_of(self, names: list[str]) -> list[str]:
+        """Engines match a config against a file's names, and transformers against its own."""
+        places = map(self.architecture.destination_of, names) if self.architecture else ()
+        renamed = [place.layer for place in places if place and place.parameter.endswith(".weight")]
+        return list(dict.fromkeys([*map(layer_of, names), *renamed]))
+
+    @cached_property
+    def _ignored(self) -> list[str]:
+        left = self.architecture.survey.left if self.architecture else {}
+        heads = [HEAD, *(name for name, why in left.items() if why is Why.HEAD)]
+        quantized = self._layers_of(list(self.pairs))
+        layers = {*self._layers_of(self.plain_matrices), *self.unquantized_layers, *heads}
+        return sorted(layers.difference(quantized) | self._ignored_experts(quantized))
+
+    def _ignored_experts(self, quantized: list[str]) -> set[str]:
+        """vLLM asks of a stack under names that it does not have, such as "experts.0.gate_proj"."""
+        stacks = (
+            name for name, shape in self.shapes.items() if name not in self.pairs and is_stacked(name, shape)
+        )
+        modules = {found[0] for name in stacks if (found := re.match(r".*\.experts(?=\.)", name))}
+        modules = {each for each in modules if not any(name.startswith(each) for name in quantized)}
+        if self.flavor == MODELOPT:
+            return {f"{module}*" for module in modules}
+        if modules and not any(".experts." in name for name in quantized):
+            return {r"re:.*\.experts\..*"}
+        return {rf"re:{re.escape(module)}\..*" for module in modules}
+
+    def _modelopt_algorithms(self) -> dict[str, Any]:
+        def described(pair: Pair, is_smoothed: bool) -> dict[str, Any]:
+            size = {} if pair[0].per_row else {"group_size": pair[0].block_size}
+            if is_smoothed:
+                return {"quant_algo": AWQ_ALGORITHM, **size, "has_zero_point": False, "pre_quant_scale": True}
+            return {"quant_algo": modelopt_algorithm(pair), **size}
+
+        if len(pairs := set(self.pairs.values())) == 1:
+            return described(pairs.pop(), bool(self.smoothed))
+        layers = {layer_of(name): described(pair, name in self.smoothed) for name, pair in self.pairs.items()}
+        return {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}

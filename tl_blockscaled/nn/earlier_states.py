@@ -1,0 +1,74 @@
+"""Lets a model take a `state_dict` from when `quantize_model` chose other layers than it does now.
+
+Pickled models name these two hooks and hold their arguments, so neither can move or change its signature.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from ..formats import FORMATS, Format, GroupSize, get_format
+from ..ops.quantize import dequantize
+from .linear import Linear
+from .replacing import shape_of
+from .state import INPUT_SCALE, codes_key, keys_of, read_weight
+
+
+def allow_quantized(
+    model: torch.nn.Module, name: str, is_read: bool, format: Format, size: GroupSize, tokens: Format | None
+) -> None:
+    """The layer of that name was left, and a state may hold it quantized."""
+    parent, _, leaf = name.rpartition(".")
+    inputs = (tokens.name, tokens.group_size) if tokens else None
+    hook = partial(_take_quantized, leaf, is_read, format.name, size or format.group_size, inputs)
+    model.get_submodule(parent).register_load_state_dict_pre_hook(hook)
+
+
+def allow_unquantized(model: torch.nn.Module, conv1d: type, names: list[str]) -> None:
+    """Those layers were Conv1D, and a state may hold them as they were."""
+    model.register_load_state_dict_pre_hook(partial(_take_unquantized, conv1d, names))
+
+
+def _take_quantized(
+    leaf: str,
+    is_read: bool,
+    format: str,
+    size: GroupSize,
+    tokens: tuple[str, GroupSize] | None,
+    parent: torch.nn.Module,
+    state: dict[str, Any],
+    prefix: str,
+    *_: object,
+) -> None:
+    layer: Any = parent._modules.get(leaf)
+    start = f"{prefix}{leaf}."
+    if (
+        not isinstance(layer, torch.nn.Linear)
+        or isinstance(layer, Linear)
+        or start + codes_key(format) not in state
+    ):
+        return
+    quantized = Linear.from_float(layer, format, tokens and get_format(*tokens), group_size=size)
+    if is_read:
+        parts = {
+            key: state.pop(start + key)
+            for key in (*keys_of(quantized.weight), INPUT_SCALE)
+            if start + key in state
+        }
+        state[f"{start}weight"] = dequantize(read_weight(parts, quantized.weight), layer.weight.dtype)
+    else:
+        setattr(parent, leaf, quantized)
+
+
+def _take_unquantized(
+    conv1d: type, names: list[str], model: torch.nn.Module, state: dict[str, Any], prefix: str, *_: object
+) -> None:
+    # A state with nothing quantized is the float model's, and loading that is a mistake.
+    endings = tuple(f".{codes_key(format)}" for format in FORMATS)
+    if not any(key.endswith(endings) for key in state):
+        return
+    for name in names:
+        if f"{prefix}{name}.weight" in state and isinstance(layer := model.get_submodule(name), Linear):
+            restored = conv1d(*shape_of(layer)).to(layer.bias.device, layer.bias.dtype)
+            model.set_submodule(name, restored.train(layer.training))
