@@ -15,6 +15,9 @@ from .claims import without_quantization
 from .errors import fault, first_line, require
 from .settings import Settings
 
+TRANSPOSED_EXPERTS = ("gpt_oss", "llama4", "llama4_text")
+"""Models that hold them as [experts, K, N]."""
+
 _CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
 _CONV1D_WEIGHTS = (".c_attn.weight", ".q_attn.weight", ".c_proj.weight", ".c_fc.weight")
 
@@ -74,6 +77,20 @@ class Architecture:
     def shape_of(self, destination: Destination) -> tuple[int, ...]:
         return tuple(self._state[destination.parameter].shape)
 
+    def needs_weight_to_load(self, names: Iterable[str]) -> bool:
+        """`from_pretrained` ends by initializing the model, which for some reads these layers' `weight`."""
+        model = copy.deepcopy(self.model)
+        for place in filter(None, map(self.destination_of, names)):
+            model.get_submodule(place.layer)._parameters.pop("weight", None)
+        for module in model.modules():
+            module._is_hf_initialized = False
+        try:
+            with torch.device("meta"), warnings.catch_warnings(action="ignore"):
+                model.initialize_weights()
+        except Exception as error:  # Any other comes of the meta device.
+            return isinstance(error, AttributeError) and "'weight'" in str(error)
+        return False
+
 
 def conv1d_weights(names: Iterable[str], architecture: Architecture | None, model_type: str) -> set[str]:
     """Those that the model holds as [K, N]."""
@@ -103,7 +120,9 @@ def class_and_config(settings: Settings) -> tuple[Any, Any]:
     }
     values |= {key: settings.word(key) for key in ("dtype", "torch_dtype") if settings.word(key)}
     try:
-        config = config_class.from_dict(copy.deepcopy(values))
+        # transformers has a spelling of its own for Infinity, which Mamba 2's configs hold.
+        decoded = getattr(config_class, "_decode_special_floats", copy.deepcopy)(values)
+        config = config_class.from_dict(decoded)
     except Exception as error:  # Each config validates itself in its own way.
         raise fault(settings.file, f"transformers refuses it: {first_line(error)}") from error
     for name in settings.names("architectures"):

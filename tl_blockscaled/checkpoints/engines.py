@@ -24,6 +24,7 @@ _VLLM_ACTIVATIONS = {
 """For compressed-tensors. With any others it refuses the weights, or for MX goes by the weights alone."""
 _NO_EXPERTS_IN_VLLM = ((MXFP6_E2M3.name, None), (MXFP6_E2M3.name, MXFP8.name), (FP8.name, None))
 _EXPERT = re.compile(r"(^|\.)experts\.")
+_LLAMA4_STACK = re.compile(r"\.experts\.gate_up_proj$")
 _MTP = re.compile(r"(^|\.)mtp\.fc$")
 
 
@@ -97,7 +98,10 @@ def _of_layers(written: Written) -> Iterator[str]:
     unread = [name for name, why in written.roles.items() if why is Why.TOWER or _MTP.search(name)]
     if unread and written.flavor == MODELOPT:
         yield f"{_VLLM} holds ModelOpt's vision towers and mtp.fc unquantized, and cannot load {unread[0]!r}"
-    stacks = [name for name in written.pairs if len(written.shapes[name]) != 2]
+    shapes = {name: written.shapes[name] for name in written.pairs}
+    stacks = [
+        name for name, shape in shapes.items() if len(shape) != 2 and not written.is_turned_stack(name, shape)
+    ]
     if stacks and written.model_type:
         yield f"{written.flavor} is for matrices, so neither {_VLLM} nor {_TRANSFORMERS} reads {stacks[0]!r}"
     if conv1d := sorted(conv1d_weights(written.pairs, written.architecture, written.model_type)):
@@ -116,8 +120,31 @@ def _of_transformers(written: Written) -> Iterator[str]:
             else "fails on their shapes"
         )
         yield f"{_TRANSFORMERS} does not know ModelOpt's checkpoints: it {outcome}; use load_model"
-    elif experts := [layer_of(name) for name in written.tensor_scales if _EXPERT.search(name)]:
+        return
+    joined = [name for name in written.pairs if _is_joined_expert(name, written)]
+    if experts := [layer_of(name) for name in joined if written.pairs[name][0] == MXFP8]:
+        yield f"{_TRANSFORMERS} cannot join mxfp8 experts such as {experts[0]!r}; use load_model, or fp8"
+    if experts := [layer_of(name) for name in joined if name in written.tensor_scales]:
         yield (
             f"{_TRANSFORMERS} drops the tensor scales of NVFP4 experts such as {experts[0]!r}, and gives "
             "wrong logits; load them with load_model, or quantize to mxfp4 or int4"
         )
+    packed = [name for name, (weights, _) in written.pairs.items() if weights.element.bits < 8]
+    if packed and written.architecture and written.architecture.needs_weight_to_load(packed):
+        yield (
+            f"{_TRANSFORMERS} cannot load this {written.model_type}, as it initializes the `weight` of "
+            "layers whose codes are packed; use load_model"
+        )
+    if written.model_type.startswith("llama4") and any(map(_LLAMA4_STACK.search, written.shapes)):
+        yield (
+            f"{_TRANSFORMERS} looks for a quantized Llama 4's experts one by one, and puts random weights in "
+            "the place of these stacked ones; use load_model"
+        )
+
+
+def _is_joined_expert(name: str, written: Written) -> bool:
+    """transformers stacks most models' experts as it loads them."""
+    if not _EXPERT.search(name):
+        return False
+    place = written.architecture and written.architecture.destination_of(name)
+    return place.is_converted if place else True

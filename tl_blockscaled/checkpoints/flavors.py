@@ -78,6 +78,16 @@ def input_scale_parts(
     return _tensor_scale(flavor, f"{layer_of(name)}.{suffix}", float(scale), metadata)
 
 
+def as_modelopt_experts(name: str, parts: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """The parts of a stack that its model holds as [experts, K, N], as ModelOpt turns and names them."""
+
+    def renamed(key: str) -> str:
+        suffix = key.removeprefix(name)
+        return f"{name}_weight{suffix}" if suffix.startswith("_") else name + suffix.replace(".", "_")
+
+    return {renamed(key): part.mT if part.ndim == 3 else part for key, part in parts.items()}
+
+
 def one_tensor_scale(w: QuantizedTensor) -> float:
     values = [1.0] if w.tensor_scale is None else w.tensor_scale.unique().tolist()
     if len(values) > 1:

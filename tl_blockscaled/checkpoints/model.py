@@ -12,7 +12,7 @@ from ..nn.replacing import take_over
 from ..nn.state import codes_key
 from ..ops.quantize import dequantize
 from ..tensor import QuantizedTensor
-from .architecture import Architecture, class_and_config, conv1d_weights
+from .architecture import TRANSPOSED_EXPERTS, Architecture, class_and_config, conv1d_weights
 from .checkpoint import Checkpoint, Device, Origin, read_origin
 from .entry import input_scale_of, layer_of, pre_quant_scale_of
 from .errors import fault, require
@@ -21,8 +21,6 @@ from .saving import AUTO, Activations
 from .settings import Settings
 
 _KV_CACHE_PARTS = (".k_scale", ".v_scale", ".q_scale", ".k_bias", ".v_bias")
-_TRANSPOSED_EXPERTS = ("gpt_oss", "llama4", "llama4_text")
-"""Models that hold them as [experts, K, N]."""
 
 
 def load_model(
@@ -92,7 +90,7 @@ class _Builder:
         self._conv1d = conv1d_weights(self.quantized, self._architecture, self._config.model_type)
         stacks = [name for name in self.quantized if len(origin.entries[name].shape) == 3]
         self._turned = self._turned_among(self._conv1d) | self._turned_among(
-            stacks if self._config.model_type in _TRANSPOSED_EXPERTS else []
+            stacks if self._config.model_type in TRANSPOSED_EXPERTS else []
         )
 
     def may_stay_quantized(self, name: str) -> bool:

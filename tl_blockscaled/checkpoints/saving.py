@@ -206,6 +206,8 @@ class _Writer:
             written.smoothed.add(name)
         if w.format.has_tensor_scale:
             written.tensor_scales[name] = flavors.one_tensor_scale(w)
+        if written.is_turned_stack(name, w.shape):
+            parts = flavors.as_modelopt_experts(name, parts)
         self._shards.add(parts, metadata)
 
     def finish(self, folder: Path) -> list[UserWarning]:

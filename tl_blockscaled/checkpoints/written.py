@@ -2,12 +2,13 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from ..nn.roles import Why, guess_from_name, is_stacked, left_by_name
-from .architecture import Architecture
+from .architecture import TRANSPOSED_EXPERTS, Architecture
 from .entry import layer_of
 from .flavors import Pair, modelopt_algorithm
 from .kv_cache import KvCache
@@ -48,6 +49,11 @@ class Written:
         """Of the quantized layers, by their names."""
         layers = {layer_of(name): self.shapes[name] for name in self.pairs if len(self.shapes[name]) == 2}
         return left_by_name(layers, self.shapes)
+
+    def is_turned_stack(self, name: str, shape: Sequence[int]) -> bool:
+        """Whether it is stored as ModelOpt stores Llama 4's and gpt-oss's experts."""
+        is_stack = len(shape) == 3 and not name.endswith(".weight")
+        return is_stack and self.flavor == MODELOPT and self.model_type in TRANSPOSED_EXPERTS
 
     def quantization_config(self) -> dict[str, Any]:
         """For config.json."""
