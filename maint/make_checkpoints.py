@@ -3,7 +3,7 @@
 Run it in an environment of its own; it does not import tl_blockscaled:
 
     python -m venv peers && peers/bin/pip install torch==2.13.0 transformers accelerate \\
-        nvidia-modelopt compressed-tensors auto-round gguf
+        nvidia-modelopt compressed-tensors auto-round gguf comfy-kitchen 'mlx[cpu]'
     peers/bin/python maint/make_checkpoints.py [FIXTURE ...]
 
 Beside each checkpoint goes `expected.npz`: every ninth row of each weight as the tool itself dequantizes it,
@@ -19,6 +19,9 @@ from collections.abc import Callable
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -26,7 +29,16 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 FOLDER = Path(__file__).parent.parent / "tests" / "checkpoints" / "fixtures"
-TOOLS = ("nvidia-modelopt", "compressed-tensors", "auto-round", "gguf", "transformers", "torch")
+TOOLS = (
+    "nvidia-modelopt",
+    "compressed-tensors",
+    "auto-round",
+    "gguf",
+    "comfy-kitchen",
+    "mlx",
+    "transformers",
+    "torch",
+)
 TOKENS = torch.arange(8)[None]
 ROWS = slice(None, None, 9)
 SIZES = {"vocab_size": 16, "hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -54,9 +66,10 @@ def expect(folder: Path, weights: Weights, logits: torch.Tensor | None = None) -
     np.savez_compressed(folder / "expected.npz", **arrays)
 
 
-def expect_of_llama(folder: Path, weights: Weights) -> None:
+def expect_of_llama(folder: Path, weights: Weights, others: Weights | None = None) -> None:
+    """`others` are for the logits alone: what the tool changed besides the weights' type."""
     model = llama().float()
-    assert not model.load_state_dict(weights, strict=False).unexpected_keys
+    assert not model.load_state_dict(weights | (others or {}), strict=False).unexpected_keys
     expect(folder, weights, model(TOKENS).logits)
 
 
@@ -65,8 +78,14 @@ def modelopt(recipe: str, folder: Path) -> None:
     from modelopt.torch.export import export_hf_checkpoint
     from modelopt.torch.quantization.qtensor import MXFP4QTensor, NVFP4QTensor
 
-    model = mtq.quantize(llama(), copy.deepcopy(getattr(mtq, recipe)), lambda model: model(TOKENS))
-    export_hf_checkpoint(model, export_dir=folder)
+    def round_on_cpu(x: torch.Tensor, *_: object) -> torch.Tensor:
+        q, scales, tensor_scale = NVFP4QTensor.quantize(x, 16)
+        return q.dequantize(scale=scales, double_scale=tensor_scale, block_sizes={-1: 16})
+
+    # AWQ's search rounds with a kernel that is only for CUDA.
+    with patch("modelopt.torch.quantization.tensor_quant.dynamic_block_quantize_op", round_on_cpu):
+        model = mtq.quantize(llama(), copy.deepcopy(getattr(mtq, recipe)), lambda model: model(TOKENS))
+        export_hf_checkpoint(model, export_dir=folder)
     stored, weights = load_file(folder / "model.safetensors"), {}
     for name, module in projections(llama()).items():
         codes, scales = stored[f"{name}.weight"], stored[f"{name}.weight_scale"]
@@ -78,15 +97,64 @@ def modelopt(recipe: str, folder: Path) -> None:
             weights[f"{name}.weight"] = MXFP4QTensor(module.weight.shape, torch.float32, codes).dequantize(
                 scale=scales.reshape(-1, 1), block_sizes={-1: 32}
             )
-    expect_of_llama(folder, weights)
+    # AWQ scales some layers' inputs, and folds other scales into the norms before them.
+    others = {name: value for name, value in stored.items() if "norm" in name}
+    for name in projections(model):
+        if (smoothing := stored.get(f"{name}.pre_quant_scale")) is not None:
+            others[f"{name}.weight"] = weights[f"{name}.weight"] * smoothing
+    expect_of_llama(folder, weights, others)
 
 
-def compressed_tensors(preset: str, folder: Path) -> None:
+def modelopt_experts(folder: Path) -> None:
+    """Llama 4, whose experts are stacked as [experts, K, N]."""
+    import modelopt.torch.quantization as mtq
+    from modelopt.torch.export import export_hf_checkpoint
+    from modelopt.torch.quantization.qtensor import NVFP4QTensor
+
+    torch.manual_seed(0)
+    sizes = {"intermediate_size": 48, "num_key_value_heads": 1, "head_dim": 16, "num_local_experts": 2}
+    config = transformers.Llama4TextConfig(**SIZES, **sizes, initializer_range=0.1)
+    config.architectures = ["Llama4ForCausalLM"]
+    plain = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    recipe = copy.deepcopy(mtq.NVFP4_DEFAULT_CFG)
+    model = mtq.quantize(copy.deepcopy(plain), recipe, lambda model: model(TOKENS))
+    export_hf_checkpoint(model, export_dir=folder)
+    stored, weights, plain = load_file(folder / "model.safetensors"), {}, plain.float()
+    for name, codes in stored.items():
+        if codes.dtype == torch.uint8:
+            is_stack = codes.ndim == 3
+            stem = f"{name}_weight" if is_stack else name
+            codes, scales = (
+                each.mT.contiguous() if is_stack else each for each in (codes, stored[f"{stem}_scale"])
+            )
+            shape = torch.Size((*codes.shape[:-1], 2 * codes.shape[-1]))
+            weights[name] = NVFP4QTensor(shape, torch.float32, codes).dequantize(
+                scale=scales, double_scale=stored[f"{stem}_scale_2"], block_sizes={-1: 16}
+            )
+            plain.get_parameter(name).data = weights[name].mT if is_stack else weights[name]
+    expect(folder, weights, plain(TOKENS).logits)
+
+
+def rotate(model: torch.nn.Module) -> None:
+    """A Hadamard matrix on the way from v to o, which is wholly folded into their weights."""
+    from compressed_tensors import transform
+
+    steps = [
+        transform.TransformArgs(targets="re:.*v_proj", location="weight_output"),
+        transform.TransformArgs(targets="re:.*o_proj", location="weight_input", inverse=True),
+    ]
+    scheme = transform.TransformScheme(type="hadamard", head_dim=32, apply=steps)
+    transform.apply_transform_config(model, transform.TransformConfig(config_groups={"R2": scheme}))
+
+
+def compressed_tensors(preset: str, folder: Path, is_rotated: bool = False) -> None:
     from compressed_tensors import quantization as ct
     from compressed_tensors.compressors import ModelCompressor
     from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
     model, scheme = llama(), ct.preset_name_to_scheme(preset, ["Linear"])
+    if is_rotated:
+        rotate(model)
     if scheme.weights.type == "int":
         scheme.weights.group_size = 32
     ct.apply_quantization_config(
@@ -156,6 +224,90 @@ def gpt_oss(folder: Path) -> None:
     config.save_pretrained(folder)
 
 
+def write_llama(
+    folder: Path, quantize: Callable[[str, torch.Tensor], tuple[Weights, torch.Tensor]], **config: Any
+) -> None:
+    """`quantize` gives the tensors to store for a layer, and their values."""
+    model, weights = llama(), {}
+    stored = model.state_dict()
+    for name in projections(model):
+        parts, weights[f"{name}.weight"] = quantize(name, stored.pop(f"{name}.weight"))
+        stored |= parts
+    save_file(stored, folder / "model.safetensors", {"format": "pt"})
+    model.config.update(config)
+    model.config.save_pretrained(folder)
+    expect_of_llama(folder, weights)
+
+
+def fp8(block: tuple[int, int] | None, folder: Path) -> None:
+    """`quant_method: fp8`, in blocks whose scales are powers of two, or with one scale for each weight."""
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
+
+    config = transformers.FineGrainedFP8Config(
+        weight_block_size=block, scale_fmt="ue8m0" if block else "float", modules_to_not_convert=["lm_head"]
+    )
+    tool = SimpleNamespace(quantization_config=config)
+
+    def quantize(name: str, weight: torch.Tensor) -> tuple[Weights, torch.Tensor]:
+        parts = Fp8Quantize(tool).convert({f"{name}.weight": weight})
+        values = Fp8Dequantize(tool)._dequantize_one(*parts.values(), torch.float32)
+        if block is None:
+            # As AutoFP8 and vLLM name it.
+            parts[f"{name}.weight_scale"] = parts.pop(f"{name}.weight_scale_inv").reshape(())
+        return parts, values
+
+    write_llama(folder, quantize, quantization_config=config.to_dict())
+
+
+def mlx(folder: Path) -> None:
+    """Its three modes in one model, with the config that mlx-lm writes for such a mix."""
+    import mlx.core as mx
+
+    sizes = {"nvfp4": (4, 16), "mxfp4": (4, 32), "mxfp8": (8, 32)}
+    described = {
+        mode: {"bits": bits, "group_size": size, "mode": mode} for mode, (bits, size) in sizes.items()
+    }
+    others = {"model.layers.0.mlp.up_proj": "mxfp4", "model.layers.0.mlp.down_proj": "mxfp8"}
+
+    def quantize(name: str, weight: torch.Tensor) -> tuple[Weights, torch.Tensor]:
+        mode = others.get(name, "nvfp4")
+        words, scales = mx.quantize(mx.array(weight.float().numpy()), mode=mode)
+        values = mx.dequantize(words, scales, mode=mode, dtype=mx.float32)
+        words, scales, values = (torch.from_numpy(np.array(each)) for each in (words, scales, values))
+        return {f"{name}.weight": words, f"{name}.scales": scales}, values
+
+    config = described["nvfp4"] | {name: described[mode] for name, mode in others.items()}
+    write_llama(folder, quantize, quantization=config, quantization_config=config)
+
+
+def comfyui(folder: Path) -> None:
+    """comfy-kitchen makes and decodes the tensors. "whole" needs no padding, so it looks like ModelOpt's."""
+    from comfy_kitchen import tensor
+
+    torch.manual_seed(0)
+    layouts = {
+        "nvfp4": "TensorCoreNVFP4Layout",
+        "mxfp8": "TensorCoreMXFP8Layout",
+        "float8_e4m3fn": "TensorCoreFP8Layout",
+    }
+    layers = {
+        "whole": ("nvfp4", (128, 64)),
+        "padded_scales": ("nvfp4", (144, 80)),
+        "padded_codes": ("nvfp4", (20, 40)),
+        "mxfp8": ("mxfp8", (32, 160)),
+        "fp8": ("float8_e4m3fn", (20, 40)),
+    }
+    stored, weights = {}, {}
+    for name, (format, shape) in layers.items():
+        q = tensor.QuantizedTensor.from_float(torch.randn(shape), layouts[format])
+        marker = {"format": format} | ({"orig_shape": shape} if name == "padded_codes" else {})
+        stored |= q.state_dict(f"{name}.weight")
+        stored[f"{name}.comfy_quant"] = torch.tensor(list(json.dumps(marker).encode()), dtype=torch.uint8)
+        weights[f"{name}.weight"] = q.dequantize()
+    save_file({name: each.contiguous() for name, each in stored.items()}, folder / "dit.safetensors")
+    expect(folder, weights)
+
+
 def gguf_file(folder: Path) -> None:
     import gguf
 
@@ -180,6 +332,8 @@ FIXTURES: dict[str, Callable[[Path], None]] = {
     "modelopt_nvfp4": partial(modelopt, "NVFP4_DEFAULT_CFG"),
     "modelopt_nvfp4_a16": partial(modelopt, "W4A16_NVFP4_CFG"),
     "modelopt_mxfp4": partial(modelopt, "W4A8_MXFP4_FP8_CFG"),
+    "modelopt_awq": partial(modelopt, "NVFP4_AWQ_LITE_CFG"),
+    "modelopt_experts": modelopt_experts,
     "ct_nvfp4": partial(compressed_tensors, "NVFP4"),
     "ct_mxfp4": partial(compressed_tensors, "MXFP4A16"),
     "ct_mxfp6": partial(compressed_tensors, "MXFP6A16"),
@@ -187,9 +341,14 @@ FIXTURES: dict[str, Callable[[Path], None]] = {
     "ct_fp8": partial(compressed_tensors, "FP8_DYNAMIC"),
     "ct_int4": partial(compressed_tensors, "W4A16"),
     "ct_int4_fp8": partial(compressed_tensors, "W4AFP8"),
+    "ct_rotated": partial(compressed_tensors, "MXFP4A16", is_rotated=True),
     "autoround": partial(auto_round, "auto_round"),
     "autoround_gptq": partial(auto_round, "auto_gptq"),
     "gpt_oss": gpt_oss,
+    "fp8_blocks": partial(fp8, (32, 32)),
+    "fp8_tensor": partial(fp8, None),
+    "mlx": mlx,
+    "comfyui": comfyui,
     "gguf": gguf_file,
 }
 

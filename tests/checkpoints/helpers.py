@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
@@ -49,6 +50,18 @@ def contents(tensors):
 
 def files_in(folder):
     return {file.relative_to(folder): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+def refusal(source, *words):
+    with pytest.raises(bs.CheckpointError) as caught:
+        bs.load(source)
+    message = str(caught.value)
+    assert [word for word in words if word not in message] == [], message
+    return message
+
+
+def quantized_names(tensors):
+    return [name for name, value in tensors.items() if isinstance(value, bs.QuantizedTensor)]
 
 
 def tiny_llama(**overrides):

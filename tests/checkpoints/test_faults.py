@@ -7,17 +7,9 @@ import pytest
 import torch
 
 import tl_blockscaled as bs
-from tests.checkpoints.helpers import FIXTURES, LAYER, copy_of, editing
+from tests.checkpoints.helpers import FIXTURES, LAYER, copy_of, editing, refusal
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
-
-
-def refusal(source, *words):
-    with pytest.raises(bs.CheckpointError) as caught:
-        bs.load(source)
-    message = str(caught.value)
-    assert [word for word in words if word not in message] == [], message
-    return message
 
 
 @pytest.mark.parametrize(

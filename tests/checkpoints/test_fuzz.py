@@ -117,7 +117,9 @@ def damage_json(file, rng):
 def damage_tensors(file, rng):
     stored = load_file(file)
     for _ in range(rng.randint(1, 2)):
-        tensor = stored.pop(name := rng.choice(sorted(name for name in stored if "proj" in name)))
+        tensor = stored.pop(
+            name := rng.choice(sorted(name for name in stored if "proj" in name or "padded" in name))
+        )
         shape = [rng.choice([0, 1, 2, 16, 32]) for _ in range(rng.randrange(4))]
         shape, dtype = rng.choice(
             [(shape, tensor.dtype), (tensor.shape, rng.choice(DTYPES)), (tensor.shape, tensor.dtype)]
@@ -136,7 +138,7 @@ def test_damaged_bytes(fixture, tmp_path):
     assert fuzz(copy_of(fixture, tmp_path), "*", damage_bytes, ROUNDS * (10 if fixture == "gguf" else 1))
 
 
-@pytest.mark.parametrize("fixture", OF_SAFETENSORS)
+@pytest.mark.parametrize("fixture", [name for name in OF_SAFETENSORS if name != "comfyui"])
 def test_odd_values_in_configs(fixture, tmp_path):
     assert fuzz(copy_of(fixture, tmp_path), "*.json", damage_json)
 

@@ -22,11 +22,13 @@ from tl_blockscaled.cli import main
 
 ACTIVATIONS = {"modelopt_nvfp4": "nvfp4", "modelopt_mxfp4": "fp8", "ct_nvfp4": "nvfp4", "ct_mxfp8": "mxfp8"}
 ROUNDED_BY_THE_TOOL = {"ct_nvfp4": 1e-2, "ct_fp8": 1e-2, "ct_int4": 1e-2, "autoround": 1e-3}
+OTHERS = ("ct_mxfp6", "ct_rotated", "modelopt_awq", "fp8_blocks", "fp8_tensor", "mlx")
+STACKED = ("gpt_oss", "modelopt_experts")
 
 
-@pytest.mark.parametrize("fixture", [*{**ACTIVATIONS, **ROUNDED_BY_THE_TOOL}, "ct_mxfp6", "gpt_oss"])
+@pytest.mark.parametrize("fixture", [*{**ACTIVATIONS, **ROUNDED_BY_THE_TOOL}, *OTHERS, *STACKED])
 def test_logits(fixture):
-    with pytest.warns(UserWarning, match="experts") if fixture == "gpt_oss" else contextlib.nullcontext():
+    with pytest.warns(UserWarning, match="experts") if fixture in STACKED else contextlib.nullcontext():
         model = bs.load_model(FIXTURES / fixture, dtype=torch.float32, activations=None)
     assert sum(isinstance(layer, bs.Linear) for layer in model.modules()) == (
         0 if fixture == "gpt_oss" else 7
