@@ -2,9 +2,12 @@
 
 import ctypes
 import itertools
+import json
 import os
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 import torch
@@ -114,3 +117,63 @@ def test_another_kind_of_file_is_not_replaced(tmp_path):
     with pytest.raises(FileExistsError, match="is a file"):
         bs.save(tensors(1.0, 1), tmp_path / "notes.txt")
     assert (tmp_path / "notes.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize("is_empty", [True, False])
+@pytest.mark.parametrize("name", ["out", "absent/out"])
+def test_saves_that_overlap_leave_one_whole_checkpoint(name, is_empty, tmp_path):
+    out, jobs = tmp_path / name, {"slow": tensors(1.0, 2), "quick": tensors(2.0, 3)}
+
+    class Slow(dict):
+        def __getitem__(self, name):
+            bs.save(jobs["quick"], out, config={"model_type": "quick"}, shard_bytes=1)
+            return super().__getitem__(name)
+
+    (tmp_path / "out").mkdir()
+    if not is_empty:
+        bs.save(tensors(3.0, 4), out, shard_bytes=1)
+    with suppress(FileExistsError):
+        bs.save(Slow(jobs["slow"]), out, config={"model_type": "slow"})
+    job = json.loads((out / "config.json").read_text())["model_type"]
+    assert contents(bs.load(out)) == contents(jobs[job])
+    assert len(os.listdir(out)) == {"slow": 2, "quick": 5}[job]
+
+
+def test_a_reader_beside_two_writers_never_mixes_checkpoints(tmp_path):
+    out, jobs = tmp_path / "out", [tensors(1.0, 3), tensors(2.0, 3)]
+    bs.save(jobs[0], out, shard_bytes=1)
+
+    def write(job):
+        for _ in range(15):
+            bs.save(job, out, shard_bytes=1)
+
+    with ThreadPoolExecutor() as pool:
+        writers = [pool.submit(write, job) for job in jobs]
+        while not all(writer.done() for writer in writers):
+            with suppress(bs.CheckpointError, FileNotFoundError):
+                assert contents(bs.load(out)) in map(contents, jobs)
+        assert [writer.result() for writer in writers] == [None, None]
+    assert contents(bs.load(out)) in map(contents, jobs)
+
+
+@pytest.mark.parametrize(("name", "shard_bytes"), [("out", 1), ("out", 10**6), ("one.safetensors", 1)])
+def test_an_open_checkpoint_never_mixes_two(name, shard_bytes, tmp_path):
+    bs.save(tensors(1.0, 2), tmp_path / name, shard_bytes=shard_bytes)
+    opened = bs.open_checkpoint(tmp_path / name)
+    assert bs.dequantize(opened["layers.0.weight"]).mean().item() == pytest.approx(1)
+    bs.save(tensors(2.0, 2), tmp_path / name, shard_bytes=shard_bytes)
+    with pytest.raises(bs.CheckpointError, match="changed or replaced"):
+        opened["layers.1.weight"]
+
+
+@pytest.mark.parametrize("read", [bs.load, bs.open_checkpoint])
+def test_a_change_of_directory_loses_nothing(read, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    bs.save(tensors(1.0, 2), "model")
+    (tmp_path / "model" / "tokenizer.json").write_text("{}")
+    loaded = read("model")
+    (tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    bs.save(loaded, "out")
+    assert "tokenizer.json" in os.listdir("out")
+    assert contents(bs.load("out")) == contents(tensors(1.0, 2))

@@ -1,4 +1,4 @@
-"""What users stored with earlier releases, against the outputs that it gave then. See maint/make_stored.py."""
+"""What users stored with earlier releases, against the outputs it gave then. See maint/make_stored.py."""
 
 from pathlib import Path
 

@@ -1,9 +1,12 @@
 """Calibrated quantization, judged by the error of the outputs."""
 
+import copy
+
 import pytest
 import torch
 
 import tl_blockscaled as bs
+from maint.tiny_models import tiny_model
 from tests.formats.cases import NAMES, normal
 from tests.nn.test_linear import exact, mlp
 from tl_blockscaled.nn import calibration
@@ -101,3 +104,78 @@ def test_fused_layers_can_share_a_scale(rule, target):
     bs.quantize_model(model, rule=rule, share_scales=True)
     scales = [layer.weight.tensor_scale.item() * target for layer in model.values()]
     assert scales == pytest.approx([4, 4, 4, 8, 3, 3])
+
+
+class Refiner(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.step = torch.nn.Linear(64, 64, bias=False)
+
+    def forward(self, x):
+        return self.step(input=self.step(x) * 100)
+
+
+def test_every_call_of_a_layer_counts():
+    model, x = Refiner(), normal(128, 64)
+    largest = (model.step(x) * 100).abs().max().item()
+    bs.quantize_model(model, "nvfp4", "nvfp4", calibration=[x])
+    assert model.step.input_scale.item() == pytest.approx(largest / 2688)
+
+
+@pytest.mark.parametrize(
+    ("family", "side"),
+    [("llama", "left"), ("llama", "right"), ("bert", "right"), ("switch_transformers", "right")],
+)
+@pytest.mark.filterwarnings("ignore:quantize_model left", "ignore:no calibration batch")
+def test_what_stands_in_masked_positions_changes_nothing(family, side):
+    model, ids = tiny_model(family), torch.randint(3, 63, (4, 24))
+    mask = (torch.arange(24) < torch.tensor([[9], [24], [15], [9]])).long()
+    mask = mask.flip(1) if side == "left" else mask
+
+    def calibrated(pad):
+        batch = {"input_ids": ids.masked_fill(mask == 0, pad), "attention_mask": mask}
+        if model.config.is_encoder_decoder:
+            batch |= {f"decoder_{key}": value[:, 4:20] for key, value in batch.items()}
+        return bs.quantize_model(copy.deepcopy(model), "nvfp4", "nvfp4", calibration=[batch]).state_dict()
+
+    torch.testing.assert_close(calibrated(pad=0), calibrated(pad=2), rtol=0, atol=0)
+
+
+class FixedLength(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.positions, self.layer = torch.nn.Parameter(torch.zeros(6, 32)), torch.nn.Linear(32, 8)
+
+    def forward(self, x, attention_mask):
+        return self.layer(x + self.positions)
+
+
+def test_padding_is_ignored_in_a_model_that_takes_one_length():
+    x, mask = normal(3, 6, 32), torch.arange(6) < torch.tensor([[2], [6], [4]])
+    batch = x.masked_fill(~mask[..., None], 1000), mask
+    model = bs.quantize_model(FixedLength(), activations="nvfp4", calibration=[batch])
+    assert model.layer.input_scale.item() == pytest.approx(x[mask].abs().max().item() / 2688)
+
+
+class TwoExperts(torch.nn.Module):
+    def __init__(self, calls_idle_ones):
+        super().__init__()
+        self.experts = torch.nn.ModuleList(torch.nn.Linear(64, 64, bias=False) for _ in range(2))
+        self.calls_idle_ones = calls_idle_ones
+
+    def forward(self, x):
+        choice, y = (x[:, 0] > 0).long(), torch.zeros_like(x)
+        for index in range(2) if self.calls_idle_ones else choice.unique().tolist():
+            y[choice == index] = self.experts[index](x[choice == index])
+        return y
+
+
+@pytest.mark.parametrize("calls_idle_ones", [False, True])
+@pytest.mark.filterwarnings("ignore:transformers 5")
+def test_an_expert_with_no_sample_takes_its_fellows_scale_and_can_be_saved(calls_idle_ones, tmp_path):
+    x = normal(128, 64)
+    x[:, 0] = -1
+    with pytest.warns(UserWarning, match="'experts.1'.*took the input_scale"):
+        model = bs.quantize_model(TwoExperts(calls_idle_ones), "nvfp4", "nvfp4", calibration=[x])
+    bs.save(model, tmp_path)
+    assert bs.load(tmp_path)["experts.1.input_scale"].item() == pytest.approx(x.abs().max().item() / 2688)

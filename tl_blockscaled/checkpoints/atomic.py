@@ -37,6 +37,11 @@ def staged(output: Output) -> Iterator[Path]:
             with _turn(target):
                 _put_in_place(new, output)
             _sync(home)
+    except OSError:
+        # It was inside the folder that the other save has swapped out.
+        if home == target and not work.exists() and output.holds_checkpoint():
+            raise _overtaken(target) from None
+        raise
     finally:
         shutil.rmtree(work, ignore_errors=True)
 
@@ -75,10 +80,14 @@ def _put_in_place(new: Path, output: Output) -> None:
             (target / name).parent.mkdir(exist_ok=True)
             os.replace(files[name], target / name)
     elif new.is_relative_to(target):
-        raise FileExistsError(f"another save put a checkpoint in {str(target)!r} while this one was writing")
+        raise _overtaken(target)
     else:
         _keep_other_files(target, new)
         _exchange(new, target)
+
+
+def _overtaken(target: Path) -> FileExistsError:
+    return FileExistsError(f"another save put a checkpoint in {str(target)!r} while this one was writing")
 
 
 def _sweep(home: Path) -> None:

@@ -1,0 +1,109 @@
+"""`load_state_dict` is as strict as nn.Linear's, and writes in place."""
+
+import copy
+
+import pytest
+import torch
+from torch.utils import _pytree
+
+import tl_blockscaled as bs
+from tests.formats.cases import normal
+from tl_blockscaled.formats import FORMATS
+from tl_blockscaled.ops.repacked import RepackedTensor
+
+
+def layer_of(seed, format="nvfp4", activations=None, k=256):
+    scales = {}
+    if activations == "nvfp4":
+        scales = {"input_scale": 0.002 * (1 + seed), "pre_quant_scale": normal(k, seed=seed + 20).abs()}
+    weight = bs.quantize((1 + seed) * normal(64, k, seed=seed), format)
+    return bs.Linear(weight, normal(64, seed=seed + 10), activations, **scales)
+
+
+def addresses(layer):
+    held = (*_pytree.tree_leaves(layer.weight), layer.bias, layer.input_scale, layer.pre_quant_scale)
+    return [each.data_ptr() for each in held if each is not None]
+
+
+@pytest.mark.parametrize("key", ["weight_tensor_scale", "input_scale", "pre_quant_scale"])
+def test_a_state_that_lacks_a_scale_is_an_error(key):
+    del (state := layer_of(0, activations="nvfp4").state_dict())[key]
+    with pytest.raises(RuntimeError, match=f"Missing key.*{key}"):
+        layer_of(1, activations="nvfp4").load_state_dict(state)
+
+
+@pytest.mark.parametrize(("saved", "ours", "kind"), [(64, 60, None), (64, 60, dict), (60, 64, None)])
+def test_a_state_of_another_k_is_an_error(saved, ours, kind):
+    state = layer_of(0, k=saved).state_dict()
+    with pytest.raises(RuntimeError, match="input features"):
+        layer_of(1, k=ours).load_state_dict(kind(state) if kind else state)
+
+
+@pytest.mark.parametrize(
+    ("format", "activations", "is_repacked"),
+    [
+        *((name, None, False) for name in FORMATS),
+        *((name, None, True) for name in ("nvfp4", "mxfp4", "int4", "fp8")),
+        ("nvfp4", "nvfp4", False),
+        ("nvfp4", "nvfp4", True),
+        ("mxfp4", "fp8", True),
+    ],
+)
+def test_new_weights_go_to_the_old_addresses(format, activations, is_repacked):
+    layer, other, x = layer_of(0, format, activations), layer_of(1, format, activations), normal(4, 256)
+    if is_repacked:
+        layer.weight = RepackedTensor(layer.weight, layer.activations or torch.bfloat16)
+    before = addresses(layer)
+    layer.load_state_dict(other.state_dict())
+    assert addresses(layer) == before
+    assert torch.equal(layer(x), other(x))
+
+
+def test_loading_changes_nothing_but_the_layer():
+    weight = bs.quantize(normal(64, 256), "nvfp4")
+    wanted, layer, sibling = bs.dequantize(weight), bs.Linear(weight), bs.Linear(weight)
+    earlier = layer.state_dict()
+    layer.load_state_dict(layer_of(1).state_dict(), strict=False)
+    assert torch.equal(bs.dequantize(weight), wanted)
+    assert torch.equal(bs.dequantize(sibling.weight), wanted)
+    layer.load_state_dict(earlier)
+    assert torch.equal(bs.dequantize(layer.weight), wanted)
+
+
+def test_a_layer_from_inference_mode_takes_a_state():
+    with torch.inference_mode():
+        layer = bs.Linear(bs.quantize(normal(64, 256), "nvfp4"))
+    layer.load_state_dict((other := layer_of(1)).state_dict(), strict=False)
+    assert torch.equal(bs.dequantize(layer.weight), bs.dequantize(other.weight))
+
+
+def test_prepared_weights_that_need_another_layout_say_so():
+    """Strips fold an mxfp4 row's scales into its codes only while those are close together."""
+    layer, wide = layer_of(0, "mxfp4"), normal(64, 256)
+    layer.weight = RepackedTensor(layer.weight, torch.bfloat16)
+    wide[:, :32] *= 2.0**-100
+    wide[:, 32:64] *= 2.0**100
+    other = bs.Linear(bs.quantize(wide, "mxfp4"), layer.bias)
+    with pytest.warns(UserWarning, match="must be captured again"):
+        layer.load_state_dict(other.state_dict())
+    assert torch.equal(bs.dequantize(layer.weight), bs.dequantize(other.weight))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("format", "activations"), [("nvfp4", None), ("nvfp4", "nvfp4"), ("mxfp4", "fp8"), ("int4", None)]
+)
+def test_a_captured_cuda_graph_gives_the_new_weights_results(format, activations):
+    first, second = (layer_of(seed, format, activations).bfloat16() for seed in range(2))
+    layer, x = copy.deepcopy(first).cuda(), normal(8, 256).bfloat16().cuda()
+    wanted = [copy.deepcopy(each).cuda()(x) for each in (second, first)]
+    assert not torch.equal(*wanted)
+    graph = torch.cuda.CUDAGraph()
+    with torch.no_grad():
+        layer(x)
+        with torch.cuda.graph(graph):
+            y = layer(x)
+    for source, result in zip((second, first), wanted, strict=True):
+        layer.load_state_dict(source.state_dict())
+        graph.replay()
+        assert torch.equal(y, result)
