@@ -3,6 +3,7 @@
 import codecs
 import contextlib
 
+import peft
 import pytest
 import torch
 import transformers
@@ -113,3 +114,25 @@ def test_activations_of_no_format_here_must_be_overridden(tmp_path):
 def test_a_file_alone_is_no_model():
     with pytest.raises(bs.CheckpointError, match=r"no config\.json"):
         bs.load_model(FIXTURES / "gguf")
+
+
+@pytest.mark.parametrize("part", ["all", "a block", "data parallel"])
+def test_a_wrapped_model_is_saved_under_its_own_names(part, tmp_path):
+    given = model = bs.quantize_model(tiny_llama(), "fp8", "fp8")
+    wanted = model(TOKENS).logits
+    if part == "a block":
+        model.model.layers[0] = torch.compile(model.model.layers[0], backend="eager")
+    else:
+        given = torch.compile(model, backend="eager") if part == "all" else torch.nn.DataParallel(model)
+    bs.save(given, tmp_path)
+    assert torch.equal(bs.load_model(tmp_path)(TOKENS).logits, wanted)
+
+
+@pytest.mark.filterwarnings("ignore:quantize_model left")
+def test_a_model_with_adapters_is_told_how_to_be_saved(tmp_path):
+    wanted = bs.quantize_model(tiny_llama(), "fp8")(TOKENS).logits
+    model = peft.get_peft_model(tiny_llama(), peft.LoraConfig(r=16, target_modules=["q_proj"]))
+    with pytest.warns(UserWarning, match=r"cannot place PEFT's names.*unload\(\)"):
+        bs.save(bs.quantize_model(model, "fp8"), tmp_path)
+    bs.save(model.unload(), tmp_path)
+    assert torch.equal(bs.load_model(tmp_path)(TOKENS).logits, wanted)

@@ -25,6 +25,7 @@ _VLLM_ACTIVATIONS = {
 _NO_EXPERTS_IN_VLLM = ((MXFP6_E2M3.name, None), (MXFP6_E2M3.name, MXFP8.name), (FP8.name, None))
 _EXPERT = re.compile(r"(^|\.)experts\.")
 _LLAMA4_STACK = re.compile(r"\.experts\.gate_up_proj$")
+_OF_PEFT = re.compile(r"^base_model\.model\.|\.base_layer\.")
 _MTP = re.compile(r"(^|\.)mtp\.fc$")
 
 
@@ -93,6 +94,11 @@ def _of_pair(written: Written, pair: Pair, is_expert: bool) -> str | None:
 
 
 def _of_layers(written: Written) -> Iterator[str]:
+    if written.model_type and (wrapped := [name for name in written.shapes if _OF_PEFT.search(name)]):
+        yield (
+            f"{_TRANSFORMERS}, {_VLLM} and load_model cannot place PEFT's names, such as {wrapped[0]!r}; "
+            "save the adapters with PEFT's save_pretrained, and the model after its unload()"
+        )
     if routers := [name for name, why in written.roles.items() if why is Why.ROUTER]:
         yield f"{_VLLM} holds most routers unquantized, and then cannot load one such as {routers[0]!r}"
     unread = [name for name, why in written.roles.items() if why is Why.TOWER or _MTP.search(name)]
@@ -130,6 +136,8 @@ def _of_transformers(written: Written) -> Iterator[str]:
             "wrong logits; load them with load_model, or quantize to mxfp4 or int4"
         )
     packed = [name for name, (weights, _) in written.pairs.items() if weights.element.bits < 8]
+    # Conv1D layers have a warning of their own.
+    packed = sorted(set(packed) - conv1d_weights(packed, written.architecture, written.model_type))
     if packed and written.architecture and written.architecture.needs_weight_to_load(packed):
         yield (
             f"{_TRANSFORMERS} cannot load this {written.model_type}, as it initializes the `weight` of "

@@ -127,7 +127,8 @@ def _on_disk(source: Source, revision: str | None, with_weights: bool) -> Path:
     if name[2]:
         return _download(name[1], revision, [name[2]]) / name[2]
     folder = _download(name[1], revision, list(_COMPANIONS), leave_out="*/*")
-    _download(name[1], revision, list(_NESTED_COMPANIONS))
+    # The client warns if no pattern matches, and most models have only the config.
+    _download(name[1], revision, [CONFIG, *_NESTED_COMPANIONS])
     if with_weights:
         # Many models hold a second copy of their weights under other names.
         if index := find(folder, INDEX):

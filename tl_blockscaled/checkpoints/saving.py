@@ -43,6 +43,9 @@ from .written import HEAD, Written
 
 AUTO = "auto"
 
+_COMPILED = "_orig_mod"
+"""Where the result of torch.compile holds its module."""
+
 Activations = str | Format | None
 
 
@@ -93,7 +96,7 @@ def save(
 
 def as_model(tensors: Mapping[str, Value] | torch.nn.Module, config: Any = None) -> Model:
     if isinstance(tensors, torch.nn.Module):
-        model = _from_module(tensors)
+        model = _from_module(_unwrapped(tensors))
     elif not isinstance(tensors, Mapping):
         raise TypeError(f"save takes a model, or a dict of tensors by name, not {type(tensors).__name__}")
     elif origin := origin_of(tensors):
@@ -270,6 +273,18 @@ def _state_without_weights(module: torch.nn.Module, layers: Iterable[Linear]) ->
         return module.state_dict()
 
 
+def _unwrapped(module: torch.nn.Module) -> torch.nn.Module:
+    """These wrappers put a word of their own before every name."""
+    if isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
+        return _unwrapped(module.module)
+    return _unwrapped(inner) if (inner := module._modules.get(_COMPILED)) is not None else module
+
+
+def _own_name(name: str) -> str:
+    """Parts of a model may be compiled too."""
+    return ".".join(word for word in name.split(".") if word != _COMPILED)
+
+
 def _from_module(module: torch.nn.Module) -> Model:
     layers = {
         f"{name}.".lstrip("."): layer
@@ -285,10 +300,10 @@ def _from_module(module: torch.nn.Module) -> Model:
     for copy, original in getattr(module, "all_tied_weights_keys", {}).items():
         if copy in state and original in state and state[copy].data_ptr() == state[original].data_ptr():
             del tensors[copy]
-    activations = {f"{prefix}weight": layer.activations for prefix, layer in layers.items()}
-    model = Model(dict(sorted(tensors.items())), activations.get)
+    activations = {_own_name(f"{prefix}weight"): layer.activations for prefix, layer in layers.items()}
+    model = Model({_own_name(name): tensors[name] for name in sorted(tensors)}, activations.get)
     model.unquantized_layers = [
-        name
+        _own_name(name)
         for name, layer in module.named_modules(remove_duplicate=False)
         if isinstance(layer, torch.nn.Linear) and not isinstance(layer, Linear)
     ]
