@@ -2,7 +2,6 @@
 
 import itertools
 import random
-import re
 from dataclasses import replace
 
 import pytest
@@ -10,11 +9,12 @@ import torch
 
 from tests.kernels.test_sm120_pairs import FULL_EPILOGUE, RUN_ALL, operand
 from tests.oracles import operands, sm120
+from tests.roles import EMPTY_WAIT, planting
 from tl_blockscaled import emulate
+from tl_blockscaled.backends.sm120 import persistent_tiles
 from tl_blockscaled.formats import FORMATS
 from tl_blockscaled.kernels.epilogue import Epilogue
 from tl_blockscaled.kernels.sm120 import GemmConfig, gemm
-from tl_blockscaled.ops.sm120.choice import Shape, candidates
 from tl_blockscaled.testing import SourceError, count_opcodes, main_loop, parse_issues
 from tl_blockscaled.toolchain import compile_kernel
 
@@ -23,8 +23,7 @@ PAIRS = [("nvfp4", "nvfp4"), *itertools.product(operands.MX, repeat=2)]
 
 
 def tiles_of(a, w):
-    shape = Shape(4096, 4096, FORMATS[a], FORMATS[w], 170)
-    tiles = (tile for m in (8, 16, 32, 64, 256) for tile in candidates(shape, m))
+    tiles = persistent_tiles(FORMATS[a], FORMATS[w], 170)
     return {f"{a}-{w}-{tile}".replace(", ", "-").replace(" K", ""): tile for tile in tiles}
 
 
@@ -48,7 +47,7 @@ def names(*sample, more=0):
 def small_config(name):
     """Eight tiles at the first M of `check_products`. Every axis ends inside a tile, and K inside a word."""
     tile = replace(TILES[name], blocks=BLOCKS)
-    n = tile.channels * (7 if tile.swapped else 3) + (5 if "64x" in name else 6)
+    n = (7 * tile.m if tile.swapped else 3 * tile.n) + (5 if "64x" in name else 6)
     k = 4 * tile.k + (64 if "mxfp6" in name else 32) - 9
     return GemmConfig(n, k, epilogue=Epilogue("float32", "per_row", "per_row", "float32"), tile=tile)
 
@@ -118,12 +117,16 @@ def test_only_scale_loads_meet_in_a_bank():
 
 @pytest.mark.parametrize(
     ("pattern", "kinds"),
-    [(r"\n *bs_barrier_(sync|arrive)\(.*", ("race", "deadlock")), (r"empty\[stage\]\.wait.*", ("race",))],
-    ids=["the teams' turns", "the producer's wait"],
+    [
+        (r"\n *bs_barrier_(sync|arrive)\(.*", ("race", "deadlock")),
+        (EMPTY_WAIT, ("race",)),
+        (r"tl::fence_proxy_async\(\);", ("race",)),
+    ],
+    ids=["the teams' turns", "the producer's wait", "the proxy fence"],
 )
 def test_the_emulator_notices_a_missing_wait(pattern, kinds):
     config = small_config(NARROWEST)
-    broken = emulate.build(gemm(config), "sm_120a").edited(lambda source: re.sub(pattern, "\n", source))
+    broken = emulate.build(gemm(config), "sm_120a").edited(planting(pattern, "\n"))
     with pytest.raises(emulate.KernelFault) as caught:
         check_product(config, 9, broken)
     assert caught.value.kind in kinds
@@ -131,8 +134,8 @@ def test_the_emulator_notices_a_missing_wait(pattern, kinds):
 
 def test_the_contract_check_follows_the_ring_and_both_teams():
     source, values = emulate.build(gemm(small_config(NARROWEST)), "sm_120a").source, {"m": 8}
-    for fault in ("(threadIdx.x == 200)", "(cursor[0] == 3 && threadIdx.x == 9)"):
-        broken = re.sub(r"(sfb_local0\[0\] = .*?)\]", rf"\1 + {fault}]", source, count=1)
+    for fault in ("(threadIdx.x == 200)", "(STEP == 3 && threadIdx.x == 9)"):
+        broken = planting(r"(B_WORDS0\[0\] = .*?)\] &", rf"\1 + {fault}] &", 1)(source)
         with pytest.raises(SourceError, match="differ between turns 0 and"):
             parse_issues(broken, values)
     with pytest.raises(SourceError, match="the value of m is unknown"):

@@ -1,0 +1,82 @@
+"""16-bit or FP8 activations x 4-bit weights on Hopper's wgmma.
+
+The operands are swapped: weights are decoded into the register operand, and tokens are the instruction's N.
+One warp feeds a ring of stages by TMA. Blocks are persistent, or else a cluster of them shares one tile's K.
+"""
+
+from functools import partial
+from typing import Any
+
+import tilelang.language as T
+
+from ....backends.decoding.configs import WgmmaConfig
+from ....macros import instructions
+from ....macros.jobs import Jobs, wait_for_inputs
+from ....macros.lookup import hold_int4_constants
+from ....macros.output import Output
+from ....macros.roles import OWN_SYNCHRONISATION
+from ....runtime import Target
+from ....specs.gemm import GemmSpec
+from ..decoding import TOKEN_TYPES, stage_table, table_param
+from .cluster import reduce_share
+from .consumer import Consumer, sync_consumers
+from .share import Share
+from .stages import Stages, alloc_stages
+
+
+def wgmma_gemm(spec: GemmSpec, tile: WgmmaConfig, target: Target, static_m: int | None) -> Any:
+    """`W` is strips, and `Table` is the decoding's, if it has one."""
+    decoding, m = spec.decoding, static_m or T.dynamic("m")
+    assert decoding is not None
+    tile.check(decoding)
+    if tile.output_in_shared != spec.is_fused or (spec.experts and tile.split_k > 1):
+        raise ValueError(
+            f"{tile!r} must stage its output only if it is fused, and cannot split an expert's K"
+        )
+    work, cluster = tile.work(spec, target, m), tile.split_k if tile.split_k > 1 else None
+
+    @T.macro
+    def consume(stages: Stages, jobs: Jobs, Table: Any, output: Output, warp: Any) -> None:
+        table = stage_table(decoding, Table) if decoding.uses_table else None
+        if decoding.uses_table:
+            sync_consumers(tile)
+        lookup = hold_int4_constants() if decoding.is_fp8 and decoding.is_integer else table
+        consumer = Consumer.alloc(tile, decoding, stages)
+        consumer.start()
+        for number in T.serial(jobs.count):
+            job = jobs[number]
+            if job.found:
+                share = Share(tile, job, jobs.block % tile.split_k, output)
+                factors = share.load(decoding.unit)
+                if spec.experts is None:
+                    consumer.multiply(job.first_step, job.last_step, lookup)
+                else:
+                    consumer.multiply_rows(job.end_row - job.token, work.steps, lookup, tile.widths)
+                if cluster is None:
+                    stages.release_previous()
+                    share.store(consumer.acc, factors)
+                else:
+                    share.store(reduce_share(share, consumer.acc, stages.tokens), factors)
+                    T.cluster_wait()
+        consumer.finish()
+        output.clear_rest(jobs, tile.consumer_threads)
+
+    @T.prim_func
+    def wgmma(
+        A: T.Tensor((m, spec.token_k), TOKEN_TYPES[decoding.operand]),  # type: ignore[valid-type]
+        W: T.Tensor(decoding.strips.shape(spec.weight_rows, spec.k), "uint32"),  # type: ignore[valid-type]
+        Table: table_param(decoding),  # type: ignore[valid-type]
+    ) -> None:
+        T.annotate_pass_configs(OWN_SYNCHRONISATION)
+        output, jobs = Output(spec, m, target.arch), Jobs(work)
+        with T.Kernel(jobs.blocks, threads=tile.threads, cluster_dims=cluster) as block:
+            T.import_source(instructions.SOURCE)
+            T.annotate_min_blocks_per_sm(tile.blocks_per_sm)
+            stages = alloc_stages(tile, decoding)
+            wait_for_inputs(target.dependent_launch)
+            jobs.start(block)
+            registers = tile.producer_registers, tile.consumer_registers
+            roles = partial(stages.fill, A, W), partial(consume, stages, jobs, Table, output)
+            stages.ring.run(jobs, tile.consumer_threads, registers, *roles)
+
+    return wgmma
