@@ -1,3 +1,5 @@
+import operator
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -18,6 +20,7 @@ FUNCTIONS = {
     "gelu": F.gelu,
     "gelu_tanh": torch.nn.GELU("tanh"),
     "identity": lambda x: x,
+    "a sum of masks": lambda x: ((x > 0) + (x > 1) * (x < 3)) * x + ((x > 0).float() + (x > 1)),
 }
 VALUES = torch.cat([torch.arange(-40, 41) / 4, torch.tensor([torch.nan])])
 
@@ -27,6 +30,29 @@ def test_a_traced_function_gives_pytorchs_values(function):
     torch.testing.assert_close(
         finish(VALUES, Formula.trace(function, 1), None), function(VALUES), equal_nan=True
     )
+
+
+IN_PLACE = {
+    "function": torch.relu_,
+    "module": torch.nn.ReLU(inplace=True),
+    "silu": torch.nn.SiLU(inplace=True),
+    "leaky": lambda x: F.leaky_relu(x, 0.2, True),
+    "methods": lambda x: x.mul_(2).clamp_(-1, 3).tanh_(),
+    "operators": lambda x: operator.ipow(operator.isub(x, 1), 2),
+    "of an alias": lambda x: x.float().neg_(),
+    "of a copy": lambda x: (x**1).neg_(),
+}
+
+
+@pytest.mark.parametrize("step", IN_PLACE.values(), ids=IN_PLACE)
+def test_a_step_in_place_changes_what_it_changes_in_pytorch(step):
+    def function(x):
+        before = x * 3
+        step(x)
+        return before + x
+
+    got = finish(VALUES, Formula.trace(function, 1), None)
+    torch.testing.assert_close(got, function(VALUES.clone()), equal_nan=True)
 
 
 def test_gpt_oss_clamps_its_gate_from_above_only():
@@ -52,9 +78,18 @@ def test_equal_functions_share_a_formula_and_captured_numbers_count():
         (lambda x: x.softmax(-1), "softmax cannot run in a kernel; build the function from abs"),
         (lambda x: x**0.3, "whole powers"),
         (lambda x: "1; system()", "not on a str"),
+        (lambda x: torch.tanh(x, out=x), "tanh cannot run in a kernel with the keyword 'out'"),
+        (lambda x: x.add_(x, alpha=2), "keyword 'alpha'"),
+        (lambda x: operator.setitem(x, x < 0, 0), "cannot assign"),
+        (lambda x: setattr(x, "data", 2 * x), "cannot assign"),
         ("relu", "expected a function"),
     ],
 )
 def test_what_cannot_run_in_a_kernel_is_refused_by_name(function, message):
     with pytest.raises(TypeError, match=message):
         Formula.trace(function, 1)
+
+
+def test_an_unknown_form_of_gelu_is_refused():
+    with pytest.raises(ValueError, match="not 'Tanh'"):
+        Formula.trace(torch.nn.GELU("Tanh"), 1)

@@ -35,10 +35,11 @@ class Formula:
 
 
 class _Symbol:
-    """Stands for a float32 tensor. Comparisons give 1 or 0."""
+    """Stands for a float32 tensor, or for a comparison's mask, which holds 1 or 0."""
 
     def __init__(self, steps: list[str], inputs: int, position: int) -> None:
         self._steps, self._inputs, self._position = steps, inputs, position
+        self.is_mask = False
 
     def step(self, name: str, *operands: Any) -> "_Symbol":
         return self._append(" ".join([name, *[str(self._symbol(each)._position) for each in operands]]))
@@ -62,6 +63,11 @@ class _Symbol:
 
     def __bool__(self) -> NoReturn:
         raise TypeError("a function that runs in a kernel cannot branch on a value; use torch.where")
+
+    def __setitem__(self, *_: object) -> NoReturn:
+        raise TypeError("a function that runs in a kernel cannot assign to elements or data; use torch.where")
+
+    data = property(fset=__setitem__)
 
     def _append(self, step: str) -> "_Symbol":
         self._steps.append(step)
@@ -89,20 +95,27 @@ _name_of._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 def _apply(name: str, *args: Any, **kwargs: Any) -> Any:
     """Calls a function or a method. A last underscore in its name says that it works in place."""
-    result = _function(name.strip("_"))(*args, **kwargs)
+    function = _function(name.strip("_"))
+    if unknown := [keyword for keyword in kwargs if keyword not in _KEYWORDS]:
+        raise TypeError(f"{name} cannot run in a kernel with the keyword {unknown[0]!r}; write it without")
+    result = function(*args, **kwargs)
     return args[0].become(result) if name.endswith("_") and not name.endswith("__") else result
 
 
 def _primitive(name: str, swapped: bool = False) -> Callable[..., _Symbol]:
     def apply(*operands: Any) -> _Symbol:
         symbol = next(each for each in operands if isinstance(each, _Symbol))
-        return symbol.step(name, *(operands[::-1] if swapped else operands))
+        result = symbol.step(name, *(operands[::-1] if swapped else operands))
+        of_masks = all(isinstance(each, _Symbol) and each.is_mask for each in operands)
+        result.is_mask = name in _COMPARISONS or (of_masks and name in ("mul", "maximum", "minimum"))
+        # In PyTorch, a sum of masks is their "or".
+        return result != 0 if of_masks and name == "add" else result
 
     return apply
 
 
 def _clamp(x: Any, min: Any = None, max: Any = None) -> Any:
-    """Unlike `maximum`, which would halve it, this passes the whole gradient at a bound, as PyTorch's does."""
+    """At a bound this passes the whole gradient, as PyTorch's does. `maximum` would halve it."""
     for bound, beyond in ((min, "lt"), (max, "gt")):
         if isinstance(bound, _Symbol):
             x = x.step("where", bound != bound, bound, x)  # A bound that is NaN gives NaN.
@@ -112,7 +125,8 @@ def _clamp(x: Any, min: Any = None, max: Any = None) -> Any:
 
 
 def _power(x: Any, exponent: Any) -> Any:
-    if isinstance(x, _Symbol) and isinstance(exponent, int | float) and exponent in range(1, 9):
+    is_whole = isinstance(exponent, int | float) and exponent % 1 == 0
+    if isinstance(x, _Symbol) and is_whole and 1 <= exponent <= 8:
         return x.step("same", x) if exponent == 1 else x * _power(x, exponent - 1)
     raise TypeError("a function that runs in a kernel can raise its values only to whole powers from 1 to 8")
 
@@ -124,12 +138,15 @@ def _leaky_relu(x: Any, negative_slope: float = 0.01, inplace: bool = False) -> 
 def _gelu(x: Any, approximate: str = "none") -> Any:
     if approximate == "tanh":
         return x * (math.sqrt(8 / math.pi) * (x + 0.044715 * x**3)).sigmoid()
+    if approximate != "none":
+        raise ValueError(f"gelu's approximate is 'none' or 'tanh', not {approximate!r}")
     return 0.5 * x * (1 + (x * math.sqrt(0.5)).erf())
 
 
-_ARITHMETIC = ("add", "sub", "mul", "div")
+_ARITHMETIC, _COMPARISONS = ("add", "sub", "mul", "div"), ("gt", "ge", "eq", "ne")
+_KEYWORDS = ("approximate", "exponent", "inplace", "max", "min", "negative_slope")
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{name: _primitive(name) for name in (*_ARITHMETIC, "gt", "ge", "eq", "ne", "maximum", "minimum")},
+    **{name: _primitive(name) for name in (*_ARITHMETIC, *_COMPARISONS, "maximum", "minimum")},
     **{name: _primitive(name) for name in ("neg", "abs", "exp", "log", "sqrt", "tanh", "erf", "sigmoid")},
     "lt": _primitive("gt", swapped=True),
     "le": _primitive("ge", swapped=True),
@@ -137,7 +154,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "clamp": _clamp,
     "clip": _clamp,
     "pow": _power,
-    "float": lambda x: x,
+    "float": lambda x: x.step("same", x) if x.is_mask else x,
     "square": lambda x: x * x,
     "reciprocal": lambda x: 1 / x,
     "rsqrt": lambda x: 1 / x.sqrt(),
@@ -161,7 +178,7 @@ def _in_place(name: str) -> Callable[..., _Symbol]:
 
 
 def _add_operators() -> None:
-    for name in (*_ARITHMETIC, "gt", "ge", "lt", "le", "eq", "ne", "neg", "abs", "pow"):
+    for name in (*_ARITHMETIC, *_COMPARISONS, "lt", "le", "neg", "abs", "pow"):
         operator = "truediv" if name == "div" else name
         setattr(_Symbol, f"__{operator}__", _FUNCTIONS[name])
         if name in _ARITHMETIC:
