@@ -61,9 +61,11 @@ def test_new_weights_go_to_the_old_addresses(format, activations, is_repacked):
 
 def test_loading_changes_nothing_but_the_layer():
     weight = bs.quantize(normal(64, 256), "nvfp4")
-    wanted, layer, sibling = bs.dequantize(weight), bs.Linear(weight), bs.Linear(weight)
+    wanted, scale = bs.dequantize(weight), torch.tensor(0.5)
+    layer, sibling = (bs.Linear(weight, None, "nvfp4", scale) for _ in range(2))
     earlier = layer.state_dict()
-    layer.load_state_dict(layer_of(1).state_dict(), strict=False)
+    layer.load_state_dict(bs.Linear(layer_of(1).weight, None, "nvfp4", 2.0).state_dict())
+    assert scale == sibling.input_scale == 0.5
     assert torch.equal(bs.dequantize(weight), wanted)
     assert torch.equal(bs.dequantize(sibling.weight), wanted)
     layer.load_state_dict(earlier)
@@ -75,6 +77,15 @@ def test_a_layer_from_inference_mode_takes_a_state():
         layer = bs.Linear(bs.quantize(normal(64, 256), "nvfp4"))
     layer.load_state_dict((other := layer_of(1)).state_dict(), strict=False)
     assert torch.equal(bs.dequantize(layer.weight), bs.dequantize(other.weight))
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_gradients_pass_through_a_layer_from_inference_mode(is_compiled):
+    usual, x = layer_of(0, activations="nvfp4"), normal(4, 256).requires_grad_()
+    with torch.inference_mode():
+        layer = layer_of(0, activations="nvfp4")
+    run = torch.compile(layer, backend="aot_eager") if is_compiled else layer
+    assert torch.equal(*(torch.autograd.grad(each(x).sum(), x)[0] for each in (run, usual)))
 
 
 def test_prepared_weights_that_need_another_layout_say_so():

@@ -67,11 +67,13 @@ def entry(parts: Parts, scales: Stored, scheme: Scheme | None, *flavors: str) ->
         values = scales.read().reshape(grid)
         if format != FP8:
             values = values.view(torch.uint8) if scales.dtype in BYTE_SCALES else UE8M0.encode(values.float())
-            values = values[..., torch.arange(format.blocks(k)) * format.block_size // width]
+            values = values[..., torch.arange(format.blocks(k), device="cpu") * format.block_size // width]
         data = torch.nn.functional.pad(
             codes.read().view(torch.uint8), (0, format.code_bytes(k) - codes.shape[-1])
         )
-        return assemble(scales, data, values[..., torch.arange(rows[-1]) // height, :], format, k=k)
+        return assemble(
+            scales, data, values[..., torch.arange(rows[-1], device="cpu") // height, :], format, k=k
+        )
 
     return parts.entry(format, shape, read, *flavors)
 

@@ -131,7 +131,7 @@ def _check_order(order: Stored | None, k: int, size: int) -> None:
     if order is not None:
         order.expect_dtype(torch.int32, torch.int64)
         order.expect((k,), f"for K = {k}")
-        if (order.read() != torch.arange(k) // min(size, k)).any():
+        if (order.read() != torch.arange(k, device="cpu") // min(size, k)).any():
             raise order.fault("a g_idx that reorders K is not supported; quantize without activation order")
 
 

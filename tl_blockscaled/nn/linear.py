@@ -109,7 +109,7 @@ class Linear(torch.nn.Linear):
     def _hold_copy(self, weight: QuantizedTensor) -> None:
         """Loading writes in place, which must not reach the caller's tensor, or another layer."""
         self._hold(weight)
-        self.weight = _pytree.tree_map(torch.clone, self.weight)
+        self.weight = _pytree.tree_map(_own_copy, self.weight)
 
     @property
     def _kind(self) -> ActivationKind:
@@ -122,7 +122,8 @@ class Linear(torch.nn.Linear):
             )
         if isinstance(scale, torch.Tensor):
             scale = scale.cpu() if not scale.is_meta else scale
-        return as_tensor_scale(scale, (), self.weight.device, least=MIN_TENSOR_SCALE)
+        checked = as_tensor_scale(scale, (), self.weight.device, least=MIN_TENSOR_SCALE)
+        return None if checked is None else _own_copy(checked)
 
     def _checked_pre_quant_scale(self, scale: torch.Tensor | None) -> torch.Tensor | None:
         if scale is None:
@@ -133,7 +134,7 @@ class Linear(torch.nn.Linear):
             raise ValueError(
                 f"pre_quant_scale must have shape ({self.in_features},), not {tuple(scale.shape)}"
             )
-        return scale.detach().to(self.weight.device, copy=True)
+        return _own_copy(scale.to(self.weight.device))
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         # Only the device is taken from `fn`, so that `.half()` leaves scales alone.
@@ -229,6 +230,12 @@ class Linear(torch.nn.Linear):
                 "that was captured with this layer is stale, and must be captured again",
                 stacklevel=1,
             )
+
+
+def _own_copy(tensor: torch.Tensor) -> torch.Tensor:
+    # Autograd cannot save a tensor that was made in inference mode.
+    with torch.inference_mode(False):
+        return tensor.detach().clone()
 
 
 def _copy_into(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:

@@ -21,16 +21,16 @@ from .quantize import DEQUANTIZE, dequantize
 
 def multiply(given: GemmArguments, source: torch.Tensor | None = None) -> Any:
     """If the activations were quantized from `source`, their gradient passes straight through to it."""
-    is_traced = is_compiling()
+    is_traced, has_tangents = is_compiling(), forward_ad._current_level >= 0
+    if is_traced and (has_tangents or torch._C._are_functorch_transforms_active()):
+        # Traced, the ops would give such a transform zeros for their derivatives.
+        torch._dynamo.graph_break("torch.func and forward mode take tl_blockscaled's products only eagerly")
     has_gradient = torch.is_grad_enabled() and (
         getattr(given.a if source is None else source, "requires_grad", False)
         or getattr(given.bias, "requires_grad", False)
         or getattr(given.residual, "requires_grad", False)
     )
-    if (
-        not (has_gradient or (not is_traced and forward_ad._current_level >= 0))
-        or given.out_format is not None
-    ):
+    if not (has_gradient or has_tangents) or given.out_format is not None:
         return _as_op(given) if is_traced else run_gemm(given)
     if given.counts is None and given.ends_with_bias:
         return _differentiable_sums(given, source)
@@ -70,8 +70,10 @@ class _Sums(torch.autograd.Function):
     @staticmethod
     def forward(x: Any, bias: torch.Tensor | None, rest: GemmArguments) -> torch.Tensor:
         given = rest._replace(a=x if rest.a is None else rest.a, bias=bias)
+        # `torch.func.linearize` traces forward mode, and cannot see a kernel's launch.
+        is_traced = is_compiling() or forward_ad._current_level >= 0
         # Autograd would forbid changing a view in place.
-        return (_as_op(given) if is_compiling() else run_gemm(given)).detach()
+        return (_as_op(given) if is_traced else run_gemm(given)).detach()
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
