@@ -88,21 +88,41 @@ def test_gradients_pass_through_a_layer_from_inference_mode(is_compiled):
     assert torch.equal(*(torch.autograd.grad(each(x).sum(), x)[0] for each in (run, usual)))
 
 
-def test_prepared_weights_that_need_another_layout_say_so():
+def spread_layer(binades):
     """Strips fold an mxfp4 row's scales into its codes only while those are close together."""
-    layer, wide = layer_of(0, "mxfp4"), normal(64, 256)
-    layer.weight = RepackedTensor(layer.weight, torch.bfloat16)
-    wide[:, :32] *= 2.0**-100
-    wide[:, 32:64] *= 2.0**100
-    other = bs.Linear(bs.quantize(wide, "mxfp4"), layer.bias)
+    values = normal(64, 256, seed=binades)
+    values[:, :32] *= 2.0**-binades
+    layer = bs.Linear(bs.quantize(values, "mxfp4"), None, "fp8")
+    layer.weight = RepackedTensor(layer.weight, bs.FP8)
+    return layer
+
+
+@pytest.mark.parametrize("binades", [18, 100])
+def test_prepared_weights_keep_a_layout_that_can_hold_the_new_ones(binades):
+    layer, other = spread_layer(binades), spread_layer(0)
+    assert layer.weight.decoding != other.weight.decoding
+    before = addresses(layer)
+    layer.load_state_dict(other.state_dict())
+    assert addresses(layer) == before
+    assert torch.equal(bs.dequantize(layer.weight), bs.dequantize(other.weight))
+
+
+def test_prepared_weights_that_need_another_layout_say_so():
+    layer, other = spread_layer(0), spread_layer(100)
     with pytest.warns(UserWarning, match="must be captured again"):
         layer.load_state_dict(other.state_dict())
     assert torch.equal(bs.dequantize(layer.weight), bs.dequantize(other.weight))
 
 
 @pytest.mark.gpu
+@pytest.mark.filterwarnings("error:.*could not be loaded in place")
 @pytest.mark.parametrize(
-    ("format", "activations"), [("nvfp4", None), ("nvfp4", "nvfp4"), ("mxfp4", "fp8"), ("int4", None)]
+    ("format", "activations"),
+    [
+        *((name, None) for name in ("nvfp4", "mxfp4", "mxfp8", "int4")),
+        *((name, "fp8") for name in ("mxfp4", "int4", "fp8")),
+        ("nvfp4", "nvfp4"),
+    ],
 )
 def test_a_captured_cuda_graph_gives_the_new_weights_results(format, activations):
     first, second = (layer_of(seed, format, activations).bfloat16() for seed in range(2))
@@ -111,6 +131,7 @@ def test_a_captured_cuda_graph_gives_the_new_weights_results(format, activations
     assert not torch.equal(*wanted)
     graph = torch.cuda.CUDAGraph()
     with torch.no_grad():
+        # This prepares the weights.
         layer(x)
         with torch.cuda.graph(graph):
             y = layer(x)

@@ -16,6 +16,7 @@ from ..ops.linear import linear
 from ..ops.operands import activation_kind, check_bias, check_weights
 from ..ops.prepare import lay_out, prepare
 from ..ops.quantize import quantize
+from ..ops.repacked import RepackedTensor
 from ..specs.operands import ActivationKind
 from ..tensor import QuantizedTensor, TensorScale, as_tensor_scale
 from .replacing import matrix_of, take_over
@@ -210,8 +211,8 @@ class Linear(torch.nn.Linear):
     def _overwrite(self, weight: QuantizedTensor, scales: dict[str, torch.Tensor | None]) -> None:
         """In place, so that a captured CUDA graph reads the new values."""
         held, changes = self.weight, []
-        kind: Any = type(held)
-        weight = weight if kind is QuantizedTensor else kind(weight, self._kind)
+        if isinstance(held, RepackedTensor):
+            weight = RepackedTensor(weight, self._kind, like=held.decoding)
         if weight._signature() == held._signature():
             _copy_into(held._flatten()[0], weight._flatten()[0])
         else:
@@ -224,7 +225,7 @@ class Linear(torch.nn.Linear):
             elif old is not scale:
                 setattr(self, key, scale)
                 changes.append(f"{'no' if scale is None else 'a new'} {key}")
-        if changes and (held.device.type == "cuda" or kind is not QuantizedTensor):
+        if changes and (held.device.type == "cuda" or isinstance(held, RepackedTensor)):
             warnings.warn(
                 f"the state has {' and '.join(changes)}, so it could not be loaded in place; a CUDA graph "
                 "that was captured with this layer is stale, and must be captured again",

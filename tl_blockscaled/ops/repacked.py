@@ -35,10 +35,21 @@ class RepackedTensor(QuantizedTensor):
     FORM = "strips"
     """This is the first word of what `_flatten` says of it."""
 
-    def __init__(self, w: QuantizedTensor, kind: ActivationKind, round_weights: bool = False) -> None:
+    def __init__(
+        self,
+        w: QuantizedTensor,
+        kind: ActivationKind,
+        round_weights: bool = False,
+        *,
+        like: Decoding | None = None,
+    ) -> None:
+        """It takes the decoding `like`, in place of the best, if that can hold these weights."""
         format, scales = w.format, w.scale_bytes()
         folded = fold_scales(w) if format == MXFP4 else None
-        self.decoding = best_decoding(format, kind, round_weights, folded.span if folded else 0)
+        span = folded.span if folded else 0
+        self.decoding = best_decoding(format, kind, round_weights, span)
+        if like and like.format == format and (not like.folded or span <= like.widest_fold):
+            self.decoding = like
         self.row_scales = flat(w.tensor_scale)
         """A kernel multiplies each row's sums by these."""
         if folded and self.decoding.folded:
