@@ -117,6 +117,16 @@ def test_draft_blocks_that_are_numbered_on_from_the_last_are_left(command, tmp_p
     assert "draft heads" in said
 
 
+def test_layers_that_the_configs_model_lacks_are_left(command, tmp_path):
+    """BERT's published files have a pooler, and name a class that has none."""
+    model = tiny_model("bert")
+    model.bert.pooler = model_of({"dense": (64, 64)})
+    tensors, said = command(model)
+    assert isinstance(tensors["bert.pooler.dense.weight"], torch.Tensor)
+    assert "does not have (1): 'bert.pooler.dense'" in said
+    assert len(quantized_layers(bs.load_model(tmp_path / "out"))) == 13
+
+
 def test_stacked_experts_are_reported(command):
     shapes = {"mlp.experts.gate_up_proj": (8, 128, 64), "self_attn.o_proj.weight": (64, 64)}
     _, said = command({name: torch.randn(shape) for name, shape in shapes.items()})

@@ -74,6 +74,11 @@ class Architecture:
                     break
         return self._found[name]
 
+    def is_filled_by(self, names: Iterable[str]) -> bool:
+        """Whether each layer that is quantized by default has its weight among these."""
+        filled = {place.layer for place in map(self.destination_of, names) if place}
+        return all(layer in filled for layer in self.survey.layers if layer not in self.survey.left)
+
     def shape_of(self, destination: Destination) -> tuple[int, ...]:
         return tuple(self._state[destination.parameter].shape)
 

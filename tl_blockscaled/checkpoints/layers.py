@@ -22,7 +22,7 @@ def left_by_default(
     }
     by_name = left_by_name({layer_of(name): shape for name, shape in matrices.items()}, tensors)
     linear = set(architecture.survey.layers) if architecture else set()
-    first_draft = _first_draft_block(config)
+    first_draft, is_whole = _first_draft_block(config), architecture and architecture.is_filled_by(matrices)
 
     def reason(name: str) -> Why | None:
         role, block = by_name.get(layer_of(name)), _BLOCK_NUMBER.search(name)
@@ -38,7 +38,9 @@ def left_by_default(
                 else Why.NO_LINEAR
             )
         is_draft = first_draft is not None and block is not None and int(block[1]) >= first_draft
-        return role or (Why.DRAFT if is_draft else guess_from_name(layer_of(name)))
+        guess = role or (Why.DRAFT if is_draft else guess_from_name(layer_of(name)))
+        # Such as the pooler in the file of a BERT that fills masks.
+        return guess or (Why.UNUSED if is_whole else None)
 
     return unless_all({name: why for name in matrices if (why := reason(name))}, matrices)
 

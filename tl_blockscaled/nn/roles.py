@@ -20,6 +20,7 @@ class Why(Enum):
     READ = "layers whose weight the model reads itself"
     OWN_FORWARD = "layers with a forward of their own"
     NO_LINEAR = "matrices of no linear layer"
+    UNUSED = "matrices that the config's model does not have"
     STACKED = "experts stacked in one tensor, which no layer here holds quantized"
     PART_BLOCK = "layers whose K is no whole number of blocks"
 
