@@ -50,6 +50,15 @@ class QuantizedTensor:
         self._shape = torch.Size(shape)
         self._tensor_scale = tensor_scale
 
+    def _refuse_data(self, *_: object) -> NoReturn:
+        """Without this, `layer.weight.data = new` would be accepted and change nothing."""
+        raise AttributeError(
+            "a QuantizedTensor has no data to read or assign; change the weights, or merge an adapter, "
+            "before quantizing them"
+        )
+
+    data = property(_refuse_data, _refuse_data)
+
     @staticmethod
     def from_parts(
         codes: torch.Tensor,

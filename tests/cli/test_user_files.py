@@ -129,3 +129,15 @@ def test_save_keeps_the_users_files_in_a_folder_with_no_checkpoint():
     with pytest.raises(FileExistsError, match="describes no model"):
         bs.save(bs.load("model"), "app")
     assert os.listdir("app") == ["config.json"]
+
+
+@pytest.mark.parametrize(
+    ("source", "output"),
+    [(f"shards/{SHARDS[0]}", "shards"), ("shards", f"shards/{SHARDS[1]}"), ("links", "model")],
+)
+@pytest.mark.parametrize("read", [bs.load, bs.open_checkpoint])
+def test_save_does_not_replace_part_of_its_source_or_more(read, source, output, tmp_path):
+    before = files_in(tmp_path)
+    with pytest.raises(ValueError, match="is the source, or part of it"):
+        bs.save(read(source), output)
+    assert files_in(tmp_path) == before

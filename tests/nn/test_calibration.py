@@ -115,6 +115,12 @@ class Refiner(torch.nn.Module):
         return self.step(input=self.step(x) * 100)
 
 
+def test_a_model_that_works_in_place_leaves_the_batches_as_they_were():
+    model, x = torch.nn.Sequential(torch.nn.ReLU(inplace=True), torch.nn.Linear(64, 64)), torch.randn(128, 64)
+    bs.quantize_model(model, calibration=[batch := x.clone()])
+    assert torch.equal(batch, x)
+
+
 def test_every_call_of_a_layer_counts():
     model, x = Refiner(), normal(128, 64)
     largest = (model.step(x) * 100).abs().max().item()

@@ -99,3 +99,8 @@ def test_save_pretrained_sends_the_user_to_save(tmp_path):
         model.save_pretrained(tmp_path)
     with pytest.raises(bs.CheckpointError, match="as save_pretrained writes it"):
         bs.load_model(tmp_path)
+
+
+def test_assigning_to_a_weights_data_is_refused():
+    with pytest.raises(AttributeError, match="before quantizing"):
+        bs.quantize_model(pair())[1].weight.data = torch.zeros(32, 64)

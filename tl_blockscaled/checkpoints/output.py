@@ -77,6 +77,9 @@ class Output:
         )
         return cards + others
 
+    def is_all_of(self, source: Origin) -> bool:
+        return _same(self.path, source.folder) or all(_same(self.path, file) for file in source.files)
+
     def check_spares(self, source: Origin, *other_inputs: Path) -> None:
         """Refuses an output that would change `source`, however either is spelt or linked."""
         inputs = [*source.stamps, *other_inputs]

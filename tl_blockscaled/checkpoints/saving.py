@@ -91,7 +91,11 @@ def save(
     `activations` is the format that the config gives every quantized layer's input, or None. By default each
     layer keeps its own. NVFP4 activations need the layer's `input_scale`.
     """
-    write(as_model(tensors, config), Output.at(path, Replace.CHECKPOINT), flavor, activations, shard_bytes)
+    model, output = as_model(tensors, config), Output.at(path, Replace.CHECKPOINT)
+    # A checkpoint may be rewritten in its own place, but a shard must not take the place of all its fellows.
+    if (source := origin_of(tensors)) and not output.is_all_of(source):
+        output.check_spares(source)
+    write(model, output, flavor, activations, shard_bytes)
 
 
 def as_model(tensors: Mapping[str, Value] | torch.nn.Module, config: Any = None) -> Model:

@@ -29,7 +29,8 @@ class Call:
         device = next(model.parameters()).device
 
         def moved(value: Any) -> Any:
-            return value.to(device) if isinstance(value, torch.Tensor) else value
+            # A model may change its input in place, and a batch may run several times.
+            return value.to(device, copy=True) if isinstance(value, torch.Tensor) else value
 
         model(*map(moved, self.args), **{key: moved(value) for key, value in self.kwargs.items()})
 
