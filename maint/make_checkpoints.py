@@ -270,11 +270,13 @@ def mlx(folder: Path) -> None:
     others = {"model.layers.0.mlp.up_proj": "mxfp4", "model.layers.0.mlp.down_proj": "mxfp8"}
 
     def quantize(name: str, weight: torch.Tensor) -> tuple[Weights, torch.Tensor]:
-        mode = others.get(name, "nvfp4")
-        words, scales = mx.quantize(mx.array(weight.float().numpy()), mode=mode)
-        values = mx.dequantize(words, scales, mode=mode, dtype=mx.float32)
-        words, scales, values = (torch.from_numpy(np.array(each)) for each in (words, scales, values))
-        return {f"{name}.weight": words, f"{name}.scales": scales}, values
+        mode, x = others.get(name, "nvfp4"), mx.array(weight.float().numpy())
+        largest = {"global_scale": mx.abs(x).max()} if name.endswith("o_proj") else {}
+        words, scales = mx.quantize(x, mode=mode, **largest)
+        values = mx.dequantize(words, scales, mode=mode, dtype=mx.float32, **largest)
+        parts = {"weight": words, "scales": scales} | largest
+        stored = {f"{name}.{key}": torch.from_numpy(np.array(part)) for key, part in parts.items()}
+        return stored, torch.from_numpy(np.array(values))
 
     config = described["nvfp4"] | {name: described[mode] for name, mode in others.items()}
     write_llama(folder, quantize, quantization=config, quantization_config=config)
