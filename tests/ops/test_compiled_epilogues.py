@@ -56,8 +56,11 @@ def test_functions_that_differ_only_in(make):
 
 
 def test_gates_from_two_closures():
+    def shifted(by):
+        return lambda gate, up: gate * up + by
+
     run = compiled(lambda x, gate: bs.gated_linear(x, W, gate=gate, **F32))
-    for gate in ((lambda c: lambda g, u: g * u + c)(c) for c in (2.0, 3.0)):
+    for gate in map(shifted, (2.0, 3.0)):
         assert_close(run(X, gate), gate(SUMS[:, 0::2], SUMS[:, 1::2]), **CLOSE)
 
 
