@@ -115,7 +115,7 @@ def _primitive(name: str, swapped: bool = False) -> Callable[..., _Symbol]:
 
 
 def _clamp(x: Any, min: Any = None, max: Any = None) -> Any:
-    """At a bound this passes the whole gradient, as PyTorch's does. `maximum` would halve it."""
+    """As in PyTorch, the whole gradient passes at a bound, where `maximum` would halve it."""
     for bound, beyond in ((min, "lt"), (max, "gt")):
         if isinstance(bound, _Symbol):
             x = x.step("where", bound != bound, bound, x)  # A bound that is NaN gives NaN.

@@ -1,18 +1,18 @@
-"""The public name for a tile of SM120's together with a persistent schedule."""
+"""Gives a public name to a tile of SM120's together with a persistent schedule."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
 from ..tiling import Tile
+from ..tiling.checks import check_sizes
 from ..tiling.schedule import Schedule
 from ..tiling.tile import WARPGROUP_THREADS
-from ..tiling.warps import is_count
 from .block import BlockConfig
 
 
 @dataclass(frozen=True)
 class PersistentTile(Tile):
-    """A tile of a kernel whose `blocks` stay on their SMs, each with a TMA producer and two consumers.
+    """Describes a tile whose `blocks` stay on their SMs, each with a TMA producer and two consumers.
 
     On four warps, the consumer warpgroups take tiles in turn, and one stores while the other multiplies. On
     eight, they share each tile. If `swapped`, A is the weights and B the tokens. With `split_k`, the tiles
@@ -34,8 +34,7 @@ class PersistentTile(Tile):
         super().__post_init__()
         if self.threads not in (WARPGROUP_THREADS, 2 * WARPGROUP_THREADS):
             raise ValueError(f"a persistent tile takes 4 or 8 warps, not warps={self.warps}")
-        if not is_count(self.blocks):
-            raise ValueError(f"blocks must be a positive int, such as the GPU's SMs, not {self.blocks!r}")
+        check_sizes(blocks=self.blocks)
 
     def __str__(self) -> str:
         return str(config_of(self))
@@ -46,7 +45,7 @@ class PersistentTile(Tile):
 
     @property
     def partials_shape(self) -> tuple[int, int]:
-        """The shape of the float32 sums of pieces, which the kernel takes last if it splits K."""
+        """Gives the shape of the float32 sums of pieces, which the kernel takes last if it splits K."""
         return 2 * self.blocks, self.m * self.n
 
 

@@ -1,4 +1,4 @@
-"""The plans of the quantizers and of the dequantizer. Their kernels serve every GPU."""
+"""Writes the plans of the quantizers and of the dequantizer. Their kernels serve every GPU."""
 
 import math
 from collections.abc import Sequence
@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from ..formats import FloatScale, Format, pack_codes
+from ..formats.format import check_for_kernels
 from ..formats.rules import tensor_scale_target
 from ..integers import round_up
 from ..runtime import Target
-from ..specs.operands import check_extents
 from ..specs.quantize import DequantizeSpec, QuantizeSpec
 from ..tensor import scale_layout
 from ..tiling.walk import PIECE, Walk
@@ -54,7 +54,7 @@ def add_quantize(
     """Quantizes the matrix `x`. Gives codes, scales, the tensor scale, and the sum with any residual."""
     (*leading, k), format, arch = shape, spec.format, plan.target.arch
     rows = math.prod(leading)
-    check_extents(rows=rows, K=k)
+    check_for_kernels(format)
     codes = plan.empty((rows, _bytes_in_pieces(format, k)), torch.uint8)
     scales = empty_scales(plan, format, rows, k)
     tensor_scale: list[Any] = [0.0, None, None]
@@ -101,7 +101,7 @@ def add_dequantize(
     range, in float32 for int4, and in float64 for fp8. Both 16-bit types hold every bare element.
     """
     rows, width = math.prod(shape[:-1]), width or shape[-1]
-    check_extents(rows=rows, K=width)
+    check_for_kernels(format)
     spec = DequantizeSpec(
         format, dtype, width * dtype.itemsize % VECTOR_BYTES == 0, tensor_scaled, block_scaled
     )

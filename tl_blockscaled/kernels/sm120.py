@@ -1,20 +1,21 @@
-"""The public GEMM of SM120 and SM121, whose tensor cores apply block scales themselves."""
+"""Offers the public GEMM of SM120 and SM121, whose tensor cores apply block scales themselves."""
 
 from dataclasses import astuple, dataclass, field
 from typing import Any
 
 from ..atoms import find_atom
 from ..backends.persistent import PersistentTile, config_of
-from ..backends.sm120 import full_tile, supports
+from ..backends.sm120 import full_tile
 from ..formats import NVFP4, Format, get_format
 from ..runtime import Target
 from ..specs import epilogue
 from ..specs.gemm import GemmSpec
 from ..tiling import Tile
+from ..tiling.checks import check_sizes
 from .epilogue import Epilogue
 from .gemm.block import block_gemm
 
-__all__ = ["GemmConfig", "PersistentTile", "gemm", "supports"]
+__all__ = ["GemmConfig", "PersistentTile", "gemm"]
 
 _ARCH = "sm_120a"
 
@@ -37,9 +38,7 @@ class GemmConfig:
     dependent_launch: bool = True
 
     def __post_init__(self) -> None:
-        for name, extent in (("n", self.n), ("k", self.k), ("m", 1 if self.m is None else self.m)):
-            if not isinstance(extent, int) or extent <= 0:
-                raise ValueError(f"{name} must be a positive int, not {extent!r}")
+        check_sizes(n=self.n, k=self.k, m=1 if self.m is None else self.m)
         own = (self.tile.atom.a.format, self.tile.atom.b.format) if self.tile else (NVFP4, NVFP4)
         if isinstance(self.tile, PersistentTile) and self.tile.swapped:
             own = own[::-1]
@@ -59,7 +58,7 @@ class GemmConfig:
 
     @property
     def uses_tma(self) -> bool:
-        """It is false where rows are too odd for TMA. They go by cp.async, which is as exact but slower."""
+        """Tells whether TMA can load the rows. If not, they go by cp.async, which is as exact but slower."""
         return self.chosen_tile.uses_tma(self.k)
 
     @property

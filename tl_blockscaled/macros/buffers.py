@@ -4,17 +4,24 @@ import math
 from typing import Any
 
 import tilelang.language as T
+from tvm.arith import Analyzer
 from tvm.script.ir_builder import IRBuilder
 from tvm.tirx import Buffer
 
 
 def named(name: str, buffer: Any) -> Any:
-    """`buffer`, under a name that generated source will show."""
+    """Gives `buffer` a name that generated source will show, and returns it."""
     return IRBuilder.name(name, buffer)
 
 
 def describe(buffer: Any) -> str:
     return f"{buffer.dtype} {list(buffer.shape)}"
+
+
+def is_like(given: Any, wanted: Any) -> bool:
+    """Tells whether a parameter has the dtype and the shape that are wanted."""
+    same_kind = (given.dtype, len(given.shape)) == (wanted.dtype, len(wanted.shape))
+    return same_kind and all(map(Analyzer().can_prove_equal, given.shape, wanted.shape))
 
 
 def check_buffer(buffer: Any) -> None:
@@ -36,7 +43,7 @@ def check_threads(what: str, needed: int) -> None:
 
 
 def alloc_fragment(name: str, dtype: str, layout: Any) -> Any:
-    """A fragment of zeros, dealt out to the threads by `layout`."""
+    """Allocates a fragment of zeros, which `layout` deals out to the threads."""
     shape = tuple(map(int, layout.get_input_shape()))
     fragment = named(name, T.alloc_fragment(shape, dtype))
     # The loop's layout becomes the fragment's. One from T.annotate_layout would stay on the first

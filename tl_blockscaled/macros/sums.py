@@ -1,8 +1,8 @@
-"""The float32 sums that one thread holds in its registers, together with their places in a tile."""
+"""Describes the float32 sums that one thread holds in its registers, together with their places in a tile."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import tilelang.language as T
 
@@ -11,7 +11,8 @@ from .bits import variable
 from .instructions import barrier_sync
 
 
-class Team(NamedTuple):
+@dataclass(frozen=True)
+class Team:
     """A team is the threads that hold one tile. A block has `count` teams, and this one is number `index`."""
 
     threads: int

@@ -1,4 +1,4 @@
-"""The one launch cache. Checks and plans cost the host more than a launch, so a signature pays once."""
+"""Holds the one launch cache. Checks and plans cost the host more than a launch, so a signature pays once."""
 
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
@@ -77,7 +77,7 @@ def _remember(key: Hashable, plan: Plan, device: torch.device) -> Launch:
     return launch
 
 
-def _signature(x: Any) -> Hashable:
+def _signature(x: Any) -> object:
     """Gives all that the checks and the plan ask of an argument, in a form that is quick to hash."""
     if x is None:
         return None

@@ -13,6 +13,7 @@ from ..specs.epilogue import Epilogue
 from ..specs.gemm import GemmSpec
 from ..specs.operands import check_extents, dtype_name
 from ..tensor import QuantizedTensor, TensorScale
+from ..tiling.checks import check_sizes
 from ..toolchain import ARCHS, Resources, arch_of_device, compile_kernel
 from .arguments import Gate, GemmArguments, formula_of
 from .call import Pin, run_gemm
@@ -24,7 +25,7 @@ _TYPICAL_M = 4096
 
 
 class Gemm:
-    """A compiled GEMM. Inspect it anywhere; on its GPU, call it like `linear`."""
+    """Holds a compiled GEMM. Inspect it anywhere; on its GPU, call it like `linear`."""
 
     def __init__(self, spec: GemmSpec, target: Target, m: int | None) -> None:
         self._spec, backend = spec, backend_for(spec, target)
@@ -41,7 +42,7 @@ class Gemm:
 
     @property
     def binary(self) -> bytes:
-        """This is what the driver loads."""
+        """Gives the binary that the driver loads."""
         return self._kernel.binary
 
     @property
@@ -54,7 +55,7 @@ class Gemm:
 
     @property
     def assembly(self) -> str:
-        """These are the machine instructions, whoever makes the GPU."""
+        """Gives the machine instructions, whoever makes the GPU."""
         return self._kernel.assembly
 
     @property
@@ -125,9 +126,7 @@ def compile_gemm(
     dtypes. An NVFP4 operand has one tensor scale. `epilogue` and `out_format` are as for `linear`, `gate` as
     for `gated_linear`, and the last two arguments as for `prepare`.
     """
-    for name, extent in (("n", n), ("k", k), ("m", 1 if m is None else m)):
-        if not isinstance(extent, int) or isinstance(extent, bool) or extent < 1:
-            raise ValueError(f"{name} must be a positive int, not {extent!r}")
+    check_sizes(n=n, k=k, m=1 if m is None else m)
     check_extents(M=m or 1, N=n, K=k)
     kind, format = activation_kind(a), get_format(w).for_kernels
     kind = kind.for_kernels if isinstance(kind, Format) else kind

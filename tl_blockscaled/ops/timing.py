@@ -1,4 +1,4 @@
-"""The one timer for us and for every peer. It replays CUDA graphs in short bursts that alternate."""
+"""Times our kernels and every peer's alike. It replays CUDA graphs in short bursts that alternate."""
 
 import statistics
 import time
@@ -13,7 +13,7 @@ from ..tensor import QuantizedTensor
 Name = TypeVar("Name")
 
 Call = Callable[[int], torch.Tensor]
-"""Runs once on the nth of its copies of the data, counted modulo their number."""
+"""A call runs once on the nth of its copies of the data, counted modulo their number."""
 
 ROTATED_BYTES = 256 << 20
 """This is several times a GPU's L2, so that no call finds its weights there."""
@@ -80,15 +80,3 @@ def race(bursts: Mapping[Name, Burst | HostBurst], rounds: int = 7) -> dict[Name
     """Gives each contender's median microseconds per call."""
     laps = [{name: burst.microseconds() for name, burst in bursts.items()} for _ in range(rounds)]
     return {name: statistics.median(lap[name] for lap in laps) for name in bursts}
-
-
-def host_microseconds(call: Call, calls: int = 500) -> float:
-    """Measures what an eager call costs the CPU, as long as the GPU keeps up."""
-    call(0)
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    for _ in range(calls):
-        call(0)
-    elapsed = time.perf_counter() - start
-    torch.cuda.synchronize()
-    return elapsed / calls * 1e6

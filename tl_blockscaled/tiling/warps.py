@@ -1,13 +1,14 @@
-"""How a grid of warps shares out a product, and which thread holds what of it."""
+"""Says how a grid of warps shares out a product, and which thread holds what of it."""
 
 import math
 
 from ..atoms import Atom, AtomOperand
 from ..layouts import Index
+from .checks import check_counts
 
 
 class WarpGrid:
-    """An M x N x K product on warps that are numbered along N first. Each covers its part with atoms.
+    """Lays an M x N x K product on warps that are numbered along N first. Each covers its part with atoms.
 
     An owner is a thread, and the place of an element among those that the thread holds.
     """
@@ -27,10 +28,10 @@ class WarpGrid:
         self.atom, self.shape, self.warps = atom, shape, warps
         self.threads = math.prod(warps) * atom.lanes
         self.atoms = tuple(extent // size for extent, size in zip(shape, unit, strict=True))
-        """Along M, N and K, in each warp."""
+        """Each warp has this many atoms along M, N and K."""
 
     def a_owner(self, row: Index, k: Index, warp_col: Index = 0) -> tuple[Index, Index]:
-        """Every warp in a row of the grid has a copy of A's rows."""
+        """Gives the owner of A's [row, k]. Every warp in a row of the grid has a copy of A's rows."""
         warp_row, lane, element = self._operand_owner(self.atom.a, self.atoms[0], row, k)
         return self._thread(warp_row, warp_col, lane), element
 
@@ -51,7 +52,7 @@ class WarpGrid:
         return i * atom.m + row, j * atom.n + col
 
     def operand_slot(self, index: Index, step: Index) -> Index:
-        """The place of an atom's operand among those of its warp."""
+        """Gives the place of an atom's operand among all that its warp holds."""
         return index * self.atoms[2] + step
 
     def first_accumulator(self, i: Index, j: Index) -> Index:
@@ -64,12 +65,3 @@ class WarpGrid:
 
     def _thread(self, warp_row: Index, warp_col: Index, lane: Index) -> Index:
         return (warp_row * self.warps[1] + warp_col) * self.atom.lanes + lane
-
-
-def check_counts(name: str, value: object, length: int) -> None:
-    if not isinstance(value, tuple) or len(value) != length or not all(map(is_count, value)):
-        raise ValueError(f"{name} must be a tuple of {length} positive ints, not {value!r}")
-
-
-def is_count(value: object) -> bool:
-    return isinstance(value, int) and value > 0

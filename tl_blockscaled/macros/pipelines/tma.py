@@ -1,4 +1,4 @@
-"""One warp feeds a ring of stages by TMA, and two warpgroups multiply. The blocks are persistent."""
+"""One warp feeds a ring of stages by TMA, and two warpgroups multiply."""
 
 from functools import partial
 from typing import Any
@@ -16,9 +16,10 @@ from ..sums import Team
 from .base import Load, Loader, Pipeline, Stage
 
 _CONSUMER_THREADS = 2 * WARPGROUP_THREADS
+TEAM_SIZES = (WARPGROUP_THREADS, _CONSUMER_THREADS)
 _FIRST_TURN_BARRIER, _FIRST_TEAM_BARRIER = 1, 3
 _REGISTERS = (40, 232)
-"""The producers and the consumers trade for these, from the 168 that three warpgroups are launched with."""
+"""Producers and consumers trade for this many registers, from the 168 that three warpgroups start with."""
 _MOST_ACCUMULATORS_AS_LAUNCHED = 64
 
 
@@ -38,9 +39,9 @@ class TmaPipeline(Pipeline):
             ring = alloc_ring(tile.stages, releases=tile.threads)
             operands = self.mma.a.alloc_stages(tile.stages), self.mma.b.alloc_stages(tile.stages)
             wait_for_inputs(self.dependent_launch)
-            jobs.start(block)
             consume = partial(self._consume, ring, operands, jobs, load, output, partials)
-            ring.run(jobs, _CONSUMER_THREADS, registers, partial(self._fill, ring, operands, load), consume)
+            fill = partial(self._fill, ring, operands, load)
+            ring.run(jobs, block, _CONSUMER_THREADS, registers, fill, consume)
 
     def _fill(self, ring: Ring, operands: Any, load: Load, stage: Any, job: Job, step: Any) -> None:
         loaders = (Loader(partial(each.at(stage).start_load, ring.full[stage])) for each in operands)
@@ -61,7 +62,7 @@ class TmaPipeline(Pipeline):
                 if teams > 1 and number > 0:
                     instructions.barrier_sync(_FIRST_TURN_BARRIER + index, _CONSUMER_THREADS)
                 for step in T.serial(job.first_step, job.last_step):
-                    self._step(ring, operands, partial(load, job=job, step=step), acc)
+                    self._step(ring, operands, load, job, step, acc)
                 if teams > 1 and number + 1 < jobs.count:
                     instructions.barrier_arrive(_FIRST_TURN_BARRIER + 1 - index, _CONSUMER_THREADS)
                 if job.found:
@@ -70,8 +71,9 @@ class TmaPipeline(Pipeline):
                 ring.skip(job.last_step - job.first_step)
         output.clear_rest(jobs, _CONSUMER_THREADS)
 
-    def _step(self, ring: Ring, operands: Any, load: Any, acc: Any) -> None:
+    def _step(self, ring: Ring, operands: Any, load: Load, job: Job, step: Any, acc: Any) -> None:
         stage = ring.wait_until_full()
-        load(Stage(*self.in_order(*(Loader(each.at(stage).expect) for each in operands))))
-        self.mma.multiply(*operands, acc, release=lambda: T.evaluate(T.mbarrier_arrive(ring.empty[stage])))
+        a, b = (each.at(stage) for each in operands)
+        load(Stage(*self.in_order(Loader(a.expect), Loader(b.expect))), job, step)
+        self.mma.multiply(a, b, acc, release=lambda: T.evaluate(T.mbarrier_arrive(ring.empty[stage])))
         ring.advance()

@@ -1,4 +1,4 @@
-"""A consumer warpgroup's work on one stage: decode a batch, issue it, and retire the one before."""
+"""On each stage, a consumer warpgroup decodes a batch, issues it, and retires the batch before."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -41,7 +41,7 @@ class Consumer:
     group_scales: Any
     descriptor: Any
     width: int
-    """How many of the tile's tokens it multiplies."""
+    """The consumer multiplies this many of the tile's tokens."""
 
     @staticmethod
     def alloc(tile: WgmmaConfig, decoding: Decoding, stages: Stages) -> "Consumer":
@@ -82,7 +82,7 @@ class Consumer:
 
     @T.inline
     def multiply(self, first_step: Any, last_step: Any, table: Any) -> None:
-        """Leaves one tile's sums in `acc`. The last stage is the caller's to release."""
+        """Leaves one tile's sums in `acc`. The caller must release the last stage."""
         T.clear(self.acc)
         if self.promotes:
             T.clear(self.partial)
@@ -90,12 +90,11 @@ class Consumer:
         T.warpgroup_fence_operand(self.partial)
         for step in T.serial(first_step, last_step):
             self._consume_stage(step == first_step, table)
-        T.fence_proxy_async()
         self._retire(self.runs[-1])
 
     @T.inline
     def multiply_rows(self, rows: Any, steps: int, table: Any, widths: list[int]) -> None:
-        """All of K for the first `rows` tokens, with the first of `widths` that covers them, or the last."""
+        """Multiplies `rows` tokens over all of K, at the first of `widths` that covers them, or the last."""
         if len(widths) == 1 or rows <= widths[0]:
             replace(self, width=widths[0]).multiply(0, steps, table)
         else:
@@ -106,12 +105,12 @@ class Consumer:
         tile, mma_k, reader = self.tile, self.decoding.mma_k, RecordReader(self.decoding)
         held = [[reader.alloc() for _ in range(tile.fragments)] for _ in range(tile.records)]
         stage = self.stages.ring.wait_until_full()
+        self._read(stage, held)
         for batch in tuple(range(tile.k // (tile.batch * mma_k))):
             # Each instruction's place in `a`, and its first element of K in the stage.
             first_slot = batch % tile.operand_buffers * tile.batch
             mmas = [(first_slot + i, (batch * tile.batch + i) * mma_k) for i in range(tile.batch)]
             waits_first = self.promotes or not tile.overlap
-            self._read(stage, held, mmas)
             if tile.overlap:
                 self._decode(held, mmas, table)
                 if waits_first:
@@ -125,24 +124,23 @@ class Consumer:
                 for fragment in tuple(range(tile.fragments)):
                     for row in (0, 1):
                         self.group_scales[fragment, row] = reader.group_scale(held[record][fragment], row, k)
+            if batch == 0:
+                # The reads have landed by now, so the fence that lets TMA refill the stage does not wait.
+                T.fence_proxy_async()
             for run in self.runs:
                 self._issue(stage, mmas, run)
-                is_freeing = batch == 0 and run == self.runs[0]
-                if is_freeing:
-                    # It covers the last stage's reads. Ahead of an issue it would idle the tensor cores.
-                    T.fence_proxy_async()
                 if not waits_first:
                     T.warpgroup_wait(1)
-                if is_freeing and not is_first:
+                if batch == 0 and run == self.runs[0] and not is_first:
                     self.stages.release_previous()
                 if run != self.runs[-1]:
                     self._retire(run)
         self.stages.ring.advance()
 
     @T.inline
-    def _read(self, stage: Any, held: Any, mmas: Any) -> None:
+    def _read(self, stage: Any, held: Any) -> None:
         thread, fragments = T.get_thread_binding(), self.tile.fragments
-        for record in tuple(k // RECORD_K for _, k in mmas if k % RECORD_K == 0):
+        for record in tuple(range(self.tile.records)):
             for fragment in tuple(range(fragments)):
                 strip = thread // 32 * fragments + fragment
                 RecordReader(self.decoding).read(
@@ -160,7 +158,7 @@ class Consumer:
 
     @T.inline
     def _pin(self, mmas: Any) -> None:
-        """A use of the decoded operands that never runs. Without it ptxas decodes after the next wait."""
+        """Uses the decoded operands in code that never runs, or ptxas would decode after the next wait."""
         if self.stages.ring.cursor[0] > self.stages.ring.stages:
             for slot in tuple(
                 range(mmas[0][0] * self.tile.fragments, (mmas[-1][0] + 1) * self.tile.fragments)

@@ -1,4 +1,4 @@
-"""16-bit or FP8 activations x 4-bit weights on Hopper's wgmma.
+"""Multiplies 16-bit or FP8 activations by 4-bit weights on Hopper's wgmma.
 
 The operands are swapped: weights are decoded into the register operand, and tokens are the instruction's N.
 One warp feeds a ring of stages by TMA. Blocks are persistent, or else a cluster of them shares one tile's K.
@@ -25,7 +25,7 @@ from .stages import Stages, alloc_stages
 
 
 def wgmma_gemm(spec: GemmSpec, tile: WgmmaConfig, target: Target, static_m: int | None) -> Any:
-    """`W` is strips, and `Table` is the decoding's, if it has one."""
+    """Builds the kernel. `W` is strips, and `Table` is the decoding's table, if it has one."""
     decoding, m = spec.decoding, static_m or T.dynamic("m")
     assert decoding is not None
     tile.check(decoding)
@@ -74,9 +74,8 @@ def wgmma_gemm(spec: GemmSpec, tile: WgmmaConfig, target: Target, static_m: int 
             T.annotate_min_blocks_per_sm(tile.blocks_per_sm)
             stages = alloc_stages(tile, decoding)
             wait_for_inputs(target.dependent_launch)
-            jobs.start(block)
             registers = tile.producer_registers, tile.consumer_registers
             roles = partial(stages.fill, A, W), partial(consume, stages, jobs, Table, output)
-            stages.ring.run(jobs, tile.consumer_threads, registers, *roles)
+            stages.ring.run(jobs, block, tile.consumer_threads, registers, *roles)
 
     return wgmma
