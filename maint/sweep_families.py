@@ -96,7 +96,8 @@ def _twin_of(model: torch.nn.Module, original: torch.nn.Module) -> torch.nn.Modu
 
 def _twin_of_file(folder: Path, original: Any) -> torch.nn.Module:
     """transformers loads the float checkpoint, with the dequantized weights in their places."""
-    state, is_conv1d = bs.load(folder / "float"), "Conv1D" in repr(original)
+    state = bs.load(folder / "float")
+    is_conv1d = any(type(module).__name__ == "Conv1D" for module in original.modules())
     for name, value in bs.load(folder / "command").items():
         if isinstance(value, bs.QuantizedTensor):
             state[name] = bs.dequantize(value).T if is_conv1d else bs.dequantize(value)

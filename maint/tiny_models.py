@@ -9,7 +9,7 @@ import transformers
 _KINDS = {
     "dense": "llama mistral qwen2 qwen3 gemma2 gemma3_text phi phi3 olmo2 cohere granite starcoder2 gpt2 "
     "openai-gpt gpt_neo gpt_neox gptj gpt_bigcode opt bloom falcon mpt stablelm bert roberta distilbert "
-    "albert deberta deberta-v2 modernbert",
+    "albert deberta deberta-v2 modernbert nomic_bert",
     "MoE": "mixtral qwen2_moe qwen3_moe olmoe phimoe granitemoe glm4_moe deepseek_v2 deepseek_v3 gpt_oss "
     "llama4_text jetmoe ernie4_5_moe hunyuan_v1_moe",
     "vision-language": "llava llava_next paligemma gemma3 idefics3 qwen2_vl mistral3 vipllava internvl",

@@ -109,7 +109,7 @@ def _primitive(name: str, swapped: bool = False) -> Callable[..., _Symbol]:
         of_masks = all(isinstance(each, _Symbol) and each.is_mask for each in operands)
         result.is_mask = name in _COMPARISONS or (of_masks and name in ("mul", "maximum", "minimum"))
         # In PyTorch, a sum of masks is their "or".
-        return result != 0 if of_masks and name == "add" else result
+        return result.ne(0) if of_masks and name == "add" else result
 
     return apply
 

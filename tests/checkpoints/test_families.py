@@ -12,6 +12,7 @@ from maint.sweep_families import sweep
         ("llama", "int4", torch.bfloat16),
         ("gpt2", "nvfp4", torch.float32),
         ("bert", "mxfp4", torch.float32),
+        ("nomic_bert", "nvfp4", torch.float32),
         ("qwen2_moe", "nvfp4", torch.float32),
         ("mixtral", "mxfp8", torch.float32),
         ("llama4_text", "nvfp4", torch.float32),

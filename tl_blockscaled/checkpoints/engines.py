@@ -127,7 +127,15 @@ def _of_transformers(written: Written) -> Iterator[str]:
         )
         yield f"{_TRANSFORMERS} does not know ModelOpt's checkpoints: it {outcome}; use load_model"
         return
-    joined = [name for name in written.pairs if _is_joined_expert(name, written)]
+    converted = [name for name in written.pairs if _is_converted(name, written)]
+    joined = [name for name in converted if _EXPERT.search(name)]
+    # These formats store a tensor scale or a shape, which does not split with the rows.
+    unsplittable = (name for name in converted if written.pairs[name][0].name in (NVFP4.name, INT4.name))
+    if split := [layer_of(name) for name in unsplittable if not _EXPERT.search(name)]:
+        yield (
+            f"{_TRANSFORMERS} splits layers such as {split[0]!r} as it loads them, which fails or gives "
+            "wrong weights for nvfp4 and int4; use load_model, or quantize to mxfp4 or fp8"
+        )
     if experts := [layer_of(name) for name in joined if written.pairs[name][0] == MXFP8]:
         yield f"{_TRANSFORMERS} cannot join mxfp8 experts such as {experts[0]!r}; use load_model, or fp8"
     if experts := [layer_of(name) for name in joined if name in written.tensor_scales]:
@@ -150,9 +158,7 @@ def _of_transformers(written: Written) -> Iterator[str]:
         )
 
 
-def _is_joined_expert(name: str, written: Written) -> bool:
-    """transformers stacks most models' experts as it loads them."""
-    if not _EXPERT.search(name):
-        return False
+def _is_converted(name: str, written: Written) -> bool:
+    """As it loads them, transformers stacks most models' experts, and splits some models' q, k and v."""
     place = written.architecture and written.architecture.destination_of(name)
-    return place.is_converted if place else True
+    return place.is_converted if place else bool(_EXPERT.search(name))
