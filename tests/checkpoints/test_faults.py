@@ -7,17 +7,9 @@ import pytest
 import torch
 
 import tl_blockscaled as bs
-from tests.checkpoints.helpers import FIXTURES, LAYER, copy_of, editing
+from tests.checkpoints.helpers import FIXTURES, LAYER, copy_of, editing, refusal
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
-
-
-def refusal(source, *words):
-    with pytest.raises(bs.CheckpointError) as caught:
-        bs.load(source)
-    message = str(caught.value)
-    assert [word for word in words if word not in message] == [], message
-    return message
 
 
 @pytest.mark.parametrize(
@@ -118,8 +110,8 @@ def test_nothing_is_unpickled(name, tmp_path):
         ("modelopt_nvfp4", "weight_scale_2", lambda t: t / 0, "finite"),
         ("modelopt_nvfp4", "weight_scale_2", lambda t: t.expand(3), "must be []"),
         ("modelopt_nvfp4", "input_scale", lambda t: t * torch.nan, "finite"),
-        ("modelopt_nvfp4", "pre_quant_scale", lambda _: torch.ones(64), "not supported"),
-        ("modelopt_nvfp4", "input_quantizer._pre_quant_scale", lambda _: torch.ones(64), "not supported"),
+        ("modelopt_nvfp4", "pre_quant_scale", lambda _: torch.ones(63), "must be [64]"),
+        ("modelopt_nvfp4", "input_quantizer._pre_quant_scale", lambda _: torch.ones(64).int(), "its type"),
         ("modelopt_nvfp4", "weight", lambda t: t[:, :-1], "whole nvfp4 blocks"),
         ("ct_mxfp4", "weight_scale", lambda t: t.T, "must be [32, 2]"),
         ("ct_mxfp4", "weight_zero_point", lambda _: torch.ones(32, 2), "no use for it"),
