@@ -5,6 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+import torch
+import torch.nn.functional as F
+
 Primitives = Mapping[str, Callable[..., Any]]
 """What each step means: "number", and each name that `_Symbol.step` is given."""
 
@@ -21,6 +24,8 @@ class Formula:
         """Quick enough to repeat on every call, so the numbers that `function` captures may change."""
         if not callable(function):
             raise TypeError(f"expected a function such as torch.relu, not {function!r}")
+        if torch.compiler.is_dynamo_compiling():
+            _show_every_function_to_symbols()
         steps: list[str] = []
         symbols = [_Symbol(steps, inputs, position) for position in range(inputs)]
         symbols[0].step("same", function(*symbols))
@@ -84,13 +89,27 @@ class _Symbol:
         )
 
 
+def _at_trace_time(function: Callable[..., Any]) -> Callable[..., Any]:
+    """torch.compile traces this module, and so guards the numbers that a function captures.
+
+    It calls a function with this mark instead. torch.compiler.assume_constant_result sets the same mark, but
+    would import all of Dynamo.
+    """
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@_at_trace_time
 def _name_of(function: Any) -> str:
     return function.__name__
 
 
-# torch.compile traces this module, and so guards the numbers that a function captures. It cannot read a name.
-# This mark is what torch.compiler.assume_constant_result sets, and calling that would import all of Dynamo.
-_name_of._dynamo_marked_constant = True  # type: ignore[attr-defined]
+@_at_trace_time
+def _show_every_function_to_symbols() -> None:
+    """Dynamo asks `__torch_function__` only about the functions on its list, which lacks these."""
+    from torch._dynamo.variables.torch import get_overridable_functions
+
+    get_overridable_functions().update((F.sigmoid, F.tanh, F.leaky_relu_, torch.relu_))
 
 
 def _apply(name: str, *args: Any, **kwargs: Any) -> Any:

@@ -23,6 +23,7 @@ from .formats import (
     pack_codes,
     unpack_codes,
 )
+from .formats.format import checked_name
 from .formats.parts import PYTORCH_TWINS
 from .layouts import KMAJOR_CHUNK
 from .tensor import QuantizedTensor
@@ -48,7 +49,7 @@ def to_scaled_mm(q: QuantizedTensor, transposed: bool = False) -> ScaledMmOperan
     Block scales are SWIZZLE_32_4_4, except that a ROCm build of PyTorch gets MX scales as [rows, K / 32].
     """
     _check_quantized(q)
-    format = q.format
+    format = _built_in(q)
     if format.element not in PYTORCH_TWINS or q.ndim != 2:
         raise ValueError(f"scaled_mm takes a matrix of nvfp4, mxfp4, mxfp8 or fp8, not {q}")
     data = q.codes.view(PYTORCH_TWINS[format.element])
@@ -99,7 +100,7 @@ def from_scaled_mm(
 def to_torchao(q: QuantizedTensor, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
     """An NVFP4Tensor, MXTensor, Float8Tensor or IntxUnpackedToInt8Tensor that stands for a `dtype` tensor."""
     _check_quantized(q)
-    ao, format, k = _torchao(), q.format, q.shape[-1]
+    ao, format, k = _torchao(), _built_in(q), q.shape[-1]
     if q.ndim < 2 or (not format.per_row and k % format.block_size):
         raise ValueError(
             f"torchao holds rows of whole blocks, unlike {q}; pad or reshape it before quantizing"
@@ -175,6 +176,12 @@ def _takes_row_major_scales(format: Format) -> bool:
 def _unswizzled(scales: torch.Tensor, codes: torch.Tensor, block_bytes: int) -> torch.Tensor:
     shape = (math.prod(codes.shape[:-1]), codes.shape[-1] // block_bytes)
     return KMAJOR_CHUNK.unpack(scales.view(torch.uint8), shape)
+
+
+def _built_in(q: QuantizedTensor) -> Format:
+    """Other libraries would take a changed format for the one that it resembles."""
+    checked_name(format := q.format.for_kernels)
+    return format
 
 
 def _scale_dtype(format: Format) -> torch.dtype:

@@ -10,6 +10,7 @@ import tl_blockscaled as bs
 from tests.formats.cases import assert_same_bytes
 from tl_blockscaled.atoms import find_atom
 from tl_blockscaled.formats import E2M1, E4M3, E5M2, I4, UE8M0
+from tl_blockscaled.interop import to_scaled_mm
 
 X = torch.randn(8, 128, generator=torch.Generator().manual_seed(0))
 TOKENS = torch.eye(128)[::9]
@@ -58,7 +59,7 @@ def test_what_a_kernel_would_get_wrong_is_refused_with_the_reason(reason, format
 
 
 @pytest.mark.parametrize("format", TAKEN.values(), ids=TAKEN)
-def test_its_name_never_stands_for_it(format):
+def test_its_name_never_stands_for_it(format, tmp_path):
     w = bs.quantize(X, format)
     assert torch.equal(bs.dequantize(pickle.loads(pickle.dumps(w))), bs.dequantize(w))
     assert torch.equal(torch.compile(bs.dequantize, backend="eager")(w), bs.dequantize(w))
@@ -66,6 +67,9 @@ def test_its_name_never_stands_for_it(format):
         lambda: find_atom("sm_120a", format, format),
         lambda: find_atom("gfx950", "bf16", format),
         w.cpu,
+        lambda: bs.Linear(w).state_dict(),
+        lambda: bs.save({"layer.weight": w}, tmp_path / "saved"),
+        lambda: to_scaled_mm(w),
     ):
         with pytest.raises(ValueError, match="only a built-in format"):
             call()

@@ -55,6 +55,11 @@ def test_functions_that_differ_only_in(make):
         assert_close(run(X, epilogue), epilogue(SUMS), **CLOSE)
 
 
+@pytest.mark.parametrize("function", [F.sigmoid, F.tanh, F.leaky_relu_, torch.relu_])
+def test_functions_that_dynamo_would_not_dispatch(function):
+    assert_close(compiled(project)(X, lambda y: function(y) * 2), function(SUMS.clone()) * 2, **CLOSE)
+
+
 def test_gates_from_two_closures():
     def shifted(by):
         return lambda gate, up: gate * up + by

@@ -3,6 +3,7 @@
 import torch
 
 from ..formats import FORMATS, INT4, FloatScale, Format
+from ..formats.format import checked_name
 from ..tensor import QuantizedTensor
 from .entry import INPUT_SCALE, layer_of
 from .schemes import (
@@ -30,7 +31,7 @@ def check_pair(flavor: str, pair: Pair) -> None:
     if flavor == MODELOPT:
         modelopt_algorithm(pair)
     for format in pair:
-        if format is not None and format.name not in PACKINGS:
+        if format is not None and checked_name(format) not in PACKINGS:
             raise ValueError(f"{flavor} has no name for {format}; choose from {', '.join(PACKINGS)}")
 
 

@@ -12,6 +12,7 @@ from collections.abc import Mapping
 import torch
 
 from ..formats import FORMATS, unpack_codes
+from ..formats.format import checked_name
 from ..tensor import QuantizedTensor
 
 INPUT_SCALE, PRE_QUANT_SCALE = "input_scale", "pre_quant_scale"
@@ -38,7 +39,7 @@ def weight_state(w: QuantizedTensor) -> dict[str, torch.Tensor]:
 
 
 def keys_of(w: QuantizedTensor) -> tuple[str, ...]:
-    return codes_key(w.format.name), _SCALES, *([] if w.tensor_scale is None else [_TENSOR_SCALE])
+    return codes_key(checked_name(w.format)), _SCALES, *([] if w.tensor_scale is None else [_TENSOR_SCALE])
 
 
 def read_weight(state: Mapping[str, torch.Tensor], like: QuantizedTensor) -> QuantizedTensor:

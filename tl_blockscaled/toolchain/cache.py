@@ -1,9 +1,9 @@
 """Build products on disk, under TileLang's cache folder and subject to its switches."""
 
 import hashlib
+import importlib
 import json
 import os
-import sys
 import warnings
 import zipfile
 from collections.abc import Callable, Sequence
@@ -84,23 +84,12 @@ def _warn_unwritable(entry: Path, error: OSError) -> None:
     )
 
 
-class _FolderCheck:
-    """TileLang makes its cache folder while it is imported, and its error does not say what to change.
-
-    Dozens of modules may be the first to import it, so this waits among the finders. It finds nothing.
-    """
-
-    @staticmethod
-    def find_spec(name: str, *_: object) -> None:
-        if name == "tilelang.cache":
-            folder = sys.modules["tilelang"].env.get_cache_write_dir()
-            try:
-                os.makedirs(folder, exist_ok=True)
-            except OSError as error:
-                problem = f"TileLang cannot make its cache folder {folder!r} ({error.strerror}); {_WAY_OUT}"
-                raise type(error)(problem) from None
-            if not os.access(folder, os.W_OK):
-                warnings.warn(f"TileLang's cache folder {folder!r} is read-only; {_WAY_OUT}", stacklevel=1)
-
-
-sys.meta_path.insert(0, _FolderCheck())
+def import_tilelang() -> None:
+    """TileLang makes its cache folder while it is imported, and its error does not say what to change."""
+    try:
+        importlib.import_module("tilelang")
+    except OSError as error:
+        if error.filename is None:
+            raise
+        problem = f"TileLang cannot make its cache folder {error.filename!r} ({error.strerror}); {_WAY_OUT}"
+        raise type(error)(problem) from None

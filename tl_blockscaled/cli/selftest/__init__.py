@@ -12,6 +12,7 @@ from dataclasses import asdict
 import torch
 
 from ...toolchain import ARCHS, arch_of_device, get_arch
+from ...toolchain.cache import import_tilelang
 from ...toolchain.clang import find_clang
 from ...toolchain.nvcc import find_nvcc
 from .._shared import Report, add_json, positive, progress_bar, show, usable_device
@@ -37,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    import_tilelang()
     from .runner import results, timed
     from .table import checks_for
 
