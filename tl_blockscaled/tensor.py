@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from numbers import Real
 from typing import Any, NoReturn
 
@@ -164,13 +164,18 @@ class QuantizedTensor:
         if isinstance(device, torch.dtype):
             raise TypeError(f"`to` moves a quantized tensor between devices; use dequantize(q, {device})")
         portable = QuantizedTensor(self.codes, self.scales, self.format, self.shape, self.tensor_scale)
-        return _pytree.tree_map(lambda part: part.to(device, non_blocking=non_blocking), portable)
+        return portable._with_parts(lambda part: part.to(device, non_blocking=non_blocking))
 
     def cpu(self) -> "QuantizedTensor":
         return self.to("cpu")
 
     def cuda(self, device: torch.device | str | int | None = None) -> "QuantizedTensor":
         return self.to("cuda" if device is None else device)
+
+    def _with_parts(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "QuantizedTensor":
+        """The same tensor on changed storage. Unlike a pytree, this keeps a format that has no name."""
+        scale = None if self._tensor_scale is None else change(self._tensor_scale)
+        return QuantizedTensor(change(self._codes), change(self._scales), self._format, self._shape, scale)
 
     def _signature(self) -> tuple[Hashable, ...]:
         scale = self._tensor_scale

@@ -62,12 +62,13 @@ def test_what_a_kernel_would_get_wrong_is_refused_with_the_reason(reason, format
 def test_its_name_never_stands_for_it(format, tmp_path):
     w = bs.quantize(X, format)
     assert torch.equal(bs.dequantize(pickle.loads(pickle.dumps(w))), bs.dequantize(w))
+    layer = bs.Linear(w.cpu())
+    torch.testing.assert_close(layer(TOKENS), TOKENS @ bs.dequantize(w).T)
     assert torch.equal(torch.compile(bs.dequantize, backend="eager")(w), bs.dequantize(w))
     for call in (
         lambda: find_atom("sm_120a", format, format),
         lambda: find_atom("gfx950", "bf16", format),
-        w.cpu,
-        lambda: bs.Linear(w).state_dict(),
+        layer.state_dict,
         lambda: bs.save({"layer.weight": w}, tmp_path / "saved"),
         lambda: to_scaled_mm(w),
     ):

@@ -7,7 +7,6 @@ from typing import Any, Self
 
 import torch
 from torch.compiler import is_compiling
-from torch.utils import _pytree
 
 from ..formats import MIN_TENSOR_SCALE, Format, GroupSize
 from ..ops.arguments import GemmArguments
@@ -110,7 +109,7 @@ class Linear(torch.nn.Linear):
     def _hold_copy(self, weight: QuantizedTensor) -> None:
         """Loading writes in place, which must not reach the caller's tensor, or another layer."""
         self._hold(weight)
-        self.weight = _pytree.tree_map(_own_copy, self.weight)
+        self.weight = self.weight._with_parts(_own_copy)
 
     @property
     def _kind(self) -> ActivationKind:

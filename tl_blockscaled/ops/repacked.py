@@ -1,6 +1,6 @@
 """Holds weights that are repacked into strips, for the kernels that decode them in registers."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from functools import cache
 from typing import Any
 
@@ -65,6 +65,9 @@ class RepackedTensor(QuantizedTensor):
         # Made now, it is one constant for torch.compile to guard.
         words = (format_key(format), *w.shape, dtype_name(self.decoding.operand), int(self.decoding.folded))
         self._form = " ".join(map(str, (self.FORM, *words)))
+
+    def _with_parts(self, change: Callable[[torch.Tensor], torch.Tensor]) -> QuantizedTensor:
+        return self._unflatten(map(change, self._flatten()[0]), self._form)
 
     def _signature(self) -> tuple[Hashable, ...]:
         scale = self._tensor_scale

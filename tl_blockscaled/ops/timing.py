@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 import torch
-from torch.utils._pytree import tree_map
 
 from ..tensor import QuantizedTensor
 
@@ -28,7 +27,7 @@ def copies_for(nbytes: int) -> int:
 
 def clones(w: QuantizedTensor) -> list[QuantizedTensor]:
     """Copies the weights, prepared or not, until no call can find its own in L2."""
-    return [tree_map(torch.clone, w) for _ in range(copies_for(w.nbytes))]
+    return [w._with_parts(torch.clone) for _ in range(copies_for(w.nbytes))]
 
 
 def burst_length(m: int, nbytes: int) -> int:
