@@ -66,6 +66,8 @@ class Format:
     @property
     def for_kernels(self) -> "Format":
         """The built-in format whose bits mean the same, or else this one."""
+        if FORMATS.get(self.name) is self:
+            return self
         return next((each for each in _BUILT_IN if _bits(each) == _bits(self)), self)
 
     @property
