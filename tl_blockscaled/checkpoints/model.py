@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from ..formats import FORMATS, NVFP4, Format
+from ..formats import NVFP4, Format
 from ..nn.linear import Linear, activation_format
 from ..nn.replacing import take_over
-from ..nn.state import codes_key
+from ..nn.state import is_codes_key
 from ..ops.quantize import dequantize
 from ..tensor import QuantizedTensor
 from .architecture import TRANSPOSED_EXPERTS, Architecture, class_and_config, conv1d_weights
@@ -157,8 +157,7 @@ class _Builder:
 
 
 def _refuse_state_dict(origin: Origin) -> None:
-    endings = tuple(f".{codes_key(format)}" for format in FORMATS)
-    for name in (name for name in origin.entries if name.endswith(endings)):
+    for name in filter(is_codes_key, origin.entries):
         raise fault(
             origin.entries[name].file,
             "this is a quantized model's state_dict, as save_pretrained writes it, and no checkpoint; give "

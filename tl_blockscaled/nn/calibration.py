@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from .batches import Batch, Call, calls_of
 from .feedback import gram_matrix
-from .replacing import shape_of
+from .replacing import for_inference, shape_of
 
 _PASS_BYTES = 4 << 30
 """The most that the Gram matrices of one pass over the samples may take."""
@@ -35,7 +35,7 @@ def observe(
 
     A large model takes several passes, and each one runs the layers that the caller has replaced by then.
     """
-    with _for_inference(model):
+    with for_inference(model):
         calls = calls_of(model, batches)
     for group in _passes(model, names):
         seen = _run(model, group, calls)
@@ -47,7 +47,7 @@ def largest_inputs(
 ) -> dict[str, torch.Tensor]:
     """The largest magnitude that is multiplied by each parameter or a slice of it, as by stacked experts."""
     watch = _Products({model.get_parameter(name).untyped_storage().data_ptr(): name for name in parameters})
-    with _for_inference(model):
+    with for_inference(model):
         for call in calls_of(model, batches):
             with watch:
                 call.run(model)
@@ -82,15 +82,6 @@ def _passes(model: torch.nn.Module, names: list[str]) -> list[list[str]]:
     return groups
 
 
-@contextmanager
-def _for_inference(model: torch.nn.Module) -> Iterator[None]:
-    with ExitStack() as undo, torch.no_grad():
-        for module in model.modules():
-            undo.callback(setattr, module, "training", module.training)
-        model.eval()
-        yield
-
-
 def _run(model: torch.nn.Module, names: list[str], calls: list[Call]) -> dict[str, Observed]:
     seen: dict[str, Observed] = {}
 
@@ -106,7 +97,7 @@ def _run(model: torch.nn.Module, names: list[str], calls: list[Call]) -> dict[st
             seen[name] = Observed(gram, largest)
 
     layers = {name: model.get_submodule(name) for name in names}
-    with _for_inference(model):
+    with for_inference(model):
         for call in calls:
             with ExitStack() as hooks:
                 for name, layer in layers.items():

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from ..formats import FORMATS, Format, GroupSize, get_format
+from ..formats import Format, GroupSize, get_format
 from ..ops.quantize import dequantize
 from .linear import Linear
 from .replacing import shape_of
-from .state import INPUT_SCALE, codes_key, keys_of, read_weight
+from .state import INPUT_SCALE, codes_key, is_codes_key, keys_of, read_weight
 
 
 def allow_quantized(
@@ -65,8 +65,7 @@ def _take_unquantized(
     conv1d: type, names: list[str], model: torch.nn.Module, state: dict[str, Any], prefix: str, *_: object
 ) -> None:
     # A state with nothing quantized is the float model's, and loading that is a mistake.
-    endings = tuple(f".{codes_key(format)}" for format in FORMATS)
-    if not any(key.endswith(endings) for key in state):
+    if not any(map(is_codes_key, state)):
         return
     for name in names:
         if f"{prefix}{name}.weight" in state and isinstance(layer := model.get_submodule(name), Linear):

@@ -3,6 +3,8 @@
 import copy
 import importlib
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -60,18 +62,23 @@ def shape_of(layer: Any) -> tuple[int, int]:
     return (layer.nf, layer.weight.shape[0]) if is_conv1d(layer) else (layer.out_features, layer.in_features)
 
 
-@torch.no_grad()
+@contextmanager
+def for_inference(model: torch.nn.Module) -> Iterator[None]:
+    """Turns off gradients and training, and afterwards gives each module its own mode back."""
+    with ExitStack() as undo, torch.no_grad():
+        for module in model.modules():
+            undo.callback(setattr, module, "training", module.training)
+        model.eval()
+        yield
+
+
 def matrix_of(layer: Any) -> torch.Tensor:
     """[N, K]: what the layer would multiply by now, in inference."""
-    modes = {module: module.training for module in layer.modules()}
-    layer.eval()
-    for hook in _hooks(layer):
-        if isinstance(hook, _REPARAMETRIZATIONS):
-            hook(layer, ())
-    weight = layer.weight
-    for module, mode in modes.items():
-        module.training = mode
-    return weight.T if is_conv1d(layer) else weight
+    with for_inference(layer):
+        for hook in _hooks(layer):
+            if isinstance(hook, _REPARAMETRIZATIONS):
+                hook(layer, ())
+        return layer.weight.T if is_conv1d(layer) else layer.weight
 
 
 def as_linear(layer: Any) -> torch.nn.Linear:

@@ -24,6 +24,13 @@ def codes_key(format: str) -> str:
     return f"weight_{format}"
 
 
+def is_codes_key(key: str) -> bool:
+    """Whether a key of a model's state holds the codes of one of its layers."""
+    return key.endswith(_CODES_ENDINGS)
+
+
+_CODES_ENDINGS = tuple(f".{codes_key(format)}" for format in FORMATS)
+
 WEIGHT_KEYS = frozenset((*map(codes_key, FORMATS), _SCALES, _TENSOR_SCALE, "weight"))
 """Every key that `read_weight` has an answer to."""
 
