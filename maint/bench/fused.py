@@ -229,10 +229,18 @@ def main() -> None:
     parser.add_argument("--variants", action="store_true")
     parser.add_argument("--json", type=Path, help="also write every figure there")
     args = parser.parse_args()
+    run(dict(contests(Place.here(), args.only, args.variants)), shortfall, args.json)
+
+
+def run(
+    makers: dict[str, Callable[[], Contest]],
+    judge: Callable[[str, dict[str, Any]], str | None],
+    path: Path | None,
+) -> None:
+    """Compiles all contests at once, prints their table, and exits with whatever `judge` finds short."""
     if not torch.cuda.is_available():
         sys.exit("the benchmark needs a CUDA GPU, and a build of PyTorch that sees it")
-
-    makers, results, found = dict(contests(Place.here(), args.only, args.variants)), {}, []
+    results, found = {}, []
     with ProcessPoolExecutor(min(16, len(makers)), mp_context=multiprocessing.get_context("spawn")) as pool:
         jobs = {name: pool.submit(precompile, make) for name, make in makers.items()}
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n")
@@ -245,9 +253,9 @@ def main() -> None:
         ours, theirs, share = result["ours"], result["theirs"], result.get("share")
         cells = f"{name:<52} | {ours:7.1f} | {theirs:16.1f} | {ours / theirs:5.2f}"
         print(f"| {cells} | {f'{share:.2f}' if share else '':>9} |", flush=True)
-        found.append(shortfall(name, result))
-    if args.json:
-        args.json.write_text(json.dumps({"card": torch.cuda.get_device_name(), **results}, indent=1))
+        found.append(judge(name, result))
+    if path:
+        path.write_text(json.dumps({"card": torch.cuda.get_device_name(), **results}, indent=1))
     if any(found):
         sys.exit("\n".join(filter(None, found)))
 

@@ -10,7 +10,6 @@ from .lanes import LaneMap
 from .operand import FP8_TYPES, HALF_TYPES, AtomOperand, OperandType, Scaling
 
 ARCHS = CDNA4, RDNA4 = "gfx950", "gfx1201"
-PLAIN_ACTIVATIONS = ("bf16", "f16")
 
 SCALED_MFMA = "v_mfma_scale_f32_16x16x128_f8f6f4"
 MFMA_FORMATS = (MXFP8, MXFP8_E5M2, MXFP6_E2M3, MXFP6_E3M2, MXFP4)
@@ -74,10 +73,14 @@ def is_amd(atom: Atom) -> bool:
     return atom.archs[0] in ARCHS
 
 
+def sixteen_bit_atom(arch: str, name: str) -> Atom:
+    return _BY_OPERANDS[arch, name, name]
+
+
 def decoding_atom(arch: str, a: Format | str, b: Format) -> Atom:
     """An instruction that multiplies any two formats exactly, once a tile has decoded what it cannot take.
 
-    `a` may be one of `PLAIN_ACTIVATIONS`. Scales of whole rows are left to the caller.
+    `a` may be "bf16" or "f16". Scales of whole rows are left to the caller.
     """
     names = [_narrow_name(arch, kind) for kind in (a, b)]
     if None in names:
@@ -93,7 +96,7 @@ def decoding_atom(arch: str, a: Format | str, b: Format) -> Atom:
 def _narrow_name(arch: str, kind: Format | str) -> str | None:
     """The operand of 8 bits or fewer that serves `kind`, if any does."""
     # NVFP4's blocks are so short that scaling their sums would cost more than the narrow type saves.
-    if isinstance(kind, str) or kind.has_tensor_scale:
+    if isinstance(kind, str) or kind.has_tensor_scale or not kind.is_built_in:
         return None
     if arch == CDNA4 and kind.scale == UE8M0:
         return kind.name

@@ -36,7 +36,7 @@ def _instruction(a: AtomOperand, b: AtomOperand, accumulator: str, *modifiers: s
     return ".".join((f"mma.sync.aligned.m{a.rows}n{b.rows}k{a.k}.row.col", *modifiers, *types))
 
 
-def _plain(a_type: OperandType, b_type: OperandType, accumulator: str = "float32") -> Atom:
+def plain(a_type: OperandType, b_type: OperandType, accumulator: str = "float32") -> Atom:
     a, b = AtomOperand(a_type, _codes(a_type, _SECOND_HALF)), AtomOperand(b_type, _codes(b_type))
     return Atom("plain", _instruction(a, b, accumulator), ("sm_90a", *_SM120), a, b, _C, accumulator)
 
@@ -59,9 +59,9 @@ def _scaled(kind: str, a_format: Format, b_format: Format) -> Atom:
 
 # Of the atoms for one pair of formats, the first is the one that `find_atom` gives.
 ATOMS = (
-    *(_plain(type, type) for type in (_TF32, *HALF_TYPES)),
-    *(_plain(a, b) for a, b in product(FP8_TYPES, repeat=2)),
-    *(_plain(a, b, "int32") for a, b in product(_INT8, repeat=2)),
+    *(plain(type, type) for type in (_TF32, *HALF_TYPES)),
+    *(plain(a, b) for a, b in product(FP8_TYPES, repeat=2)),
+    *(plain(a, b, "int32") for a, b in product(_INT8, repeat=2)),
     _scaled("mxf4nvf4", NVFP4, NVFP4),
     _scaled("mxf4", MXFP4, MXFP4),
     _scaled("mxf4nvf4", MXFP4, MXFP4),

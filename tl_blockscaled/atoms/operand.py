@@ -56,6 +56,8 @@ class AtomOperand:
     scaling: Scaling | None = None
     decoded: Format | None = None
     """The format in memory, where a kernel must decode it to `type` first."""
+    transposed: bool = False
+    """Whether memory holds it as [K, rows], with any blocks along the rows."""
 
     @property
     def name(self) -> str:

@@ -6,7 +6,7 @@ import torch
 
 from ..formats import FORMATS, Format, get_format
 from ..formats.format import checked_name
-from . import amd, nvidia, wgmma
+from . import amd, decoding, nvidia, wgmma
 from .atom import Atom
 
 OperandName = str | Format | torch.dtype
@@ -22,7 +22,9 @@ _NAMES = (*(type.name for type in _PLAIN_TYPES), *FORMATS)
 
 def family_of(atom: Atom) -> str:
     """Names the kind of tensor core that an atom is for. Each kind has its own tiles and macros."""
-    return "waves" if amd.is_amd(atom) else "wgmma" if atom.kind == wgmma.KIND else "mma.sync"
+    if amd.is_amd(atom) or atom.kind == decoding.KIND:
+        return "waves"
+    return atom.kind if atom.kind in (wgmma.KIND, wgmma.PREPARED_KIND) else "mma.sync"
 
 
 def find_atoms(
@@ -61,36 +63,44 @@ def _matching(
 
 
 def find_atom(
-    arch: str, a: OperandName, b: OperandName, *, shape: Sequence[int] | None = None, kind: str | None = None
+    arch: str,
+    a: OperandName,
+    b: OperandName,
+    *,
+    shape: Sequence[int] | None = None,
+    kind: str | None = None,
+    prepared: bool = False,
+    transpose_b: bool = False,
 ) -> Atom:
     """The instruction with which `arch` multiplies `a` by `b`. Of several, one with the deepest K.
 
-    Hopper has none for formats. There it is a wgmma atom, which only a `Tile` takes: its `BlockMma` decodes.
-    It does the same on AMD, for any block-scaled formats that no instruction there takes as they are.
+    Where none takes the formats as they are, it is an atom that only a `Tile` takes: its `BlockMma` decodes
+    them exactly. With `prepared`, B is weights that may be repacked beforehand, where that is faster. With
+    `transpose_b`, B lies in memory as [K, N], quantized along N.
     """
-    decoding = (*wgmma.ATOMS, *_amd_decoding(arch, a, b))
-    a, b = _name_of(a), _name_of(b)
-    if found := _matching((*ATOMS, *decoding), arch, a, b, shape, kind):
+    kinds = _kind_of(a), _kind_of(b)
+    is_built_in = all(each.is_built_in for each in kinds if isinstance(each, Format))
+    names = str(kinds[0]), str(kinds[1])
+    found = list(
+        _matching((*ATOMS, *wgmma.ATOMS), arch, *names, None, None) * is_built_in * (not transpose_b)
+    )
+    if prepared and not transpose_b and (repacked := wgmma.prepared_atom(arch, *kinds)):
+        found = [repacked]
+    elif not found and (decoded := decoding.find(arch, *kinds, transpose_b)):
+        found = [decoded]
+    if found := list(_matching(found, None, None, None, shape, kind)):
         return found[0]
-    wanted = "".join(f" with {key}={value!r}" for key, value in (("shape", shape), ("kind", kind)) if value)
-    raise ValueError(f"no atom multiplies {a} by {b} on {arch!r}{wanted}; {_nearest(arch, a, b)}")
+    options = (("shape", shape), ("kind", kind), ("transpose_b", transpose_b))
+    wanted = "".join(f" with {key}={value!r}" for key, value in options if value)
+    raise ValueError(
+        f"no atom multiplies {names[0]} by {names[1]} on {arch!r}{wanted}; {_nearest(arch, *names)}"
+    )
 
 
-def _amd_decoding(arch: str, a: OperandName, b: OperandName) -> list[Atom]:
-    def kind_of(operand: OperandName) -> Format | str:
-        name = _name_of(operand)
-        if isinstance(operand, Format):
-            return operand.for_kernels
-        return get_format(name) if name in FORMATS else name
-
-    def has_blocks(kind: Format | str) -> bool:
-        return isinstance(kind, Format) and not kind.per_row
-
-    left, right = kind_of(a), kind_of(b)
-    takes_left = has_blocks(left) or left in amd.PLAIN_ACTIVATIONS
-    if arch in amd.ARCHS and takes_left and isinstance(right, Format) and has_blocks(right):
-        return [amd.decoding_atom(arch, left, right)]
-    return []
+def _kind_of(operand: OperandName) -> decoding.Kind:
+    if isinstance(operand, Format):
+        return operand.for_kernels
+    return get_format(name) if (name := _name_of(operand)) in FORMATS else name
 
 
 def _nearest(arch: str, a: str, b: str) -> str:

@@ -7,17 +7,21 @@ atom is one warp's share of the narrowest instruction, and has the lane maps of 
 from dataclasses import replace
 from itertools import product
 
-from ..formats import FORMATS, FloatScale, Format
+from ..formats import E2M1, FORMATS, FP8, I4, MXFP4, FloatScale, Format
+from ..layouts import Digit
 from . import nvidia
 from .atom import Atom
 from .lanes import LaneMap
+from .operand import FP8_TYPES, HALF_TYPES
 
-KIND = "wgmma"
+KIND, PREPARED_KIND = "wgmma", "prepared"
 
 UNSWAPPED = next(atom for atom in nvidia.ATOMS if atom.a.name == "bf16")
 """The same share as the hardware sees it, with the operand in registers as A."""
 
-_INSTRUCTION = "wgmma.mma_async.sync.aligned.m64n8k16.f32.bf16.bf16"
+_INSTRUCTION = "wgmma.mma_async.sync.aligned.m64n8k{0}.f32.{1}.{1}"
+# A lane's rows g and g + 8 stand for the adjacent rows 2g and 2g + 1 of a strip.
+_STRIP_C = LaneMap((Digit("row", 2, 8), Digit("col", 2, 4)), (Digit("row", 1, 2), Digit("col", 1, 2)))
 # An element times a float scale has more bits than bfloat16 holds.
 _FORMATS = [format for format in FORMATS.values() if not isinstance(format.scale, FloatScale)]
 
@@ -33,7 +37,31 @@ def _transposed(lanes: LaneMap) -> LaneMap:
 
 def _decoding(a: Format | None, b: Format) -> Atom:
     sides = replace(UNSWAPPED.b, decoded=a), replace(UNSWAPPED.a, decoded=b)
-    return Atom(KIND, _INSTRUCTION, ("sm_90a",), *sides, _transposed(UNSWAPPED.c))
+    return Atom(KIND, _INSTRUCTION.format(16, "bf16"), ("sm_90a",), *sides, _transposed(UNSWAPPED.c))
+
+
+def prepared_atom(arch: str, a: Format | str, b: Format | str) -> Atom | None:
+    """The atom that takes `b` repacked into strips, if strips serve these two exactly."""
+    if arch != "sm_90a" or isinstance(b, str) or not b.is_built_in or b.element not in (E2M1, I4):
+        return None
+    if a == FP8 and b.element == I4:
+        type = FP8_TYPES[0]
+    elif a == "f16" and b != MXFP4:
+        type = HALF_TYPES[0]
+    elif a == "bf16" or a in _FORMATS:
+        type = HALF_TYPES[1]
+    else:
+        return None
+    plain = nvidia.plain(type, type)
+    sides = replace(plain.b, decoded=a if isinstance(a, Format) else None), replace(plain.a, decoded=b)
+    return Atom(
+        PREPARED_KIND, _INSTRUCTION.format(plain.k, type.name), (arch,), *sides, _transposed(_STRIP_C)
+    )
+
+
+def unswapped(atom: Atom) -> Atom:
+    """The same share as the hardware sees it."""
+    return replace(atom, a=atom.b, b=atom.a, c=_transposed(atom.c))
 
 
 ATOMS = tuple(_decoding(a, b) for a, b in product((None, *_FORMATS), _FORMATS))

@@ -1,30 +1,27 @@
 """Offers the public GEMM of gfx950 and gfx1201."""
 
-from dataclasses import astuple, dataclass, field, replace
-from typing import Any, get_args
+from dataclasses import dataclass, field
+from typing import Any, Literal, get_args
 
 import tilelang.language as T
 import torch
 
+from ..atoms.amd import is_amd
 from ..backends.amd import WaveConfig
 from ..backends.block import ROW_BY_ROW
-from ..formats import pack_codes, unpack_codes
-from ..formats.packing import codes_per_group
 from ..layouts import KMAJOR_CHUNK, Layout
-from ..macros import BlockMma
-from ..macros.cooperative import Order
+from ..macros import BlockMma, Epilogue, Schedule, Storage
 from ..runtime import typical_target
-from ..specs import epilogue
 from ..specs.gemm import GemmSpec
 from ..tensor import QuantizedTensor
 from ..tiling import Tile
 from ..tiling.checks import check_choice, check_sizes
-from ..tiling.schedule import Schedule
 from ..tiling.waves import WaveTile
-from .epilogue import Epilogue
 from .gemm.block import block_gemm
 
 __all__ = ["GemmConfig", "column_major", "gemm"]
+
+Order = Literal["row_major", "col_major"]
 
 
 @dataclass(frozen=True)
@@ -47,7 +44,7 @@ class GemmConfig:
     """The blocks share the steps of a last wave of tiles evenly. The kernel then takes a `workspace`."""
 
     def __post_init__(self) -> None:
-        if not isinstance(self.tile, WaveTile):
+        if not isinstance(self.tile, WaveTile) or not is_amd(self.tile.atom):
             raise TypeError(f"this GEMM takes a Tile of a gfx950 or gfx1201 atom, not {self.tile!r}")
         check_sizes(n=self.n, k=self.k, m=1 if self.m is None else self.m)
         check_choice("prefetch", self.prefetch, (0, 1, 2))
@@ -75,12 +72,11 @@ def gemm(config: GemmConfig) -> Any:
 
     It takes A's codes and scales, W's, the epilogue's three, the output, and stream-K's workspace or None.
     """
-    mma: Any = BlockMma(config.tile)
-    mma.a = replace(mma.a, order=config.a_order, byte_layout=config.scale_layout)
-    mma.b = replace(mma.b, order=config.w_order, byte_layout=config.scale_layout)
+    a, b = (Storage(config.scale_layout, order) for order in (config.a_order, config.w_order))
+    mma: Any = BlockMma(config.tile, a=a, b=b)
     schedule = Schedule("stream_k", T.dynamic("blocks")) if config.stream_k else ROW_BY_ROW
     formats = mma.a.tile.format, mma.b.tile.format
-    spec = GemmSpec(config.n, config.k, *formats, epilogue.Epilogue(*astuple(config.epilogue)))
+    spec = GemmSpec(config.n, config.k, *formats, config.epilogue.traced())
     target = typical_target(config.tile.atom.archs[0])
     return block_gemm(
         spec, WaveConfig(config.tile, schedule, prefetch=config.prefetch), target, config.m, mma
@@ -89,6 +85,4 @@ def gemm(config: GemmConfig) -> Any:
 
 def column_major(q: QuantizedTensor) -> torch.Tensor:
     """Transposes the codes of `q` to uint8 [K, rows x bits / 8], with both axes padded as they pack."""
-    bits = q.format.element.bits
-    codes = unpack_codes(q.codes.reshape(q.rows, -1), bits).T
-    return pack_codes(torch.nn.functional.pad(codes, (0, -q.rows % codes_per_group(bits))), bits).contiguous()
+    return Storage(order="col_major").codes_of(q).contiguous()

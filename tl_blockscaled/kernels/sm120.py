@@ -1,14 +1,13 @@
 """Offers the public GEMM of SM120 and SM121, whose tensor cores apply block scales themselves."""
 
-from dataclasses import astuple, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 from ..atoms import find_atom
 from ..backends.persistent import PersistentTile, config_of
-from ..backends.sm120 import full_tile
+from ..backends.sm120 import full_tile, supports
 from ..formats import NVFP4, Format, get_format
 from ..runtime import Target
-from ..specs import epilogue
 from ..specs.gemm import GemmSpec
 from ..tiling import Tile
 from ..tiling.checks import check_sizes
@@ -44,7 +43,11 @@ class GemmConfig:
             own = own[::-1]
         for name, default in zip(("a", "w"), own, strict=True):
             object.__setattr__(self, name, get_format(getattr(self, name) or default))
-        find_atom(_ARCH, self.a, self.w)
+        if not supports(self.a.for_kernels, self.w.for_kernels):
+            raise ValueError(
+                f"no atom multiplies {self.a} by {self.w} on {_ARCH!r} as they are; this GEMM takes nvfp4 with "
+                "nvfp4 or any two MX formats, and `linear` takes all others"
+            )
         if self.tile and (self.a, self.w) != own:
             raise ValueError(
                 f"the tile is made of {self.tile.atom}, which does not take {self.a} x {self.w}; "
@@ -69,6 +72,6 @@ class GemmConfig:
 
 def gemm(config: GemmConfig) -> Any:
     """Gives the `T.prim_func`. Its tensors must be contiguous, and start on 16-byte boundaries."""
-    spec = GemmSpec(config.n, config.k, config.a, config.w, epilogue.Epilogue(*astuple(config.epilogue)))
+    spec = GemmSpec(config.n, config.k, config.a, config.w, config.epilogue.traced())
     target = Target(_ARCH, sm_count=1, dependent_launch=config.dependent_launch)
     return block_gemm(spec, config_of(config.chosen_tile), target, config.m)

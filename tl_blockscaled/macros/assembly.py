@@ -55,7 +55,7 @@ class ScaleWord:
 
 def declare_mma(atom: Atom) -> Any:
     """Gives a context that brings what `emit_mma` and `widen` call. It must hold a kept statement."""
-    if atom.kind == wgmma.KIND:
+    if atom.kind in (wgmma.KIND, wgmma.PREPARED_KIND):
         raise ValueError(f"{atom} takes a whole warpgroup; make a Tile of it, and use BlockMma")
     if is_amd(atom):
         return importing(note_archs(atom), amd.mma_source(atom))

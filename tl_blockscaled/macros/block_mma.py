@@ -9,70 +9,133 @@ from ..atoms import Atom
 from ..atoms.table import family_of
 from ..tiling import Tile
 from ..tiling.tile import WARPGROUP_THREADS
-from .amd.operand import AmdOperand
-from .amd.product import multiply_waves
+from .accumulator import Accumulator, accumulator_layout
 from .assembly import declare_mma
-from .buffers import alloc_fragment, check_threads, named
+from .buffers import alloc_fragment, check_threads, move_registers
+from .held import HeldOperand, note_tile
+from .loads import Loader
 from .mma_sync import multiply_warps
 from .operand import Operand, SharedOperand
-from .plain import plain_or_quantized
+from .prepared.product import PreparedAccumulator, multiply_prepared
+from .prepared.tokens import SharedTokens
+from .prepared.weights import PreparedWeights, SharedStrips
 from .roles import Release
+from .storage import Storage
+from .swizzled import SwizzledOperand
+from .team import current_role
+from .waves.operand import SharedWaveOperand
+from .waves.product import multiply_waves
 from .wgmma import declare_wgmma, multiply_warpgroups
+
+_AS_QUANTIZED = Storage()
 
 
 class MmaFamily(NamedTuple):
-    """Says how one kind of tensor core takes its operands, brings its instructions, and multiplies."""
+    """Says how one kind of tensor core brings its instructions, multiplies, and takes its operands."""
 
-    operand: Callable[..., Operand]
     declare: Callable[[Atom], Any]
     multiply: Callable[..., None]
+    shared_a: type[SharedOperand]
+    shared_b: type[SharedOperand]
+    b: type[Operand] = Operand
+    accumulator: type[Accumulator] = Accumulator
 
 
 _FAMILIES = {
-    "mma.sync": MmaFamily(Operand, declare_mma, multiply_warps),
-    "wgmma": MmaFamily(plain_or_quantized, declare_wgmma, multiply_warpgroups),
-    "waves": MmaFamily(AmdOperand, declare_mma, multiply_waves),
+    "mma.sync": MmaFamily(declare_mma, multiply_warps, SwizzledOperand, SwizzledOperand),
+    "wgmma": MmaFamily(declare_wgmma, multiply_warpgroups, SwizzledOperand, SwizzledOperand),
+    "waves": MmaFamily(declare_mma, multiply_waves, SharedWaveOperand, SharedWaveOperand),
+    "prepared": MmaFamily(
+        declare_wgmma, multiply_prepared, SharedTokens, SharedStrips, PreparedWeights, PreparedAccumulator
+    ),
 }
 
 
 class BlockMma:
-    """Computes `acc += a @ b.T` on one tile, with the block scales applied. Use it inside `T.Kernel`."""
+    """Computes `acc += a @ b.T` on one tile, with the block scales applied. Use it inside `T.Kernel`.
 
-    def __init__(self, tile: Tile) -> None:
+    `a` and `b` say how the operands lie in global memory.
+    """
+
+    def __init__(self, tile: Tile, *, a: Storage = _AS_QUANTIZED, b: Storage = _AS_QUANTIZED) -> None:
+        if not isinstance(tile, Tile):
+            raise TypeError(f"BlockMma takes a Tile, such as Tile.default(atom) gives, not {tile!r}")
+        for storage in (a, b):
+            if not isinstance(storage, Storage):
+                raise TypeError(
+                    f"an operand's storage is a Storage, such as Storage(layout), not {storage!r}"
+                )
         self.tile, self._family = tile, _FAMILIES[family_of(tile.atom)]
-        self.a, self.b = self._family.operand("a", tile.a, tile), self._family.operand("b", tile.b, tile)
+        self.a = Operand("a", tile.a, tile, self._family.shared_a, a)
+        self.b = self._family.b("b", tile.b, tile, self._family.shared_b, b)
         self._accumulators: list[Any] = []
 
     def alloc_accumulator(self) -> Any:
         """Allocates a float32 [tile.m, tile.n] fragment of zeros."""
         check_threads("this tile", self.tile.threads)
-        if self.tile.threads % WARPGROUP_THREADS:
+        if self.tile.threads % WARPGROUP_THREADS and not current_role():
             # Warp specialisation would hand registers over with setmaxnreg, which takes whole warpgroups.
             T.evaluate(T.no_set_max_nreg())
-        layout = T.Fragment((self.tile.m, self.tile.n), forward_fn=self.tile.accumulator_owner)
         with self._family.declare(self.tile.atom):
-            acc = alloc_fragment("acc", self.tile.atom.accumulator, layout)
+            acc = alloc_fragment("acc", self.tile.atom.accumulator, accumulator_layout(self.tile, False))
         self._accumulators.append(acc)
+        note_tile(acc, self.tile)
         return acc
 
-    def alloc_registers(self) -> Any:
-        """Allocates one thread's zeroed sums, for a kernel that has more threads than the tile."""
-        acc = named("acc", T.alloc_local((self.tile.accumulators,), self.tile.atom.accumulator))
+    def alloc_registers(self) -> Accumulator:
+        """Allocates one thread's zeroed sums, for a pipeline."""
+        acc = self._family.accumulator(self.tile)
         with self._family.declare(self.tile.atom):
-            T.evaluate(T.clear(acc))
+            acc.clear()
         return acc
 
-    def __call__(self, a: SharedOperand, b: SharedOperand, acc: Any) -> None:
+    def read(self, acc: Any) -> Any:
+        """Gives the sums of a pipeline's accumulator as an ordinary fragment, with a row for each of M."""
+        if not isinstance(acc, Accumulator):
+            return self._own(acc)
+        role = current_role()
+        if role is None or not self._own(acc).is_final:
+            raise ValueError(
+                "a pipeline's accumulator can be read only in `finish`; for sums that each step reads or "
+                "changes, have `start` return an mma.alloc_accumulator()"
+            )
+        sums = alloc_fragment("sums", "float32", accumulator_layout(self.tile, role.swapped))
+        move_registers(acc.values, sums, self.tile.accumulators)
+        note_tile(sums, self.tile)
+        return sums
+
+    def __call__(self, a: Any, b: Any, acc: Any) -> None:
         for given, operand in ((a, self.a), (b, self.b)):
-            if not isinstance(given, SharedOperand) or given.operand != operand:
+            if isinstance(given, Loader):
                 raise TypeError(
-                    f"operand {operand.name} must come from this mma.{operand.name}.alloc_shared()"
+                    "a stage is read before its load has landed; multiply it in the `multiply` macro"
+                )
+            if not isinstance(given, SharedOperand | HeldOperand) or given.operand != operand:
+                raise TypeError(
+                    f"operand {operand.name} must come from this mma.{operand.name}.alloc_shared(), from its "
+                    f"from_fragment(), or from a stage that holds it{_instead(given)}"
                 )
             given.check_loaded()
-        if not any(own.same_as(acc) for own in self._accumulators):
-            raise TypeError("the accumulator must come from this mma.alloc_accumulator(), which lays it out")
+        if isinstance(self._own(acc), Accumulator) and acc.is_final:
+            raise ValueError(
+                "this accumulator is finished; add a further product to an mma.alloc_accumulator()"
+            )
         self.multiply(a, b, acc)
 
-    def multiply(self, a: SharedOperand, b: SharedOperand, acc: Any, release: Release = None) -> None:
+    def multiply(self, a: Any, b: Any, acc: Any, release: Release = None) -> None:
         """Emits the product unchecked, with `release` as soon as the stage has been read."""
-        self._family.multiply(self.tile, a, b, acc, release)
+        self._family.multiply(self.tile, a, b, acc.values if type(acc) is Accumulator else acc, release)
+
+    def _own(self, acc: Any) -> Any:
+        if isinstance(acc, Accumulator) and acc.tile == self.tile:
+            return acc
+        if isinstance(acc, Accumulator) or not any(own.same_as(acc) for own in self._accumulators):
+            raise TypeError("the accumulator must come from this mma.alloc_accumulator(), which lays it out")
+        return acc
+
+
+def _instead(given: Any) -> str:
+    if not isinstance(given, SharedOperand | HeldOperand):
+        return ""
+    other, tile = given.operand, given.operand.whole_tile
+    return f"; this is operand {other.name} of a {'x'.join(map(str, tile.shape))} tile of {tile.atom}"

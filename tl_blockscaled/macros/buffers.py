@@ -1,12 +1,24 @@
 """Names and checks the buffers that macros allocate or are given."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import tilelang.language as T
 from tvm.arith import Analyzer
 from tvm.script.ir_builder import IRBuilder
-from tvm.tirx import Buffer
+from tvm.tirx import Buffer, IntImm
+
+from .source import by_vendor, guarded, importing
+from .team import current_role, current_team
+
+_MOVE_REGISTER = guarded(
+    "bs_move_register",
+    by_vendor("")
+    + """__device__ __forceinline__ void bs_move_register(void* to, const void* from, int index) {
+  ((float*)to)[index] = ((const float*)from)[index];
+}""",
+)
 
 
 def named(name: str, buffer: Any) -> Any:
@@ -36,8 +48,24 @@ def check_matrix(buffer: Any, dtype: str | None = None) -> None:
         raise TypeError(f"{buffer.name} must be {wanted}, not {describe(buffer)}")
 
 
+def multiple_of(extent: Any) -> int:
+    """Gives the largest number that is known to divide a size, which may be dynamic."""
+    if isinstance(extent, int | IntImm):
+        return int(extent)
+    known = Analyzer().modular_set(extent)
+    return math.gcd(int(known.coeff), int(known.base))
+
+
+def simplified(extent: Any) -> Any:
+    """Gives an int where it can. TileLang can only bind a dynamic size that a shape holds times a number."""
+    extent = extent if isinstance(extent, int) else Analyzer().simplify(extent)
+    return int(extent) if isinstance(extent, IntImm) else extent
+
+
 def check_threads(what: str, needed: int) -> None:
-    threads = math.prod(T.get_thread_extents())
+    threads = current_team().threads
+    if threads != needed and current_role():
+        raise ValueError(f"{what} needs {needed} threads, and the pipeline's tile has {threads}")
     if threads != needed:
         raise ValueError(f"{what} needs T.Kernel(..., threads={needed}), not {threads}")
 
@@ -51,6 +79,30 @@ def alloc_fragment(name: str, dtype: str, layout: Any) -> Any:
     with T.Parallel(*shape, loop_layout=layout) as index:
         T.buffer_store(fragment, T.cast(0, dtype), index)
     return fragment
+
+
+def keep(fragment: Any) -> None:
+    """Shows a read to warp specialisation, which gives what nobody seems to read to the producers."""
+    with T.Parallel(*fragment.shape) as index:
+        T.evaluate(T.call_extern("handle", "(void)", fragment[tuple(index)]))
+
+
+def move_registers(source: Any, target: Any, count: int) -> None:
+    """Copies a thread's floats in their order, between a local and a fragment whose layout is known."""
+    with importing(_MOVE_REGISTER), T.unroll(count) as index:
+        T.evaluate(T.call_extern("handle", "bs_move_register", target.data, source.data, index))
+
+
+def laid_out(name: str, layout: Any, value: Callable[..., Any]) -> Any:
+    """Gives a float32 local with this thread's share of a matrix whose elements are `value(i, j)`."""
+    shape = tuple(map(int, layout.get_input_shape()))
+    fragment = named(f"{name}_fragment", T.alloc_fragment(shape, "float32"))
+    with T.Parallel(*shape, loop_layout=layout) as index:
+        T.buffer_store(fragment, T.cast(value(*index), "float32"), index)
+    keep(fragment)
+    local = named(name, T.alloc_local((math.prod(shape) // current_team().threads,), "float32"))
+    move_registers(fragment, local, int(local.shape[0]))
+    return local
 
 
 def alloc_words(name: str, count: int) -> Any:

@@ -14,7 +14,7 @@ from ..tiling.checks import check_choice
 from ..tiling.warps import WarpGrid
 from . import assembly
 from .assembly import Registers
-from .buffers import alloc_fragment, check_buffer, check_threads
+from .buffers import alloc_fragment, check_buffer, check_threads, keep
 
 Order = Literal["row_major", "col_major"]
 
@@ -89,9 +89,7 @@ class CooperativeMma:
     def __call__(self, a: Any, b: Any, c: Any) -> None:
         for name, matrix in (("a", a), ("b", b), ("c", c)):
             self._check(name, matrix)
-            # Warp specialisation sees no read in an issue, and gives what nobody reads to the producers.
-            with T.Parallel(*matrix.shape) as index:
-                T.evaluate(T.call_extern("handle", "(void)", matrix[tuple(index)]))
+            keep(matrix)
         atom, grid = self.atom, self._grid
         rows, cols, steps = grid.atoms
         for step, i, j in itertools.product(range(steps), range(rows), range(cols)):

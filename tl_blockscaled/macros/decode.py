@@ -52,10 +52,10 @@ class PairDecoder:
         at_least = max_pairs(exponents, _in_both_halves(1 << self.mantissa_bits - 1), self.decoding.operand)
         return fma_pairs(exponents, T.uint32(0), at_least, self.decoding.operand)
 
-    def weights(self, word: Any, bits: Sequence[int], scales: Any) -> Any:
+    def weights(self, word: Any, bits: Sequence[int], scales: Any, is_alone: bool = False) -> Any:
         """Gives the e2m1 code at `bits` of each half of `word`, times its block scale, over the unit."""
         lowest = self.mantissa_bits - E2M1.mantissa_bits
-        elements = move_bits(word, bits, (lowest, lowest + 1, lowest + 2, 15))
+        elements = move_bits(word, bits, (lowest, lowest + 1, lowest + 2, 15), is_alone)
         if self.decoding.format != NVFP4 and not self.decoding.folded:
             # Such a scale may take all of the exponent's range, which leaves none for the missing power.
             elements = self._times_power(elements, self.bias - E2M1.bias)
@@ -93,8 +93,11 @@ def mark_nan_scales(word: Any) -> Any:
     return word | (word + T.uint32(0x01010101)) & T.uint32(0x80808080)
 
 
-def move_bits(word: Any, sources: Sequence[int], targets: Sequence[int]) -> Any:
-    """Moves bit `sources[i]` of each 16-bit half of `word` to `targets[i]`, and clears all other bits."""
+def move_bits(word: Any, sources: Sequence[int], targets: Sequence[int], is_alone: bool = False) -> Any:
+    """Moves bit `sources[i]` of each 16-bit half of `word` to `targets[i]`, and clears all other bits.
+
+    It saves an instruction if the word is known to hold those bits alone.
+    """
     by_shift: dict[int, int] = defaultdict(int)
     for source, target in zip(sources, targets, strict=True):
         by_shift[target - source] |= 1 << target
@@ -105,7 +108,8 @@ def move_bits(word: Any, sources: Sequence[int], targets: Sequence[int]) -> Any:
     if len(shifts) > 1 and min(shifts) >= 0:
         factor = sum(1 << shift for shift in shifts)
         if (field * factor).bit_count() == field.bit_count() * len(shifts):
-            copies = (_shift(word, -drop) & T.uint32(field)) * T.uint32(factor)
+            lowered = _shift(word, -drop)
+            copies = (lowered if is_alone else lowered & T.uint32(field)) * T.uint32(factor)
             return copies & _in_both_halves(sum(by_shift.values()))
     parts = (_shift(word, shift) & _in_both_halves(mask) for shift, mask in by_shift.items())
     return reduce(operator.or_, parts)

@@ -11,6 +11,7 @@ from .bits import variable
 
 
 def sigmoid(x: Any) -> Any:
+    """Gives the sigmoid that the library's own epilogues use, in four instructions and with no branch."""
     return T.fast_rcp(1 + T.__exp(-x))
 
 

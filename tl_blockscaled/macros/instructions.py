@@ -36,10 +36,13 @@ __device__ __forceinline__ unsigned bs_prmt(unsigned low, unsigned high, unsigne
   asm("prmt.b32 %0, %1, %2, %3;" : "=r"(d) : "r"(low), "r"(high), "r"(selector));
   return d;
 }
-__device__ __forceinline__ unsigned bs_dp4a(unsigned a, unsigned b) {
+__device__ __forceinline__ unsigned bs_dp4a(unsigned a, unsigned b, unsigned c) {
   unsigned d;
-  asm("dp4a.u32.u32 %0, %1, %2, 0;" : "=r"(d) : "r"(a), "r"(b));
+  asm("dp4a.u32.u32 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
   return d;
+}
+__device__ __forceinline__ unsigned bs_load_word(const void* base, unsigned offset) {
+  return *(const unsigned*)((const char*)base + offset);
 }
 template <unsigned mask> __device__ __forceinline__ unsigned bs_mask_or(unsigned word, unsigned set) {
   unsigned d;
@@ -71,6 +74,20 @@ __device__ __forceinline__ void bs_store_shared_pair(const float* address, float
   asm volatile("st.shared.v2.f32 [%0], {%1, %2};"
       : : "r"((unsigned)__cvta_generic_to_shared(address)), "f"(low), "f"(high) : "memory");
 }
+__device__ __forceinline__ void bs_store_words(
+    const void* address, unsigned a, unsigned b, unsigned c, unsigned d) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};"
+      : : "r"((unsigned)__cvta_generic_to_shared(address)), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
+}
+template <int size>
+__device__ __forceinline__ void bs_copy_async(const void* to, const void* from, int valid) {
+  const unsigned address = (unsigned)__cvta_generic_to_shared(to);
+  if constexpr (size == 16)
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" : : "r"(address), "l"(from), "r"(valid));
+  else
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;"
+        : : "r"(address), "l"(from), "n"(size), "r"(valid));
+}
 __device__ __forceinline__ void bs_load_cluster(const void* base, unsigned offset, unsigned rank, float* v) {
   unsigned address;
   asm("mapa.shared::cluster.u32 %0, %1, %2;"
@@ -95,9 +112,15 @@ def permute_bytes(low: Any, high: Any, selector: Any) -> Any:
     return T.call_pure_extern("uint32", "bs_prmt", low, high, selector)
 
 
-def byte_times(word: Any, byte: Any, factor: int) -> Any:
+def byte_times(word: Any, byte: Any, factor: int, plus: Any = 0) -> Any:
     """Multiplies a byte of `word` by a factor below 256, in one dot product that spares the logic pipe."""
-    return T.call_pure_extern("uint32", "bs_dp4a", word, T.uint32(factor) << T.cast(8 * byte, "uint32"))
+    factors = T.uint32(factor) << T.cast(8 * byte, "uint32")
+    return T.call_pure_extern("uint32", "bs_dp4a", word, factors, T.cast(plus, "uint32"))
+
+
+def load_word(buffer: Any, offset: Any) -> Any:
+    """Loads from a byte offset in shared memory. TileLang would widen an index that it cannot bound."""
+    return T.call_extern("uint32", "bs_load_word", buffer.access_ptr("r"), offset)
 
 
 def mask_or(word: Any, mask: int, bits: Any) -> Any:
@@ -159,6 +182,17 @@ def store_matrices(row: Any, *registers: Any) -> Any:
 def store_shared_pair(first: Any, low: Any, high: Any) -> Any:
     """Stores two floats that no TMA or wgmma reads, without the fence that follows TileLang's own stores."""
     return T.call_extern("handle", "bs_store_shared_pair", T.access_ptr(first, "r", 2), low, high)
+
+
+def store_words(first: Any, *words: Any) -> Any:
+    """Stores four words from the shared element `first` on. The caller places the barriers and fences."""
+    return T.call_extern("handle", "bs_store_words", T.access_ptr(first, "r"), *words)
+
+
+def copy_async(target: Any, source: Any, size: int, valid: Any) -> Any:
+    """Starts `valid` bytes from a global element on their way to a shared one, and zeros up to `size`."""
+    places = T.access_ptr(target, "r"), T.access_ptr(source, "r")
+    return T.call_extern("handle", f"bs_copy_async<{size}>", *places, valid)
 
 
 def load_cluster(buffer: Any, offset: Any, rank: Any, values: Any) -> Any:

@@ -1,5 +1,6 @@
 """Deals a schedule's work out to the blocks of a kernel, with or without experts."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -26,21 +27,50 @@ class Job(NamedTuple):
     """This is where `channel` lies within its expert. It may be negative."""
     first_step: Any
     last_step: Any
+    work: Work
     found: Any = True
     """It is false for a tile beyond those that the counts ask for."""
     is_whole: Any = True
     slot: Any = None
     """A piece of a tile leaves its sums in this slot of stream-K's workspace."""
+    expert: Any = 0
+    batch: tuple[Any, ...] = ()
+    matrix: Any = 0
+    """This numbers the `batch`, as if its axes were one."""
+
+    @property
+    def block_m(self) -> Any:
+        return self.token // self.work.tokens
+
+    @property
+    def block_n(self) -> Any:
+        return self.channel // self.work.channels
+
+    def row(self, i: Any) -> Any:
+        """Gives the row of the product that is the tile's row i, or else the nearest that the job has."""
+        return T.max(T.min(self.token + i, self.end_row - 1), self.first_row)
+
+    def has_row(self, i: Any) -> Any:
+        """Tells whether the tile's row i lies within M, and belongs to the job's expert."""
+        return T.And(self.first_row <= self.token + i, self.token + i < self.end_row)
+
+    def in_stacked_rows(self) -> "Job":
+        """Gives the same job for an output that holds the matrices of all batches end to end."""
+        if not self.batch:
+            return self
+        base = variable(self.matrix * self.work.m)
+        return self._replace(token=base + self.token, first_row=base, end_row=base + self.end_row, batch=())
 
 
 class Jobs:
     """Make it before `T.Kernel`, since with experts it appends the parameter that takes their counts.
 
-    After `start`, a block has `count` jobs. Each thread must ask for them in rising order.
+    After `start`, a block has `count` jobs. Each thread must ask for them in rising order. `steps` may say
+    of each job that it needs only its first so many.
     """
 
-    def __init__(self, work: Work) -> None:
-        self._counts = None
+    def __init__(self, work: Work, steps: Callable[[Job], Any] | None = None) -> None:
+        self._counts, self._steps = None, steps
         if work.experts:
             self._counts = arg("Counts", T.Tensor((T.dynamic("count_words"),), "int32"))
             # No counts can ask for more than this.
@@ -87,11 +117,13 @@ class Jobs:
     def __getitem__(self, number: Any) -> Job:
         steps, schedule, block = self.work.steps, self.work.schedule, self.block
         if not schedule.is_persistent:
-            first, last = ((block % schedule.blocks + end) * steps // schedule.blocks for end in (0, 1))
-            job = self._tile(block // schedule.blocks)
-            return (
-                self._whole(job) if schedule.blocks == 1 else job._replace(first_step=first, last_step=last)
+            job = self._whole(self._tile(block // schedule.blocks))
+            if schedule.blocks == 1:
+                return job
+            first, last = (
+                (block % schedule.blocks + end) * job.last_step // schedule.blocks for end in (0, 1)
             )
+            return job._replace(first_step=first, last_step=last)
         whole = block + number * schedule.blocks
         if not schedule.is_stream_k:
             return self._whole(self._tile(variable(whole)))
@@ -115,25 +147,33 @@ class Jobs:
 
     def used_rows(self) -> Any:
         """Counts the rows that belong to any expert. No job may be asked for after this."""
-        return self._walker.walk_to_end()[0] if self.work.experts else self.work.m
+        return self._walker.walk_to_end()[0]
 
     def _whole(self, job: Job) -> Job:
         """A tile that the counts do not ask for has no steps."""
+        if self._steps is not None:
+            wanted = T.cast(self._steps(job), "int32")
+            job = job._replace(last_step=variable(T.max(T.min(wanted, job.last_step), 0)))
         if not self.work.experts:
             return job
-        return job._replace(last_step=variable(T.Select(job.found, self.work.steps, 0)))
+        return job._replace(last_step=variable(T.Select(job.found, job.last_step, 0)))
 
     def _tile(self, index: Any) -> Job:
         work = self.work
         if work.experts:
             return self._walker.tile(index)
+        batch: list[Any] = []
+        matrix = rest = variable(index // (work.token_tiles * work.channel_tiles)) if work.batch else 0
+        for size in reversed(work.batch):
+            batch, rest = [variable(rest % size), *batch], rest // size
+        if work.batch:
+            index = variable(index - matrix * (work.token_tiles * work.channel_tiles))
         if work.schedule.in_bands:
             down, across = _in_bands(index, work.token_tiles, work.channel_tiles, work.tokens)
         else:
             down, across = index // work.channel_tiles, index % work.channel_tiles
-        return Job(
-            down * work.tokens, across * work.channels, 0, work.m, across * work.channels, 0, work.steps
-        )
+        token, channel = down * work.tokens, across * work.channels
+        return Job(token, channel, 0, work.m, channel, 0, work.steps, work, batch=tuple(batch), matrix=matrix)
 
 
 @T.macro
@@ -173,7 +213,8 @@ class _ExpertWalker:
         start = (self._next[0] - 1) * work.n
         channel = variable(start - start % work.alignment[1] + index % work.channel_tiles * work.channels)
         token = variable(self._first_token() + (token_tile - tiles[0]) * work.tokens)
-        return Job(token, channel, rows[0], rows[1], channel - start, 0, work.steps, token_tile < tiles[1])
+        job = Job(token, channel, rows[0], rows[1], channel - start, 0, work.steps, work)
+        return job._replace(found=token_tile < tiles[1], expert=self._next[0] - 1)
 
     def walk_to_end(self) -> tuple[Any, Any]:
         """Gives the rows, and the tiles of tokens, of all experts together."""

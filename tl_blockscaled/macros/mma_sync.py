@@ -11,12 +11,13 @@ from ..tiling.tile import PREFETCH_DEPTH, Tile
 from . import assembly, roles
 from .assembly import Registers, ScaleWord
 from .buffers import alloc_words
-from .operand import SharedOperand
+from .held import HeldOperand
+from .swizzled import SwizzledOperand
 
 
-def multiply_warps(tile: Tile, a: SharedOperand, b: SharedOperand, acc: Any, release: roles.Release) -> None:
+def multiply_warps(tile: Tile, a: Any, b: SwizzledOperand, acc: Any, release: roles.Release) -> None:
     steps, depth, issues = tile.steps, min(PREFETCH_DEPTH, tile.steps), tile.issues()
-    operands = _RegisterOperand(a, depth), _RegisterOperand(b, depth)
+    operands = a if isinstance(a, HeldOperand) else _RegisterOperand(a, depth), _RegisterOperand(b, depth)
 
     def multiply(step: int) -> None:
         for issue in (issue for issue in issues if issue.step == step):
@@ -42,7 +43,7 @@ def multiply_warps(tile: Tile, a: SharedOperand, b: SharedOperand, acc: Any, rel
 class _RegisterOperand:
     """Holds a lane's codes and scale words for the `depth` K steps that are in registers at once."""
 
-    def __init__(self, shared: SharedOperand, depth: int) -> None:
+    def __init__(self, shared: SwizzledOperand, depth: int) -> None:
         name, tile = shared.operand.name, shared.operand.tile
         self._shared, self._stage, self._tile = shared, shared.stage, tile
         word_depth = min(depth, tile.k // tile.atom.k // tile.steps_per_word)

@@ -1,35 +1,34 @@
-"""Takes A or B of a `BlockMma` from global memory through shared memory to registers."""
+"""Declares A or B of a `BlockMma`, and says what all tiles of one in shared memory have in common."""
 
 import math
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import tilelang.language as T
-from tilelang.layout import make_swizzled_layout
-from tvm.tirx import IntImm
+import torch
+from tvm.ir import PrimExpr
 
 from ..atoms.operand import REGISTER_BYTES
-from ..layouts import KMAJOR_CHUNK, STAGED_CHUNK, Index
+from ..integers import ceil_div
+from ..layouts import Index
+from ..tensor import QuantizedTensor
 from ..tiling import Tile, TileOperand
-from ..tiling.walk import PIECE
+from ..toolchain.targets import VECTOR_BYTES
 from . import codes as codecs
-from . import roles
-from .bits import WARP_LANES, elements_of, variable
-from .buffers import describe, is_like, named
-from .fragments import TensorScale, encode_piece, for_each_piece, read_elements, scale_of_row, tile_shape
-from .source import guarded, importing
+from . import held, roles
+from .bits import bits_of, elements_of
+from .buffers import check_buffer, describe, is_like, named, simplified
+from .fragments import TensorScale, encode_piece, for_each_piece, scale_of_row, tile_shape
+from .loads import Loads, Window
+from .pieces import StoredMatrix
+from .source import importing
+from .storage import Storage
+from .team import current_team
 
-_CHUNK_WORDS = math.prod(KMAJOR_CHUNK.tile) // REGISTER_BYTES
-
-_STORE_IF = guarded(
-    "bs_store_if",
-    """
-template <class Item>
-__device__ __forceinline__ void bs_store_if(bool wanted, void* word, int item, Item value) {
-  if (wanted) ((Item*)word)[item] = value;
-}""",
-)
+Rows = Index | Sequence[Index]
 
 
 @dataclass(frozen=True)
@@ -39,217 +38,289 @@ class Operand:
     name: str
     tile: TileOperand
     whole_tile: Tile
+    kind: type["SharedOperand"] = field(repr=False)
+    storage: Storage = field(default_factory=Storage)
+    _declared: list[StoredMatrix] = field(default_factory=list, compare=False, repr=False)
+    """The shape of column-major codes does not tell how many rows they have."""
 
-    def codes(self, rows: Index, k: int) -> Any:
-        """Gives the type of the parameter that takes `QuantizedTensor.codes`."""
-        return T.Tensor((rows, self.tile.atom.format.code_bytes(static_k(k))), "uint8")
+    def codes(self, rows: Rows, k: Index) -> Any:
+        """Gives the type of the parameter that takes `QuantizedTensor.codes`, or a plain matrix.
 
-    def scales(self, rows: Index, k: int) -> Any:
-        """Gives the type of the parameter that takes `QuantizedTensor.scales`."""
-        return T.Tensor((KMAJOR_CHUNK.size((rows, self.tile.atom.format.blocks(static_k(k)))),), "uint8")
+        `rows` may be a tuple with leading axes, such as (batch, heads, tokens). Any size may be dynamic.
+        """
+        matrix, leading = self._matrix(rows, k), axes_of(rows)[:-1]
+        if self.storage.order == "row_major":
+            return T.Tensor((*axes_of(rows), matrix.codes_shape[1]), matrix.codes_dtype)
+        if leading:
+            raise ValueError(f"column-major codes are one matrix, so rows cannot be {rows}")
+        self._declared.append(matrix)
+        return T.Tensor(matrix.codes_shape, matrix.codes_dtype)
+
+    def scales(self, rows: Rows, k: Index) -> Any:
+        """Gives the type of the parameter that takes `QuantizedTensor.scales`, or with no blocks None."""
+        return self._matrix(rows, k).scales_type()
+
+    def arguments(self, x: QuantizedTensor | torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """Gives the values of those two parameters, on the host. Keep those of weights, as it may repack."""
+        self._check_kind(x)
+        if isinstance(x, QuantizedTensor):
+            scales = self.storage.scales_of(x) if self.tile.has_scales else None
+            return _dense(self.storage.codes_of(x)), scales
+        return _dense(x if self.storage.order == "row_major" else x.T), None
 
     def alloc_shared(self) -> "SharedOperand":
         return self.alloc_stages()
 
     def alloc_stages(self, *stages: int) -> "SharedOperand":
         """Allocates the tile. A count adds a leading axis of stages, which the kernel pipelines itself."""
-        return SharedOperand(self, stages)
+        return self.kind(self, stages)
+
+    def from_fragment(
+        self, tile: Any, row_scales: TensorScale = None, rule: Any = None
+    ) -> "SharedOperand | held.HeldOperand":
+        """Quantizes a fragment of floats, each row over its scale, as this operand of the next product.
+
+        It stays in registers where the lane maps allow, and otherwise passes through shared memory.
+        `row_scales` is one value, or a vector with one for each row, which may be a fragment.
+        """
+        self.check_tile(tile)
+        return held.from_fragment(self, tile, row_scales, rule)
+
+    @property
+    def arch(self) -> str:
+        return self.whole_tile.atom.archs[0]
+
+    def matrix_of(self, codes: Any, scales: Any) -> StoredMatrix:
+        """Describes the matrix that two parameters hold, and refuses any that are not this operand's."""
+        check_buffer(codes)
+        fitting = [each for each in self._candidates(codes) if codes.dtype == each.codes_dtype]
+        if not fitting:
+            raise TypeError(f"declare {codes.name} as mma.{self.name}.codes(rows, k), not {describe(codes)}")
+        for matrix in fitting:
+            if not self.tile.has_scales or _are_scales_of(matrix, scales):
+                return matrix
+        raise TypeError(
+            f"declare {scales.name} as mma.{self.name}.scales(rows, k) with the rows and k of {codes.name}, "
+            f"not {describe(scales)}"
+        )
+
+    def stored_axes(self, codes: Any) -> tuple[Index, ...]:
+        """Gives the leading axes of a parameter, and then its rows."""
+        return tuple(codes.shape[:-1])
+
+    def check_tile(self, tile: Any) -> None:
+        if tile_shape(tile) != (shape := self.tile.stored_shape):
+            sides = "a K of {} by {} columns" if self.tile.atom.transposed else "{} rows by a K of {}"
+            raise ValueError(
+                f"operand {self.name} is {sides.format(*shape)}, and {tile.name} is {list(tile.shape)}; "
+                "give the two the same shape"
+            )
+
+    def check_rounding(self, rule: Any, tensor_scale: TensorScale) -> None:
+        format = self.tile.format
+        if format is None and (rule is not None or tensor_scale is not None):
+            raise ValueError(
+                f"operand {self.name} is {self.tile.atom.type.dtype}; leave rule and tensor_scale out"
+            )
+        if format is not None and (format.per_row or format.block_size > self.tile.stored_shape[1]):
+            raise ValueError(
+                f"a tile holds only part of what shares a scale in {format!r}; use shorter blocks"
+            )
+        if format is not None:
+            format.check_tensor_scale(tensor_scale)
+
+    def _candidates(self, codes: Any) -> list[StoredMatrix]:
+        if self.storage.order == "col_major":
+            return [
+                each for each in self._declared if is_like(codes, T.Tensor(each.codes_shape, codes.dtype))
+            ]
+        if len(codes.shape) < 2:
+            return []
+        format, (*rows, items) = self.tile.format, map(simplified, codes.shape)
+        if format and not format.per_row and isinstance(items, int) and items % format.block_bytes:
+            raise ValueError(f"rows of {codes.name} must be whole {format} blocks, not {items} bytes")
+        return [self._matrix(rows, simplified(items * 8 // self.tile.stored_bits) if format else items)]
+
+    def _matrix(self, rows: Rows, k: Index) -> StoredMatrix:
+        if not isinstance(k, PrimExpr) and (not isinstance(k, int) or k <= 0):
+            raise ValueError(f"k must be a positive int or a dynamic size, not {k!r}")
+        format, count = self.tile.format, math.prod(axes_of(rows))
+        if format is None:
+            return StoredMatrix(self.tile, count, k, None, self.storage.order)
+        layout = self.storage.layout_of(format)
+        return StoredMatrix(self.tile, count, simplified(format.padded(k)), layout, self.storage.order)
+
+    def _check_kind(self, x: Any) -> None:
+        wanted = self.tile.format or getattr(torch, self.tile.atom.type.dtype)
+        given = x.format.for_kernels if isinstance(x, QuantizedTensor) else getattr(x, "dtype", x)
+        if given != wanted:
+            raise TypeError(f"operand {self.name} takes {wanted!r}, not {given!r}")
 
 
-class SharedOperand:
+class SharedOperand(Loads):
     """Holds one tile of codes and scales in shared memory. `T.Pipelined` gives it a copy for each stage."""
 
+    operand: Operand
+    codes: Any
+    scales: Any = None
     is_loaded = False
     """This tells whether any `load` or `quantize` has been traced."""
     stage: tuple[Index, ...] = ()
     """If a kernel keeps its own stages, this is the one in use."""
+    read_asynchronously = False
+    """It is set where wgmma reads the tile, which sees what threads wrote only after a fence."""
 
     def __init__(self, operand: Operand, stages: tuple[int, ...]) -> None:
-        self.operand, name, tile = operand, operand.name, operand.tile
-        self.codes = named(f"{name}_shared", T.alloc_shared((*stages, *tile.codes_shape), "uint8"))
-        chunks = *stages, *STAGED_CHUNK.tiles(tile.scales_shape)
-        self.scales = named(f"sf{name}_shared", T.alloc_shared((*chunks, _CHUNK_WORDS), "uint32"))
-        T.annotate_layout({self.codes: make_swizzled_layout(self.codes)})
-        self._place = _Place(name, tile)
-        self.decoded: Any = None
-        """wgmma finds the tile here, once a product has needed it as bfloat16."""
+        self.operand, self._stages = operand, stages
 
     def at(self, stage: Index) -> Self:
         """Selects `stage` among the stages that the kernel keeps."""
         self.stage = (stage,)
         return self
 
-    def load(self, codes: Any, scales: Any, block: Index, k_tile: Index) -> None:
-        """Stages tile [block, k_tile] of a quantized matrix. What lies past its edges counts as zero."""
-        copies = self._copies(codes, scales, block, k_tile)
-        # Rows that TMA cannot address go by cp.async, and their scales with them: one pipeline, one kind.
-        uses_tma = self.operand.whole_tile.uses_tma(self._k_of(codes))
-        for first, destination in copies:
-            T.evaluate(T.copy(first, destination, disable_tma=not uses_tma))
-        self.expect(codes, scales, block, k_tile)
-
-    def start_load(self, barrier: Any, codes: Any, scales: Any, block: Index, k_tile: Index) -> None:
-        """Does a producer's half of `load`, in which its whole warp starts TMA's copies to `stage`."""
-        for first, destination in self._copies(codes, scales, block, k_tile):
-            box = list(destination.shape)[1:]
-            source = first.buffer[*(slice(at, at + n) for at, n in zip(first.indices, box, strict=True))]
-            target = destination[*self.stage, *(slice(0, n) for n in box)]
-            T.evaluate(T.tma_copy(source, target, barrier=barrier, leader_scope_threads=WARP_LANES))
-
-    def expect(self, codes: Any, scales: Any, block: Index, k_tile: Index) -> None:
-        """Does a consumer's half of `load`, which notes where this tile's scales lie in the staged chunks."""
-        self.is_loaded = True
-        self._place.note(block, k_tile, self.operand.tile.atom.format.blocks(self._k_of(codes)))
-
-    def quantize(self, tile: Any, rule: str | None = None, tensor_scale: TensorScale = None) -> None:
+    def quantize(self, tile: Any, rule: Any = None, tensor_scale: TensorScale = None) -> None:
         """Stages a fragment or shared tile of floats, in place of `load`. All threads call it together.
 
         NVFP4's `tensor_scale` is a value, by default one, or a vector with one for each row of the tile.
         """
-        self._check_tile(tile)
-        format, arch = self.operand.tile.atom.format, self.operand.whole_tile.atom.archs[0]
-        chosen = format.resolve_rule(rule)
-        format.check_tensor_scale(tensor_scale)
-        self.is_loaded = True
-        self._place.note(0, 0, self.operand.tile.scales_shape[1])
+        operand, format = self.operand, self.operand.tile.format
+        self._check_own()
+        operand.check_tile(tile)
+        operand.check_rounding(rule, tensor_scale)
+        self.expect(None)
 
         def visit(values: Any, row: Index, k: Index, kept: Any) -> None:
-            row_scale = scale_of_row(tensor_scale, row, self.operand.tile.rows)
-            words, scale = encode_piece(format, chosen, arch, values, row_scale)
-            first, byte = (
-                k // PIECE * (PIECE * format.element.bits // 8),
-                k // format.block_size % REGISTER_BYTES,
-            )
-            with importing(_STORE_IF):
-                for n, word in enumerate(elements_of(words)):
-                    _store_if(kept, self.codes[row, first + REGISTER_BYTES * n], 0, word)
-                _store_if(
-                    kept & (k % format.block_size == 0),
-                    self._staged_word(row, k),
-                    byte,
-                    T.cast(scale, "uint8"),
+            if format is None:
+                type = operand.tile.atom.type
+                codes = [bits_of(T.cast(value, type.dtype)) for value in elements_of(values)]
+                words, scales = codecs.join_fields(codes, type.bits), []
+            else:
+                row_scale = scale_of_row(tensor_scale, row, operand.tile.stored_shape[0])
+                encoded, scale = encode_piece(
+                    format, format.resolve_rule(rule), operand.arch, values, row_scale
                 )
+                words, scales = elements_of(encoded), [scale]
+            with importing(codecs.SOURCE):
+                self._store(row, k, words, scales, kept)
 
         for_each_piece(tile, visit)
-        T.evaluate(T.sync_threads())
+        self._publish()
 
     def dequantize(self, tile: Any) -> None:
         """Fills a fragment or shared tile of floats with element x block scale."""
-        self._check_tile(tile)
+        self.operand.check_tile(tile)
         self.check_loaded()
         with self._reading(), importing(codecs.SOURCE), T.Parallel(*tile.shape) as index:
             T.buffer_store(tile, T.cast(self._value(*index), tile.dtype), index)
 
-    def scale_word(self, row: Index, k: Index) -> Any:
-        """Gives the word of four scales of a row that includes the scale at `k`."""
-        word = self._staged_word(self._place.first_row + row, k)
-        return self._place.without_padding(word, k // self.operand.tile.atom.format.block_size)
+    def expect(self, window: Window | None) -> None:
+        """Does a consumer's half of a load. It is given the window if that comes in whole boxes."""
+        self.is_loaded = True
 
-    def lane_scale_word(self, thread: Index, step: int, word: int) -> Any:
-        """Gives scale word number `word`, which a thread hands to the MMAs of a K step."""
-        tile, columns = self.operand.tile, self.scales.shape[-2]
-        offset = tile.scale_offset(thread, step, word, self._place.first_row) // REGISTER_BYTES
-        chunk = offset // _CHUNK_WORDS
-        value = self.scales[*self.stage, chunk // columns, chunk % columns, offset % _CHUNK_WORDS]
-        return self._place.without_padding(value, tile.first_block(step))
+    @classmethod
+    def goes_by_tma(cls, window: Window) -> bool:
+        return False
+
+    def start_load(self, barrier: Any, window: Window) -> None:
+        """Does a producer's half of a load by TMA. One whole warp calls it."""
+        raise NotImplementedError
+
+    def carry(self, window: Window, thread: Index, threads: int) -> None:
+        """Does a producer's half of any other load. Some of it may still be on its way, by cp.async."""
+        self._pass_through_registers(window, thread, threads)
 
     def check_loaded(self) -> None:
         if not self.is_loaded:
             raise ValueError(f"operand {self.operand.name} is multiplied before its `load` or `quantize`")
 
+    def _take(self, window: Window) -> None:
+        self._check_own()
+        roles.keep_one_role()
+        team = current_team()
+        # One statement, so that `T.Pipelined` keeps the barriers with the copy.
+        with importing(codecs.SOURCE):
+            team.sync()
+            self._pass_through_registers(window, team.thread, team.threads)
+            self._publish()
+        self.expect(None)
+
+    def _check_own(self) -> None:
+        if self._stages:
+            raise ValueError(
+                f"the pipeline fills operand {self.operand.name} of a stage, so load it in the `load` macro; "
+                "for any other tile, use alloc_shared()"
+            )
+
+    def _publish(self) -> None:
+        if self.read_asynchronously:
+            T.evaluate(T.fence_proxy_async())
+        current_team().sync()
+
+    def _pass_through_registers(
+        self, window: Window, thread: Index, threads: int, loop: Any = T.serial
+    ) -> None:
+        with self._each_piece(window.matrix, thread, threads, loop) as (_, row, k):
+            piece, (source, real) = self._alloc_held(1), window.row_of(row)
+            window.matrix.fetch(window.flat_codes, window.scales, source, window.column + k, piece, 0)
+            self._store(row, k, *window.matrix.fetched(window.column + k, piece, 0, real, window.end))
+
+    @contextmanager
+    def _each_piece(
+        self, matrix: StoredMatrix, thread: Index, threads: int, loop: Any
+    ) -> Iterator[tuple[Index, Index, Index]]:
+        """Loops over this thread's pieces, and yields where each is held, its row and its first k."""
+        with importing(codecs.SOURCE), loop(ceil_div(self.operand.tile.pieces, threads)) as lap:
+            # Spare threads repeat the first pieces. In a branch, they could miss a barrier of TileLang's.
+            yield lap * self._held_words, *matrix.place(lap * threads + thread)
+
+    def _alloc_held(self, laps: int) -> Any:
+        return named(f"{self.operand.name}_held", T.alloc_local((laps * self._held_words,), "uint32"))
+
+    @property
+    def _held_words(self) -> int:
+        """Counts the words that hold one piece, with a whole vector for its scales if it has any."""
+        tile = self.operand.tile
+        return tile.piece_words + (VECTOR_BYTES // REGISTER_BYTES if tile.piece_scales else 0)
+
     def _reading(self) -> AbstractContextManager[Any]:
         return roles.reading()
 
-    def _copies(self, codes: Any, scales: Any, block: Index, k_tile: Index) -> list[tuple[Any, Any]]:
-        """Lists the first element of each box in global memory, with the buffer that the box goes to."""
-        tile = self.operand.tile
-        rows, row_bytes = self._check_parameters(codes, scales)
-        # Seen as a grid of chunks, a tile that overhangs K gets zeros rather than the next rows' scales.
-        grid = KMAJOR_CHUNK.tiles((rows, row_bytes // tile.atom.format.block_bytes))
-        chunks = T.Tensor((*grid, _CHUNK_WORDS), "uint32", scales.data)
-        return [
-            (codes[block * tile.rows, k_tile * tile.codes_shape[1]], self.codes),
-            (
-                chunks[block * tile.rows // KMAJOR_CHUNK.tile[0], k_tile * self.scales.shape[-2], 0],
-                self.scales,
-            ),
-        ]
+    @abstractmethod
+    def _store(
+        self, row: Index, k: Index, words: Sequence[Any], scales: Sequence[Any], kept: Any = True
+    ) -> None:
+        """Stages the packed codes from [row, k] on, and the scale of each block that they reach into."""
 
-    def _k_of(self, codes: Any) -> int:
-        return int(codes.shape[1]) * 8 // self.operand.tile.atom.format.element.bits
-
-    def _staged_word(self, row: Index, k: Index) -> Any:
-        (chunk_rows, chunk_blocks), format = STAGED_CHUNK.tile, self.operand.tile.atom.format
-        word = STAGED_CHUNK.offset((row % chunk_rows, 0), STAGED_CHUNK.tile) // REGISTER_BYTES
-        return self.scales[row // chunk_rows, k // format.block_size // chunk_blocks, word]
-
+    @abstractmethod
     def _value(self, row: Index, k: Index) -> Any:
-        format = self.operand.tile.atom.format
-        shift = T.cast(8 * (k // format.block_size % REGISTER_BYTES), "uint32")
-        scale = codecs.decode_scale(format.scale, variable(self.scale_word(row, k) >> shift & 0xFF))
-        return read_elements(format.element, self.codes, row, k)[0] * scale
-
-    def _check_tile(self, tile: Any) -> None:
-        if tile_shape(tile) != (shape := (self.operand.tile.rows, self.operand.tile.k)):
-            raise ValueError(
-                f"operand {self.operand.name} is {shape[0]} rows by a K of {shape[1]}, and {tile.name} is "
-                f"{list(tile.shape)}; give the two the same shape"
-            )
-
-    def _check_parameters(self, codes: Any, scales: Any) -> tuple[Index, int]:
-        name, format = self.operand.name, self.operand.tile.atom.format
-        if codes.dtype != "uint8" or len(codes.shape) != 2 or not isinstance(codes.shape[1], IntImm):
-            raise TypeError(f"declare {codes.name} as mma.{name}.codes(rows, k), not {describe(codes)}")
-        rows, row_bytes = codes.shape[0], int(codes.shape[1])
-        if row_bytes % format.block_bytes:
-            raise ValueError(f"rows of {codes.name} must be whole {format} blocks, not {row_bytes} bytes")
-        if not is_like(scales, self.operand.scales(rows, self._k_of(codes))):
-            raise TypeError(
-                f"declare {scales.name} as mma.{name}.scales(rows, k) with the rows and k of {codes.name}, "
-                f"not {describe(scales)}"
-            )
-        return rows, row_bytes
+        """Gives a staged element times its block scale."""
 
 
-class _Place:
-    """Says which staged scales are the tile's own. Whole chunks are staged, and a tile may fill only part.
+class StagedCodes:
+    """Indexes the stage that a tile had selected, as if it were a matrix of its own."""
 
-    Each `load` sets it in registers, so a product follows the load that ran last, however the two were
-    traced. Where it is constant the compiler removes it.
-    """
+    def __init__(self, shared: SharedOperand, buffer: Any = None) -> None:
+        self._buffer, self._stage = shared.codes if buffer is None else buffer, shared.stage
+        self.dtype = self._buffer.dtype
 
-    _PART, _LAST_WORD, _LAST_MASK = range(3)
-
-    def __init__(self, name: str, tile: TileOperand) -> None:
-        self._tile, self._held = tile, named(f"{name}_place", T.alloc_local((3,), "int32"))
-
-    def note(self, block: Index, k_tile: Index, blocks: int) -> None:
-        """Notes that the tile is [block, k_tile] of a matrix with `blocks` scales in a row."""
-        rows, columns = self._tile.scales_shape
-        last_tile, last_block = divmod(blocks, columns)
-        word, valid = divmod(last_block, REGISTER_BYTES)
-        mask = T.Select(k_tile == last_tile, (1 << 8 * valid) - 1, -1) if valid else -1
-        for item, value in enumerate((block % (rows // self._tile.rows), word, mask)):
-            T.buffer_store(self._held, T.cast(value, "int32"), [item])
-
-    @property
-    def first_row(self) -> Index:
-        parts = self._tile.scales_shape[0] // self._tile.rows
-        # The remainder changes nothing, but gives TileLang the bounds.
-        return self._held[self._PART] % parts * self._tile.rows if parts > 1 else 0
-
-    def without_padding(self, word: Any, block: Index) -> Any:
-        """Clears any bytes past K from the word of that block. Their codes are zero, but 0 x NaN is NaN."""
-        is_last = self._held[self._LAST_WORD] == block // REGISTER_BYTES
-        return word & T.cast(T.Select(is_last, self._held[self._LAST_MASK], -1), "uint32")
+    def __getitem__(self, index: tuple[Index, Index]) -> Any:
+        return self._buffer[*self._stage, *index]
 
 
-def _store_if(wanted: Any, word: Any, item: Index, value: Any) -> None:
-    """Stores with no branch that TileLang can see, since it may put a barrier before any shared store."""
-    name = f"bs_store_if<unsigned {'char' if value.dtype == 'uint8' else 'int'}>"
-    T.evaluate(
-        T.call_extern("handle", name, wanted, T.access_ptr(word, "w", 32 // word.dtype.bits), item, value)
-    )
+def axes_of(rows: Rows) -> tuple[Index, ...]:
+    return tuple(rows) if isinstance(rows, tuple | list) else (rows,)
+
+
+def _dense(x: torch.Tensor) -> torch.Tensor:
+    is_ready = x.is_contiguous() and x.data_ptr() % VECTOR_BYTES == 0
+    return x.detach() if is_ready else x.detach().clone(memory_format=torch.contiguous_format)
+
+
+def _are_scales_of(matrix: StoredMatrix, scales: Any) -> bool:
+    check_buffer(scales)
+    wanted = matrix.scales_type()
+    # The size that follows from a dynamic row of bytes is too tangled for the prover.
+    return is_like(scales, wanted) if isinstance(matrix.k, int) else scales.dtype == wanted.dtype
 
 
 def static_k(k: int) -> int:

@@ -3,28 +3,118 @@
 from typing import Any
 
 import tilelang.language as T
+import torch
 from tvm.tirx.script.builder import arg
 
-from ..specs.epilogue import Epilogue
+from ..formats import FloatScale
+from ..layouts import Index
+from ..specs import epilogue as specs
 from ..specs.gemm import GemmSpec
+from ..tensor import QuantizedTensor, TensorScale
+from ..tiling.checks import check_sizes
+from .accumulator import Accumulator, accumulator_layout
 from .bits import variable
+from .buffers import laid_out
+from .epilogue import Epilogue
+from .fragments import tile_shape
 from .jobs import Job, Jobs
+from .matrix import QuantizedMatrix
 from .staging import Staging
 from .sums import Sums
+from .team import Role, current_role
 
-ONE_ROLE = {"tl.disable_warp_specialized": True}
-"""A `T.Pipelined` kernel that stages its sums needs this pass config, as that work goes by thread index."""
+Scales = QuantizedTensor | torch.Tensor | float | None
 
 
 class Output:
-    """Make it before `T.Kernel`. It appends `a_scale`, `w_scale`, `bias`, `out`, and those of a `Staging`.
+    """Describes where the sums of an [m, n] product go, and what happens to them on the way.
 
-    Any of the first three that the epilogue lacks is a tensor of shape [1], which the kernel never reads.
+    With `experts`, each has n rows of weights. With a batch, m counts the rows of all its matrices.
     """
 
-    def __init__(self, spec: GemmSpec, m: Any, arch: str) -> None:
-        self.epilogue = epilogue = spec.epilogue
-        self._m, self.channels, format = m, spec.weight_rows, epilogue.out_format
+    def __init__(
+        self, epilogue: Epilogue | specs.Epilogue, m: Index, n: int, experts: int | None = None
+    ) -> None:
+        if not isinstance(epilogue, Epilogue | specs.Epilogue):
+            raise TypeError(
+                f"Output takes an Epilogue, such as Epilogue(out_format='mxfp8'), not {epilogue!r}"
+            )
+        check_sizes(n=n, experts=1 if experts is None else experts)
+        self.epilogue = traced = epilogue.traced() if isinstance(epilogue, Epilogue) else epilogue
+        self.m, self.n, self.experts, self.columns = m, n, experts, n // traced.arity
+        if n % traced.arity:
+            raise ValueError(f"a gate takes pairs of columns, so n must be even, not {n}")
+        if (format := traced.out_format) and isinstance(format.scale, FloatScale):
+            raise ValueError(f"an Output does not quantize to {format}; store through a QuantizedMatrix")
+        if format and experts and self.columns % format.block_size:
+            raise ValueError(f"an expert's {self.columns} columns must be whole {format} blocks")
+
+    @staticmethod
+    def of(spec: GemmSpec, m: Index) -> "Output":
+        return Output(spec.epilogue, m, spec.n, spec.experts)
+
+    def declare(self, arch: str | None = None) -> "OutputParameters":
+        """Appends the parameters that `arguments` fills to the kernel. Call it before the pipeline runs."""
+        return OutputParameters(self, arch)
+
+    def empty(
+        self, device: torch.device | str, rows: int | None = None, tensor_scale: TensorScale = None
+    ) -> torch.Tensor | QuantizedTensor:
+        """Allocates the result on the host, with `rows` if they are dynamic. NVFP4 takes one `tensor_scale`."""
+        rows, format = self.m if rows is None else rows, self.epilogue.out_format
+        if not isinstance(rows, int):
+            raise ValueError(f"the rows of this output are dynamic, {rows}; pass their number as rows=")
+        if format is not None:
+            return QuantizedMatrix(format, (rows, self.columns), "sm_120a").empty(device, tensor_scale)
+        if tensor_scale is not None:
+            raise ValueError(f"a {self.epilogue.out_dtype} output has no tensor scale; leave it out")
+        return torch.empty((rows, self.columns), dtype=getattr(torch, self.epilogue.out_dtype), device=device)
+
+    def arguments(
+        self,
+        out: torch.Tensor | QuantizedTensor,
+        a_scale: Scales = None,
+        w_scale: Scales = None,
+        bias: torch.Tensor | None = None,
+        residual: torch.Tensor | None = None,
+    ) -> list[Any]:
+        """Lists the values of the declared parameters, on the host. An operand may stand for its own scale."""
+        epilogue, given = (
+            self.epilogue,
+            {"a_scale": a_scale, "w_scale": w_scale, "bias": bias, "residual": residual},
+        )
+        given = {name: _outer_scale(x) if isinstance(x, QuantizedTensor) else x for name, x in given.items()}
+        for name, value in given.items():
+            if (value is None) != (getattr(epilogue, name) is None):
+                raise ValueError(
+                    f"the epilogue has {name}={getattr(epilogue, name)!r}, and {'none' if value is None else 'one'} is given"
+                )
+        if (wanted := epilogue.out_format) != (
+            format := out.format if isinstance(out, QuantizedTensor) else None
+        ):
+            raise TypeError(
+                f"the output is {wanted or epilogue.out_dtype}, not {format or 'floats'}; use empty()"
+            )
+        scales = (given["a_scale"], given["w_scale"])
+        vectors = [
+            x if x is None else torch.as_tensor(x, dtype=torch.float32, device=out.device) for x in scales
+        ]
+        first = [x if x is None else x.detach().reshape(-1) for x in (*vectors, bias)]
+        rest = [] if residual is None else [residual.detach()]
+        if not isinstance(out, QuantizedTensor):
+            return [*first, out, *rest]
+        if not out.format.has_tensor_scale:
+            return [*first, out.codes, *rest, out.scales]
+        scale = torch.ones(1, device=out.device) if out.tensor_scale is None else out.tensor_scale.view(-1)
+        return [*first, out.codes, *rest, out.scales, 0.0, scale, torch.empty_like(scale)]
+
+
+class OutputParameters:
+    """`Output.declare` gives this. As a pipeline's `finish`, it applies the whole epilogue by itself."""
+
+    def __init__(self, output: Output, arch: str | None) -> None:
+        self.output, self.epilogue = output, (epilogue := output.epilogue)
+        m, self.channels, format = output.m, output.n * (output.experts or 1), epilogue.out_format
         self.a_scale = arg("a_scale", T.Tensor((m if epilogue.a_scale == "per_row" else 1,), "float32"))
         self.w_scale = arg(
             "w_scale", T.Tensor((self.channels if epilogue.w_scale == "per_row" else 1,), "float32")
@@ -33,41 +123,50 @@ class Output:
             "bias", T.Tensor((self.channels if epilogue.bias else 1,), epilogue.bias or "float32")
         )
         width, dtype = (
-            (format.code_bytes(spec.out_n), "uint8") if format else (spec.out_n, epilogue.out_dtype)
+            (format.code_bytes(output.columns), "uint8") if format else (output.columns, epilogue.out_dtype)
         )
         self.out = arg("out", T.Tensor((m, width), dtype))
-        self.staging = Staging(spec, self.out, arch) if spec.is_fused else None
+        self.staging = None
+        if output.experts or epilogue.is_staged:
+            self.staging = Staging(epilogue, output.experts, output.columns, self.out, arch)
+        self._is_scaled = not (epilogue.a_scale or epilogue.w_scale or epilogue.bias)
+
+    def apply_scales_and_bias(self, sums: Any, job: Job) -> None:
+        """Multiplies a fragment of the job's sums by the tensor scales, and adds the bias, in place."""
+        self._check_tile(sums, job)
+        self._is_scaled = True
+        self._scale_fragment(sums, job.in_stacked_rows())
+
+    def store(self, sums: Any, job: Job) -> None:
+        """Does the rest of the epilogue to a fragment or shared tile, and stores what lies within the edges."""
+        role = self._join(job)
+        self._check_tile(sums, job)
+        if not self._is_scaled:
+            raise ValueError("the epilogue has scales or a bias; call apply_scales_and_bias before store")
+        values = laid_out("finished", accumulator_layout(role.tile, role.swapped), lambda i, j: sums[i, j])
+        self._store(Sums.of_accumulator(role.tile, values, role.team, role.swapped), job.in_stacked_rows())
+
+    def __call__(self, job: Job, acc: Accumulator | Sums) -> None:
+        role = self._join(job)
+        if isinstance(acc, Accumulator):
+            acc = Sums.of_accumulator(acc.tile, acc.values, role.team, role.swapped)
+        job = job.in_stacked_rows()
+        self._scale_registers(acc, job)
+        self._store(acc, job)
 
     def scaled(self, total: Any, row: Any, channel: Any) -> Any:
         """Applies the tensor scales and the bias to one sum, which may lie past an edge."""
         # Unlike guarded loads, clamped ones are shared along a row or column, and so spill nothing.
-        row, channel = T.min(row, self._m - 1), T.min(channel, self.channels - 1)
+        row, channel = T.min(row, self.output.m - 1), T.min(channel, self.channels - 1)
         return self.scaled_inside(total, row, channel)
 
     def scaled_inside(self, total: Any, row: Any, channel: Any) -> Any:
         return with_scales_and_bias(self.epilogue, total, row, channel, self.a_scale, self.w_scale, self.bias)
 
     @T.inline
-    def store(self, sums: Sums, job: Job) -> None:
-        """Finishes sums that lie in registers. Their whole team must call it."""
-        token, channel = variable(job.token + sums.first[0]), variable(job.channel + sums.first[1])
-        # No load moves above a store, so all the loads come first.
-        for i in T.unroll(sums.shape[0]):
-            for j in T.unroll(sums.shape[1]):
-                down, across = sums.offset(i, j)
-                index = sums.register(i, j)
-                sums.values[index] = self.scaled(sums.values[index], token + down, channel + across)
-        if self.staging is None:
-            sums.store(self.out, job.token, job.channel, job.end_row - job.token)
-        else:
-            self.staging.store(sums, job)
-
-    @T.inline
     def store_fragment(self, sums: Any, job: Job, threads: int) -> None:
-        """Finishes a whole tile of [tokens, channels] that TileLang has laid out."""
-        for i, j in T.Parallel(*sums.shape):
-            # The variable keeps TileLang from trying those loads as vectors, and warning that it cannot.
-            sums[i, j] = variable(self.scaled(sums[i, j], job.token + i, job.channel + j))
+        """Finishes a whole tile of [tokens, channels] that TileLang has laid out, outside any pipeline."""
+        self._scale_fragment(sums, job)
         if self.staging is None:
             T.copy(sums, self.out[job.token, job.channel])
         else:
@@ -78,9 +177,69 @@ class Output:
         if self.staging is not None:
             self.staging.clear_rest(jobs, threads)
 
+    @T.inline
+    def _scale_fragment(self, sums: Any, job: Job) -> None:
+        # With these bounds in sight, TileLang guards no load.
+        token, channel = T.max(job.token, 0), T.max(job.channel, 0)
+        for i, j in T.Parallel(*sums.shape):
+            # The variable keeps TileLang from trying those loads as vectors, and warning that it cannot.
+            sums[i, j] = variable(self.scaled(sums[i, j], token + i, channel + j))
+
+    @T.inline
+    def _scale_registers(self, sums: Sums, job: Job) -> None:
+        token, channel = variable(job.token + sums.first[0]), variable(job.channel + sums.first[1])
+        # No load moves above a store, so all the loads come first.
+        for i in T.unroll(sums.shape[0]):
+            for j in T.unroll(sums.shape[1]):
+                down, across = sums.offset(i, j)
+                index = sums.register(i, j)
+                sums.values[index] = self.scaled(sums.values[index], token + down, channel + across)
+
+    def _store(self, sums: Sums, job: Job) -> None:
+        if self.staging is None:
+            sums.store(self.out, job.token, job.channel, job.end_row - job.token)
+        else:
+            self.staging.store(sums, job)
+
+    def _join(self, job: Job) -> Role:
+        """Checks that the pipeline at work is one for this output, and asks it to clear the rest."""
+        role, output = current_role(), self.output
+        if role is None:
+            raise ValueError(
+                "an Output stores only in a Pipeline's `finish`; elsewhere use a QuantizedMatrix"
+            )
+        work = job.work
+        if not isinstance(work.n, int) or (work.n, work.experts) != (output.n, output.experts):
+            raise ValueError(
+                f"the Output has n={output.n} and experts={output.experts}, and the Pipeline {work.n} and "
+                f"{work.experts}; give both the same"
+            )
+        if isinstance(work.rows, int) and isinstance(output.m, int) and work.rows != output.m:
+            raise ValueError(f"the Output has {output.m} rows, and the Pipeline gives {work.rows}")
+        if self.staging is not None and work.channels % self.epilogue.granule:
+            raise ValueError(
+                f"this epilogue needs a tile's N to be a multiple of {self.epilogue.granule}, not {work.channels}"
+            )
+        if self not in role.outputs:
+            role.outputs.append(self)
+        return role
+
+    def _check_tile(self, sums: Any, job: Job) -> None:
+        if isinstance(sums, Accumulator):
+            raise TypeError("this takes the fragment that mma.read(acc) gives, not the accumulator itself")
+        if tile_shape(sums) != (shape := (job.work.tokens, job.work.channels)):
+            raise ValueError(f"a job's tile is {list(shape)}, and {sums.name} is {list(sums.shape)}")
+
+
+def _outer_scale(q: QuantizedTensor) -> torch.Tensor | float | None:
+    """Gives the scale that no tile applies."""
+    if q.format.per_row:
+        return q.scale_values()
+    return 1.0 if q.format.has_tensor_scale and q.tensor_scale is None else q.tensor_scale
+
 
 def with_scales_and_bias(
-    epilogue: Epilogue, total: Any, row: Any, channel: Any, a_scale: Any, w_scale: Any, bias: Any
+    epilogue: specs.Epilogue, total: Any, row: Any, channel: Any, a_scale: Any, w_scale: Any, bias: Any
 ) -> Any:
     if epilogue.w_scale:
         total = total * w_scale[channel if epilogue.w_scale == "per_row" else 0]

@@ -1,13 +1,45 @@
-"""A ring of stages in shared memory lies between one warp that loads by TMA and the warps that multiply."""
+"""A ring of stages in shared memory lies between the warps that load and the warps that multiply."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import tilelang.language as T
 
+from ..tiling.tile import WARPGROUP_THREADS
 from .bits import WARP_LANES, variable
 from .jobs import Job, Jobs
+
+OnStep = Callable[[Any, Job, Any], None]
+"""This takes a stage's number, a job and a step."""
+
+
+class Registers(NamedTuple):
+    """The roles trade the registers that they start with for this many in each thread."""
+
+    producer: int
+    consumer: int
+    converter: int = 0
+
+
+class Crew(NamedTuple):
+    """Counts the threads of each role. Consumers come first in the block, and producers last."""
+
+    consumers: int
+    registers: Registers | None = None
+    producers: int = WARP_LANES
+    """One warp is enough to start TMA's copies. Any others are made by a whole warpgroup."""
+    converters: int = 0
+
+    @property
+    def first_producer(self) -> int:
+        return self.consumers + self.converters
+
+    @property
+    def threads(self) -> int:
+        """Only a whole warpgroup can give up its registers."""
+        return self.first_producer + (self.producers if self.registers is None else WARPGROUP_THREADS)
 
 
 @dataclass(frozen=True)
@@ -18,48 +50,86 @@ class Ring:
     full: Any
     empty: Any
     cursor: Any
+    landed: Any
+    """The copies arrive at these barriers. They are `full` itself, unless converters come in between."""
+    converted: int = 0
+    """Converters write to this many tiles of their own, in turn. The cursor's third item says to which."""
 
     @T.inline
     def run(
         self,
         jobs: Jobs,
         block: Any,
-        consumer_threads: int,
-        registers: tuple[int, int] | None,
-        fill: Callable[[Any, Job, Any], None],
+        crew: Crew,
+        fill: OnStep,
         consume: Callable[[Any], None],
+        start_converting: Callable[[], OnStep] | None = None,
     ) -> None:
-        """Splits the block into its roles. The first threads `consume(warp)`, and the next warp produces.
+        """Splits the block into its roles. The first threads `consume(warp)`.
 
-        For each step of each job it calls `fill(stage, job, step)`, which starts the copies to that stage.
-        If `registers` is given, the producer's warpgroup and the consumers change to that many each.
-        Each role starts the jobs for itself, since whatever is held across that change would be spilled.
+        For each step of each job the producers call `fill`, which starts the copies to that stage, and any
+        converters `convert`, once those have landed. Each role starts the jobs for itself, since whatever is
+        held while the roles trade their registers would be spilled.
         """
         self.cursor[0] = 0
         self.cursor[1] = 0
+        if self.converted > 0:
+            self.cursor[2] = 0
         # After a shuffle, ptxas knows that a warp branches as one, and uses uniform registers.
         warp = variable(T.shfl_sync(T.get_thread_binding() // WARP_LANES, 0))
-        if warp >= consumer_threads // WARP_LANES:
-            if registers is not None:
-                T.dec_max_nreg(registers[0])
-            if warp == consumer_threads // WARP_LANES:
-                jobs.start(block)
-                for number in T.serial(jobs.count):
-                    job = jobs[number]
-                    for step in T.serial(job.first_step, job.last_step):
-                        stage = self._stage()
-                        T.mbarrier_wait_parity(self.empty[stage], self.cursor[1] ^ 1)
-                        fill(stage, job, step)
-                        if T.shuffle_elect(WARP_LANES):
-                            T.mbarrier_arrive(self.full[stage])
-                        self.advance()
+        if warp >= crew.first_producer // WARP_LANES:
+            if crew.registers is not None:
+                T.dec_max_nreg(crew.registers.producer)
+            if crew.producers > WARP_LANES or warp == crew.first_producer // WARP_LANES:
+                _assume_threads(crew.first_producer, crew.producers)
+                self._follow(jobs, block, partial(self._produce, crew, fill))
+        elif crew.converters > 0 and warp >= crew.consumers // WARP_LANES:
+            if crew.registers is not None:
+                T.dec_max_nreg(crew.registers.converter)
+            _assume_threads(crew.consumers, crew.converters)
+            self._follow(jobs, block, partial(self._convert, start_converting()))
         else:
-            if registers is not None:
-                T.inc_max_nreg(registers[1])
-            # TileLang cannot see this through the shuffle, and would wrap each thread's addresses.
-            T.assume(T.get_thread_binding() < consumer_threads)
+            if crew.registers is not None:
+                T.inc_max_nreg(crew.registers.consumer)
+            _assume_threads(0, crew.consumers)
             jobs.start(block)
             consume(warp)
+
+    @T.inline
+    def _follow(self, jobs: Jobs, block: Any, on_step: OnStep) -> None:
+        jobs.start(block)
+        for number in T.serial(jobs.count):
+            job = jobs[number]
+            for step in T.serial(job.first_step, job.last_step):
+                on_step(self._stage(), job, step)
+                self.advance()
+
+    @T.inline
+    def _produce(self, crew: Crew, fill: OnStep, stage: Any, job: Job, step: Any) -> None:
+        T.mbarrier_wait_parity(self.empty[stage], self.cursor[1] ^ 1)
+        fill(stage, job, step)
+        if crew.producers > WARP_LANES:
+            T.cp_async_barrier_noinc(self.landed[stage])
+            _arrive_as_warp(self.landed, stage)
+        elif T.shuffle_elect(WARP_LANES):
+            T.mbarrier_arrive(self.landed[stage])
+
+    @T.inline
+    def _convert(self, convert: OnStep, stage: Any, job: Job, step: Any) -> None:
+        T.mbarrier_wait_parity(self.landed[stage], self.cursor[1])
+        # The step that last used this tile is done with it once its stage is released.
+        wraps = stage < self.converted
+        last = stage - self.converted + T.Select(wraps, self.stages, 0)
+        T.mbarrier_wait_parity(self.empty[last], self.cursor[1] ^ T.cast(wraps, "int32"))
+        convert(stage, job, step)
+        # The consumers' own proxy fence comes between these stores and their wgmmas.
+        _arrive_as_warp(self.full, stage)
+
+    @T.inline
+    def release_previous(self) -> None:
+        """Frees the stage before the cursor's, with one arrival from each warp."""
+        if T.get_thread_binding() % WARP_LANES == 0:
+            T.mbarrier_arrive(self.empty[T.Select(self.cursor[0] == 0, self.stages - 1, self.cursor[0] - 1)])
 
     @T.inline
     def advance(self) -> None:
@@ -67,6 +137,8 @@ class Ring:
         if self.cursor[0] == self.stages:
             self.cursor[0] = 0
             self.cursor[1] ^= 1
+        if self.converted > 0:
+            self.cursor[2] = T.Select(self.cursor[2] == self.converted - 1, 0, self.cursor[2] + 1)
 
     @T.inline
     def skip(self, count: Any) -> None:
@@ -81,6 +153,12 @@ class Ring:
         return stage
 
     @T.inline
+    def converted_tile(self) -> Any:
+        number = self.cursor[2]
+        T.assume(number >= 0 and number < self.converted)
+        return number
+
+    @T.inline
     def _stage(self) -> Any:
         stage = self.cursor[0]
         # Without its bounds, every address would be computed in 64 bits.
@@ -89,9 +167,39 @@ class Ring:
 
 
 @T.macro
-def alloc_ring(stages: int, releases: int) -> Ring:
+def alloc_ring(stages: int, releases: int, crew: Crew | None = None, converted: int = 0) -> Ring:
     """A stage of this ring is empty again after `releases` arrivals."""
-    full = T.alloc_barrier([1] * stages)
+    # A warpgroup's producers each arrive when their cp.async has landed, and as warps for their stores.
+    loads = (
+        crew.producers + crew.producers // WARP_LANES
+        if crew is not None and crew.producers > WARP_LANES
+        else 1
+    )
+    converters = crew.converters // WARP_LANES if crew is not None else 0
+    full = T.alloc_barrier([converters if converters > 0 else loads] * stages)
     empty = T.alloc_barrier([releases] * stages)
-    cursor = T.alloc_local((2,), "int32")
-    return Ring(stages, full, empty, cursor)
+    cursor = T.alloc_local((2 + (converted > 0),), "int32")
+    return Ring(
+        stages, full, empty, cursor, _alloc_landed(loads, stages) if converters > 0 else full, converted
+    )
+
+
+@T.macro
+def _arrive_as_warp(barriers: Any, stage: Any) -> None:
+    T.sync_warp()
+    if T.get_thread_binding() % WARP_LANES == 0:
+        T.mbarrier_arrive(barriers[stage])
+
+
+@T.macro
+def _alloc_landed(loads: int, stages: int) -> Any:
+    landed = T.alloc_barrier([loads] * stages)
+    return landed
+
+
+@T.macro
+def _assume_threads(first: int, count: int) -> None:
+    """TileLang cannot see this through a shuffle. It needs it for addresses, fragments and barriers."""
+    T.assume(T.get_thread_binding() < first + count)
+    if first > 0:
+        T.assume(T.get_thread_binding() >= first)

@@ -12,6 +12,8 @@ from tilelang.language.eager.builder import Builder
 from tvm import tirx
 from tvm.script.ir_builder import IRBuilder
 
+from .team import current_role
+
 OWN_SYNCHRONISATION = {
     "tl.disable_thread_storage_sync": True,
     "tl.disable_warp_specialized": True,
@@ -21,6 +23,9 @@ OWN_SYNCHRONISATION = {
 }
 """These are the pass configs of a kernel that places its own barriers and guards its own tails."""
 
+OWN_ROLES = {"tl.disable_warp_specialized": True, "tl.disable_shared_memory_reuse": True}
+"""These are for a kernel that deals out its own roles, and leaves guards and other barriers to TileLang."""
+
 Release = Callable[[], None] | None
 
 _PRODUCT = "read_stage"
@@ -28,14 +33,23 @@ _PRODUCT = "read_stage"
 
 def product() -> Any:
     """Makes one statement of a product's reads, so that they share one wait and one release."""
+    if current_role():
+        return nullcontext()
     frames = list(IRBuilder.current().frames)
     loops = [place for place, frame in enumerate(frames) if hasattr(frame, "doms")]
     before = (statement for frame in frames[: loops[-1]] for statement in frame.stmts)
     if next(_landmarks(before), None) == _PRODUCT:
-        T.annotate_pass_configs(
-            {**(Builder.current().func_pass_configs or {}), "tl.disable_warp_specialized": True}
-        )
+        keep_one_role()
     return T.ws_op(_PRODUCT)
+
+
+def keep_one_role() -> None:
+    """Keeps TileLang from splitting the block, for work that goes by the threads' indices."""
+    add_pass_configs({"tl.disable_warp_specialized": True})
+
+
+def add_pass_configs(configs: dict[str, Any]) -> None:
+    T.annotate_pass_configs({**(Builder.current().func_pass_configs or {}), **configs})
 
 
 @contextmanager

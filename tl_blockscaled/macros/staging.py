@@ -3,6 +3,7 @@
 Every kernel holds its sums in lanes of its own. From shared memory, one thread finishes adjacent outputs.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from operator import add
@@ -12,8 +13,7 @@ import tilelang.language as T
 from tvm.tirx.script.builder import arg
 
 from ..layouts import KMAJOR_CHUNK
-from ..specs.epilogue import ROW_PADDING, STAGED_ROWS
-from ..specs.gemm import GemmSpec
+from ..specs.epilogue import ROW_PADDING, STAGED_ROWS, Epilogue
 from ..toolchain.targets import VECTOR_BYTES
 from .bits import variable
 from .formula import apply_formula
@@ -22,6 +22,7 @@ from .jobs import Job, Jobs
 from .matrix import QuantizedMatrix
 from .stores import cells, zero_scales
 from .sums import Sums
+from .team import current_role
 
 _MOST_CLEARING_BLOCKS = 128
 
@@ -42,13 +43,13 @@ class Staging:
     quantizer's `number`, `Given` and `Used` for the tensor scale.
     """
 
-    def __init__(self, spec: GemmSpec, out: Any, arch: str) -> None:
-        self._epilogue, self._experts = spec.epilogue, spec.experts
-        self._out, self._m, self._n, format = out, out.shape[0], spec.out_n, spec.epilogue.out_format
-        if spec.epilogue.residual:
-            self._residual = arg("Residual", T.Tensor((self._m, self._n), spec.epilogue.residual))
+    def __init__(self, epilogue: Epilogue, experts: int | None, n: int, out: Any, arch: str | None) -> None:
+        """With no `arch`, it is that of the pipeline which stores."""
+        self._epilogue, self._experts, self._arch = epilogue, experts, arch
+        self._out, self._m, self._n, format = out, out.shape[0], n, epilogue.out_format
+        if epilogue.residual:
+            self._residual = arg("Residual", T.Tensor((self._m, self._n), epilogue.residual))
         if format:
-            self._matrix = QuantizedMatrix(format, (self._m, self._n), arch)
             self._scales_shape = (self._m, format.blocks(self._n))
             self._scales = arg("OutScales", T.Tensor((T.dynamic("scale_count", "int64"),), "uint8"))
         if format and format.has_tensor_scale:
@@ -57,9 +58,9 @@ class Staging:
 
     @T.inline
     def store(self, sums: Sums, job: Job) -> None:
-        """Takes a tile a few rows at a time. Two teams share the room, so each stages half as many."""
+        """Takes a tile a few rows at a time, through a room of each team's own."""
         (tokens, channels), team = sums.tile, sums.team
-        lines = min(tokens, STAGED_ROWS // 2)
+        lines = math.gcd(tokens, team.staged_rows)
         staged = T.alloc_shared((team.count * lines, channels + ROW_PADDING), "float32")
         # The loop is not unrolled, so that there is one copy of the finish.
         for chunk in T.unroll(tokens // lines, unroll_factor=1):
@@ -157,7 +158,7 @@ class Staging:
         """Zeroes the rows beyond the counts, and the padding of the scales."""
         format, clearing = self._epilogue.out_format, T.min(jobs.blocks, _MOST_CLEARING_BLOCKS)
         if (self._experts is not None or format is not None) and jobs.block < clearing:
-            used = variable(jobs.used_rows())
+            used = variable(jobs.used_rows() if self._experts else T.max(self._m, 0))
             share = variable(jobs.block * threads + T.get_thread_binding()), variable(clearing * threads)
             if self._experts is not None:
                 for row, column in cells(used, self._m, 0, int(self._out.shape[1]), *share):
@@ -168,6 +169,13 @@ class Staging:
                     zero_scales(self._scales, self._scales_shape, top, bottom, left, int(columns), *share)
                 if format.has_tensor_scale and share[0] == 0:
                     self._used[0] = self._tensor_scale()
+
+    @property
+    def _matrix(self) -> QuantizedMatrix:
+        role, format = current_role(), self._epilogue.out_format
+        arch = self._arch or (role and role.tile.atom.archs[0])
+        assert arch and format
+        return QuantizedMatrix(format, (self._m, self._n), arch)
 
     @property
     def _is_aligned(self) -> bool:

@@ -18,7 +18,8 @@ from .codes import decode_scale
 from .decode import PairDecoder, mark_nan_scales
 from .fragments import read_elements
 from .instructions import permute_bytes, spread_half
-from .operand import SharedOperand
+from .operand import StagedCodes
+from .swizzled import SwizzledOperand
 
 OPERAND = UNSWAPPED.a
 BATCH_STEPS = BATCH_K // OPERAND.k
@@ -39,8 +40,9 @@ class StripDecoder:
     the codes that lie 16 bits apart. That reorders K within a batch, alike on both sides.
     """
 
-    def __init__(self, shared: SharedOperand, first_row: Index, interleaved: bool, gain: float) -> None:
+    def __init__(self, shared: SwizzledOperand, first_row: Index, interleaved: bool, gain: float) -> None:
         self._shared, self._first_row, self._interleaved, self._gain = shared, first_row, interleaved, gain
+        self._codes = StagedCodes(shared)
         self._format = shared.operand.tile.atom.format
         self._pairs = PairDecoder(Decoding(self._format, torch.bfloat16))
         self._lane = T.get_thread_binding() % OPERAND.codes.lanes
@@ -86,7 +88,7 @@ class StripDecoder:
     def _from_words(self, k: int) -> list[Any]:
         words = named("codes_local", T.alloc_local((2,), "uint32"))
         row = self._first_row + matrix_position(self._lane)[0]
-        assembly.emit_ldmatrix(self._shared.codes[row, k // 2], words[0], 2)
+        assembly.emit_ldmatrix(self._codes[row, k // 2], words[0], 2)
         scales = self._scale_pair(k + self._lane % (BATCH_K // _WORD_CODES) * _WORD_CODES)
         return [self._scaled(words[half], bit, scales, half) for bit in range(0, 16, 4) for half in (0, 1)]
 
@@ -96,7 +98,7 @@ class StripDecoder:
         pairs = []
         for register, (half, row, along) in enumerate(self._places(k)):
             # The product has the byte's upper code at the bottom of its upper half.
-            spread = T.cast(self._shared.codes[row, along // 2], "uint32") * T.uint32(0x1001)
+            spread = T.cast(self._codes[row, along // 2], "uint32") * T.uint32(0x1001)
             pairs.append(
                 self._scaled(spread, 0, scales[register // OPERAND.registers * OPERAND.k // block], half)
             )
@@ -107,7 +109,7 @@ class StripDecoder:
         scales = [variable(decode_scale(self._format.scale, w >> shift & 0xFF)) for w in self._scale_words]
         pairs = []
         for half, row, along in self._places(k):
-            elements = read_elements(self._format.element, self._shared.codes, row, along, count=2)
+            elements = read_elements(self._format.element, self._codes, row, along, count=2)
             low, high = (as_bits(element * scales[half]) for element in elements)
             pairs.append(permute_bytes(low, high, 0x7632))
         return pairs

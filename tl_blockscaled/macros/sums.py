@@ -8,25 +8,7 @@ import tilelang.language as T
 
 from ..tiling import Tile
 from .bits import variable
-from .instructions import barrier_sync
-
-
-@dataclass(frozen=True)
-class Team:
-    """A team is the threads that hold one tile. A block has `count` teams, and this one is number `index`."""
-
-    threads: int
-    count: int = 1
-    index: Any = 0
-    barrier: Any = None
-    """The team meets at this named barrier, unless it is the whole block."""
-
-    @property
-    def thread(self) -> Any:
-        return T.get_thread_binding() % self.threads
-
-    def sync(self) -> None:
-        T.evaluate(T.sync_threads() if self.barrier is None else barrier_sync(self.barrier, self.threads))
+from .team import Team
 
 
 @dataclass(frozen=True)
@@ -47,23 +29,25 @@ class Sums:
     team: Team
 
     @staticmethod
-    def of_accumulator(tile: Tile, acc: Any, team: Team, swapped: bool) -> "Sums":
-        """Describes the registers of `BlockMma.alloc_registers`. If `swapped`, the tile's N is the tokens."""
-        c, order = tile.atom.c, slice(None, None, -1 if swapped else 1)
+    def of_accumulator(tile: Tile, values: Any, team: Team, swapped: bool) -> "Sums":
+        """Describes a thread's registers of a tile. If `swapped`, the tile's N is the tokens."""
+        grid = tile.grid
+        c, order = grid.atom.c, slice(None, None, -1 if swapped != tile.is_transposed else 1)
         wide = len({c.position(0, element)[1] for element in range(c.elements)})
         tall = c.elements // wide
 
         def register(*index: Any) -> Any:
             i, j = index[order]
-            return (i // tall * tile.b.atoms + j // wide) * c.elements + i % tall * wide + j % wide
+            return grid.first_accumulator(i // tall, j // wide) + i % tall * wide + j % wide
 
         def offset(*index: Any) -> Any:
-            return tile.accumulator_position(0, register(*index))[order]
+            return grid.c_position(0, register(*index))[order]
 
-        shape: Any = (tile.a.atoms * tall, tile.b.atoms * wide)[order]
-        first: Any = tile.accumulator_position(team.thread, 0)[order]
-        sides: Any = (tile.m, tile.n)[order]
-        return Sums(acc, shape, register, first, offset, 1 if swapped else wide, sides, team)
+        shape: Any = (grid.atoms[0] * tall, grid.atoms[1] * wide)[order]
+        first: Any = grid.c_position(team.thread, 0)[order]
+        sides: Any = grid.shape[:2][order]
+        run = 2 if shape[1] > 1 and offset(0, 1)[1] == 1 else 1
+        return Sums(values, shape, register, first, offset, run, sides, team)
 
     @T.inline
     def store(self, matrix: Any, top: Any, left: Any, rows: Any) -> None:

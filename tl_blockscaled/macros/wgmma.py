@@ -10,10 +10,11 @@ from ..tiling.decoding import Decoding
 from ..tiling.warpgroups import BATCH_K, SLAB_K, WarpgroupTile
 from . import codes, instructions, roles
 from .buffers import alloc_words, named
-from .operand import SharedOperand
-from .plain import alloc_slabs
+from .operand import StagedCodes
 from .source import importing, note_archs
 from .strips import BATCH_STEPS, OPERAND, StripDecoder, matrix_position
+from .swizzled import SwizzledOperand, alloc_swizzled
+from .team import current_team
 
 _SWIZZLE_128B = 1
 _DESCRIPTOR_ELEMENTS = 8
@@ -26,15 +27,19 @@ def declare_wgmma(atom: Atom) -> Any:
     return importing(note_archs(atom), codes.SOURCE, instructions.SOURCE)
 
 
-def multiply_warpgroups(tile: WarpgroupTile, a: SharedOperand, b: SharedOperand, acc: Any, _: None) -> None:
+def multiply_warpgroups(
+    tile: WarpgroupTile, a: SwizzledOperand, b: SwizzledOperand, acc: Any, release: roles.Release
+) -> None:
     with roles.product():
         _Product(tile, a, b, acc).emit()
+    if release is not None:
+        release()
 
 
 class _Product:
     """Emits one `acc += a @ b.T`. It leaves nothing in flight, so `acc` is then an ordinary fragment."""
 
-    def __init__(self, tile: WarpgroupTile, a: SharedOperand, b: SharedOperand, acc: Any) -> None:
+    def __init__(self, tile: WarpgroupTile, a: SwizzledOperand, b: SwizzledOperand, acc: Any) -> None:
         self._tile, self._a, self._acc = tile, a, acc
         formats = tile.atom.a.decoded, tile.atom.b.decoded
         self._decodes_a = formats[0] is not None
@@ -47,9 +52,9 @@ class _Product:
             StripDecoder(b, (self._warp * tile.b.atoms + strip) * OPERAND.rows, self._interleaved, 1 / shift)
             for strip in range(tile.b.atoms)
         ]
-        self._slabs = a.codes
-        if self._decodes_a:
-            self._slabs = a.decoded = a.decoded if a.decoded is not None else alloc_slabs("a_decoded", tile.a)
+        if self._decodes_a and a.decoded is None:
+            a.decoded = alloc_swizzled("a_decoded", tile.a.stored_shape, "bfloat16")
+        self._slabs = a.decoded if self._decodes_a else StagedCodes(a)
         self._b_registers = [alloc_words(f"b_local{n}", tile.b.atoms * _BATCH_REGISTERS) for n in range(2)]
         self._descriptor = named("a_descriptor", T.alloc_wgmma_desc())
 
@@ -60,7 +65,7 @@ class _Product:
         a_strips = self._a_strips() if self._decodes_a else []
         if self._decodes_a:
             # The other warpgroup may still be multiplying the last tile.
-            T.evaluate(T.sync_threads())
+            current_team().sync()
             for k in range(0, SLAB_K, BATCH_K):
                 self._decode_a(a_strips, k)
         T.warpgroup_fence_operand(self._acc, num_regs=tile.accumulators)
@@ -69,7 +74,7 @@ class _Product:
             for strip, decoder in enumerate(self._b_strips):
                 decoder.decode(k, registers, strip * _BATCH_REGISTERS)
             if self._decodes_a and k % SLAB_K == 0:
-                T.evaluate(T.sync_threads())
+                current_team().sync()
             self._issue(k, registers)
             if self._decodes_a and k + SLAB_K < tile.k:
                 self._decode_a(a_strips, k + SLAB_K)

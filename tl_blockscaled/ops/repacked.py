@@ -7,16 +7,13 @@ from typing import Any
 import torch
 
 from ..backends.tensors import flat
-from ..formats import FP8, MXFP4, NVFP4, UE4M3, Format
+from ..formats import FP8, MXFP4, NVFP4, Format
 from ..formats.format import format_key, format_of_key
 from ..reference.folding import fold_scales, unfold_scales
-from ..reference.strips import pack_strips, strip_codes, strip_scale_bytes
+from ..reference.strips import STRIP_NAN, strip_codes, strip_scale_bytes, strips_of
 from ..specs.operands import ActivationKind, dtype_name
 from ..tensor import QuantizedTensor, register_pytree
 from ..tiling.decoding import FP8_OPERAND, Decoding
-
-_STRIP_NAN = 0xFF
-"""Strips for 16-bit MMAs hold NVFP4's NaN scale as this, whose top bit fills a wider exponent."""
 
 
 def best_decoding(format: Format, kind: ActivationKind, round_weights: bool, span: int = 0) -> Decoding:
@@ -56,10 +53,7 @@ class RepackedTensor(QuantizedTensor):
             scales, self.row_scales = folded.scale_bytes, folded.row_scales.view(-1)
         elif format.per_row:
             self.row_scales = w.scale_values().view(-1)
-        elif format == NVFP4 and not self.decoding.is_fp8:
-            scales = scales.masked_fill(scales > UE4M3.max_code, _STRIP_NAN)
-        stored = None if format.per_row else scales.flatten(0, -2).view(torch.uint8)
-        self.strips = pack_strips(self.decoding.strips, w.codes.flatten(0, -2), stored)
+        self.strips = strips_of(w, self.decoding.strips, self.decoding.is_fp8, scales)
         self.table = self.decoding.table().to(w.device) if self.decoding.uses_table else None
         super().__init__(self.strips, self.strips, format, w.shape, w.tensor_scale)
         # Made now, it is one constant for torch.compile to guard.
@@ -111,7 +105,7 @@ class RepackedTensor(QuantizedTensor):
         )
         if self.row_scales is not None and self.decoding.folded:
             return unfold_scales(stored, self.row_scales)
-        return stored & _STRIP_NAN >> 1 if format == NVFP4 else stored.view(format.scale.dtype)
+        return stored & STRIP_NAN >> 1 if format == NVFP4 else stored.view(format.scale.dtype)
 
     def suits(self, kind: ActivationKind, round_weights: bool) -> bool:
         if self.decoding == best_decoding(self.format, kind, round_weights):

@@ -2,12 +2,27 @@
 
 import torch
 
-from ..formats import pack_codes, unpack_codes
+from ..formats import NVFP4, UE4M3, pack_codes, unpack_codes
 from ..layouts.strips import RECORD_CODE_WORDS, RECORD_K, STRIP_ROWS, Strips
+from ..tensor import QuantizedTensor
 from .chunks import row_chunks
+
+STRIP_NAN = 0xFF
+"""Strips for 16-bit MMAs hold NVFP4's NaN scale as this, whose top bit fills a wider exponent."""
 
 _CODE_BITS = 4
 _CHUNK_ELEMENTS = 1 << 22
+
+
+def strips_of(
+    w: QuantizedTensor, layout: Strips, is_fp8: bool, scales: torch.Tensor | None = None
+) -> torch.Tensor:
+    """Repacks weights for 8-bit or 16-bit MMAs, with their own scale bytes unless others are given."""
+    scales = w.scale_bytes() if scales is None else scales
+    if w.format == NVFP4 and not is_fp8:
+        scales = scales.masked_fill(scales > UE4M3.max_code, STRIP_NAN)
+    stored = None if w.format.per_row else scales.flatten(0, -2).view(torch.uint8)
+    return pack_strips(layout, w.codes.flatten(0, -2), stored)
 
 
 def pack_strips(layout: Strips, codes: torch.Tensor, scales: torch.Tensor | None) -> torch.Tensor:

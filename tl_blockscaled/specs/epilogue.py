@@ -38,6 +38,11 @@ class Epilogue:
         return self.formula.inputs if self.formula else 1
 
     @property
+    def is_staged(self) -> bool:
+        """Tells whether it needs the sums in shared memory, as does anything beyond a bias."""
+        return any((self.formula, self.residual, self.out_format))
+
+    @property
     def piece(self) -> int:
         """One thread finishes this many staged outputs at a time."""
         return 16 if self.out_format else 8

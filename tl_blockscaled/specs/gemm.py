@@ -42,9 +42,8 @@ class GemmSpec:
 
     @property
     def is_fused(self) -> bool:
-        """Tells whether the sums pass through shared memory, as they do for anything beyond a bias."""
-        epilogue = self.epilogue
-        return any((self.experts, epilogue.formula, epilogue.residual, epilogue.out_format))
+        """Tells whether the sums pass through shared memory, as an expert's always do."""
+        return bool(self.experts) or self.epilogue.is_staged
 
     @property
     def decoding(self) -> Decoding | None:

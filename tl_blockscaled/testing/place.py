@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..toolchain import arch_of_device, compile_kernel
+from ..toolchain import arch_of_device, compile_kernel, get_arch
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,13 @@ class Place:
     @property
     def emulated(self) -> bool:
         return torch.device(self.device).type == "cpu" or arch_of_device(self.device) != self.arch
+
+    @property
+    def sm_count(self) -> int:
+        """The SMs of its GPU, or in emulation those of a typical one."""
+        if self.emulated:
+            return get_arch(self.arch).typical_sms
+        return torch.cuda.get_device_properties(self.device).multi_processor_count
 
     def build(self, func: Any) -> Callable[..., None]:
         """Call the result with one argument for each parameter of `func`, outputs included."""

@@ -1,8 +1,9 @@
 """Describes how atoms cover a thread block, and the selector contract that follows."""
 
-from . import warpgroups, waves  # noqa: F401 - They register their kinds of tile.
+from . import prepared, warpgroups, waves  # noqa: F401 - They register their kinds of tile.
 from .issue import Issue, OperandUse
 from .operand import TileOperand
+from .schedule import Schedule
 from .tile import Tile
 
-__all__ = ["Issue", "OperandUse", "Tile", "TileOperand"]
+__all__ = ["Issue", "OperandUse", "Schedule", "Tile", "TileOperand"]

@@ -1,6 +1,6 @@
 """Defines the records of the selector contract."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,9 @@ class OperandUse:
     """These are the byte offsets of the word in the staged scales, by thread."""
     code_end_offsets: tuple[tuple[int, ...], ...] = field(default=(), repr=False)
     """These are like `code_offsets`, for the last byte of widened codes, which the swizzle may move apart."""
+
+    def without_offsets(self) -> "OperandUse":
+        return replace(self, code_offsets=(), scale_offsets=(), code_end_offsets=())
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 import torch
 
 from ..atoms import AtomOperand
-from ..atoms.operand import MATRIX_ROW_BYTES
+from ..atoms.decoding import PIECE
+from ..atoms.operand import MATRIX_ROW_BYTES, REGISTER_BITS
+from ..formats import Format
 from ..layouts import STAGED_CHUNK, Digit, Index
 from .issue import OperandUse
 
@@ -23,6 +25,42 @@ class TileOperand:
     k: int
     warp: Digit
     """This digit of a thread's index says which share of the rows its warp takes."""
+
+    @property
+    def format(self) -> Format | None:
+        """Gives the format in global memory. A plain matrix has none."""
+        return self.atom.format if self.atom.scaling or self.atom.decoded else None
+
+    @property
+    def has_scales(self) -> bool:
+        """Tells whether a tile stages scales. Those of whole rows are left to the epilogue."""
+        return self.format is not None and not self.format.per_row
+
+    @property
+    def stored_bits(self) -> int:
+        return self.format.element.bits if self.format else self.atom.type.bits
+
+    @property
+    def stored_shape(self) -> tuple[int, int]:
+        """Gives the rows and columns that the tile covers of its matrix in global memory."""
+        return (self.k, self.rows) if self.atom.transposed else (self.rows, self.k)
+
+    @property
+    def pieces_shape(self) -> tuple[int, int]:
+        return self.stored_shape[0], self.stored_shape[1] // PIECE
+
+    @property
+    def pieces(self) -> int:
+        return math.prod(self.pieces_shape)
+
+    @property
+    def piece_words(self) -> int:
+        """Counts the words of a piece's codes in global memory."""
+        return PIECE * self.stored_bits // REGISTER_BITS
+
+    @property
+    def piece_scales(self) -> int:
+        return self.atom.format.blocks(PIECE) if self.has_scales else 0
 
     @property
     def warp_rows(self) -> int:

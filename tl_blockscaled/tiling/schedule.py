@@ -1,11 +1,17 @@
 """Says which block does which tile, and which part of K."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
 from ..integers import ceil_div
 from ..layouts import Index
+from .checks import check_choice, check_counts, check_sizes
+from .tile import Tile
+
+_MOST_CLUSTER_BLOCKS = 8
+_LEAST_STEPS_TO_CUT = 4
 
 
 @dataclass(frozen=True)
@@ -21,6 +27,49 @@ class Schedule:
     blocks: Index = 1
     in_bands: bool = True
     """Tiles are visited in bands of tokens, so that a wave shares its operands in L2, or else row by row."""
+
+    def __post_init__(self) -> None:
+        check_choice("kind", self.kind, ("per_tile", "cluster", "persistent", "stream_k"))
+        # A kernel may also read the number of blocks from a parameter's shape.
+        if not hasattr(self.blocks, "dtype"):
+            check_sizes(blocks=self.blocks)
+        most = {"per_tile": 1, "cluster": _MOST_CLUSTER_BLOCKS}.get(self.kind)
+        if most is not None and self.blocks > most:
+            raise ValueError(f"a {self.kind} schedule gives a tile at most {most} blocks, not {self.blocks}")
+
+    @staticmethod
+    def default(tile: Tile, shape: tuple[int, int, int], sm_count: int) -> "Schedule":
+        """Is persistent, unless an (M, N, K) product has too few tiles for that. Then it cuts K."""
+        check_counts("shape", shape, 3)
+        work = Work(Schedule.persistent(sm_count), *shape, tile.m, tile.n, tile.k)
+        if 2 * work.tiles > sm_count or work.steps < _LEAST_STEPS_TO_CUT:
+            return work.schedule
+        # A larger cluster of blocks that each fill an SM would leave some SMs unused.
+        return Schedule.cluster(2) if tile.is_transposed else Schedule.stream_k(sm_count)
+
+    @staticmethod
+    def per_tile() -> "Schedule":
+        """Launches one block for each tile."""
+        return Schedule()
+
+    @staticmethod
+    def persistent(blocks: int) -> "Schedule":
+        """Keeps `blocks` on their SMs, where each loads its next tile while it finishes the last."""
+        return Schedule("persistent", blocks)
+
+    @staticmethod
+    def stream_k(blocks: int) -> "Schedule":
+        """Is persistent, and also cuts a last, partial wave of tiles along K among all `blocks`."""
+        return Schedule("stream_k", blocks)
+
+    @staticmethod
+    def cluster(blocks: int) -> "Schedule":
+        """Cuts the K of each tile among a cluster of `blocks`, which add up their sums in shared memory."""
+        return Schedule("cluster", blocks)
+
+    @property
+    def cuts_k(self) -> bool:
+        return self.is_stream_k or (self.kind == "cluster" and self.blocks > 1)
 
     @property
     def is_persistent(self) -> bool:
@@ -41,8 +90,8 @@ class Work:
 
     schedule: Schedule
     m: Index
-    n: int
-    k: int
+    n: Index
+    k: Index
     tokens: int
     channels: int
     step_k: int
@@ -51,9 +100,16 @@ class Work:
     """An expert's tiles start on multiples of these many tokens and channels, and its stores are masked."""
     counted: Index | None = None
     """With experts, the counts decide how many tiles of tokens there are."""
+    batch: tuple[Index, ...] = ()
+    """There is one such product for each index of these axes."""
 
     @property
-    def steps(self) -> int:
+    def rows(self) -> Index:
+        """Counts the rows of all the products."""
+        return math.prod(self.batch, start=self.m)
+
+    @property
+    def steps(self) -> Index:
         return ceil_div(self.k, self.step_k)
 
     @property
@@ -61,13 +117,13 @@ class Work:
         return ceil_div(self.m, self.tokens) if self.counted is None else self.counted
 
     @cached_property
-    def channel_tiles(self) -> int:
-        overhang = max(expert * self.n % self.alignment[1] for expert in range(self.experts or 1))
+    def channel_tiles(self) -> Index:
+        overhang = max((each * self.n % self.alignment[1] for each in range(self.experts or 0)), default=0)
         return ceil_div(self.n + overhang, self.channels)
 
     @property
     def tiles(self) -> Index:
-        return self.token_tiles * self.channel_tiles
+        return math.prod(self.batch, start=self.token_tiles * self.channel_tiles)
 
     @property
     def cut_tiles(self) -> Index:

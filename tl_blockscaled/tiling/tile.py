@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Literal, get_args
+from typing import Any, ClassVar, Literal, get_args
 
 from ..atoms import Atom, AtomOperand
 from ..atoms.table import family_of
@@ -30,6 +30,8 @@ _MAX_BLOCK_REGISTERS = 65_536
 # A pipeline's barriers are few, but the tiles behind them start on such a boundary.
 _BARRIER_BYTES = 1024
 _DEFAULT_STEPS = 4
+MOST_STAGES = 8
+"""With more stages in flight, the first one only arrives later."""
 
 _KINDS: dict[str, type["Tile"]] = {}
 
@@ -49,6 +51,9 @@ class Tile:
     stages: int = 2
     order: Order = "row_major"
 
+    is_transposed: ClassVar[bool] = False
+    """It is set where the hardware, and so `grid`, takes B first."""
+
     def __new__(cls, atom: Any = None, *args: Any, **kwargs: Any) -> "Tile":
         """The atom's family decides the class."""
         return super().__new__(_KINDS.get(family_of(atom), Tile) if isinstance(atom, Atom) else cls)
@@ -56,6 +61,13 @@ class Tile:
     def __init_subclass__(cls, family: str | None = None) -> None:
         if family is not None:
             _KINDS[family] = cls
+
+    @staticmethod
+    def default(atom: Atom, m: int | None = None) -> "Tile":
+        """Gives a good tile for a `Pipeline` on any GPU. It is narrower if you expect only `m` rows."""
+        check_sizes(m=1 if m is None else m)
+        tokens = next((each for each in (16, 32, 64) if m is not None and m <= each), 128)
+        return type(Tile.__new__(Tile, atom))._default(atom, tokens)
 
     def __post_init__(self) -> None:
         self._check_atom()
@@ -111,6 +123,11 @@ class Tile:
         """Counts the stages that shared memory has room for."""
         return self.stages_beside(0)
 
+    @property
+    def fixed_bytes(self) -> int:
+        """Counts the shared memory that a product takes beside its stages."""
+        return self._barrier_bytes
+
     def stages_beside(self, other_bytes: int) -> int:
         """Counts the stages that fit if the kernel keeps that much shared memory for something else."""
         return max(0, (self._room - other_bytes) // (self.a.stage_bytes + self.b.stage_bytes))
@@ -119,28 +136,39 @@ class Tile:
         """Tells whether TMA can address both operands' rows of `k` elements. If not, both go by cp.async."""
         return all(format.code_bytes(k) % VECTOR_BYTES == 0 for format in self._formats)
 
-    def issues(self) -> list[Issue]:
-        """Lists the selector contract: all MMAs of a pass, in program order, as the first block runs them."""
+    def issues(self, a_in_registers: bool = False) -> list[Issue]:
+        """Lists the selector contract: all MMAs of a pass, in program order, as the first block runs them.
+
+        An A that `from_fragment` keeps in registers has no offsets in shared memory.
+        """
         issues = []
         for step in range(self.steps):
             a = [self.a.use(i, step, self.threads) for i in range(self.a.atoms)]
+            a = [use.without_offsets() if a_in_registers else use for use in a]
             b = [self.b.use(j, step, self.threads) for j in range(self.b.atoms)]
             issues += [
-                Issue(step, self._grid.first_accumulator(i, j), a[i], b[j], self.atom.instruction)
+                Issue(step, self.grid.first_accumulator(i, j), a[i], b[j], self.atom.instruction)
                 for i, j in self._atom_order()
             ]
         return issues
 
     def accumulator_owner(self, row: Index, col: Index) -> tuple[Index, Index]:
         """Gives the thread, and its accumulator register, that hold [row, col] of the product."""
-        return self._grid.c_owner(row, col)
+        return self.grid.c_owner(row, col)
 
     def accumulator_position(self, thread: Index, register: Index) -> tuple[Index, Index]:
         """Gives the row and column that a thread's register holds, and so inverts `accumulator_owner`."""
-        return self._grid.c_position(thread, register)
+        return self.grid.c_position(thread, register)
+
+    @classmethod
+    def _default(cls, atom: Atom, tokens: int) -> "Tile":
+        return cls(atom, (tokens, 128, cls(atom).k), (4, 2) if tokens >= 64 else (1, 8))._with_most_stages()
+
+    def _with_most_stages(self) -> "Tile":
+        return replace(self, stages=min(self.most_stages, MOST_STAGES))
 
     @cached_property
-    def _grid(self) -> WarpGrid:
+    def grid(self) -> WarpGrid:
         return WarpGrid(self.atom, self.shape, self.warps)
 
     @property
@@ -149,7 +177,7 @@ class Tile:
 
     @property
     def _formats(self) -> list[Format]:
-        return [side.format for side in (self.atom.a, self.atom.b) if side.scaling or side.decoded]
+        return [side.atom.format for side in (self.a, self.b) if side.has_scales]
 
     @property
     def _name(self) -> str:
@@ -161,7 +189,7 @@ class Tile:
 
     @property
     def _room(self) -> int:
-        return self._shared_limit - self._barrier_bytes
+        return self._shared_limit - self.fixed_bytes
 
     @property
     def _barrier_bytes(self) -> int:

@@ -2,7 +2,7 @@
 
 from functools import cached_property
 
-from ..atoms import wgmma
+from ..atoms import Atom, wgmma
 from ..layouts import STAGED_CHUNK, Digit, Index
 from .issue import Issue
 from .operand import TileOperand
@@ -19,28 +19,34 @@ _OPERAND_BYTES = 2
 _MOST_TOKENS = 256
 _WARPGROUP_ROWS = 64
 # Warp specialisation gives a thread 240 registers. Addresses and decoding take the others.
-_OPERAND_REGISTERS = 208
+OPERAND_REGISTERS = 208
 
 
 class PlainTileOperand(TileOperand):
-    """Describes an operand of bfloat16 rows, which have no scales."""
+    """Describes an operand whose rows wgmma takes as they are, with no scales."""
 
     @property
     def stage_bytes(self) -> int:
-        return self.rows * self.k * _OPERAND_BYTES
+        return self.rows * self.k * self.stored_bits // 8
 
 
 class WarpgroupTile(Tile, family="wgmma"):
     """`Tile` gives this for a wgmma atom. Only the number of `warps` matters, and `order` is ignored."""
 
+    is_transposed = True
+
     @cached_property
     def a(self) -> TileOperand:
-        kind = TileOperand if self.atom.a.decoded else PlainTileOperand
+        kind = TileOperand if self.decodes_a else PlainTileOperand
         return kind(self.atom.a, self.m, self.k, Digit("thread", self.threads, 1))
 
     @cached_property
     def b(self) -> TileOperand:
         return TileOperand(self.atom.b, self.n, self.k, Digit("thread", self.atom.lanes, self.warp_count))
+
+    @property
+    def decodes_a(self) -> bool:
+        return self.atom.a.decoded is not None and not self.atom.a.decoded.per_row
 
     @property
     def warp_count(self) -> int:
@@ -52,21 +58,27 @@ class WarpgroupTile(Tile, family="wgmma"):
         return super().shared_bytes + self._decoded_bytes
 
     @property
-    def most_stages(self) -> int:
-        return self.stages_beside(self._decoded_bytes)
+    def fixed_bytes(self) -> int:
+        return super().fixed_bytes + self._decoded_bytes
 
-    def issues(self) -> list[Issue]:
+    def issues(self, a_in_registers: bool = False) -> list[Issue]:
         raise ValueError("wgmma has no selectors, and so no contract; run the kernel with emulate.build")
 
     def accumulator_owner(self, row: Index, col: Index) -> tuple[Index, Index]:
-        return self._grid.c_owner(col, row)
+        return self.grid.c_owner(col, row)
 
     def accumulator_position(self, thread: Index, register: Index) -> tuple[Index, Index]:
-        return self._grid.c_position(thread, register)[::-1]
+        return self.grid.c_position(thread, register)[::-1]
+
+    @classmethod
+    def _default(cls, atom: Atom, tokens: int) -> Tile:
+        # A deep K pays for the start and the end of each product.
+        shape = (tokens, 256 if tokens > 64 else 128, 2 * SLAB_K * (1 + (atom.a.decoded is not None)))
+        return cls(atom, shape, (4, 2), stages=1)._with_most_stages()
 
     @cached_property
-    def _grid(self) -> WarpGrid:
-        return WarpGrid(wgmma.UNSWAPPED, (self.n, self.m, self.k), (self.warp_count, 1))
+    def grid(self) -> WarpGrid:
+        return WarpGrid(wgmma.unswapped(self.atom), (self.n, self.m, self.k), (self.warp_count, 1))
 
     @property
     def _default_k(self) -> int:
@@ -74,7 +86,7 @@ class WarpgroupTile(Tile, family="wgmma"):
 
     @property
     def _decoded_bytes(self) -> int:
-        return self.m * self.k * _OPERAND_BYTES if self.atom.a.decoded else 0
+        return self.m * self.k * _OPERAND_BYTES if self.decodes_a else 0
 
     def _check_atom(self) -> None:
         """Every wgmma atom makes a tile."""
@@ -86,15 +98,15 @@ class WarpgroupTile(Tile, family="wgmma"):
                 "use warps=(2, 2) or (4, 2)"
             )
         # A is decoded in strips as tall as B's atom.
-        unit = self.atom.n if self.atom.a.decoded else self.atom.m
-        _check_rows("M", self.m, unit, _MOST_TOKENS, scaled=bool(self.atom.a.decoded))
+        unit = self.atom.n if self.decodes_a else self.atom.m
+        _check_rows("M", self.m, unit, _MOST_TOKENS, scaled=self.decodes_a)
         unit = self.threads // WARPGROUP_THREADS * _WARPGROUP_ROWS
         _check_rows("N", self.n, unit, 4 * unit, scaled=True)
         self._check_k(SLAB_K)
 
     def _check_registers(self) -> None:
         operands = 2 * BATCH_K // self.atom.k * self.b.registers
-        self._refuse_registers(self.accumulators + operands, _OPERAND_REGISTERS)
+        self._refuse_registers(self.accumulators + operands, OPERAND_REGISTERS)
 
 
 def _check_rows(axis: str, rows: int, unit: int, most: int, scaled: bool) -> None:

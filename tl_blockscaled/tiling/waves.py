@@ -1,4 +1,7 @@
-"""Describes how AMD's atoms cover a thread block, whose threads stage the operands and decode them."""
+"""Describes the tiles whose threads stage the operands themselves, and decode them on the way.
+
+All of AMD's are such, and so are NVIDIA's for products that no instruction takes. A wave is a warp.
+"""
 
 import math
 from collections.abc import Iterator
@@ -9,10 +12,10 @@ from typing import Literal
 
 import torch
 
-from ..atoms import AtomOperand
+from ..atoms import Atom, AtomOperand
 from ..atoms.amd import CDNA4, RDNA4
+from ..atoms.decoding import PIECE, holds_product
 from ..atoms.operand import REGISTER_BITS, REGISTER_BYTES
-from ..formats import UE8M0, Format
 from ..integers import ceil_div
 from ..layouts import MFMA_GROUP, Digit, Index
 from ..toolchain.targets import VECTOR_BYTES
@@ -21,13 +24,11 @@ from .issue import Issue, OperandUse
 from .operand import TileOperand
 from .tile import Tile, nearest
 
-PIECE = 32
-"""One thread stages this many neighbouring elements of a row."""
-
 _MAX_THREADS = 1024
 _SIMDS = 4
 _REGISTERS = {CDNA4: (512, 512), RDNA4: (256, 1536)}
 """A thread can have at most the first number of registers, and the waves of one SIMD share the second."""
+_NVIDIA_REGISTERS = (255, 512)
 _ADDRESS_REGISTERS = 40
 _DEFAULT_KS = (256, 128, 64, 32)
 
@@ -39,27 +40,18 @@ class WaveOperand(TileOperand):
     threads: int
 
     @property
-    def format(self) -> Format | None:
-        """Gives the format in global memory. A plain matrix has none."""
-        return self.atom.format if self.atom.scaling or self.atom.decoded else None
-
-    @property
-    def stored_bits(self) -> int:
-        return self.format.element.bits if self.format else self.atom.type.bits
-
-    @property
     def scales_on(self) -> Literal["instruction", "elements", "sums"] | None:
         """Says where the block scales apply. They go on the elements if those can hold the product."""
         if self.atom.scaling:
             return "instruction"
-        if self.format is None or self.format.per_row:
+        if not self.has_scales:
             return None
-        fits = self.format.has_tensor_scale or (self.format.scale == UE8M0 and self.atom.type.name == "bf16")
-        return "elements" if fits else "sums"
+        return "elements" if holds_product(self.atom.type, self.atom.format) else "sums"
 
     @property
     def codes_shape(self) -> tuple[int, int]:
-        return self.rows, self.k * self.atom.type.bits // 8 + VECTOR_BYTES
+        rows, columns = self.stored_shape
+        return rows, columns * self.atom.type.bits // 8 + VECTOR_BYTES
 
     @property
     def scales_shape(self) -> tuple[int, ...]:
@@ -83,31 +75,14 @@ class WaveOperand(TileOperand):
         return self.atom.scales.shape[1] // self.atom.scale_count
 
     @property
-    def pieces_shape(self) -> tuple[int, int]:
-        return self.rows, self.k // PIECE
-
-    @property
-    def pieces(self) -> int:
-        return math.prod(self.pieces_shape)
-
-    @property
     def laps(self) -> int:
         """Counts the pieces that each thread stages."""
         return ceil_div(self.pieces, self.threads)
 
     @property
-    def piece_words(self) -> int:
-        """Counts the words of a piece's codes in global memory."""
-        return PIECE * self.stored_bits // REGISTER_BITS
-
-    @property
-    def piece_scales(self) -> int:
-        return self.atom.format.blocks(PIECE) if self.scales_on else 0
-
-    @property
     def load_registers(self) -> int:
         """Counts the registers that one read of shared memory fills."""
-        return math.gcd(self._run_registers, VECTOR_BYTES // REGISTER_BYTES)
+        return 1 if self.atom.transposed else math.gcd(self._run_registers, VECTOR_BYTES // REGISTER_BYTES)
 
     def code_position(self, thread: Index, step: int, register: int) -> tuple[Index, Index]:
         index, within = divmod(register, self.atom.registers)
@@ -172,7 +147,7 @@ class Batch:
 
 @dataclass(frozen=True)
 class WaveTile(Tile, family="waves"):
-    """`Tile` gives this for an AMD atom. Its default K is the deepest of which two stages fit.
+    """`Tile` gives this for an AMD atom or a decoding one. Its default K is the deepest of which two stages fit.
 
     `registers` is the most that a thread is to use, by default all that the GPU gives it. A wave whose
     operands do not fit beside its sums takes its tile one `subtile` at a time.
@@ -216,8 +191,10 @@ class WaveTile(Tile, family="waves"):
             for steps in _split(self.steps, self.batch_steps):
                 yield Batch(rows, cols, steps, atoms)
 
-    def issues(self) -> list[Issue]:
+    def issues(self, a_in_registers: bool = False) -> list[Issue]:
         """Registers and words are numbered as if the wave's tile were not split. A byte id is an op_sel."""
+        if a_in_registers:
+            raise ValueError(f"the contract of {self.atom} knows only operands in shared memory")
         return [
             Issue(
                 step,
@@ -231,7 +208,7 @@ class WaveTile(Tile, family="waves"):
         ]
 
     def first_accumulator(self, i: int, j: int) -> int:
-        return self._grid.first_accumulator(i, j)
+        return self.grid.first_accumulator(i, j)
 
     def uses_tma(self, k: int) -> bool:
         return False
@@ -252,7 +229,7 @@ class WaveTile(Tile, family="waves"):
 
     @property
     def _budget(self) -> int:
-        most, shared = _REGISTERS[self.atom.archs[0]]
+        most, shared = _REGISTERS.get(self.atom.archs[0], _NVIDIA_REGISTERS)
         return min(most, shared // math.ceil(math.prod(self.warps) / _SIMDS), self.registers or most)
 
     @property
@@ -263,6 +240,13 @@ class WaveTile(Tile, family="waves"):
         sides = self.atom.a, self.atom.b
         return next(k for k in _DEFAULT_KS if 2 * sum(stage_bytes(each, k) for each in sides) <= self._room)
 
+    @classmethod
+    def _default(cls, atom: Atom, tokens: int) -> Tile:
+        k = cls(atom, warps=(4, 2)).k
+        # Only gfx950 has the registers for a full tile on four waves.
+        warps = (1, 4) if tokens < 64 else (2, 2) if atom.archs[0] == CDNA4 else (4, 2)
+        return cls(atom, (tokens, 128, k), warps)
+
     @property
     def _most_threads(self) -> int:
         return _MAX_THREADS
@@ -272,12 +256,14 @@ class WaveTile(Tile, family="waves"):
         return 0
 
     def _check_atom(self) -> None:
-        """Every AMD atom makes a tile."""
+        """Every such atom makes a tile."""
 
     def _check_divides(self) -> None:
         for axis, side, warps in (("M", self.a, self.warps[0]), ("N", self.b, self.warps[1])):
             _check_multiple(axis, side.rows, warps * side.atom.rows, f"for whole atoms on {warps} waves")
         _check_multiple("K", self.k, math.lcm(PIECE, self.atom.k), "for whole atoms and blocks")
+        if self.atom.b.transposed:
+            _check_multiple("N", self.n, PIECE, "for whole blocks of a transposed B")
 
     def _check_registers(self) -> None:
         if self.registers is not None:

@@ -66,9 +66,8 @@ def _wgmma_tiles(spec: GemmSpec, decoding: Decoding) -> Iterator[WgmmaConfig]:
     ):
         tile = _pipelined(decoding, tokens, consumers, fragments, split_k, blocks)
         tile = replace(tile, output_in_shared=spec.is_fused)
-        operands = 4 * tile.operand_buffers * tile.batch * fragments
         partial_sums = 0 if decoding.promotion_k is None else tile.accumulators // tile.passes
-        fits = tile.accumulators + partial_sums + operands + spare <= tile.consumer_registers
+        fits = tile.accumulators + partial_sums + tile.operand_registers + spare <= tile.consumer_registers
         # ptxas refuses an instruction with more registers than a thread has at launch.
         fits &= tokens // 2 + _SPARE_REGISTERS <= tile.launch_registers
         fits &= blocks == 1 or (consumers * fragments <= 2 and tokens <= 128 and split_k <= 2)
@@ -93,5 +92,5 @@ def _pipelined(
         stage_k = 2 * batch_k if overlap and (fragments == 1 or decoding.is_fp8) else stage_k
     records, batch = stage_k // RECORD_K, batch_k // decoding.mma_k
     return WgmmaConfig(
-        tokens, consumers, fragments, records, batch, split_k, blocks, overlap, staggered, passes=passes
+        tokens, consumers, fragments, records, batch, overlap, staggered, passes, split_k, blocks
     )

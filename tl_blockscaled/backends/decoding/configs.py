@@ -8,19 +8,15 @@ from ...runtime import Target
 from ...specs.epilogue import staging_bytes
 from ...specs.gemm import GemmSpec
 from ...tiling.decoding import Decoding
+from ...tiling.prepared import SLAB_ROW_BYTES, StripLoop
 from ...tiling.schedule import Schedule, Work
-from ...tiling.tile import WARPGROUP_THREADS
+from ...tiling.tile import MOST_STAGES, WARPGROUP_THREADS
 from ..backend import Config
-
-SLAB_ROW_BYTES = 128
-"""Tokens are staged in slabs of this many bytes along K, the width of the widest swizzle."""
 
 _SHARED_BYTES_PER_SM = 228 * 1024
 _SHARED_BYTES_RESERVED = 4096
 """Each block leaves the driver's kilobyte, and room for barriers, a lookup table and their alignment."""
 _REGISTERS_PER_SM = 64 * 1024
-_MOST_STAGES = 8
-"""With more stages in flight, the first one only arrives later."""
 
 
 class _SharingAnSm(Config):
@@ -63,28 +59,12 @@ class SmallMConfig(_SharingAnSm):
 
 
 @dataclass(frozen=True)
-class WgmmaConfig(_SharingAnSm):
-    tokens: int = 128
-    """This is the instruction's N, a multiple of 8 up to 256."""
-    consumers: int = 2
-    """This many warpgroups decode and multiply."""
-    fragments: int = 2
-    """Each consumer has this many instructions of 64 channels side by side."""
-    records: int = 1
-    """A stage holds this many records, of 64 elements of K each."""
-    batch: int = 2
-    """This many instructions along K are decoded together, and then issued together."""
+class WgmmaConfig(StripLoop, _SharingAnSm):
     split_k: int = 1
     """A cluster of this many blocks shares the K of each tile."""
     blocks_per_sm: int = 1
-    overlap: bool = True
-    """The next batch is decoded into registers of its own while the last one runs."""
-    staggered: bool = False
-    """Consumers issue in turn. Left alone they keep in step, and all leave the tensor cores idle at once."""
     output_in_shared: bool = False
     """Shared memory keeps room for the sums of a fused GEMM."""
-    passes: int = 1
-    """Where sums are promoted, the tokens go in this many runs, which share registers for partial sums."""
 
     factory = "gemm.wgmma.gemm:wgmma_gemm"
 
@@ -100,41 +80,9 @@ class WgmmaConfig(_SharingAnSm):
         return f"{self.tokens} tokens x {self.channels} channels x {self.k}{split}"
 
     @property
-    def k(self) -> int:
-        return self.records * RECORD_K
-
-    @property
-    def strips(self) -> int:
-        return 4 * self.consumers * self.fragments
-
-    @property
-    def channels(self) -> int:
-        return self.strips * STRIP_ROWS
-
-    @property
-    def consumer_threads(self) -> int:
-        return WARPGROUP_THREADS * self.consumers
-
-    @property
     def threads(self) -> int:
         """The producer is one warp, but only a whole warpgroup can give up its registers."""
         return self.consumer_threads + WARPGROUP_THREADS
-
-    @property
-    def accumulators(self) -> int:
-        return self.fragments * self.tokens // 2
-
-    @property
-    def run_tokens(self) -> int:
-        return self.tokens // self.passes
-
-    def runs(self, tokens: int) -> list[range]:
-        """Lists the runs that cover the first `tokens`."""
-        return [range(tokens)[first : first + self.run_tokens] for first in range(0, tokens, self.run_tokens)]
-
-    @property
-    def operand_buffers(self) -> int:
-        return 2 if self.overlap else 1
 
     @property
     def launch_registers(self) -> int:
@@ -159,17 +107,10 @@ class WgmmaConfig(_SharingAnSm):
     def staged_tokens(self) -> int:
         return min(self.tokens, 64 if self.channels <= 128 else 32) if self.output_in_shared else 0
 
-    @property
-    def slab_bytes(self) -> int:
-        return self.tokens * SLAB_ROW_BYTES
-
-    def stage_slabs(self, decoding: Decoding) -> int:
-        return self.k * decoding.operand.itemsize // SLAB_ROW_BYTES
-
     def stages(self, decoding: Decoding) -> int:
         room = _SHARED_BYTES_PER_SM // self.blocks_per_sm - _SHARED_BYTES_RESERVED
         room -= self.consumers * staging_bytes(self.staged_tokens, self.channels // self.consumers)
-        for stages in range(_MOST_STAGES, 0, -1):
+        for stages in range(MOST_STAGES, 0, -1):
             weights = stages * self.records * self.strips * decoding.strips.record_words * 4
             if weights + self.slabs(decoding, stages) * self.slab_bytes <= room:
                 return stages

@@ -6,13 +6,9 @@ from typing import Any
 import tilelang.language as T
 
 from ...backends.block import BlockConfig
-from ...macros import BlockMma
-from ...macros.jobs import Job
-from ...macros.output import Output
-from ...macros.pipelines import Stage, pipeline_for
+from ...macros import BlockMma, Job, Output, Pipeline, Stage
 from ...runtime import Target
 from ...specs.gemm import GemmSpec
-from ...toolchain import get_arch
 
 
 def block_gemm(
@@ -20,15 +16,22 @@ def block_gemm(
 ) -> Any:
     """Give `mma` if its operands are to lie in global memory in another way than usual."""
     m, n, k, mma = static_m or T.dynamic("m"), spec.weight_rows, spec.k, mma or BlockMma(config.tile)
-    work = config.work(spec, target, m)
-    starts_early = target.dependent_launch and not get_arch(target.arch).is_amd
-    kind = pipeline_for(config.tile, work, spec.is_fused)
-    pipeline = kind(mma, work, config.swapped, config.prefetch, starts_early, config.partials_shape)
-    tokens, weights = pipeline.in_order(mma.a, mma.b)
+    tokens, weights = (mma.b, mma.a) if config.swapped else (mma.a, mma.b)
+    output = Output(spec.epilogue, m, spec.n, spec.experts)
+    pipeline = Pipeline(
+        mma,
+        config.schedule,
+        (m, spec.n, k),
+        experts=spec.experts,
+        swapped=config.swapped,
+        prefetch=config.prefetch,
+        dependent_launch=target.dependent_launch,
+        workspace_shape=config.partials_shape,
+    )
 
     def load(a: tuple[Any, Any], w: tuple[Any, Any], stage: Stage, job: Job, step: Any) -> None:
-        stage.a.load(*a, job.token // work.tokens, step)
-        stage.w.load(*w, job.channel // work.channels, step)
+        stage.a.load(*a, job.block_m, step)
+        stage.b.load(*w, job.block_n, step)
 
     @T.prim_func
     def tile_gemm(
@@ -37,6 +40,6 @@ def block_gemm(
         w_codes: weights.codes(n, k),  # type: ignore[valid-type]
         w_scales: weights.scales(n, k),  # type: ignore[valid-type]
     ) -> None:
-        pipeline.run(partial(load, (a_codes, a_scales), (w_codes, w_scales)), Output(spec, m, target.arch))
+        pipeline.run(partial(load, (a_codes, a_scales), (w_codes, w_scales)), None, output.declare())
 
     return tile_gemm

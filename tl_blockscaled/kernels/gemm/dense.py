@@ -6,7 +6,8 @@ import tilelang.language as T
 
 from ...backends.dense import DenseConfig, scales_groups
 from ...macros.jobs import Jobs
-from ...macros.output import ONE_ROLE, Output
+from ...macros.output import Output
+from ...macros.roles import keep_one_role
 from ...runtime import Target
 from ...specs.gemm import GemmSpec
 from ...specs.operands import dtype_name
@@ -29,9 +30,9 @@ def dense_gemm(spec: GemmSpec, config: DenseConfig, target: Target, static_m: in
         W: T.Tensor((n, k), operand),  # type: ignore[valid-type]
         Scales: scales_param,  # type: ignore[valid-type]
     ) -> None:
-        output, jobs = Output(spec, m, target.arch), Jobs(work)
+        output, jobs = Output.of(spec, m).declare(target.arch), Jobs(work)
         if spec.is_fused:
-            T.annotate_pass_configs(ONE_ROLE)
+            keep_one_role()
         with T.Kernel(jobs.blocks, threads=config.threads) as block:
             a = T.alloc_shared((config.tokens, work.step_k), operand)
             w = T.alloc_shared((config.channels, work.step_k), operand)

@@ -15,8 +15,8 @@ from .. import assembly, codes, instructions
 from ..assembly import Registers
 from ..bits import variable
 from ..buffers import check_buffer, check_matrix, check_threads, describe, named
+from ..pieces import pack_pair, span
 from ..source import importing
-from .pieces import pack_pair, span
 
 FRAGMENT = LaneMap(
     lane=(Digit("row", 1, 8), Digit("col", 2, 4)),

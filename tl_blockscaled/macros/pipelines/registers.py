@@ -1,43 +1,48 @@
 """Every thread loads into its registers, 0, 1 or 2 steps ahead, and passes that on to shared memory."""
 
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 import tilelang.language as T
 
-from ..jobs import Job, Jobs
-from ..output import Output
-from ..roles import OWN_SYNCHRONISATION
-from ..sums import Team
-from .base import Load, Loader, Pipeline, Stage
+from ..jobs import Job, Jobs, wait_for_inputs
+from ..team import Role, Team
+from .program import Program, State
 
 
-class RegisterPipeline(Pipeline):
+@dataclass(frozen=True)
+class RegisterPipeline:
     """At a `prefetch` of 1 the next step waits in registers. At 2 it waits in a second stage as well."""
 
+    program: Program
+    prefetch: int
+
     @T.inline
-    def _multiply(self, jobs: Jobs, load: Load, output: Output, partials: Any) -> None:
-        team = Team(self.mma.tile.threads)
-        T.annotate_pass_configs(OWN_SYNCHRONISATION)
+    def run(self, jobs: Jobs) -> None:
+        program, team = self.program, Team(self.program.tile.threads)
+        role = program.role(team)
         with T.Kernel(jobs.blocks, threads=team.threads) as block:
-            stages = _Stages(self, load)
+            stages = _Stages(program, max(1, self.prefetch))
+            wait_for_inputs(program.dependent_launch)
             jobs.start(block)
             for number in T.serial(jobs.count):
                 job = jobs[number]
                 if job.found:
-                    acc = self.mma.alloc_registers()
-                    self._main_loop(stages, job, acc)
-                    self._finish(acc, team, job, output, partials)
-            output.clear_rest(jobs, team.threads)
+                    state = program.begin(role, job)
+                    self._main_loop(role, stages, job, state)
+                    for acc in state.accumulators:
+                        acc.settle()
+                    program.end(role, job, state)
+            program.clear_rest(role, jobs, team.threads)
 
     @T.inline
-    def _main_loop(self, stages: "_Stages", job: Job, acc: Any) -> None:
-        """Takes at least one step, and ends on a barrier."""
+    def _main_loop(self, role: Role, stages: "_Stages", job: Job, state: State) -> None:
+        """Ends on a barrier. A job with no steps still loads its first, which is harmless."""
         first, end = job.first_step, job.last_step
         if self.prefetch > 0:
             stages.fetch(job, first)
         if self.prefetch == 2:
-            stages.commit(first)
+            stages.commit(job, first)
             if first + 1 < end:
                 stages.fetch(job, first + 1)
             T.sync_threads()
@@ -45,38 +50,33 @@ class RegisterPipeline(Pipeline):
             if self.prefetch == 0:
                 stages.fetch(job, step)
             if self.prefetch < 2:
-                stages.commit(step)
+                stages.commit(job, step)
                 T.sync_threads()
             elif step + 1 < end:
-                stages.commit(step + 1)
+                stages.commit(job, step + 1)
             if self.prefetch > 0 and step + self.prefetch < end:
                 stages.fetch(job, step + self.prefetch)
-            self.mma.multiply(*stages.at(step), acc)
+            self.program.step(role, stages.at(step), job, step, state, None)
             T.sync_threads()
 
 
 class _Stages:
-    def __init__(self, pipeline: Pipeline, load: Load) -> None:
-        work, self._load, self._count = pipeline.work, load, max(1, pipeline.prefetch)
-        sides: Any = pipeline.mma.a, pipeline.mma.b
-        rows = pipeline.in_order(work.m, work.n * (work.experts or 1))
-        self._operands = [side.alloc_stages(self._count) for side in sides]
-        self._held = [
-            (side.matrix(count, work.k), operand.alloc_held())
-            for side, count, operand in zip(sides, rows, self._operands, strict=True)
-        ]
-        loaders = (
-            Loader(partial(each.fetch, *held)) for each, held in zip(self._operands, self._held, strict=True)
-        )
-        self._stage = Stage(*pipeline.in_order(*loaders))
+    def __init__(self, program: Program, count: int) -> None:
+        self._program, self._count = program, count
+        self._tiles: Any = {name: operand.alloc_stages(count) for name, operand in program.operands.items()}
+        self._held = {name: tile.alloc_held() for name, tile in self._tiles.items()}
 
     def fetch(self, job: Job, step: Any) -> None:
-        self._load(self._stage, job, step)
+        self._program.trace_load(
+            job, step, lambda name, window: self._tiles[name].fetch(self._held[name], window)
+        )
 
-    def commit(self, step: Any) -> None:
-        for operand, held in zip(self.at(step), self._held, strict=True):
-            operand.commit(*held, step)
+    def commit(self, job: Job, step: Any) -> None:
+        # An `Output` stores nothing of the rows past an edge, so they need not be cleared for it.
+        tiles, clears = self.at(step), not self._program.is_plain
+        self._program.trace_load(
+            job, step, lambda name, window: tiles[name].commit(self._held[name], clears, window)
+        )
 
-    def at(self, step: Any) -> tuple[Any, Any]:
-        a, b = self._operands
-        return a.at(step % self._count), b.at(step % self._count)
+    def at(self, step: Any) -> dict[str, Any]:
+        return {name: tile.at(step % self._count) for name, tile in self._tiles.items()}

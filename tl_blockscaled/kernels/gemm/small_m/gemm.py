@@ -15,13 +15,13 @@ from ....layouts.strips import RECORD_K, STRIP_ROWS
 from ....macros import instructions
 from ....macros.codes import SOURCE
 from ....macros.jobs import Job, Jobs, wait_for_inputs
-from ....macros.output import Output
+from ....macros.output import Output, OutputParameters
+from ....macros.prepared.decoding import TOKEN_TYPES, table_param
 from ....macros.roles import OWN_SYNCHRONISATION
 from ....runtime import Target
 from ....specs.epilogue import ROW_PADDING
 from ....specs.gemm import GemmSpec
 from ....toolchain.targets import VECTOR_BYTES
-from ..decoding import TOKEN_TYPES, table_param
 from .pairs import PairStep
 from .quads import QuadStep
 from .step import Held
@@ -59,7 +59,7 @@ def small_m_gemm(spec: GemmSpec, tile: SmallMConfig, target: Target, static_m: i
                 )
 
     @T.macro
-    def store(acc: Any, job: Job, output: Output) -> None:
+    def store(acc: Any, job: Job, output: OutputParameters) -> None:
         sums = T.alloc_shared((tile.warps * tile.tokens, tile.channels + ROW_PADDING), "float32")
         total, thread = T.alloc_local((1,), "float32"), T.get_thread_binding()
         for strip in T.unroll(tile.strips):
@@ -97,7 +97,7 @@ def small_m_gemm(spec: GemmSpec, tile: SmallMConfig, target: Target, static_m: i
         SFW: scales_param,  # type: ignore[valid-type]
     ) -> None:
         T.annotate_pass_configs(OWN_SYNCHRONISATION)
-        output, jobs = Output(spec, m, target.arch), Jobs(tile.work(spec, target, m))
+        output, jobs = Output.of(spec, m).declare(target.arch), Jobs(tile.work(spec, target, m))
         with T.Kernel(jobs.blocks, threads=threads) as block:
             T.import_source(instructions.SOURCE + SOURCE)
             T.annotate_min_blocks_per_sm(tile.blocks_per_sm)

@@ -15,8 +15,8 @@ from ....macros import codes
 from ....macros.decode import PairDecoder
 from ....macros.instructions import permute_bytes
 from ....macros.lookup import e2m1_to_e4m3
+from ....macros.prepared.decoding import float_scale, stage_table, table_entry
 from ....tiling.decoding import Decoding
-from ..decoding import float_scale, stage_table, table_entry
 from .step import Held, mma
 from .weights import StripWeights
 

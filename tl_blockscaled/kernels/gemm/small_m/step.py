@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import tilelang.language as T
 import torch
 
-from ..decoding import MMA_TYPES
+from ....macros.prepared.decoding import MMA_TYPES
 
 
 class Held(NamedTuple):

@@ -6,7 +6,7 @@ import tilelang.language as T
 
 from ....backends.decoding.configs import WgmmaConfig
 from ....macros.instructions import load_cluster, store_shared
-from .consumer import sync_consumers
+from .main_loop import sync_consumers
 from .share import Share
 
 

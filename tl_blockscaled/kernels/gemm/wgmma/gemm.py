@@ -13,13 +13,15 @@ from ....backends.decoding.configs import WgmmaConfig
 from ....macros import instructions
 from ....macros.jobs import Jobs, wait_for_inputs
 from ....macros.lookup import hold_int4_constants
-from ....macros.output import Output
+from ....macros.output import Output, OutputParameters
+from ....macros.prepared.consumer import Consumer
+from ....macros.prepared.decoding import TOKEN_TYPES, stage_table, table_param
+from ....macros.ring import Crew, Registers
 from ....macros.roles import OWN_SYNCHRONISATION
 from ....runtime import Target
 from ....specs.gemm import GemmSpec
-from ..decoding import TOKEN_TYPES, stage_table, table_param
 from .cluster import reduce_share
-from .consumer import Consumer, sync_consumers
+from .main_loop import MainLoop, sync_consumers
 from .share import Share
 from .stages import Stages, alloc_stages
 
@@ -36,29 +38,31 @@ def wgmma_gemm(spec: GemmSpec, tile: WgmmaConfig, target: Target, static_m: int 
     work, cluster = tile.work(spec, target, m), tile.split_k if tile.split_k > 1 else None
 
     @T.macro
-    def consume(stages: Stages, jobs: Jobs, Table: Any, output: Output, warp: Any) -> None:
+    def consume(stages: Stages, jobs: Jobs, Table: Any, output: OutputParameters, warp: Any) -> None:
         table = stage_table(decoding, Table) if decoding.uses_table else None
         if decoding.uses_table:
             sync_consumers(tile)
         lookup = hold_int4_constants() if decoding.is_fp8 and decoding.is_integer else table
-        consumer = Consumer.alloc(tile, decoding, stages)
-        consumer.start()
+        consumer = Consumer.alloc(tile, decoding, frees_early=cluster is not None)
+        loop = MainLoop(consumer, stages, lookup)
+        consumer.point_at(stages.tokens)
+        consumer.start_turns()
         for number in T.serial(jobs.count):
             job = jobs[number]
             if job.found:
                 share = Share(tile, job, jobs.block % tile.split_k, output)
                 factors = share.load(decoding.unit)
                 if spec.experts is None:
-                    consumer.multiply(job.first_step, job.last_step, lookup)
+                    loop.multiply(job.first_step, job.last_step)
                 else:
-                    consumer.multiply_rows(job.end_row - job.token, work.steps, lookup, tile.widths)
+                    loop.multiply_rows(job.end_row - job.token, work.steps, tile.widths)
                 if cluster is None:
-                    stages.release_previous()
+                    stages.ring.release_previous()
                     share.store(consumer.acc, factors)
                 else:
                     share.store(reduce_share(share, consumer.acc, stages.tokens), factors)
                     T.cluster_wait()
-        consumer.finish()
+        consumer.finish_turns()
         output.clear_rest(jobs, tile.consumer_threads)
 
     @T.prim_func
@@ -68,14 +72,14 @@ def wgmma_gemm(spec: GemmSpec, tile: WgmmaConfig, target: Target, static_m: int 
         Table: table_param(decoding),  # type: ignore[valid-type]
     ) -> None:
         T.annotate_pass_configs(OWN_SYNCHRONISATION)
-        output, jobs = Output(spec, m, target.arch), Jobs(work)
+        output, jobs = Output.of(spec, m).declare(target.arch), Jobs(work)
         with T.Kernel(jobs.blocks, threads=tile.threads, cluster_dims=cluster) as block:
             T.import_source(instructions.SOURCE)
             T.annotate_min_blocks_per_sm(tile.blocks_per_sm)
             stages = alloc_stages(tile, decoding)
             wait_for_inputs(target.dependent_launch)
-            registers = tile.producer_registers, tile.consumer_registers
+            registers = Registers(tile.producer_registers, tile.consumer_registers)
             roles = partial(stages.fill, A, W), partial(consume, stages, jobs, Table, output)
-            stages.ring.run(jobs, block, tile.consumer_threads, registers, *roles)
+            stages.ring.run(jobs, block, Crew(tile.consumer_threads, registers), *roles)
 
     return wgmma

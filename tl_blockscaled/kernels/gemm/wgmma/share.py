@@ -16,11 +16,12 @@ from ....layouts.strips import STRIP_ROWS
 from ....macros.bits import WARP_LANES, variable
 from ....macros.instructions import barrier_sync, store_shared_pair
 from ....macros.jobs import Job
-from ....macros.output import Output, with_scales_and_bias
-from ....macros.sums import Sums, Team
+from ....macros.output import OutputParameters, with_scales_and_bias
+from ....macros.sums import Sums
+from ....macros.team import Team
 from ....specs.epilogue import ROW_PADDING
 from ....tiling.tile import WARPGROUP_THREADS
-from .consumer import FIRST_FREE_BARRIER
+from .main_loop import FIRST_FREE_BARRIER
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Share:
     tile: WgmmaConfig
     job: Job
     rank: Any
-    output: Output
+    output: OutputParameters
 
     @property
     def quads(self) -> int:

@@ -6,13 +6,14 @@ from typing import Any
 import tilelang.language as T
 from tilelang.layout import make_swizzled_layout
 
-from ....backends.decoding.configs import SLAB_ROW_BYTES, WgmmaConfig
+from ....backends.decoding.configs import WgmmaConfig
 from ....layouts.strips import RECORD_K, STRIP_ROWS
 from ....macros.bits import WARP_LANES
 from ....macros.jobs import Job
+from ....macros.prepared.decoding import TOKEN_TYPES
 from ....macros.ring import Ring, alloc_ring
 from ....tiling.decoding import Decoding
-from ..decoding import TOKEN_TYPES
+from ....tiling.prepared import SLAB_ROW_BYTES
 
 
 @dataclass(frozen=True)
@@ -43,12 +44,6 @@ class Stages:
                 barrier=self.ring.full[stage],
                 leader_scope_threads=WARP_LANES,
             )
-
-    @T.inline
-    def release_previous(self) -> None:
-        ring = self.ring
-        if T.get_thread_binding() % WARP_LANES == 0:
-            T.mbarrier_arrive(ring.empty[T.Select(ring.cursor[0] == 0, ring.stages - 1, ring.cursor[0] - 1)])
 
 
 @T.macro

@@ -6,8 +6,8 @@ import tilelang.language as T
 import torch
 
 from ...formats import BFLOAT16
-from ...macros.instructions import byte_times
 from ...tiling.decoding import FP8_OPERAND, Decoding
+from ..instructions import byte_times
 
 MMA_TYPES = {torch.bfloat16: "bf16", torch.float16: "fp16", FP8_OPERAND: "e4m3"}
 TOKEN_TYPES = {torch.bfloat16: "bfloat16", torch.float16: "float16", FP8_OPERAND: "uint8"}

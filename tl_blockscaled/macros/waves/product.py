@@ -1,50 +1,55 @@
-"""Emits one pass of an AMD tile's main loop, from shared memory to the accumulator."""
+"""Emits one pass of a `WaveTile`'s main loop, from shared memory to the accumulator."""
 
 from typing import Any
 
 import tilelang.language as T
 
+from ...atoms.amd import is_amd
 from ...layouts import Index
 from ...tiling.waves import Batch, WaveTile
 from .. import assembly
 from ..assembly import Registers, ScaleWord
 from ..buffers import named
+from ..held import HeldOperand
+from ..pieces import span
+from ..roles import Release
 from ..source import by_vendor, guarded, importing
-from .operand import SharedAmdOperand
-from .pieces import span
 
 _ADD_SCALED = guarded(
     "bs_add_scaled",
-    by_vendor("""
-__device__ __forceinline__ void bs_add_scaled(void* sums, int index, float partial, float scale) {
+    by_vendor("")
+    + """__device__ __forceinline__ void bs_add_scaled(void* sums, int index, float partial, float scale) {
   ((float*)sums)[index] = fmaf(partial, scale, ((float*)sums)[index]);
-}"""),
+}""",
 )
 
 
-def multiply_waves(tile: WaveTile, a: Any, b: Any, acc: Any, _: None) -> None:
+def multiply_waves(tile: WaveTile, a: Any, b: Any, acc: Any, release: Release) -> None:
     lane = T.get_thread_binding() % tile.atom.lanes
-    # A lane's sums lie in several rows of A, and in one of B.
     places = [tile.atom.c.position(lane, element) for element in range(tile.atom.c.elements)]
     with importing(_ADD_SCALED):
         a_held = _Held(a, tile.subtile[0], tile.batch_steps, [row for row, _ in places])
-        b_held = _Held(b, tile.subtile[1], tile.batch_steps, [places[0][1]])
+        b_held = _Held(
+            b, tile.subtile[1], tile.batch_steps, [col for _, col in places[: tile.atom.c.vector_width]]
+        )
         partial = named("partial", T.alloc_local((len(places),), "float32")) if tile.scales_sums else None
         for batch in tile.batches():
-            if tile.subtile != (tile.a.atoms, tile.b.atoms):
+            if tile.subtile != (tile.a.atoms, tile.b.atoms) and is_amd(tile.atom):
                 # The compiler would otherwise move later reads up, and undo the split.
                 T.evaluate(T.call_extern("handle", "__builtin_amdgcn_sched_barrier", 0))
             a_held.load(batch.rows, batch.steps)
             b_held.load(batch.cols, batch.steps)
             for i, j in batch.atoms:
                 _multiply(tile, batch, (a_held, b_held), (i, j), acc, partial)
+    if release is not None:
+        release()
 
 
 class _Held:
     """Holds a lane's registers of one operand, for one batch."""
 
-    def __init__(self, shared: SharedAmdOperand, atoms: int, steps: int, sum_rows: list[Index]) -> None:
-        self._shared, self._tile, self._sum_rows = shared, shared.tile, sum_rows
+    def __init__(self, shared: Any, atoms: int, steps: int, sum_rows: list[Index]) -> None:
+        self._shared, self._tile, self._sum_rows = shared, shared.operand.tile, sum_rows
         self._atoms, self._steps, name = atoms, steps, shared.operand.name
         self._codes = named(
             f"{name}_local", T.alloc_local((atoms * steps * self._tile.atom.registers,), "uint32")
@@ -56,6 +61,8 @@ class _Held:
 
     def load(self, atoms: range, steps: range) -> None:
         tile, shared, thread = self._tile, self._shared, T.get_thread_binding()
+        if isinstance(shared, HeldOperand):
+            return
         for index in atoms:
             for step in steps:
                 for register in range(0, tile.atom.registers, width := tile.load_registers):
@@ -73,6 +80,8 @@ class _Held:
                     )
 
     def codes(self, index: int, step: int) -> Registers:
+        if isinstance(self._shared, HeldOperand):
+            return Registers(self._shared.codes(step), index * self._tile.atom.registers)
         slot = index % self._atoms * self._steps + step % self._steps
         return Registers(self._codes, slot * self._tile.atom.registers)
 

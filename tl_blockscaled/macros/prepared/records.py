@@ -8,12 +8,12 @@ from typing import Any
 
 import tilelang.language as T
 
-from ....layouts.strips import RECORD_K
-from ....macros.decode import PairDecoder
-from ....macros.instructions import spread_half
-from ....macros.lookup import e2m1_to_e4m3, int4_to_e4m3
-from ....tiling.decoding import Decoding
-from ..decoding import float_scale, table_entry
+from ...layouts.strips import RECORD_K
+from ...tiling.decoding import Decoding
+from ..decode import PairDecoder
+from ..instructions import spread_half
+from ..lookup import e2m1_to_e4m3, int4_to_e4m3
+from .decoding import float_scale, table_entry
 
 
 @dataclass(frozen=True)

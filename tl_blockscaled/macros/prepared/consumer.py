@@ -1,40 +1,50 @@
 """On each stage, a consumer warpgroup decodes a batch, issues it, and retires the batch before."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import tilelang.language as T
 
-from ....backends.decoding.configs import SLAB_ROW_BYTES, WgmmaConfig
-from ....layouts.strips import RECORD_K
-from ....macros.instructions import barrier_arrive, barrier_sync, store_shared
-from ....tiling.decoding import Decoding
-from ....tiling.tile import WARPGROUP_THREADS
-from ..decoding import MMA_TYPES
+from ...layouts.strips import RECORD_K
+from ...tiling.decoding import Decoding
+from ...tiling.prepared import SLAB_ROW_BYTES, StripLoop
+from ...tiling.tile import WARPGROUP_THREADS
+from ..instructions import barrier_arrive, barrier_sync, store_shared
+from .decoding import MMA_TYPES
 from .records import RecordReader
-from .stages import Stages
 
 _SWIZZLE_128B = 1
 _DESCRIPTOR_UNIT = 16
-_CONSUMER_BARRIER, _FIRST_TURN_BARRIER, FIRST_FREE_BARRIER = 1, 2, 8
-
-
-@T.macro
-def sync_consumers(tile: WgmmaConfig) -> None:
-    barrier_sync(_CONSUMER_BARRIER, tile.consumer_threads)
+_FIRST_TURN_BARRIER = 2
 
 
 def _warpgroup() -> Any:
     return T.get_thread_binding() // WARPGROUP_THREADS
 
 
+class FullStage(NamedTuple):
+    """Says where a consumer finds one step's operands."""
+
+    tokens: Any
+    weights: Any
+    """These two buffers hold all stages."""
+    number: Any
+    release_previous: Callable[[], None]
+    """The consumer calls this once no wgmma reads the stage before."""
+    table: Any = None
+    never: Any = None
+    """This condition is false, and the compiler cannot tell."""
+    tokens_at: Any = None
+    """The tokens are this tile of their buffer, if not the stage's own."""
+
+
 @dataclass(frozen=True)
 class Consumer:
     """Holds one thread's registers. Where sums are promoted, the tensor cores write `partial`, not `acc`."""
 
-    tile: WgmmaConfig
+    tile: StripLoop
     decoding: Decoding
-    stages: Stages
     a: Any
     acc: Any
     partial: Any
@@ -42,21 +52,23 @@ class Consumer:
     descriptor: Any
     width: int
     """The consumer multiplies this many of the tile's tokens."""
+    frees_early: bool = False
+    """Few tokens wait for memory, which should not wait for the decoding of promoted sums."""
 
     @staticmethod
-    def alloc(tile: WgmmaConfig, decoding: Decoding, stages: Stages) -> "Consumer":
+    def alloc(tile: StripLoop, decoding: Decoding, frees_early: bool = False) -> "Consumer":
         acc = T.alloc_local((tile.fragments, tile.tokens // 8, 4), "float32")
         run_shape = (tile.fragments, tile.run_tokens // 8, 4)
         return Consumer(
             tile,
             decoding,
-            stages,
-            a=T.alloc_local((tile.operand_buffers * tile.batch * tile.fragments, 4), "uint32"),
+            a=T.alloc_local((tile.operand_registers // 4, 4), "uint32"),
             acc=acc,
             partial=acc if decoding.promotion_k is None else T.alloc_local(run_shape, "float32"),
             group_scales=T.alloc_local((tile.fragments, 2), "float32"),
             descriptor=T.alloc_wgmma_desc(),
             width=tile.tokens,
+            frees_early=frees_early and decoding.promotion_k is not None,
         )
 
     @property
@@ -67,47 +79,37 @@ class Consumer:
     def runs(self) -> list[range]:
         return self.tile.runs(self.width)
 
+    def point_at(self, tokens: Any) -> None:
+        T.initialize_wgmma_descriptor(self.descriptor, tokens.access_ptr("r"), _SWIZZLE_128B, 1, 64)
+
     @T.inline
-    def start(self) -> None:
-        T.initialize_wgmma_descriptor(
-            self.descriptor, self.stages.tokens.access_ptr("r"), _SWIZZLE_128B, 1, 64
-        )
+    def start_turns(self) -> None:
         if self.tile.staggered and _warpgroup() == self.tile.consumers - 1:
             self._pass_turn()
 
     @T.inline
-    def finish(self) -> None:
+    def finish_turns(self) -> None:
         if self.tile.staggered and _warpgroup() == 0:
             self._await_turn()
 
     @T.inline
-    def multiply(self, first_step: Any, last_step: Any, table: Any) -> None:
-        """Leaves one tile's sums in `acc`. The caller must release the last stage."""
+    def clear(self) -> None:
         T.clear(self.acc)
         if self.promotes:
             T.clear(self.partial)
             T.clear(self.group_scales)
         T.warpgroup_fence_operand(self.partial)
-        for step in T.serial(first_step, last_step):
-            self._consume_stage(step == first_step, table)
+
+    def drain(self) -> None:
+        """Waits for the last batch, and so leaves the sums in `acc`."""
         self._retire(self.runs[-1])
 
     @T.inline
-    def multiply_rows(self, rows: Any, steps: int, table: Any, widths: list[int]) -> None:
-        """Multiplies `rows` tokens over all of K, at the first of `widths` that covers them, or the last."""
-        if len(widths) == 1 or rows <= widths[0]:
-            replace(self, width=widths[0]).multiply(0, steps, table)
-        else:
-            self.multiply_rows(rows, steps, table, widths[1:])
-
-    @T.inline
-    def _consume_stage(self, is_first: Any, table: Any) -> None:
+    def consume(self, stage: FullStage) -> None:
+        """Multiplies one stage, and leaves its last batch in flight."""
         tile, mma_k, reader = self.tile, self.decoding.mma_k, RecordReader(self.decoding)
         held = [[reader.alloc() for _ in range(tile.fragments)] for _ in range(tile.records)]
-        waits_first = self.promotes or not tile.overlap
-        # A cluster's few tokens wait for memory, which should not wait for the decoding of promoted sums.
-        frees_early = self.promotes and tile.split_k > 1
-        stage = self.stages.ring.wait_until_full()
+        waits_first, table = self.promotes or not tile.overlap, stage.table
         self._read(stage, held)
         for batch in tuple(range(tile.k // (tile.batch * mma_k))):
             # Each instruction's place in `a`, and its first element of K in the stage.
@@ -116,11 +118,11 @@ class Consumer:
             if tile.overlap:
                 self._decode(held, mmas, table)
                 if waits_first:
-                    self._pin(mmas)
+                    self._pin(stage, mmas)
             if waits_first:
                 self._retire(self.runs[-1])
-            if batch == 0 and frees_early and not is_first:
-                self.stages.release_previous()
+            if batch == 0 and self.frees_early:
+                stage.release_previous()
             if not tile.overlap:
                 self._decode(held, mmas, table)
             if self.decoding.scales_sums:
@@ -131,26 +133,25 @@ class Consumer:
             if batch == 0:
                 # The reads have landed by now, so the fence that lets TMA refill the stage does not wait.
                 T.fence_proxy_async()
-                if waits_first and not frees_early and not is_first:
-                    self.stages.release_previous()
+                if waits_first and not self.frees_early:
+                    stage.release_previous()
             for run in self.runs[:-1]:
                 self._issue(stage, mmas, run)
                 self._retire(run)
             self._issue(stage, mmas, self.runs[-1])
             if not waits_first:
                 T.warpgroup_wait(1)
-                if batch == 0 and not is_first:
-                    self.stages.release_previous()
-        self.stages.ring.advance()
+                if batch == 0:
+                    stage.release_previous()
 
     @T.inline
-    def _read(self, stage: Any, held: Any) -> None:
+    def _read(self, stage: FullStage, held: Any) -> None:
         thread, fragments = T.get_thread_binding(), self.tile.fragments
         for record in tuple(range(self.tile.records)):
             for fragment in tuple(range(fragments)):
                 strip = thread // 32 * fragments + fragment
                 RecordReader(self.decoding).read(
-                    self.stages.weights, stage, strip, record, thread % 32, held[record][fragment]
+                    stage.weights, stage.number, strip, record, thread % 32, held[record][fragment]
                 )
 
     @T.inline
@@ -163,16 +164,16 @@ class Consumer:
                 )
 
     @T.inline
-    def _pin(self, mmas: Any) -> None:
+    def _pin(self, stage: FullStage, mmas: Any) -> None:
         """Uses the decoded operands in code that never runs, or ptxas would decode after the next wait."""
-        if self.stages.ring.cursor[0] > self.stages.ring.stages:
+        if stage.never:
             for slot in tuple(
                 range(mmas[0][0] * self.tile.fragments, (mmas[-1][0] + 1) * self.tile.fragments)
             ):
-                store_shared(self.stages.tokens, 16 * slot, T.view(self.a, dtype="float32")[slot, 0])
+                store_shared(stage.tokens, 16 * slot, T.view(self.a, dtype="float32")[slot, 0])
 
     @T.inline
-    def _issue(self, stage: Any, mmas: Any, run: range) -> None:
+    def _issue(self, stage: FullStage, mmas: Any, run: range) -> None:
         tile, mma_type = self.tile, MMA_TYPES[self.decoding.operand]
         T.warpgroup_fence_operand(
             self.a[mmas[0][0] * tile.fragments, 0], num_regs=tile.batch * tile.fragments * 4
@@ -193,7 +194,12 @@ class Consumer:
                     self.a.data,
                     (slot * tile.fragments + fragment) * 4,
                     self.descriptor.data,
-                    (stage * self.stages.slabs + slab) * (tile.slab_bytes // _DESCRIPTOR_UNIT)
+                    (
+                        (stage.number if stage.tokens_at is None else stage.tokens_at)
+                        * tile.stage_slabs(self.decoding)
+                        + slab
+                    )
+                    * (tile.slab_bytes // _DESCRIPTOR_UNIT)
                     + (run.start * SLAB_ROW_BYTES + byte) // _DESCRIPTOR_UNIT,
                     self.partial.data,
                     fragment * tile.run_tokens // 2,

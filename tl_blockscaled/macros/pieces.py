@@ -1,4 +1,4 @@
-"""Takes a piece of a row from global memory to the form that an AMD atom takes."""
+"""Takes a piece of a row from global memory, wherever it lies, to the form that an atom takes."""
 
 import math
 import operator
@@ -8,18 +8,21 @@ from typing import Any
 
 import tilelang.language as T
 
-from ...atoms.amd import RDNA4
-from ...atoms.operand import REGISTER_BITS
-from ...formats import E2M1, E4M3, I4, Format
-from ...formats.packing import codes_per_group
-from ...layouts import Index, Layout
-from ...tiling.waves import PIECE, WaveOperand
-from ...toolchain.targets import VECTOR_BYTES
-from ..bits import as_bits, bits_of, fold, read_code, variable
-from ..codes import decode_scale, decode_words, encode_words, repeated
-from ..cooperative import Order
-from ..lookup import e2m1_to_e4m3_amd, int4_to_e4m3_amd, permute_bytes_amd
-from ..stores import scale_code
+from ..atoms import AtomOperand
+from ..atoms.decoding import PIECE, holds_product
+from ..atoms.operand import REGISTER_BITS
+from ..formats import E2M1, E4M3, I4, Format
+from ..formats.packing import codes_per_group
+from ..integers import ceil_div
+from ..layouts import Index, Layout
+from ..tiling import TileOperand
+from ..toolchain.targets import VECTOR_BYTES, get_arch
+from .bits import as_bits, bits_of, fold, read_code, variable
+from .buffers import multiple_of, simplified
+from .codes import decode_scale, decode_words, encode_words, repeated
+from .cooperative import Order
+from .lookup import e2m1_to_e4m3_amd, int4_to_e4m3_amd, permute_bytes_amd
+from .stores import scale_code, scale_dtype
 
 
 @dataclass(frozen=True)
@@ -29,23 +32,37 @@ class StoredMatrix:
     "col_major" codes are those of the transpose: [k, rows], and packed along the rows.
     """
 
-    tile: WaveOperand
+    tile: TileOperand
     rows: Index
-    k: int
+    k: Index
     scale_layout: Layout | None
     order: Order = "row_major"
 
-    def codes_type(self) -> Any:
+    @property
+    def codes_shape(self) -> tuple[Index, Index]:
         bits = self.tile.stored_bits
         lines, length = (self.rows, self.k) if self.order == "row_major" else (self.k, self.rows)
-        if self.tile.format is None:
-            return T.Tensor((lines, length), self.tile.atom.type.dtype)
-        group = codes_per_group(bits)
-        return T.Tensor((lines, (length + (group - 1)) // group * (group * bits // 8)), "uint8")
+        group = codes_per_group(bits) if self.tile.format else None
+        return lines, simplified(ceil_div(length, group) * (group * bits // 8)) if group else length
 
     @property
-    def scales_shape(self) -> tuple[Index, int]:
-        return self.rows, self.tile.atom.format.blocks(self.k)
+    def codes_dtype(self) -> str:
+        return "uint8" if self.tile.format else self.tile.atom.type.dtype
+
+    @property
+    def scales_shape(self) -> tuple[Index, Index]:
+        return self.rows, simplified(self.tile.atom.format.blocks(self.k))
+
+    def scales_type(self) -> Any:
+        if not self.tile.has_scales or self.scale_layout is None:
+            return T.Tensor((1,), "uint8")
+        return T.Tensor((self.scale_layout.size(self.scales_shape),), scale_dtype(self.tile.atom.format))
+
+    @property
+    def row_alignment(self) -> int:
+        """Counts the bytes, up to a vector's, on whose multiples all rows start."""
+        bits = math.gcd(multiple_of(self.k) * self.tile.stored_bits, 8 * VECTOR_BYTES)
+        return bits // 8 if self.order == "row_major" else 0
 
     def place(self, piece: Index) -> tuple[Index, Index]:
         """Gives a piece's row and first k in the tile. Neighbouring threads read neighbouring bytes."""
@@ -68,16 +85,24 @@ class StoredMatrix:
             stored = scales[self.scale_layout.offset((row, block), self.scales_shape)]
             T.buffer_store(held, scale_code(format, stored), [first + words + n])
 
-    def fetched(self, k: Index, held: Any, first: Index, kept: Any = None) -> tuple[list[Any], list[Any]]:
-        """Gives the words and scale codes that `fetch` brought. They are zero past K or if not `kept`."""
+    def fetched(
+        self, k: Index, held: Any, first: Index, kept: Any = None, end: Index = None
+    ) -> tuple[list[Any], list[Any]]:
+        """Gives the words and scale codes that `fetch` brought: zeros past K or `end`, or if not `kept`."""
         tile, words = self.tile, self.tile.piece_words
 
         def masked(value: Any, along: int, otherwise: Any) -> Any:
-            inside = [] if self.k % tile.k == 0 else [k + along < self.k]
+            inside = [] if multiple_of(self.k) % tile.stored_shape[1] == 0 else [k + along < self.k]
+            inside += [] if end is None else [k + along < end]
             inside += [] if kept is None else [kept]
             return variable(T.Select(fold(operator.and_, inside), value, otherwise)) if inside else value
 
         codes = [masked(held[first + n], n * PIECE // words, self._zeros) for n in range(words)]
+        if end is not None:
+            codes = [
+                self._cut(word, (end - k) * tile.stored_bits - n * REGISTER_BITS)
+                for n, word in enumerate(codes)
+            ]
         # A zero code times the scale at the edge might be NaN.
         blocks = range(0, PIECE, PIECE // tile.piece_scales) if tile.piece_scales else ()
         return codes, [masked(held[first + words + n], along, T.uint32(0)) for n, along in enumerate(blocks)]
@@ -85,14 +110,25 @@ class StoredMatrix:
     @property
     def _load_words(self) -> int:
         """Counts the words of the widest load on whose boundaries all rows and pieces start, or is 0."""
-        bits = self.tile.stored_bits
-        width = math.gcd(self.k * bits, PIECE * bits, 8 * VECTOR_BYTES) // REGISTER_BITS
-        return width if self.order == "row_major" else 0
+        return (
+            math.gcd(8 * self.row_alignment, PIECE * self.tile.stored_bits)
+            // REGISTER_BITS
+            * bool(self.row_alignment)
+        )
 
     @property
     def _zeros(self) -> Any:
         format = self.tile.format
         return repeated(format.element.zero_code if format else 0, self.tile.stored_bits)
+
+    def _cut(self, word: Any, bits: Index) -> Any:
+        """Keeps the low `bits` of a word of codes, which may be none or all."""
+        dropped = T.Select(
+            bits < REGISTER_BITS,
+            ~T.uint32(0) << T.cast(T.max(bits, 0) % REGISTER_BITS, "uint32"),
+            T.uint32(0),
+        )
+        return variable(word & ~dropped | self._zeros & dropped)
 
     def _fetch_vectors(self, codes: Any, row: Index, k: Index, held: Any, first: Index) -> None:
         width, item_bits = self._load_words, codes.dtype.bits
@@ -123,24 +159,29 @@ def span(first: Index, count: int) -> Any:
     return T.Ramp(first, 1, count) if count > 1 else first
 
 
-def operand_words(tile: WaveOperand, words: Sequence[Any], scales: Sequence[Any]) -> Sequence[Any]:
+def operand_words(side: AtomOperand, arch: str, words: Sequence[Any], scales: Sequence[Any]) -> Sequence[Any]:
     """Converts packed codes exactly to the instruction's type, with any scales that go on elements."""
-    format, type = tile.atom.decoded, tile.atom.type
+    format, type = side.decoded, side.type
     if format is None or format.element.name == type.name:
         return words
-    if type.bits == 8 and format.element in (I4, E2M1):
+    if type.bits == 8 and format.element in (I4, E2M1) and get_arch(arch).is_amd:
         return [half for word in words for half in _looked_up(format, word)]
     values = decode_words(format.element, words, len(words) * REGISTER_BITS // format.element.bits)
     if type.bits == 8:
-        return encode_words(E4M3, values, RDNA4)
-    if tile.scales_on == "elements":
+        return encode_words(E4M3, values, arch)
+    if holds_product(type, format):
         factors = [variable(decode_scale(format.scale, scale)) for scale in scales]
         values = [value * factors[n // format.block_size] for n, value in enumerate(values)]
-    return [pack_pair(type.dtype, *values[n : n + 2]) for n in range(0, len(values), 2)]
+    return [
+        pack_pair(type.dtype, values[n], values[n + 1], get_arch(arch).is_amd)
+        for n in range(0, len(values), 2)
+    ]
 
 
-def pack_pair(dtype: str, low: Any, high: Any) -> Any:
+def pack_pair(dtype: str, low: Any, high: Any, on_amd: bool = True) -> Any:
     """Packs two float32 into a word. It rounds them to float16, or takes bfloat16 values as they are."""
+    if dtype == "bfloat16" and not on_amd:
+        return as_bits(low) >> 16 | as_bits(high) & T.uint32(0xFFFF0000)
     if dtype == "bfloat16":
         return permute_bytes_amd(as_bits(low), as_bits(high), T.uint32(0x07060302))
     halves = [bits_of(T.cast(each, dtype)) for each in (low, high)]

@@ -1,0 +1,51 @@
+"""Takes a consumer warpgroup through the stages of one tile."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import tilelang.language as T
+
+from ....backends.decoding.configs import WgmmaConfig
+from ....macros.instructions import barrier_sync
+from ....macros.prepared.consumer import Consumer, FullStage
+from .stages import Stages
+
+_CONSUMER_BARRIER, FIRST_FREE_BARRIER = 1, 8
+
+
+@T.macro
+def sync_consumers(tile: WgmmaConfig) -> None:
+    barrier_sync(_CONSUMER_BARRIER, tile.consumer_threads)
+
+
+@dataclass(frozen=True)
+class MainLoop:
+    consumer: Consumer
+    stages: Stages
+    table: Any
+
+    @T.inline
+    def multiply(self, first_step: Any, last_step: Any) -> None:
+        """Leaves one tile's sums in the consumer. The caller must release the last stage."""
+        stages, ring = self.stages, self.stages.ring
+        self.consumer.clear()
+        for step in T.serial(first_step, last_step):
+            release = partial(self._release_unless, step == first_step)
+            full = stages.tokens, stages.weights, ring.wait_until_full(), release, self.table
+            self.consumer.consume(FullStage(*full, never=ring.cursor[0] > ring.stages))
+            ring.advance()
+        self.consumer.drain()
+
+    @T.inline
+    def multiply_rows(self, rows: Any, steps: int, widths: list[int]) -> None:
+        """Multiplies `rows` tokens over all of K, at the first of `widths` that covers them, or the last."""
+        if len(widths) == 1 or rows <= widths[0]:
+            replace(self, consumer=replace(self.consumer, width=widths[0])).multiply(0, steps)
+        else:
+            self.multiply_rows(rows, steps, widths[1:])
+
+    @T.inline
+    def _release_unless(self, is_first: Any) -> None:
+        if not is_first:
+            self.stages.ring.release_previous()

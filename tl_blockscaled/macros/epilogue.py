@@ -1,0 +1,47 @@
+"""Describes what an author's kernel, or a public GEMM config, asks for after the sums."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, get_args
+
+from ..formats import Format, get_format
+from ..formula import Formula
+from ..specs import epilogue
+from ..specs.epilogue import FloatType, ScaleKind
+from ..tiling.checks import check_choice
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """Asks for `(sum x w's tensor scale) x a's tensor scale + bias` in float32, rounded once to `out_dtype`.
+
+    A kernel has all three parameters whatever the epilogue. One that is absent (None here) is a float32
+    tensor of shape [1] that the kernel never reads. Before the rounding may come an elementwise PyTorch
+    `function`, or a `gate` of each two adjacent columns, and then a `residual` of that dtype. With an
+    `out_format` the result is quantized instead.
+    """
+
+    out_dtype: FloatType = "bfloat16"
+    a_scale: ScaleKind | None = None
+    w_scale: ScaleKind | None = None
+    bias: FloatType | None = None
+    function: Callable[[Any], Any] | None = field(default=None, kw_only=True)
+    gate: Callable[[Any, Any], Any] | None = field(default=None, kw_only=True)
+    residual: FloatType | None = field(default=None, kw_only=True)
+    out_format: str | Format | None = field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        check_choice("out_dtype", self.out_dtype, get_args(FloatType))
+        check_choice("a_scale", self.a_scale, (None, *get_args(ScaleKind)))
+        check_choice("w_scale", self.w_scale, (None, *get_args(ScaleKind)))
+        check_choice("bias", self.bias, (None, *get_args(FloatType)))
+        check_choice("residual", self.residual, (None, *get_args(FloatType)))
+        if self.function and self.gate:
+            raise ValueError("give a function or a gate, not both; a gate may apply any function itself")
+        self.traced()
+
+    def traced(self) -> epilogue.Epilogue:
+        function, format = self.function or self.gate, self.out_format and get_format(self.out_format)
+        formula = Formula.trace(function, 2 if self.gate else 1) if function else None
+        kinds = self.out_dtype, self.a_scale, self.w_scale, self.bias
+        return epilogue.Epilogue(*kinds, formula, self.residual, format or None)

@@ -1,0 +1,160 @@
+"""Turns a fragment of sums into the next product's operand, in registers where the lane maps allow it.
+
+In `mma.sync`, the four lanes of a quad hold the same rows of C as of A. So only they need to trade codes.
+"""
+
+from itertools import product
+from typing import Any
+
+import tilelang.language as T
+from tvm.tirx import Buffer
+
+from ..atoms.amd import is_amd
+from ..atoms.operand import REGISTER_BITS, REGISTER_BYTES
+from ..integers import ceil_div
+from ..tiling import Tile
+from ..tiling.warps import WarpGrid
+from . import codes as codecs
+from . import quantize
+from .bits import WARP_LANES, bits_of, read_field, variable
+from .buffers import alloc_words, describe, laid_out, named
+from .fragments import TensorScale
+from .source import importing
+from .team import noted
+
+_QUAD = 4
+_ATOM_COLUMNS = 2 * _QUAD
+
+
+def note_tile(fragment: Any, tile: Tile) -> None:
+    noted("accumulators").append((fragment, tile))
+
+
+def from_fragment(operand: Any, tile: Any, row_scales: TensorScale, rule: Any) -> Any:
+    format, rows = operand.tile.format, operand.tile.stored_shape[0]
+    is_vector = isinstance(row_scales, Buffer)
+    if is_vector and [str(size) for size in row_scales.shape] != [str(rows)]:
+        raise TypeError(f"row_scales must be one value or a vector of {rows}, not {describe(row_scales)}")
+    operand.check_rounding(rule, None)
+
+    def scale_of(i: Any, _: Any = None) -> Any:
+        return T.cast(row_scales[i] if is_vector else row_scales, "float32")
+
+    # A tensor scale is not divided out first, so that the bytes are those of `quantize`.
+    is_tensor_scale = row_scales is not None and format is not None and format.has_tensor_scale
+    divides = row_scales is not None and not is_tensor_scale
+
+    def value_of(i: Any, j: Any) -> Any:
+        return T.cast(tile[i, j], "float32") / scale_of(i) if divides else tile[i, j]
+
+    if _stays_in_registers(operand, tile):
+        return HeldOperand(operand, value_of, scale_of if is_tensor_scale else None, rule)
+    source, tensor_scale = tile, row_scales if is_tensor_scale else None
+    if divides:
+        source = named("scaled", T.alloc_fragment(tile.shape, "float32"))
+        with T.Parallel(*tile.shape) as index:
+            T.buffer_store(source, value_of(*index), index)
+    elif is_vector and row_scales.scope().startswith("local"):
+        tensor_scale = named("row_scales_shared", T.alloc_shared((rows,), "float32"))
+        T.evaluate(T.copy(row_scales, tensor_scale))
+    shared = operand.alloc_shared()
+    shared.quantize(source, rule, tensor_scale)
+    return shared
+
+
+def _stays_in_registers(operand: Any, fragment: Any) -> bool:
+    def has_whole_rows(tile: Tile) -> bool:
+        is_mma_sync = not (tile.is_transposed or is_amd(tile.atom))
+        return is_mma_sync and tile.warps == (operand.whole_tile.warps[0], 1)
+
+    sources = (tile for known, tile in noted("accumulators") if known.same_as(fragment))
+    is_taken_as_it_is = operand.name == "a" and operand.tile.atom.decoded is None
+    return is_taken_as_it_is and all(map(has_whole_rows, (operand.whole_tile, *sources)))
+
+
+class HeldOperand:
+    """Holds a lane's codes and scale words of A for a whole tile."""
+
+    def __init__(self, operand: Any, value_of: Any, scale_of: Any, rule: Any) -> None:
+        self.operand, self._rule = operand, rule
+        side, tile = operand.tile, operand.whole_tile
+        self._side, self._lane = side, T.get_thread_binding() % WARP_LANES
+        self._grid = WarpGrid(tile.atom, (tile.m, tile.k, tile.atom.k), tile.warps)
+        layout = T.Fragment((tile.m, tile.k), forward_fn=self._grid.c_owner)
+        self._values = laid_out("a_values", layout, value_of)
+        self._row_scales = scale_of and laid_out("a_row_scales", layout, scale_of)
+        self._codes = [alloc_words(f"a_local{step}", side.registers) for step in range(tile.steps)]
+        self._words: list[Any] = []
+        scale_words = {}
+        with importing(quantize.SOURCE):
+            for atom, half in product(range(side.atoms), (0, 1)):
+                pairs, scales = self._encode_row(atom, half)
+                self._deal_row(atom, half, pairs)
+                scale_words[atom, half] = codecs.join_fields(scales, 8)
+        if side.has_scales:
+            self._deal_scales(scale_words)
+
+    def codes(self, step: int) -> Any:
+        return self._codes[step]
+
+    def words(self, step: int) -> Any:
+        return self._words[self._side.first_block(step) // REGISTER_BYTES]
+
+    def load(self, step: int) -> None:
+        """Does nothing, since all steps are in registers."""
+
+    def check_loaded(self) -> None:
+        """Does nothing, since it is made loaded."""
+
+    def _encode_row(self, atom: int, half: int) -> tuple[list[Any], list[Any]]:
+        """Gives the lane's two codes of every eight columns, spaced as in a register, and the row's scales."""
+        type, format = self._side.atom.type, self._side.format
+        firsts = [
+            self._grid.first_accumulator(atom, j) + 2 * half for j in range(self._side.k // _ATOM_COLUMNS)
+        ]
+        values = [self._values[first + n] for first in firsts for n in (0, 1)]
+        codes, scales = [], []
+        if format is None:
+            codes = [bits_of(T.cast(value, type.dtype)) for value in values]
+        else:
+            count, tensor_scale = format.block_size // _QUAD, None
+            if format.has_tensor_scale:
+                given = self._row_scales[firsts[0]] if self._row_scales is not None else T.float32(1)
+                tensor_scale = quantize.hold_tensor_scale(given)
+            for start in range(0, len(values), count):
+                block = named("block", T.alloc_local((count,), "float32"))
+                words = alloc_words("words", ceil_div(count * type.bits, REGISTER_BITS))
+                for n in range(count):
+                    T.buffer_store(block, values[start + n], [n])
+                scales.append(
+                    quantize.quantize_block(format, self._rule, self.operand.arch, block, tensor_scale, words)
+                )
+                codes += [read_field(words, n, type.bits) << type.shift for n in range(count)]
+        return [
+            low | high << type.slot_bits for low, high in zip(codes[::2], codes[1::2], strict=True)
+        ], scales
+
+    def _deal_row(self, atom: int, half: int, pairs: list[Any]) -> None:
+        """The quad's nth lane takes the nth run of neighbouring codes, which lie in pairs in several lanes."""
+        operand, own = self._side.atom, self._lane % _QUAD
+        count, bits = operand.elements_per_register // 2, 2 * operand.type.slot_bits
+        for run, word in enumerate(map(variable, codecs.join_fields(pairs, bits))):
+            if count > 1:
+                lanes = (self._lane - own + (own * count + n) % _QUAD for n in range(count))
+                shift = T.cast(own * count // _QUAD * bits, "uint32")
+                taken = [variable(T.shfl_sync(word, lane)) >> shift & (1 << bits) - 1 for lane in lanes]
+                (word,) = codecs.join_fields(taken, bits)
+            T.buffer_store(self._codes[run // 2], word, [atom * operand.registers + run % 2 * 2 + half])
+
+    def _deal_scales(self, by_row: dict[tuple[int, int], list[Any]]) -> None:
+        """Every lane of a quad knows the scales of all its rows, and keeps those that the MMA asks of it."""
+        side = self._side
+        row = side.atom.scales.position(self._lane, 0)[0]
+        for group in range(len(by_row[0, 0])):
+            self._words.append(alloc_words(f"sfa_local{group}", side.words))
+            for word in range(side.words):
+                first, *others = ((min(2 * word + n // 2, side.atoms - 1), n % 2) for n in range(_QUAD))
+                value = by_row[first][group]
+                for n, place in enumerate(others, 1):
+                    value = T.Select(row // (side.atom.rows // 2) == n, by_row[place][group], value)
+                T.buffer_store(self._words[-1], value, [word])

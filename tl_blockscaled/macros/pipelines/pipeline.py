@@ -1,0 +1,161 @@
+"""Offers the pipeline to authors, who say only what to load, multiply and finish."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import tilelang.language as T
+import torch
+from tvm.tirx.script.builder import arg
+
+from ...atoms.amd import is_amd
+from ...layouts import Index
+from ...tiling.checks import check_choice, check_sizes
+from ...tiling.schedule import Schedule, Work
+from ..block_mma import BlockMma
+from ..jobs import Job, Jobs
+from ..operand import Operand
+from ..waves.operand import SharedWaveOperand
+from .cuts import add_pieces
+from .producer import ProducerPipeline
+from .program import Program
+from .registers import RegisterPipeline
+
+
+class Pipeline:
+    """Deals the tiles of an (M, N, K) product to the blocks, and brings each step's operands in time.
+
+    With `experts`, the weights are that many matrices of N rows, and each takes its own count of the M rows.
+    With `batch`, there is a product for each index of those axes. `operands` names what a stage holds, and
+    `steps(job)` may say that a job needs only its first so many. If `swapped`, the tile's A is N's side.
+    `prefetch` is how many steps ahead the loads run where they pass through registers.
+    """
+
+    def __init__(
+        self,
+        mma: BlockMma,
+        schedule: Schedule,
+        shape: tuple[Index, Index, Index],
+        *,
+        experts: int | None = None,
+        batch: Index | Sequence[Index] = (),
+        operands: Mapping[str, Operand] | None = None,
+        accumulators: int = 1,
+        steps: Callable[[Job], Index] | None = None,
+        swapped: bool = False,
+        prefetch: int = 2,
+        dependent_launch: bool = True,
+        workspace_shape: tuple[Index, ...] | None = None,
+    ) -> None:
+        for name, value, kind in (("mma", mma, BlockMma), ("schedule", schedule, Schedule)):
+            if not isinstance(value, kind):
+                raise TypeError(f"{name} must be a {kind.__name__}, not {value!r}")
+        if not isinstance(shape, tuple | list) or len(shape) != 3:
+            raise ValueError(f"shape must be (M, N, K), not {shape!r}")
+        batch = tuple(batch) if isinstance(batch, tuple | list) else (batch,)
+        sizes = dict(zip("MNK", shape, strict=True)) | {f"batch[{n}]": size for n, size in enumerate(batch)}
+        check_sizes(**{name: size for name, size in sizes.items() if not hasattr(size, "dtype")})
+        check_sizes(experts=1 if experts is None else experts)
+        check_choice("prefetch", prefetch, (0, 1, 2))
+        check_choice("accumulators", accumulators, range(5))
+        tile, order = mma.tile, slice(None, None, -1 if swapped else 1)
+        sides: Any = (tile.m, tile.n)[order]
+        self._work = Work(schedule, *shape, *sides, tile.k, experts, sides, batch=batch)  # type: ignore[call-arg]
+        self._operands = (
+            dict(zip("ab", (mma.a, mma.b)[order], strict=True)) if operands is None else dict(operands)
+        )
+        self._mma, self._accumulators, self._steps, self._swapped = mma, accumulators, steps, swapped
+        self._prefetch, self._dependent_launch = prefetch, dependent_launch and not is_amd(tile.atom)
+        # Each block begins one piece, and each of fewer tiles may begin another.
+        pieces = (2 * schedule.blocks, tile.m * tile.n) if schedule.is_stream_k else None
+        self._workspace_shape = workspace_shape or pieces
+        self._check_operands()
+        self._check_schedule()
+
+    def run(
+        self,
+        load: Callable[..., None],
+        multiply: Callable[..., None] | None,
+        finish: Callable[..., None],
+        start: Callable[[Job], Any] | None = None,
+    ) -> None:
+        """Opens `T.Kernel`, and a second one for stream-K. It appends the parameters that `arguments` fills.
+
+        For each job it calls `start(job)`, for each step `load(stage, job, step)` and `multiply(stage, acc)`,
+        and then `finish(job, acc)`. Whatever `start` returns follows the accumulators in those last two. With
+        no `multiply`, a step is the one product of `a` and `b`.
+        """
+        self._check_macros(load, multiply, finish, start)
+        jobs, work, partials = Jobs(self._work, self._steps), self._work, None
+        if self._workspace_shape is not None:
+            workspace = arg("partials", T.Tensor(self._workspace_shape, "float32"))
+            rows = 2 * work.schedule.blocks * work.tokens
+            partials = T.Tensor((rows, work.channels), "float32", workspace.data)
+        options = self._operands, self._accumulators, self._swapped, self._dependent_launch
+        program = Program(self._mma, work, *options, load, multiply, finish, start, partials)
+        program.set_pass_configs()
+        if self._passes_through_registers:
+            stages = program.stages(max(1, self._prefetch), 1)
+            RegisterPipeline(program, min(self._prefetch, stages)).run(jobs)
+        else:
+            ProducerPipeline(program).run(jobs)
+        if work.schedule.is_stream_k:
+            add_pieces(program, jobs)
+
+    def arguments(self, device: torch.device | str, counts: torch.Tensor | None = None) -> list[torch.Tensor]:
+        """Lists the kernel's last arguments, on the host: the experts' `counts`, and stream-K's workspace."""
+        experts, listed = self._work.experts, []
+        if (counts is None) != (experts is None):
+            raise ValueError(f"the pipeline has experts={experts}, so give {'no ' * (experts is None)}counts")
+        if counts is not None:
+            if counts.shape != (experts,) or counts.dtype not in (torch.int32, torch.int64):
+                raise ValueError(
+                    f"counts must be {experts} of int32 or int64, not {counts.dtype} {list(counts.shape)}"
+                )
+            listed.append(counts.to(device).contiguous().view(torch.int32))
+        if self._workspace_shape is not None:
+            listed.append(torch.empty(self._workspace_shape, dtype=torch.float32, device=device))
+        return listed
+
+    @property
+    def _passes_through_registers(self) -> bool:
+        return all(operand.kind is SharedWaveOperand for operand in self._operands.values())
+
+    def _check_operands(self) -> None:
+        tile = self._mma.tile
+        if not self._operands:
+            raise ValueError("a stage needs an operand; give operands such as {'a': mma.a, 'b': mma.b}")
+        for name, operand in self._operands.items():
+            if not isinstance(operand, Operand):
+                raise TypeError(f"operands[{name!r}] must be the `a` or `b` of a BlockMma, not {operand!r}")
+            if not str(name).isidentifier() or name in ("job", "step"):
+                raise ValueError(f"a stage cannot have an attribute named {name!r}; choose another name")
+            own = operand.whole_tile
+            if own.threads != tile.threads or not set(own.atom.archs) & set(tile.atom.archs):
+                raise ValueError(
+                    f"operand {name!r} is for {own.threads} threads on {operand.arch}, and the pipeline's tile "
+                    f"for {tile.threads} on {tile.atom.archs[0]}; give all tiles the same"
+                )
+
+    def _check_schedule(self) -> None:
+        work, schedule = self._work, self._work.schedule
+        if work.experts and (work.batch or not isinstance(work.n, int)):
+            raise ValueError("with experts there is no batch, and N must be an int")
+        if schedule.kind == "cluster" and self._passes_through_registers:
+            raise ValueError(
+                f"a tile of {self._mma.tile.atom} has no cluster schedule; use Schedule.stream_k"
+            )
+        if schedule.is_stream_k and (self._steps or self._accumulators != 1):
+            raise ValueError("stream-K deals out equal steps of one accumulator; use Schedule.persistent")
+
+    def _check_macros(self, load: Any, multiply: Any, finish: Any, start: Any) -> None:
+        for name, given in (("load", load), ("multiply", multiply), ("finish", finish), ("start", start)):
+            if not callable(given) and (given is not None or name in ("load", "finish")):
+                raise TypeError(f"{name} must be a macro or a function, not {given!r}")
+        sides = [self._mma.a, self._mma.b][:: -1 if self._swapped else 1]
+        if multiply is None and (list(self._operands.values()) != sides or self._accumulators != 1):
+            raise ValueError("with operands or accumulators of your own, give a `multiply`")
+        if self._work.schedule.cuts_k and (start is not None or not self._accumulators):
+            raise ValueError(
+                "a schedule that cuts K can add up only the pipeline's accumulators, and not what `start` "
+                "returns; use Schedule.persistent or per_tile"
+            )

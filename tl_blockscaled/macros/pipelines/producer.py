@@ -1,0 +1,188 @@
+"""Some warps feed a ring of stages, by TMA where they can, and the others multiply."""
+
+from functools import partial
+from typing import Any
+
+import tilelang.language as T
+
+from ...tiling.tile import WARPGROUP_THREADS
+from .. import instructions
+from ..bits import WARP_LANES
+from ..jobs import Job, Jobs, wait_for_inputs
+from ..loads import Window
+from ..prepared.tokens import SharedTokens
+from ..prepared.weights import SharedStrips
+from ..ring import Crew, OnStep, Registers, Ring, alloc_ring
+from ..team import Role, Team
+from .cuts import add_in_cluster
+from .program import Program, State
+
+_TWO_WARPGROUPS = 2 * WARPGROUP_THREADS
+_FIRST_TURN_BARRIER, _FIRST_TEAM_BARRIER = 1, 3
+_CONVERTER_BARRIER = 15
+_MOST_ACCUMULATORS_AS_LAUNCHED = 64
+_REGISTERS = {
+    (False, False): Registers(40, 232),
+    (True, False): Registers(56, 224),
+    (False, True): Registers(32, 216, 48),
+    (True, True): Registers(48, 208, 48),
+}
+"""Two consumer warpgroups trade for these, by whether threads load and whether a stage is converted."""
+
+
+class ProducerPipeline:
+    """A plain program on four warps has two teams, and one stores its tile while the other multiplies."""
+
+    def __init__(self, program: Program) -> None:
+        self._program, tile, schedule = program, program.tile, program.work.schedule
+        takes_turns = program.is_plain and schedule.is_persistent and not tile.is_transposed
+        self._teams = 2 if takes_turns and tile.threads == WARPGROUP_THREADS else 1
+        self._ranks = schedule.blocks if schedule.kind == "cluster" else 1
+        # wgmma reads a stage until the next has begun, and only then can it be released.
+        self._defers = any(operand.kind is SharedStrips for operand in program.operands.values())
+        self._converted: dict[str, Any] = {
+            name: operand.whole_tile
+            for name, operand in program.operands.items()
+            if operand.kind is SharedTokens and operand.tile.has_scales
+        }
+        scratch = program.accumulators * tile.m * tile.n * 4 * (self._ranks > 1)
+        self._stages = program.stages(tile.stages, 1 + self._defers, self._teams, scratch)
+
+    @T.inline
+    def run(self, jobs: Jobs) -> None:
+        program, crew = self._program, self._hire()
+        cluster = self._ranks if self._ranks > 1 else None
+        with T.Kernel(jobs.blocks, threads=crew.threads, cluster_dims=cluster) as block:
+            T.import_source(instructions.SOURCE)
+            releases = program.tile.threads // (WARP_LANES if self._defers else 1)
+            decoded = [tile.decoded_tiles for tile in self._converted.values()]
+            ring = alloc_ring(self._stages, releases, crew, min(self._stages, *decoded) if decoded else 0)
+            tiles = {name: operand.alloc_stages(self._stages) for name, operand in program.operands.items()}
+            wait_for_inputs(program.dependent_launch)
+            fill, consume = (
+                partial(self._fill, ring, crew, tiles),
+                partial(self._consume, ring, crew, tiles, jobs),
+            )
+            ring.run(jobs, block, crew, fill, consume, partial(self._start_converting, ring, crew, tiles))
+
+    def _hire(self) -> Crew:
+        """Traces the loads once in code that never runs, to see which threads they need."""
+        program, tile = self._program, self._program.tile
+        by_threads: list[bool] = []
+
+        def hear(name: str, window: Window) -> None:
+            by_threads.append(not program.operands[name].kind.goes_by_tma(window))
+
+        program.rehearse(hear)
+        by_tma, converts, consumers = not any(by_threads), bool(self._converted), self._teams * tile.threads
+        is_light = program.accumulators * tile.accumulators <= _MOST_ACCUMULATORS_AS_LAUNCHED
+        is_light &= program.start is None and not (tile.atom.a.is_widened or tile.atom.b.is_widened)
+        trades = consumers == _TWO_WARPGROUPS and not is_light
+        return Crew(
+            consumers,
+            _REGISTERS[not by_tma, converts] if trades else None,
+            WARP_LANES if by_tma else WARPGROUP_THREADS,
+            WARPGROUP_THREADS * converts,
+        )
+
+    def _fill(self, ring: Ring, crew: Crew, tiles: Any, stage: Any, job: Job, step: Any) -> None:
+        thread = T.get_thread_binding() - crew.first_producer
+
+        def take(name: str, window: Window) -> None:
+            tile = tiles[name].at(stage)
+            if not tile.goes_by_tma(window):
+                tile.carry(window, thread, crew.producers)
+            elif crew.producers == WARP_LANES:
+                tile.start_load(ring.landed[stage], window)
+            else:
+                with T.If(thread < WARP_LANES), T.Then():
+                    tile.start_load(ring.landed[stage], window)
+
+        self._program.trace_load(job, step, take)
+
+    def _start_converting(self, ring: Ring, crew: Crew, tiles: Any) -> OnStep:
+        for name in self._converted:
+            tiles[name].start_converting(Team(crew.converters, barrier=_CONVERTER_BARRIER))
+
+        def convert(stage: Any, job: Job, step: Any) -> None:
+            self._expect(ring, tiles, stage, job, step)
+            for name in self._converted:
+                tiles[name].convert()
+
+        return convert
+
+    def _expect(self, ring: Ring, tiles: Any, stage: Any, job: Job, step: Any) -> dict[str, Any]:
+        def take(name: str, window: Window) -> None:
+            tiles[name].expect(window if tiles[name].goes_by_tma(window) else None)
+
+        self._program.trace_load(job, step, take)
+        for name in self._converted:
+            tiles[name].decoded_at = ring.converted_tile()
+        return {name: tile.at(stage) for name, tile in tiles.items()}
+
+    @T.inline
+    def _consume(self, ring: Ring, crew: Crew, tiles: Any, jobs: Jobs, warp: Any) -> None:
+        program, threads, teams = self._program, self._program.tile.threads, self._teams
+        index = warp // (threads // WARP_LANES) if teams > 1 else 0
+        role = program.role(
+            Team(threads, teams, index, _FIRST_TEAM_BARRIER + index if program.is_plain else None)
+        )
+        for number in T.serial(jobs.count):
+            job = jobs[number]
+            if teams == 1 or number % teams == index:
+                state = program.begin(role, job)
+                # A team that ran ahead would also mistake an earlier lap of the ring for its own.
+                if teams > 1 and number > 0:
+                    instructions.barrier_sync(_FIRST_TURN_BARRIER + index, crew.consumers)
+                # Left to nvcc, a narrow tile's loop would be unrolled for some schedules and not for others.
+                for step in T.unroll(job.first_step, job.last_step, unroll_factor=1):
+                    self._step(ring, crew, tiles, role, job, step, state)
+                if teams > 1 and number + 1 < jobs.count:
+                    instructions.barrier_arrive(_FIRST_TURN_BARRIER + 1 - index, crew.consumers)
+                for acc in state.accumulators:
+                    acc.settle()
+                if self._defers and job.first_step < job.last_step:
+                    ring.release_previous()
+                self._end(role, job, state, jobs.block % self._ranks)
+            else:
+                ring.skip(job.last_step - job.first_step)
+        program.clear_rest(role, jobs, crew.consumers)
+
+    @T.inline
+    def _end(self, role: Role, job: Job, state: State, rank: Any) -> None:
+        if self._ranks > 1:
+            add_in_cluster(state.accumulators, role.team, rank, self._ranks)
+        if job.found and (self._ranks == 1 or rank == 0):
+            self._program.end(role, job, state)
+        if self._ranks > 1:
+            T.cluster_wait()
+
+    def _step(
+        self, ring: Ring, crew: Crew, tiles: Any, role: Role, job: Job, step: Any, state: State
+    ) -> None:
+        stage = ring.wait_until_full()
+        tiles = self._expect(ring, tiles, stage, job, step)
+        if crew.producers > WARP_LANES and any(tile.read_asynchronously for tile in tiles.values()):
+            T.evaluate(T.fence_proxy_async())
+        if not self._defers:
+            self._program.step(
+                role, tiles, job, step, state, lambda: T.evaluate(T.mbarrier_arrive(ring.empty[stage]))
+            )
+        else:
+            owed = T.alloc_local((1,), "bool")
+            T.buffer_store(owed, step > job.first_step, [0])
+            for tile in tiles.values():
+                tile.release_previous = partial(_release_if, ring, owed, False)
+            self._program.step(role, tiles, job, step, state, None)
+            # An author's branch may have skipped every product of this step. If not, the compiler drops this.
+            _release_if(ring, owed, True)
+        ring.advance()
+
+
+@T.macro
+def _release_if(ring: Ring, owed: Any, waits: bool) -> None:
+    if owed[0]:
+        if waits:
+            T.warpgroup_wait(0)
+        ring.release_previous()
+    owed[0] = False

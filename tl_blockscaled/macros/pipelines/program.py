@@ -1,0 +1,151 @@
+"""Holds what a pipeline is to run, and the parts of running it that do not depend on how tiles are loaded."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple, NoReturn
+
+import tilelang.language as T
+from tvm.script.ir_builder import IRBuilder
+from tvm.tirx.script.builder import prim_func
+
+from ...specs.epilogue import STAGED_ROWS, staging_bytes
+from ...tiling import Tile
+from ...tiling.schedule import Work
+from ...toolchain import get_arch
+from .. import roles
+from ..accumulator import Accumulator
+from ..block_mma import BlockMma
+from ..jobs import Job, Jobs
+from ..loads import Loader, Window
+from ..operand import Operand, SharedOperand
+from ..output import OutputParameters
+from ..sums import Sums
+from ..team import Role, Team, call_in
+
+_WGMMA_STAGED_SUMS = 64 * 128
+"""Hopper has the room to stage this many sums at a time, which saves barriers."""
+
+
+class Stage:
+    """Has one step's tile of each operand as an attribute: by default `a` for M's side and `b` for N's."""
+
+    def __init__(self, tiles: Mapping[str, Any], job: Job, step: Any) -> None:
+        self.job, self.step, self._names = job, step, list(tiles)
+        vars(self).update(tiles)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(
+            f"a stage has no operand {name!r}; it has {', '.join(vars(self).get('_names', ()))}"
+        )
+
+
+class State(NamedTuple):
+    """These live from a job's first step to its end."""
+
+    accumulators: tuple[Accumulator, ...]
+    own: tuple[Any, ...]
+    """This is what the author's `start` returned."""
+
+
+@dataclass(frozen=True)
+class Program:
+    mma: BlockMma
+    work: Work
+    operands: Mapping[str, Operand]
+    accumulators: int
+    swapped: bool
+    dependent_launch: bool
+    load: Callable[..., None]
+    multiply: Callable[..., None] | None
+    finish: Callable[..., None]
+    start: Callable[..., Any] | None
+    partials: Any = None
+    """This is stream-K's workspace, as a matrix."""
+
+    @property
+    def tile(self) -> Tile:
+        return self.mma.tile
+
+    @property
+    def is_plain(self) -> bool:
+        """Tells whether all but the loads are the library's own, and so need no guards or barriers added."""
+        return self.multiply is None and self.start is None and isinstance(self.finish, OutputParameters)
+
+    def set_pass_configs(self) -> None:
+        roles.add_pass_configs(roles.OWN_SYNCHRONISATION if self.is_plain else roles.OWN_ROLES)
+
+    def role(self, team: Team) -> Role:
+        return Role(replace(team, staged_rows=self._staged_rows), self.tile, self.swapped)
+
+    def stages(self, most: int, least: int, teams: int = 1, other_bytes: int = 0) -> int:
+        """Counts the stages that fit beside the staged sums, and refuses a tile of which too few do."""
+        is_direct = isinstance(self.finish, OutputParameters) and self.finish.staging is None
+        rows = 0 if is_direct else teams * min(self._staged_rows, self.work.tokens)
+        beside = other_bytes + staging_bytes(rows, self.work.channels) + self.tile.fixed_bytes
+        each = sum(operand.tile.stage_bytes for operand in self.operands.values())
+        limit = min(get_arch(arch).shared_bytes for arch in self.tile.atom.archs)
+        if beside + least * each > limit:
+            raise ValueError(
+                f"this pipeline needs {least} x {each:,} bytes of shared memory for its stages and {beside:,} "
+                f"for its sums and barriers, and a block has {limit:,}; use a smaller tile"
+            )
+        return min(most, (limit - beside) // each)
+
+    def trace_load(self, job: Job, step: Any, take: Callable[[str, Window], None]) -> None:
+        loaders = {name: Loader(operand, partial(take, name)) for name, operand in self.operands.items()}
+        self.load(Stage(loaders, job, step), job, step)
+
+    def rehearse(self, take: Callable[[str, Window], None]) -> None:
+        """Traces the loads into a function that is thrown away, for a job of which nothing is known."""
+        with IRBuilder(), prim_func(), T.Kernel(1):
+            unknown = T.get_block_binding()
+            job = Job(*[unknown] * 7, self.work, expert=unknown, batch=(unknown,) * len(self.work.batch))
+            self.trace_load(job, unknown, take)
+
+    def begin(self, role: Role, job: Job) -> State:
+        own = () if self.start is None else call_in(role, self.start, job)
+        own = () if own is None else tuple(own) if isinstance(own, tuple | list) else (own,)
+        return State(tuple(self.mma.alloc_registers() for _ in range(self.accumulators)), own)
+
+    def step(
+        self,
+        role: Role,
+        tiles: Mapping[str, SharedOperand],
+        job: Job,
+        step: Any,
+        state: State,
+        release: roles.Release,
+    ) -> None:
+        if self.multiply is None:
+            a, b = tiles.values()
+            for each in (a, b):
+                each.check_loaded()
+            call_in(
+                role, self.mma.multiply, *((b, a) if self.swapped else (a, b)), *state.accumulators, release
+            )
+            return
+        call_in(role, self.multiply, Stage(tiles, job, step), *state.accumulators, *state.own)
+        if release is not None:
+            release()
+
+    @T.inline
+    def end(self, role: Role, job: Job, state: State) -> None:
+        """Finishes a whole tile, or leaves a piece of one for stream-K's second kernel."""
+        if job.is_whole:
+            call_in(role, self.finish, job, *state.accumulators, *state.own)
+        else:
+            sums = Sums.of_accumulator(self.tile, state.accumulators[0].values, role.team, self.swapped)
+            sums.store(self.partials, job.slot * self.work.tokens, 0, job.end_row - job.token)
+
+    def clear_rest(self, role: Role, jobs: Jobs, threads: int) -> None:
+        for output in role.outputs:
+            output.clear_rest(jobs, threads)
+
+    @property
+    def _staged_rows(self) -> int:
+        return (
+            max(8, _WGMMA_STAGED_SUMS // self.work.channels // 8 * 8)
+            if self.tile.is_transposed
+            else STAGED_ROWS // 2
+        )

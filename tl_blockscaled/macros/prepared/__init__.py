@@ -1,0 +1,1 @@
+"""Multiplies weights that are repacked into strips, which a lane decodes straight into its registers."""

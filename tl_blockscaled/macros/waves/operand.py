@@ -1,0 +1,120 @@
+"""Stages an operand that passes through registers on its way to shared memory, and is decoded there."""
+
+import math
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import tilelang.language as T
+
+from ...atoms.operand import REGISTER_BITS, REGISTER_BYTES
+from ...formats import FORMATS
+from ...layouts import Index
+from ...tiling.waves import WaveOperand
+from ...toolchain.targets import VECTOR_BYTES
+from .. import codes as codecs
+from .. import roles
+from ..bits import read_code, variable
+from ..buffers import named
+from ..loads import Window
+from ..operand import Operand, SharedOperand, StagedCodes
+from ..pieces import operand_words, span
+from ..team import current_role
+
+_ELEMENTS = {format.element.name: format.element for format in FORMATS.values()}
+
+
+class SharedWaveOperand(SharedOperand):
+    """With `stages`, a kernel runs its own pipeline: `fetch`, and later `at(stage).commit`."""
+
+    def __init__(self, operand: Operand, stages: tuple[int, ...]) -> None:
+        super().__init__(operand, stages)
+        assert isinstance(operand.tile, WaveOperand)
+        self.tile, (rows, row_bytes) = operand.tile, operand.tile.codes_shape
+        words = T.alloc_shared((*stages, rows, row_bytes // REGISTER_BYTES), "uint32")
+        self.codes = named(f"{operand.name}_shared", words)
+        if dtype := {"instruction": "uint8", "sums": "float32"}.get(str(self.tile.scales_on)):
+            self.scales = named(
+                f"sf{operand.name}_shared",
+                T.alloc_shared((*stages, math.prod(self.tile.scales_shape)), dtype),
+            )
+
+    def alloc_held(self) -> Any:
+        """Allocates the registers that hold a thread's share of a tile from `fetch` until `commit`."""
+        return self._alloc_held(self.tile.laps)
+
+    def fetch(self, held: Any, window: Window) -> None:
+        with self._own_pieces(window) as (first, row, k):
+            source = window.row_of(row)[0]
+            window.matrix.fetch(window.flat_codes, window.scales, source, window.column + k, held, first)
+
+    def commit(self, held: Any, clears_rows: bool, window: Window) -> None:
+        """Moves what `fetch` loaded to shared memory. Rows past the matrix may repeat its last row."""
+        self.is_loaded = True
+        is_plain = window.block is not None and window.corner is not None and not self.tile.atom.transposed
+        with self._own_pieces(window) as (first, row, k):
+            kept = None if is_plain and not clears_rows else window.row_of(row)[1]
+            self._store(row, k, *window.matrix.fetched(window.column + k, held, first, kept, window.end))
+
+    def words_at(self, row: Index, byte: Index, count: int) -> Any:
+        """Gives `count` registers of the operand's `row`, from that byte of its K on."""
+        if not self.tile.atom.transposed:
+            return self.codes[*self.stage, row, span(byte // REGISTER_BYTES, count)]
+        low, high = (read_code(StagedCodes(self), byte // 2 + n, row, 16) for n in (0, 1))
+        return low | high << 16
+
+    def scale_register(self, offset: Index) -> Any:
+        """Gives four bytes of the staged scales from `offset` on, as the instruction takes them."""
+        return T.reinterpret(self.scales[*self.stage, span(offset, REGISTER_BYTES)], "uint32")
+
+    def scale_of_sums(self, row: Index, k: Index) -> Any:
+        return self.scales[*self.stage, self.tile.scale_index(row, k)]
+
+    def _take(self, window: Window) -> None:
+        if current_role():
+            return super()._take(window)
+        self.is_loaded = True
+        roles.keep_one_role()
+        # This is one statement, which `T.Pipelined` takes for a copy from global to shared memory.
+        self._pass_through_registers(window, T.get_thread_binding(), self.tile.threads, T.unroll)
+
+    def _own_pieces(self, window: Window) -> Any:
+        return self._each_piece(window.matrix, T.get_thread_binding(), self.tile.threads, T.unroll)
+
+    def _reading(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def _value(self, row: Index, k: Index) -> Any:
+        type, tile = self.tile.atom.type, self.tile
+        code = read_code(StagedCodes(self), row, k, type.bits)
+        if type.bits == 16:
+            value = codecs.widen(type.dtype, code)[0]
+        else:
+            value = codecs.decode_words(_ELEMENTS[type.name], [code], 1)[0]
+        if self.scales is None:
+            return value
+        scale = self.scale_of_sums(row, k)
+        if tile.scales_on == "instruction":
+            scale = codecs.decode_scale(tile.atom.format.scale, variable(T.cast(scale, "uint32")))
+        return value * scale
+
+    def _store(
+        self, row: Index, k: Index, words: Sequence[Any], scales: Sequence[Any], kept: Any = True
+    ) -> None:
+        tile, count = self.tile, len(words) * REGISTER_BITS // self.tile.stored_bits
+        words = operand_words(tile.atom, self.operand.arch, words, scales)
+        width = math.gcd(len(words), VECTOR_BYTES // REGISTER_BYTES)
+        ready = named("ready", T.alloc_local((len(words),), "uint32"))
+        for n, word in enumerate(words):
+            T.buffer_store(ready, word, [n])
+        for n in range(0, len(words), width):
+            place = [*self.stage, row, span(k // count * len(words) + n, width)]
+            T.buffer_store(self.codes, ready[span(n, width)], place)
+        if self.scales is not None:
+            on_sums = tile.scales_on == "sums"
+            scale = (
+                codecs.decode_scale(tile.atom.format.scale, scales[0])
+                if on_sums
+                else T.cast(scales[0], "uint8")
+            )
+            T.buffer_store(self.scales, scale, [*self.stage, self.tile.scale_index(row, k)])
