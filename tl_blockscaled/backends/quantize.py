@@ -9,15 +9,15 @@ import torch
 
 from ..formats import FloatScale, Format, pack_codes
 from ..formats.format import check_for_kernels
-from ..formats.rules import tensor_scale_target
-from ..integers import round_up
+from ..formats.rules import peak_count, tensor_scale_target
+from ..integers import ceil_div, round_up
 from ..runtime import Target
 from ..specs.quantize import DequantizeSpec, QuantizeSpec
 from ..tensor import scale_layout
-from ..tiling.walk import PIECE, Walk
+from ..tiling.walk import PIECE, TILE_ROWS, Walk
 from ..toolchain.targets import VECTOR_BYTES
 from .plan import Plan, Slot
-from .tensors import as_matrix, flat, tensor_scale_arguments
+from .tensors import as_matrix, flat, strided_rows, tensor_scale_arguments
 
 _CHUNK_WALK = Walk(run=8, items=4, threads=128)
 """A warp takes four rows, whose scales share a sector of a K-major chunk."""
@@ -31,6 +31,39 @@ def plan_quantize(target: Target, spec: QuantizeSpec, shape: Sequence[int]) -> P
     """The inputs are those of `add_quantize`, and so are the results."""
     plan = Plan(target, inputs=5)
     return plan.returning(*add_quantize(plan, spec, shape, *plan.inputs))
+
+
+def plan_quantize_tiles(target: Target, spec: QuantizeSpec, shape: Sequence[int], batch: int) -> Plan:
+    """Takes a `batch` of matrices, the tensor scale, a seed and given block scales. Gives the three parts."""
+    plan = Plan(target, inputs=4)
+    (x, scale, seed, block_scales), format = plan.inputs, spec.format
+    rows, k = math.prod(shape[:-1]), shape[-1]
+    check_for_kernels(format)
+    codes = plan.empty((rows, _bytes_in_pieces(format, k)), torch.uint8)
+    scales = empty_scales(plan, format, rows, k)
+    if scale_layout(format).size((rows, format.blocks(k))) > rows * format.blocks(k):
+        plan.call(torch.Tensor.zero_, scales)
+    tensor_scale: list[Any] = [0.0, None, None]
+    used = peaks = None
+    if format.has_tensor_scale:
+        *tensor_scale, used = plan.unpack(4, tensor_scale_arguments, scale, shape, plan.device)
+    if spec.tensor_scale == "of_tensor":
+        # The largest magnitude is the same whichever way the matrices lie.
+        whole = spec.aligned and (rows // batch if spec.by_columns else k) % PIECE == 0
+        finder = QuantizeSpec(format, format.rules[0], spec.dtype, aligned=whole, walk=_CHUNK_WALK)
+        arguments = finder, tensor_scale_target(format, spec.rule)
+        plan.launch(
+            "quantize.blocks:tensor_scale_kernel", arguments, plan.call(strided_rows, x), tensor_scale[1]
+        )
+
+    spec = spec._replace(walk=spec.walk or _tile_walk(spec), tensor_scale="given")
+    if format.per_row:
+        bands = batch * ceil_div(rows // batch, spec.block_rows)
+        peaks = plan.call(_zero_words, (bands, peak_count(format)), plan.device)
+        plan.launch("quantize.tiles:row_peaks_kernel", (spec,), x, peaks)
+    operands = x, seed, block_scales, peaks, *tensor_scale, codes, scales
+    plan.launch("quantize.tiles:quantize_tiles_kernel", (spec, target.arch), *operands)
+    return plan.returning(_as_stored(plan, codes, format, shape), scales, used)
 
 
 def plan_dequantize(
@@ -78,10 +111,8 @@ def add_quantize(
     else:
         plan.launch("quantize.blocks:quantize_kernel", (spec, arch), x, *tensor_scale, codes, scales)
 
-    if _bytes_in_pieces(format, k) != format.code_bytes(k):
-        codes = plan.call(_first_columns, codes, format.code_bytes(k))
     total = None if total is None else with_leading_axes(plan, total, shape)
-    return with_leading_axes(plan, codes, shape), scales, used, total
+    return _as_stored(plan, codes, format, shape), scales, used, total
 
 
 def add_dequantize(
@@ -145,6 +176,23 @@ def walk_for(spec: QuantizeSpec, k: int) -> Walk:
     pieces = max(64, pieces) if spec.needs_whole_row else 64
     run = min(pieces // 2, _MOST_THREADS)
     return Walk(run, items=pieces // run, threads=max(run, 128))
+
+
+def _tile_walk(spec: QuantizeSpec) -> Walk:
+    """A thread takes as many rows as a vector of a transposed matrix has, or four of float32."""
+    run, items = max(8, spec.format.block_size // PIECE), VECTOR_BYTES // spec.dtype.itemsize
+    items = items if spec.aligned else 4
+    return Walk(run, items, threads=TILE_ROWS // items * run)
+
+
+def _as_stored(plan: Plan, codes: Slot, format: Format, shape: Sequence[int]) -> Slot:
+    if _bytes_in_pieces(format, shape[-1]) != format.code_bytes(shape[-1]):
+        codes = plan.call(_first_columns, codes, format.code_bytes(shape[-1]))
+    return with_leading_axes(plan, codes, shape)
+
+
+def _zero_words(shape: tuple[int, ...], device: torch.device) -> torch.Tensor:
+    return torch.zeros(shape, dtype=torch.int32, device=device).view(torch.uint32)
 
 
 def _bytes_in_pieces(format: Format, k: int) -> int:

@@ -41,6 +41,28 @@ def has_aligned_rows(matrix: torch.Tensor) -> bool:
     return row_starts % VECTOR_BYTES == 0 and matrix.shape[1] % PIECE == 0
 
 
+def lies_by_columns(x: torch.Tensor) -> bool:
+    """Tells whether `x` is a transposed view."""
+    return x.ndim > 1 and x.stride(-1) != 1 and x.stride(-2) == 1 and min(x.shape[-2:]) > 1
+
+
+def strided_matrices(x: torch.Tensor, block_rows: int) -> tuple[torch.Tensor, bool]:
+    """Gives [batch, rows, K] with dense rows, or its transposes if that is how it lies, and says which."""
+    if lies_by_columns(x):
+        return x.detach().mT.reshape(-1, x.shape[-1], x.shape[-2]), True
+    rows = strided_rows(x)
+    # Matrices stay apart only where a run of rows that share scales would reach into the next.
+    return rows.unflatten(0, (-1, x.shape[-2])) if x.ndim > 2 and x.shape[-2] % block_rows else rows[
+        None
+    ], False
+
+
+def has_aligned_lines(matrices: torch.Tensor) -> bool:
+    """Tells whether every line of a batch of matrices starts on a vector and is whole vectors."""
+    steps = matrices.stride(1) | matrices.shape[2] | (matrices.stride(0) if len(matrices) > 1 else 0)
+    return (matrices.data_ptr() | steps * matrices.itemsize) % VECTOR_BYTES == 0
+
+
 def flat(x: torch.Tensor | None) -> torch.Tensor | None:
     return x if x is None or x.ndim == 1 else x.view(-1)
 

@@ -22,6 +22,7 @@ from .format import (
 from .integer import I4, Integer
 from .minifloat import E2M1, E2M3, E3M2, E4M3, E5M2, UE4M3, Minifloat
 from .packing import pack_codes, unpack_codes
+from .quantizer import GIVEN, Quantizer
 from .scales import BFLOAT16, FLOAT16, FLOAT32, UE8M0, FloatScale, PowerOfTwo
 
 __all__ = [

@@ -1,10 +1,16 @@
 """The constants of the scale rules, which the reference and the kernels share."""
 
 from .format import Format
+from .integer import Integer
 from .minifloat import FLOAT32_MANTISSA_BITS, Minifloat
 
 _SEARCH_TOP_SCALE = 256.0
 """Leaves the largest block room for the codes that `search` tries above it."""
+
+
+def peak_count(format: Format) -> int:
+    """How many numbers the rules need to know of a block's values."""
+    return 1
 
 
 def search_offsets(format: Format) -> range:
@@ -15,6 +21,12 @@ def search_offsets(format: Format) -> range:
 def tensor_scale_target(format: Format, rule: str) -> float:
     """What a computed tensor scale brings the tensor's largest magnitude to."""
     return format.element.max * _SEARCH_TOP_SCALE if rule == "search" else format.max
+
+
+def float_scale_target(format: Format, rule: str) -> float:
+    """What a float scale brings its block's largest magnitude to. Under `ceil`, both signs can reach it."""
+    is_lopsided = isinstance(format.element, Integer)
+    return format.element.values[-1] if is_lopsided and rule == "ceil" else format.element.max
 
 
 def exponent_carry(element: Minifloat, rule: str) -> int:

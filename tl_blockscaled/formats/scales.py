@@ -75,10 +75,15 @@ class FloatScale:
     def decode(self, scales: torch.Tensor) -> torch.Tensor:
         return scales.float()
 
-    def encode(self, x: torch.Tensor) -> torch.Tensor:
-        """Each value to nearest with ties to even, saturating."""
-        scales = x.float().clamp(-self.max, self.max).to(self.dtype)
-        scales.view(getattr(torch, f"int{self.bits}")).masked_fill_(x.isnan(), self.nan_code)
+    def encode(self, x: torch.Tensor, rounding: Rounding = "nearest") -> torch.Tensor:
+        """Each value to nearest with ties to even, or away from zero with "ceil", saturating."""
+        check_rounding(rounding)
+        capped = x.float().clamp(-self.max, self.max)
+        scales = capped.to(self.dtype)
+        bits = scales.view(getattr(torch, f"int{self.bits}"))
+        if rounding == "ceil":
+            bits += scales.float().abs() < capped.abs()
+        bits.masked_fill_(x.isnan(), self.nan_code)
         return scales
 
 

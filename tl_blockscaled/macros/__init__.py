@@ -1,5 +1,6 @@
 """Offers pieces of kernels, to be used inside a `T.prim_func`."""
 
+from ..formats import Quantizer
 from ..toolchain.logs import quiet_tracing_errors
 from .amd.chain import ChainMma, cubic_gelu
 from .block_mma import BlockMma
@@ -15,6 +16,7 @@ __all__ = [
     "LaneOperand",
     "Operand",
     "QuantizedMatrix",
+    "Quantizer",
     "SharedOperand",
     "WarpMma",
     "cubic_gelu",

@@ -59,9 +59,9 @@ def fold(operation: Operation, values: Sequence[Any]) -> Any:
     return operation(fold(operation, values[:half]), fold(operation, values[half:])) if half else values[0]
 
 
-def fold_lanes(operation: Operation, value: Any, lanes: int) -> Any:
-    """Reduces over each group of `lanes` adjacent lanes. With more than one, the whole warp must get here."""
+def fold_lanes(operation: Operation, value: Any, lanes: int, apart: int = 1) -> Any:
+    """Reduces over each group of `lanes` lanes, `apart` apart. With several, the whole warp must get here."""
     value = variable(value)
     for step in range(lanes.bit_length() - 1):
-        value = variable(operation(value, variable(T.shfl_xor(value, 1 << step))))
+        value = variable(operation(value, variable(T.shfl_xor(value, apart << step))))
     return value

@@ -5,32 +5,52 @@ from typing import Any
 
 import tilelang.language as T
 import torch
+from tvm.tirx import PrimExpr
 
 from .. import tensor
-from ..formats import Format, get_format
-from ..integers import round_up
+from ..formats import Format, Quantizer
 from ..layouts import Index
 from ..tiling.walk import PIECE
 from ..toolchain import get_arch
 from . import codes as codecs
 from .bits import WARP_LANES, variable
 from .buffers import check_buffer, describe, is_like
-from .fragments import TensorScale, encode_piece, for_each_piece, read_elements, scale_of_row, tile_shape
-from .operand import static_k
+from .fragments import (
+    BlockScales,
+    TensorScale,
+    encode_piece,
+    quantize_tile,
+    read_elements,
+    scale_of_block,
+    tile_shape,
+    zero_past,
+)
 from .source import importing
-from .stores import scale_code, scale_dtype, store_words, stored_scale, zero_scales
+from .stochastic import Seed
+from .stores import scale_code, scale_dtype, scale_offset, store_words, stored_scale, zero_scales
 
 
 class QuantizedMatrix:
-    """Describes a [rows, k] matrix in any format, as a `QuantizedTensor` holds it. `rows` may be dynamic.
+    """Describes a matrix of `shape` in any format, as a `QuantizedTensor` holds it. Its sizes may be dynamic.
 
-    `rule` and the bytes that result are those of `quantize`. The kernel is to be built for `arch`.
+    `format` may be a `Quantizer`. The bytes are those of `quantize`. The kernel is to be built for `arch`.
+    If the quantizer transposes, `shape`, tiles and their places are the input's, and [rows, k] is stored.
     """
 
-    def __init__(self, format: str | Format, shape: tuple[Index, int], arch: str, rule: str | None = None):
-        self.format, self.arch = get_format(format), get_arch(arch).name
-        self.rule = self.format.resolve_rule(rule)
-        self.rows, self.k = shape[0], static_k(shape[1])
+    def __init__(
+        self,
+        format: str | Format | Quantizer,
+        shape: tuple[Index, Index],
+        arch: str,
+        rule: str | Quantizer | None = None,
+    ) -> None:
+        self.quantizer, self.arch = Quantizer.of(format, rule), get_arch(arch).name
+        self.format, self.rule = self.quantizer.format, self.quantizer.rule
+        self.rows, self.k = self.quantizer.oriented(*shape)
+        if not isinstance(self.k, PrimExpr) and (not isinstance(self.k, int) or self.k <= 0):
+            raise ValueError(f"k must be a positive int or dynamic, not {self.k!r}")
+        if self.format.per_row and not isinstance(self.k, int):
+            raise ValueError(f"{self.format} has one scale for a row, so its length cannot be dynamic")
         self._layout = tensor.scale_layout(self.format)
         self._scales_shape = (self.rows, self.format.blocks(self.k))
 
@@ -43,37 +63,57 @@ class QuantizedMatrix:
         return T.Tensor((self._layout.size(self._scales_shape),), scale_dtype(self.format))
 
     def empty(
-        self, device: torch.device | str, tensor_scale: tensor.TensorScale = None, rows: int | None = None
+        self,
+        device: torch.device | str,
+        tensor_scale: tensor.TensorScale = None,
+        rows: int | None = None,
+        columns: int | None = None,
     ) -> tensor.QuantizedTensor:
-        """Allocates a tensor for the kernel to fill. Call it on the host, with `rows` if they are dynamic."""
-        rows = self.rows if rows is None else rows
-        if not isinstance(rows, int):
-            raise ValueError(f"the rows of this matrix are dynamic, {rows}; pass their number as rows=")
+        """Allocates a tensor for the kernel to fill. Call it on the host, with each size that is dynamic."""
+        own = self.quantizer.oriented(self.rows, self.k)
+        sizes = {"rows": own[0] if rows is None else rows, "columns": own[1] if columns is None else columns}
+        for name, size in sizes.items():
+            if not isinstance(size, int):
+                raise ValueError(
+                    f"the {name} of this matrix are dynamic, {size}; pass their number as {name}="
+                )
         self.format.check_tensor_scale(tensor_scale)
-        shape, size = (rows, self.k), self._layout.size((rows, self._scales_shape[1]))
-        codes = torch.empty((rows, self.format.code_bytes(self.k)), dtype=torch.uint8, device=device)
+        shape = height, k = self.quantizer.oriented(*sizes.values())
+        codes = torch.empty((height, self.format.code_bytes(k)), dtype=torch.uint8, device=device)
+        size = self._layout.size((height, self.format.blocks(k)))
         scales = torch.empty(size, dtype=self.format.scale.dtype, device=device)
         checked = tensor.as_tensor_scale(tensor_scale, shape, codes.device)
         return tensor.QuantizedTensor(codes, scales, self.format, shape, checked)
 
     def quantize(
-        self, tile: Any, codes: Any, scales: Any, row: Index, col: Index, tensor_scale: TensorScale = None
+        self,
+        tile: Any,
+        codes: Any,
+        scales: Any,
+        row: Index,
+        col: Index,
+        tensor_scale: TensorScale = None,
+        *,
+        seed: Seed = None,
+        block_scales: BlockScales = None,
     ) -> None:
         """Stores a fragment or shared tile of floats from [row, col] on. All threads call it together.
 
         What lies past the matrix is left out, and the tiles at its edges zero the padding of the scales.
-        NVFP4's `tensor_scale` is a value, by default one, or a vector with one for each row of the matrix.
+        NVFP4's `tensor_scale` is a value, by default one, or a vector with one for each stored row.
+        A `Quantizer` may need an integer `seed`, or `block_scales`: a value, or a float for each block.
         """
-        self._check_tile(tile, col)
+        self._check_whole_row(tile)
         self._check_parameters(codes, scales)
-        self.format.check_tensor_scale(tensor_scale)
+        oriented = self.quantizer.oriented
+        top, left = oriented(row, col)
 
-        def visit(values: Any, down: Index, across: Index, kept: Any) -> None:
-            row_scale = scale_of_row(tensor_scale, row + down, self.rows)
-            self.store_piece(values, codes, scales, row + down, col + across, row_scale, kept)
+        def store(words: Any, scale: Any, down: Index, across: Index, kept: Any) -> None:
+            self._store(words, scale, codes, scales, top + down, left + across, kept)
 
-        for_each_piece(tile, visit)
-        self._zero_padding(scales, row, col, tile_shape(tile))
+        inputs = {"seed": seed, "block_scales": block_scales, "shape": oriented(self.rows, self.k)}
+        quantize_tile(self._by_blocks, self.arch, tile, store, tensor_scale, origin=(row, col), **inputs)
+        self._zero_padding(scales, top, left, oriented(*tile_shape(tile)))
 
     @T.inline
     def _zero_padding(self, scales: Any, row: Index, col: Index, shape: tuple[int, int]) -> None:
@@ -88,17 +128,18 @@ class QuantizedMatrix:
                 zero_scales(scales, self._scales_shape, rows, all_rows, first, end, *share)
             if is_last:
                 bottom = T.min(row + shape[0], rows)
-                zero_scales(scales, self._scales_shape, row, bottom, blocks, int(all_blocks), *share)
+                zero_scales(scales, self._scales_shape, row, bottom, blocks, all_blocks, *share)
 
     def dequantize(self, codes: Any, scales: Any, row: Index, col: Index, tile: Any) -> None:
         """Fills a fragment or shared tile with element x block scale from [row, col] on, and zeros beyond."""
         self._check_parameters(codes, scales)
         with importing(codecs.SOURCE), T.Parallel(*tile_shape(tile)) as (down, across):
-            i, k = T.min(row + down, self.rows - 1), T.min(col + across, self.k - 1)
+            line, position = self.quantizer.oriented(row + down, col + across)
+            i, k = variable(T.min(line, self.rows - 1)), variable(T.min(position, self.k - 1))
             stored = scales[self._scale_offset(i, k // self._block)]
             scale = codecs.decode_scale(self.format.scale, variable(scale_code(self.format, stored)))
             value = read_elements(self.format.element, codes, i, k)[0] * scale
-            inside = (row + down < self.rows) & (col + across < self.k)
+            inside = (line < self.rows) & (position < self.k)
             T.buffer_store(tile, T.cast(T.Select(inside, value, T.float32(0)), tile.dtype), [down, across])
 
     @property
@@ -106,46 +147,59 @@ class QuantizedMatrix:
         """Counts the elements that share a scale. Lanes share a row as if it were a power of two long."""
         return self.format.block_size or max(PIECE, 1 << (self.k - 1).bit_length())
 
-    def _scale_offset(self, row: Index, block: Index) -> Index:
-        return self._layout.offset((T.cast(row, "int64"), block), self._scales_shape)
+    @property
+    def _by_blocks(self) -> Quantizer:
+        return replace(self.quantizer, format=replace(self.format, block_size=self._block))
 
-    @T.inline
+    def _scale_offset(self, row: Index, block: Index) -> Index:
+        return scale_offset(self._layout, (T.cast(row, "int64"), block), self._scales_shape)
+
     def store_piece(
-        self, values: Any, codes: Any, scales: Any, row: Index, col: Index, tensor_scale: Any, kept: Any
+        self,
+        values: Any,
+        codes: Any,
+        scales: Any,
+        row: Index,
+        col: Index,
+        tensor_scale: Any,
+        kept: Any,
+        *,
+        seed: Seed = None,
+        block_scales: BlockScales = None,
     ) -> None:
         """Stores a thread's float32 local of 16 values, which it overwrites, from [row, col] on if `kept`.
 
-        Where a block is longer, adjacent lanes hold the rest of it, and the whole warp must get here.
+        The place is in the stored matrix. Where a block is longer, adjacent lanes hold the rest of it, and
+        the whole warp must get here.
         """
-        format = replace(self.format, block_size=self._block)
-        if self.k % self._block != 0:
-            for i in T.unroll(PIECE):
-                values[i] = T.Select(col + i < self.k, values[i], T.float32(0))
-        words, scale = encode_piece(format, self.rule, self.arch, values, tensor_scale)
+        quantizer = self._by_blocks
+        zero_past(values, col, self.k, self._block)
+        given = scale_of_block(quantizer, block_scales, (row, col), (self.rows, self.k))
+        inputs = {"seed": seed, "place": (row, col), "block_scale": given}
+        words, scale = encode_piece(quantizer, None, self.arch, values, tensor_scale, **inputs)
+        self._store(words, scale, codes, scales, row, col, kept)
+
+    @T.inline
+    def _store(
+        self, words: Any, scale: Any, codes: Any, scales: Any, row: Index, col: Index, kept: Any
+    ) -> None:
         if kept and row < self.rows and col < self.format.padded(self.k):
             store_words(words, codes, row, col // PIECE)
             if col % self._block == 0:
-                scales[self._scale_offset(row, col // self._block)] = stored_scale(format, scale)
+                scales[self._scale_offset(row, col // self._block)] = stored_scale(self.format, scale)
 
-    def _check_tile(self, tile: Any, col: Index) -> None:
-        columns = tile_shape(tile)[1]
-        if self.format.per_row and columns != self._block:
+    def _check_whole_row(self, tile: Any) -> None:
+        length = self.quantizer.oriented(*tile_shape(tile))[1]
+        if self.format.per_row and length != self._block:
             raise ValueError(
                 f"{self.format} has one scale for a row of {self.k}, so {tile.name} must be {self._block} "
-                f"wide to hold it all, not {tile.shape[1]}"
+                f"{'tall' if self.quantizer.transposed else 'wide'} to hold it all, not {length}"
             )
         if self.format.per_row and (self.k % PIECE or self.k > WARP_LANES * PIECE):
             raise ValueError(
                 f"one warp quantizes a row of {self.format}, so k must be a multiple of {PIECE} up to "
                 f"{WARP_LANES * PIECE}, not {self.k}; store floats and call quantize, or use mxfp8"
             )
-        if columns % self._block:
-            raise ValueError(
-                f"rows of {tile.name} must be whole {self.format} blocks of {self._block}, not {columns} "
-                f"elements; make them {round_up(columns, self._block)} wide"
-            )
-        if isinstance(col, int) and col % self._block:
-            raise ValueError(f"a tile must start on a {self.format} block of {self._block}, not at {col}")
 
     def _check_parameters(self, codes: Any, scales: Any) -> None:
         for given, method in ((codes, self.codes), (scales, self.scales)):

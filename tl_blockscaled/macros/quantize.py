@@ -4,14 +4,15 @@
 part, `choose_scale` on the largest peak, and `encode_values` on each part.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import tilelang.language as T
 
-from ..formats import MIN_TENSOR_SCALE, Format
-from . import codes, rules
+from ..formats import MIN_TENSOR_SCALE, Format, Quantizer
+from . import codes, rules, stochastic
 from .bits import WARP_LANES, elements_of, fold, fold_lanes, is_finite, nan
-from .rules import BlockScale, choose_scale, peak_of
+from .rules import BlockScale, choose_scale, peak_of, peaks_of
 
 __all__ = [
     "SOURCE",
@@ -20,6 +21,7 @@ __all__ = [
     "hold_tensor_scale",
     "largest_finite",
     "peak_of",
+    "peaks_of",
     "quantize_block",
     "tensor_scale_for",
 ]
@@ -28,31 +30,59 @@ SOURCE = codes.SOURCE + rules.SOURCE
 """A kernel that uses this module passes this to `T.import_source`."""
 
 
-def quantize_block(format: Format, rule: str, arch: str, values: Any, tensor_scale: Any, words: Any) -> Any:
+def quantize_block(
+    format: Format | Quantizer,
+    rule: str | Quantizer | None,
+    arch: str,
+    values: Any,
+    tensor_scale: Any,
+    words: Any,
+    *,
+    noise: Sequence[Any] | None = None,
+    block_scale: Any = None,
+    peaks: list[Any] | None = None,
+) -> Any:
     """Packs the codes of the float32 local `values` into the uint32 local `words`. Gives the scale's bits.
 
     If `values` is shorter than a block, adjacent lanes hold the rest, and the whole warp must get here.
     It overwrites `values`. `tensor_scale` comes from `hold_tensor_scale`, or is None if the format has none.
     A block with NaN or Inf in it, or with an unusable tensor scale, gets the NaN scale and zero codes.
+
+    A `Quantizer` may need the values' `stochastic.noise`, a float32 `block_scale`, or the `peaks` of all the
+    rows that share the scale. Those are joined here across the lanes.
     """
-    held = int(values.shape[0])
+    quantizer, held = Quantizer.of(format, rule), int(values.shape[0])
+    quantizer.check_inputs(None, noise, block_scale)
+    format = quantizer.format
     lanes, rest = divmod(format.block_size, held)
     if rest or not 1 <= lanes <= WARP_LANES:
         raise ValueError(
             f"the lanes of one warp cannot hold a block of {format!r} at {held} values each; hold a number "
             "that divides the block, or use peak_of, choose_scale and encode_values"
         )
-    peak = fold_lanes(T.max, peak_of(format, values), lanes)
-    scale = choose_scale(format, format.resolve_rule(rule), peak, values, tensor_scale, lanes)
-    encode_values(format, arch, values, scale, words)
+    if peaks is None and quantizer.block_rows > 1:
+        raise ValueError(
+            f"{quantizer.block_rows} rows share each scale, and this call sees only one of them; quantize a "
+            "whole tile, as QuantizedMatrix.quantize does"
+        )
+    joined = [fold_lanes(T.max, peak, lanes) for peak in peaks or peaks_of(format, values)]
+    scale = choose_scale(format, quantizer.rule, joined, values, tensor_scale, lanes, block_scale)
+    encode_values(format, arch, values, scale, words, noise)
     return scale.code
 
 
-def encode_values(format: Format, arch: str, values: Any, scale: BlockScale, words: Any) -> None:
-    """Scales the float32 local `values` in place, and packs their codes into the uint32 local `words`."""
+def encode_values(
+    format: Format, arch: str, values: Any, scale: BlockScale, words: Any, noise: Sequence[Any] | None = None
+) -> None:
+    """Scales the float32 local `values` in place, and packs their codes into the uint32 local `words`.
+
+    They round to nearest, or with `noise` stochastically.
+    """
     _apply(scale, values)
-    zeros = codes.repeated(format.element.zero_code, format.element.bits)
-    for position, word in enumerate(codes.encode_words(format.element, elements_of(values), arch)):
+    kind, scaled = format.element, elements_of(values)
+    zeros = codes.repeated(kind.zero_code, kind.bits)
+    packed = stochastic.encode_words(kind, scaled, noise) if noise else codes.encode_words(kind, scaled, arch)
+    for position, word in enumerate(packed):
         T.buffer_store(words, word & scale.keep | zeros & ~scale.keep, [position])
 
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import tilelang.language as T
 
-from ..formats import UE4M3, FloatScale, Format, Integer, Minifloat
+from ..formats import UE4M3, FloatScale, Format, Integer, Minifloat, Scale
 from ..formats.format import check_for_kernels
 from ..formats.minifloat import FLOAT32_BIAS, FLOAT32_MANTISSA_BITS
-from ..formats.rules import exponent_carry, search_offsets
+from ..formats.rules import exponent_carry, float_scale_target, search_offsets
 from .amd import conversions
-from .bits import as_bits, as_float, elements_of, fold, fold_lanes, is_finite, variable
+from .bits import WORD_BITS, as_bits, as_float, elements_of, fold, fold_lanes, is_finite, variable
 from .codes import decode_scale
 from .minifloat import decode_finite, encode_normal, encode_up, round_magnitude
 from .source import by_vendor, guarded
@@ -57,15 +57,32 @@ def peak_of(format: Format, values: Any) -> Any:
     return as_bits(largest) << 1 | T.cast(fold(T.max, elements_of(values)) == largest, "uint32")
 
 
+def peaks_of(format: Format, values: Any) -> list[Any]:
+    """Lists the peaks that the format's rules need of a float32 local. Each is joined with its like."""
+    return [peak_of(format, values)]
+
+
 def choose_scale(
-    format: Format, rule: str, peak: Any, values: Any = None, tensor_scale: Any = None, lanes: int = 1
+    format: Format,
+    rule: str,
+    peak: Any,
+    values: Any = None,
+    tensor_scale: Any = None,
+    lanes: int = 1,
+    given: Any = None,
 ) -> BlockScale:
-    """Chooses a block's scale from its peak. `search` also reads the `values` of each of `lanes` lanes."""
+    """Chooses a block's scale from its peak, or its list of peaks, unless a float32 is `given`.
+
+    `search` also reads the `values` of each of `lanes` lanes.
+    """
     check_for_kernels(format)
+    peak, *_ = peak if isinstance(peak, list) else [peak]
+    if given is not None:
+        return _by_given(format, _largest(format, peak), variable(given), tensor_scale)
     if format.has_tensor_scale:
         return _under_tensor_scale(format, rule, as_float(peak), values, tensor_scale, lanes)
     if isinstance(format.scale, FloatScale):
-        return _by_float(format, format.scale, peak)
+        return _by_float(format, format.scale, rule, peak)
     return _by_power_of_two(format, rule, as_float(peak), values, lanes)
 
 
@@ -109,11 +126,39 @@ def _by_power_of_two(format: Format, rule: str, largest: Any, values: Any, lanes
     return BlockScale(*stored, variable(_power_of_two(FLOAT32_BIAS - code)))
 
 
-def _by_float(format: Format, kind: FloatScale, peak: Any) -> BlockScale:
-    signed = isinstance(format.element, Integer)
-    largest = as_float(peak >> 1 if signed else peak)
-    wanted = T.min(T.ieee_fdiv(largest, T.float32(format.element.max)), T.float32(kind.max))
-    magnitude = variable(_float_bits(kind, wanted))
+def _by_given(format: Format, largest: Any, given: Any, tensor_scale: Any) -> BlockScale:
+    kind, usable = format.scale, is_finite(largest) & is_finite(T.abs(given))
+    code = _rounded_up(kind, variable(T.min(T.abs(given), T.float32(kind.max))))
+    if isinstance(kind, FloatScale):
+        code |= as_bits(given) >> WORD_BITS - 1 << kind.bits - 1
+    else:
+        usable &= given >= 0
+    divisor = decode_scale(kind, code := variable(code))
+    if format.has_tensor_scale:
+        divisor, usable = T.ieee_mul(divisor, tensor_scale[0]), usable & is_finite(tensor_scale[0])
+    return _dividing(_code_and_mask(format, code, usable, (given != 0) & (largest != 0)), divisor, largest)
+
+
+def _rounded_up(kind: Scale, magnitude: Any) -> Any:
+    """Gives the least code whose value is no smaller than `magnitude`, which is from 0 to `kind.max`."""
+    if isinstance(kind, Minifloat):
+        return encode_up(kind, magnitude)
+    if isinstance(kind, FloatScale):
+        nearest = variable(_float_bits(kind, magnitude))
+        return nearest + T.cast(decode_scale(kind, nearest) < magnitude, "uint32")
+    bits, binade = as_bits(magnitude), 1 << FLOAT32_MANTISSA_BITS
+    # The least power is a subnormal float32, where the carry does not find the boundary.
+    return T.Select(bits > binade // 2, bits + (binade - 1) >> FLOAT32_MANTISSA_BITS, T.uint32(0))
+
+
+def _largest(format: Format, peak: Any) -> Any:
+    return as_float(peak >> 1 if isinstance(format.element, Integer) else peak)
+
+
+def _by_float(format: Format, kind: FloatScale, rule: str, peak: Any) -> BlockScale:
+    signed, largest = isinstance(format.element, Integer) and rule != "ceil", _largest(format, peak)
+    wanted = T.min(T.ieee_fdiv(largest, T.float32(float_scale_target(format, rule))), T.float32(kind.max))
+    magnitude = variable(_rounded_up(kind, variable(wanted)) if rule == "ceil" else _float_bits(kind, wanted))
     code = magnitude | (peak & 1) << kind.bits - 1 if signed else magnitude
     code = variable(T.Select(magnitude != 0, code, _float_bits(kind, T.float32(1))))
     stored = _code_and_mask(format, code, is_finite(largest), magnitude != 0)

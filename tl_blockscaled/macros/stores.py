@@ -5,7 +5,7 @@ from typing import Any
 import tilelang.language as T
 
 from ..formats import FloatScale, Format
-from ..layouts import KMAJOR_CHUNK, Index
+from ..layouts import KMAJOR_CHUNK, Index, Layout
 from .bits import WORD_BITS, variable
 
 
@@ -39,10 +39,16 @@ def cells(top: Index, bottom: Index, left: Index, right: Index, thread: Index, t
 
 
 @T.macro
-def zero_scales(scales: Any, shape: tuple[Index, int], *share: Index) -> None:
+def zero_scales(scales: Any, shape: tuple[Index, Index], *share: Index) -> None:
     """Zeroes the `cells(*share)` of scales in K-major chunks."""
     for cell in cells(*share):
-        scales[KMAJOR_CHUNK.offset(cell, shape)] = 0
+        scales[scale_offset(KMAJOR_CHUNK, cell, shape)] = 0
+
+
+def scale_offset(layout: Layout, index: tuple[Index, Index], shape: tuple[Index, Index]) -> Index:
+    offset = layout.offset(index, shape)
+    # With a dynamic K, TileLang would spend many seconds on failing to prove it within bounds.
+    return offset if isinstance(shape[1], int) else variable(offset)
 
 
 def stored_scale(format: Format, code: Any) -> Any:

@@ -6,27 +6,42 @@ import torch
 from torch.compiler import is_compiling
 
 from .. import reference
-from ..backends.quantize import plan_dequantize, plan_quantize
-from ..backends.tensors import checked_tensor_scale, has_aligned_rows, strided_rows
-from ..formats import GROUP_SIZES, INT4, Format, GroupSize, get_format
+from ..backends.quantize import plan_dequantize, plan_quantize, plan_quantize_tiles
+from ..backends.tensors import (
+    checked_tensor_scale,
+    has_aligned_lines,
+    has_aligned_rows,
+    lies_by_columns,
+    strided_matrices,
+    strided_rows,
+)
+from ..formats import GIVEN, GROUP_SIZES, INT4, Format, GroupSize, Quantizer, get_format
+from ..formats.quantizer import ElementRounding
+from ..reference.quantize import quantize_as
 from ..runtime import target_of
 from ..specs.quantize import QuantizeSpec
 from ..tensor import QuantizedTensor, TensorScale
 from .call import find_launch
 from .library import Op, empty_parts, tensor_or_number
 from .operands import FLOAT_DTYPES, check_rows
+from .quantizer_inputs import block_scales_for, seed_for
 
 _OUTPUT_DTYPES = (*FLOAT_DTYPES, torch.float64)
 
 
 def quantize(
     x: torch.Tensor,
-    format: str | Format,
+    format: str | Format | Quantizer,
     rule: str | None = None,
     tensor_scale: TensorScale = None,
     *,
     group_size: GroupSize = None,
     scale_dtype: torch.dtype | None = None,
+    rounding: ElementRounding = "nearest",
+    generator: torch.Generator | None = None,
+    seed: int | torch.Tensor | None = None,
+    block_rows: int = 1,
+    block_scales: torch.Tensor | float | None = None,
     emulate: str | None = None,
 ) -> QuantizedTensor:
     """Quantizes `x`, of shape [..., K] and any strides, in blocks along K. It never waits for the GPU.
@@ -37,20 +52,43 @@ def quantize(
     int4 has a `group_size` of 32, 64, 128 or "row", and a `scale_dtype`: by default torch.float16 if `x` is,
     and otherwise torch.bfloat16.
 
+    `format` may be a `Quantizer`, which holds the rule, `rounding` and `block_rows`. Stochastic rounding
+    takes a `seed`, or else draws one from `generator` or from the default generator of the device.
+    `block_scales` gives the scales, as one value or a float for each block.
+
     A block that holds NaN or Inf gets the NaN scale. So do the rows of a tensor scale that is on the GPU and
     is not finite and positive; on the host, such a scale is refused.
 
     `emulate` names an architecture, whose own kernel is then emulated where `x` is.
     """
-    format = get_format(format)
-    rule = format.resolve_rule(rule)
-    format.check_tensor_scale(tensor_scale)
     check_input(x)
-    format = format_variant(format, x, group_size, scale_dtype)
-    if is_compiling() or x.is_meta:
-        codes, scales, *used = QUANTIZE(x, format, rule, *tensor_or_number(tensor_scale), emulate)
-        return QuantizedTensor(codes, scales, format, x.shape, *used)
-    return _quantize(x, format, rule, tensor_scale, emulate)
+    if isinstance(format, Quantizer):
+        if (group_size, scale_dtype, rounding, block_rows) != (None, None, "nearest", 1):
+            raise ValueError(
+                "a Quantizer holds the format's variant, rounding and block_rows; set them there"
+            )
+        quantizer = Quantizer.of(format, rule)
+    else:
+        format = format_variant(get_format(format), x, group_size, scale_dtype)
+        rule = GIVEN if rule is None and block_scales is not None else rule
+        quantizer = Quantizer(format, rule, rounding=rounding, block_rows=block_rows)
+    format, rule = quantizer.format, quantizer.rule
+    quantizer.check_inputs(
+        tensor_scale, drawn := seed_for(quantizer, seed, generator, x.device), block_scales
+    )
+    if quantizer.transposed:
+        if x.ndim < 2:
+            raise ValueError(f"a quantizer that transposes needs two axes, not the shape {tuple(x.shape)}")
+        x = x.mT
+    if quantizer.block_rows > 1 and isinstance(tensor_scale, torch.Tensor) and tensor_scale.numel() > 1:
+        raise ValueError("rows that share scales share a tensor scale too; pass one value as tensor_scale")
+    given = block_scales_for(quantizer, block_scales, x)
+    options = drawn, given, quantizer.block_rows
+    if not (is_compiling() or x.is_meta):
+        return _quantize(x, format, rule, tensor_scale, emulate, *options)
+    arguments = x, format, rule, *tensor_or_number(tensor_scale), emulate
+    codes, scales, *used = QUANTIZE(*arguments) if quantizer.is_plain else QUANTIZE_AS(*arguments, *options)
+    return QuantizedTensor(codes, scales, format, x.shape, *used)
 
 
 def dequantize(
@@ -90,13 +128,34 @@ def run_quantizer(
 
 
 def _quantize(
-    x: torch.Tensor, format: Format, rule: str, tensor_scale: TensorScale, emulate: str | None
+    x: torch.Tensor,
+    format: Format,
+    rule: str,
+    tensor_scale: TensorScale,
+    emulate: str | None,
+    seed: torch.Tensor | None,
+    block_scales: torch.Tensor | None,
+    block_rows: int,
 ) -> QuantizedTensor:
+    rounding: ElementRounding = "nearest" if seed is None else "stochastic"
     if not has_kernel(x.device, x.shape, emulate):
-        return reference.quantize(x, format, rule, checked_tensor_scale(tensor_scale, x.shape, x.device))
+        quantizer = Quantizer(format, rule, rounding=rounding, block_rows=block_rows)
+        checked = checked_tensor_scale(tensor_scale, x.shape, x.device)
+        return quantize_as(x, quantizer, checked, seed, block_scales)
     is_found = tensor_scale is None and format.has_tensor_scale
     spec = QuantizeSpec(format, rule, x.dtype, "of_tensor" if is_found else "given")
-    codes, scales, used, _ = run_quantizer(spec, x, tensor_scale, emulate)
+    if seed is None and block_scales is None and block_rows == 1 and not lies_by_columns(x):
+        codes, scales, used, _ = run_quantizer(spec, x, tensor_scale, emulate)
+    else:
+        matrices, by_columns = strided_matrices(x, block_rows)
+        spec = spec._replace(
+            aligned=has_aligned_lines(matrices),
+            rounding=rounding,
+            block_rows=block_rows,
+            by_columns=by_columns,
+        )
+        launch = find_launch(plan_quantize_tiles, x.device, emulate, spec, x.shape, len(matrices))
+        codes, scales, used = launch(matrices, tensor_scale, seed, block_scales)
     return QuantizedTensor(codes, scales, format, x.shape, used)
 
 
@@ -108,10 +167,23 @@ def _quantized_parts(
     number: float | None,
     emulate: str | None,
 ) -> list[torch.Tensor]:
+    return _parts_with_options(x, format, rule, tensor_scale, number, emulate, None, None, 1)
+
+
+def _parts_with_options(
+    x: torch.Tensor,
+    format: Format,
+    rule: str,
+    tensor_scale: torch.Tensor | None,
+    number: float | None,
+    emulate: str | None,
+    seed: torch.Tensor | None,
+    block_scales: torch.Tensor | None,
+    block_rows: int,
+) -> list[torch.Tensor]:
     """The tensor scale is a tensor or a number."""
-    parts, _ = _quantize(
-        x, format, rule, number if tensor_scale is None else tensor_scale, emulate
-    )._flatten()
+    scale = number if tensor_scale is None else tensor_scale
+    parts, _ = _quantize(x, format, rule, scale, emulate, seed, block_scales, block_rows)._flatten()
     # With no kernel to copy it, the caller's tensor scale would come back.
     return parts if x.numel() else [part.clone() for part in parts]
 
@@ -131,6 +203,8 @@ def _empty_values(q: QuantizedTensor, dtype: torch.dtype, **_: object) -> torch.
 
 
 QUANTIZE = Op("quantize", _quantized_parts, fake=empty_parts)
+# Exported programs hold the first op's schema, so the options have an op of their own.
+QUANTIZE_AS = Op("quantize_as", _parts_with_options, fake=empty_parts)
 DEQUANTIZE = Op("dequantize", _dequantize, fake=_empty_values)
 
 

@@ -8,7 +8,7 @@ import torch
 
 from ..formats import UE4M3, UE8M0, FloatScale, Format, Integer, Minifloat
 from ..formats.minifloat import FLOAT32_MANTISSA_BITS
-from ..formats.rules import exponent_carry, search_offsets
+from ..formats.rules import exponent_carry, float_scale_target, search_offsets
 
 
 class ScaledBlocks(NamedTuple):
@@ -21,15 +21,24 @@ class ScaledBlocks(NamedTuple):
 
 
 def scale_blocks(
-    blocks: torch.Tensor, format: Format, rule: str, tensor_scale: torch.Tensor | None
+    blocks: torch.Tensor,
+    format: Format,
+    rule: str,
+    tensor_scale: torch.Tensor | None,
+    given: torch.Tensor | None = None,
 ) -> ScaledBlocks:
-    """Chooses a scale for each of [rows, blocks, block size]. A tensor scale is [rows, 1]."""
+    """Chooses a scale for each of [rows, blocks, block size]. A tensor scale is [rows, 1].
+
+    Scales that are `given` are float32 [rows, blocks].
+    """
     largest = blocks.abs().amax(-1)
     largest.masked_fill_(largest.isinf(), math.nan)
+    if given is not None:
+        return _by_given(blocks, largest, format, given, tensor_scale)
     if tensor_scale is not None:
         return _under_tensor_scale(blocks, largest, format, rule, tensor_scale)
     if isinstance(format.scale, FloatScale):
-        return _by_floats(blocks, largest, format, format.scale)
+        return _by_floats(blocks, largest, format, rule)
     return _by_powers_of_two(blocks, largest, format, rule)
 
 
@@ -68,12 +77,28 @@ def _by_powers_of_two(blocks: torch.Tensor, largest: torch.Tensor, format: Forma
     return ScaledBlocks(scales, blocks / UE8M0.decode(scales)[..., None], ~(largest > 0))
 
 
-def _by_floats(blocks: torch.Tensor, largest: torch.Tensor, format: Format, kind: FloatScale) -> ScaledBlocks:
-    wanted = divide(largest, format.element.max)
-    if isinstance(format.element, Integer):
+def _by_given(
+    blocks: torch.Tensor,
+    largest: torch.Tensor,
+    format: Format,
+    given: torch.Tensor,
+    tensor_scale: torch.Tensor | None,
+) -> ScaledBlocks:
+    kind = format.scale
+    usable = given.isfinite() & ~largest.isnan()
+    if not isinstance(kind, FloatScale):
+        usable &= given >= 0
+    scales = kind.encode(given.where(usable, math.nan), "ceil")
+    divisor = kind.decode(scales) if tensor_scale is None else kind.decode(scales) * tensor_scale
+    return ScaledBlocks(scales, blocks / divisor[..., None], ~usable | (given == 0) | (largest == 0))
+
+
+def _by_floats(blocks: torch.Tensor, largest: torch.Tensor, format: Format, rule: str) -> ScaledBlocks:
+    kind, wanted = format.scale, divide(largest, float_scale_target(format, rule))
+    if isinstance(format.element, Integer) and rule != "ceil":
         # Only the negative side reaches `max`. Where both signs have the largest magnitude, plus gets it.
         wanted = wanted.where(blocks.amax(-1) < largest, -wanted)
-    scales = kind.encode(wanted)
+    scales = kind.encode(wanted, "ceil" if rule == "ceil" else "nearest")
     vanished = scales == 0
     scales.masked_fill_(vanished, 1)
     return ScaledBlocks(scales, blocks / kind.decode(scales)[..., None], vanished | largest.isnan())

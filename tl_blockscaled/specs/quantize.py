@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from ..formats import Format
+from ..formats.quantizer import ElementRounding
 from ..tiling.walk import Walk
 
 
@@ -24,6 +25,10 @@ class QuantizeSpec(NamedTuple):
     """This tells whether every row starts on a vector and is whole pieces."""
     walk: Walk | None = None
     """This pins the kernel's way through the matrix."""
+    rounding: ElementRounding = "nearest"
+    block_rows: int = 1
+    by_columns: bool = False
+    """This tells whether the input lies transposed. The last three are only for the quantizer of tiles."""
 
     @property
     def needs_whole_row(self) -> bool:

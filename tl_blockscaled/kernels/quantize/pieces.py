@@ -15,7 +15,7 @@ from ...tiling.walk import Walk
 from ...toolchain.targets import VECTOR_BYTES
 from .walk import wide
 
-_VECTOR_WORDS = VECTOR_BYTES // 4
+VECTOR_WORDS = VECTOR_BYTES // 4
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Input:
         return Input(spec.format, dtype_name(spec.dtype), spec.aligned, spec.walk)
 
     def __post_init__(self) -> None:
-        if self.walk.width * self.format.element.bits % WORD_BITS or self.code_words > _VECTOR_WORDS:
+        if self.walk.width * self.format.element.bits % WORD_BITS or self.code_words > VECTOR_WORDS:
             raise ValueError(f"{self.walk.width} codes of {self.format} are not one to four whole words")
 
     @property
@@ -78,12 +78,12 @@ def load_pieces(input: Input, X: Any, row: Any, first: Any, held: Any, inside: b
     for item in T.unroll(walk.items):
         step = item * walk.run * walk.width
         if input.aligned:
-            for vector in T.unroll(input.held_words // _VECTOR_WORDS):
-                word = vector * _VECTOR_WORDS
+            for vector in T.unroll(input.held_words // VECTOR_WORDS):
+                word = vector * VECTOR_WORDS
                 loaded = T.ldg128(
                     X[row, start + (step + word * input.per_word)], None if inside else step < left
                 )
-                held[T.Ramp(item * input.held_words + word, 1, _VECTOR_WORDS)] = loaded
+                held[T.Ramp(item * input.held_words + word, 1, VECTOR_WORDS)] = loaded
         else:
             for i in T.unroll(walk.width):
                 value = T.if_then_else(step + i < left, T.cast(X[row, start + (step + i)], "float32"), 0.0)

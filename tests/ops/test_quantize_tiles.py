@@ -1,0 +1,57 @@
+"""Transposed views and a `Quantizer`'s options go to the quantizer of tiles, which gives the CPU's bytes."""
+
+import pytest
+import torch
+
+import tl_blockscaled as bs
+from tests.formats.cases import NAMES, assert_as_the_oracle_says, assert_same_bytes, quantizer_inputs, spread
+from tl_blockscaled.formats import get_format
+
+BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
+SAMPLE = [
+    (bs.Quantizer("nvfp4", rounding="stochastic", block_rows=16), BF16, (150, 168), "sm_120a"),
+    (bs.Quantizer("mxfp6_e3m2", "given", transposed=True), F16, (141, 136), "sm_90a"),
+    (bs.Quantizer("int4", rounding="stochastic", block_rows=128), F32, (150, 141), "gfx950"),
+    (bs.Quantizer(get_format("int4", "row"), block_rows=32, transposed=True), BF16, (141, 70), "sm_90a"),
+]
+ON_A_GPU = [
+    (bs.Quantizer(name, rule, **options), dtype, shape, None)
+    for name in NAMES
+    for rule, options, dtype, shape in [
+        (None, {"transposed": True}, BF16, (141, 136)),
+        (None, {"rounding": "stochastic", "block_rows": 128}, F32, (150, 141)),
+        ("given", {"block_rows": 16}, F16, (150, 168)),
+    ]
+]
+
+
+@pytest.mark.parametrize(
+    ("quantizer", "dtype", "shape", "arch"),
+    [*SAMPLE, *(pytest.param(*case, marks=pytest.mark.gpu) for case in ON_A_GPU)],
+)
+def test_the_kernel_is_as_the_oracle_says(quantizer, dtype, shape, arch):
+    x, inputs = quantizer_inputs(quantizer, shape)
+    x = x.to(dtype)
+    q = bs.quantize(x if arch else x.cuda(), quantizer, **inputs, emulate=arch)
+    assert_as_the_oracle_says(q, x, quantizer, **inputs)
+    assert_same_bytes(q, bs.quantize(x, quantizer, **inputs))
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", pytest.param(None, marks=pytest.mark.gpu)])
+def test_transposed_experts_are_read_in_place_with_any_tensor_scale(arch):
+    x = spread(3 * 90, 48, 6).bfloat16().view(3, 90, 48).mT
+    for scale in (None, 0.5, torch.rand(3, 48) + 0.1):
+        q = bs.quantize(x if arch else x.cuda(), "nvfp4", tensor_scale=scale, emulate=arch)
+        assert_same_bytes(q, bs.quantize(x.contiguous(), "nvfp4", tensor_scale=scale))
+
+
+@pytest.mark.gpu
+def test_each_replay_of_a_graph_draws_new_bits():
+    x, graph = torch.randn(64, 256, device="cuda"), torch.cuda.CUDAGraph()
+    bs.quantize(x, "nvfp4", rounding="stochastic")
+    with torch.cuda.graph(graph):
+        q = bs.quantize(x, "nvfp4", rounding="stochastic")
+    graph.replay()
+    first = q.codes.clone()
+    graph.replay()
+    assert not torch.equal(first, q.codes)

@@ -1,0 +1,38 @@
+"""Stochastic rounding draws its bits from Philox4x32-7. The same arithmetic runs on tensors and on TIR.
+
+The key is the seed. The counter is (column // 8, row, 0, 0), and its four words hold the bits of eight
+elements, the first lowest. So an element's bits depend on its place alone, and not on who rounds it.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+NOISE_BITS = 16
+RUN = 8
+"""One counter serves this many elements of a row."""
+
+_ROUNDS = 7
+_MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
+_KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
+
+
+def philox(
+    counter: tuple[Any, Any, Any, Any],
+    key: tuple[Any, Any],
+    multiply: Callable[[Any, int], tuple[Any, Any]],
+    add: Callable[[Any, int], Any],
+) -> tuple[Any, Any, Any, Any]:
+    """Gives four random words. `multiply` gives a product's high and low words, and `add` wraps around."""
+    a, b, c, d = counter
+    for turn in range(_ROUNDS):
+        first, second = (add(word, turn * step % 2**32) for word, step in zip(key, _KEY_STEPS, strict=True))
+        (high_a, low_a), (high_c, low_c) = multiply(a, _MULTIPLIERS[0]), multiply(c, _MULTIPLIERS[1])
+        a, b, c, d = high_c ^ b ^ first, low_c, high_a ^ d ^ second, low_a
+    return a, b, c, d
+
+
+def signed_seed(seed: int) -> int:
+    """Gives the int64 that has the bits of a seed, which may be signed or not."""
+    if not -(2**63) <= seed < 2**64:
+        raise ValueError(f"a seed has 64 bits, and {seed} does not fit them")
+    return seed - 2**64 if seed >= 2**63 else seed
