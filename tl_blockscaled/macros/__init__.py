@@ -1,5 +1,6 @@
 """Offers pieces of kernels, to be used inside a `T.prim_func`."""
 
+from ..formats import Quantizer
 from ..tiling import Schedule
 from ..toolchain.logs import quiet_tracing_errors
 from .amd.chain import ChainMma, cubic_gelu
@@ -27,6 +28,7 @@ __all__ = [
     "OutputParameters",
     "Pipeline",
     "QuantizedMatrix",
+    "Quantizer",
     "Schedule",
     "SharedOperand",
     "Stage",
