@@ -1,6 +1,7 @@
 """Where an author's kernel runs. Tests give CPU tensors, and find the results in them."""
 
 import pytest
+import torch
 
 from tl_blockscaled.testing import Place
 
@@ -14,7 +15,7 @@ def place_of(emulate):
 
 
 def run(place, func, *args):
-    moved = [each if each is None else each.to(place.device) for each in args]
+    moved = [each.to(place.device) if isinstance(each, torch.Tensor) else each for each in args]
     place.build(func)(*moved)
     for given, result in zip(args, moved, strict=True):
         if given is not result:

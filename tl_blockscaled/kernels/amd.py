@@ -76,7 +76,7 @@ def gemm(config: GemmConfig) -> Any:
     mma: Any = BlockMma(config.tile, a=a, b=b)
     schedule = Schedule("stream_k", T.dynamic("blocks")) if config.stream_k else ROW_BY_ROW
     formats = mma.a.tile.format, mma.b.tile.format
-    spec = GemmSpec(config.n, config.k, *formats, config.epilogue.traced())
+    spec = GemmSpec(config.n, config.k, *formats, config.epilogue.for_library())
     target = typical_target(config.tile.atom.archs[0])
     return block_gemm(
         spec, WaveConfig(config.tile, schedule, prefetch=config.prefetch), target, config.m, mma

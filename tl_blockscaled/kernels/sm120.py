@@ -45,8 +45,8 @@ class GemmConfig:
             object.__setattr__(self, name, get_format(getattr(self, name) or default))
         if not supports(self.a.for_kernels, self.w.for_kernels):
             raise ValueError(
-                f"no atom multiplies {self.a} by {self.w} on {_ARCH!r} as they are; this GEMM takes nvfp4 with "
-                "nvfp4 or any two MX formats, and `linear` takes all others"
+                f"no atom multiplies {self.a} by {self.w} on {_ARCH!r} as they are; nvfp4 goes with nvfp4 "
+                "and any MX format with any other, and `linear` takes the rest"
             )
         if self.tile and (self.a, self.w) != own:
             raise ValueError(
@@ -72,6 +72,6 @@ class GemmConfig:
 
 def gemm(config: GemmConfig) -> Any:
     """Gives the `T.prim_func`. Its tensors must be contiguous, and start on 16-byte boundaries."""
-    spec = GemmSpec(config.n, config.k, config.a, config.w, config.epilogue.traced())
+    spec = GemmSpec(config.n, config.k, config.a, config.w, config.epilogue.for_library())
     target = Target(_ARCH, sm_count=1, dependent_launch=config.dependent_launch)
     return block_gemm(spec, config_of(config.chosen_tile), target, config.m)

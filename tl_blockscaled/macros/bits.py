@@ -53,13 +53,6 @@ def read_code(matrix: Any, row: Any, k: Any, bits: int) -> Any:
     return window & T.uint32((1 << bits) - 1)
 
 
-def read_field(words: Any, index: int, bits: int) -> Any:
-    """Gives field number `index` of a uint32 local, whose fields of `bits` lie end to end."""
-    word, shift = divmod(index * bits, WORD_BITS)
-    low = words[word] >> shift
-    return (low | words[word + 1] << WORD_BITS - shift if shift + bits > WORD_BITS else low) & (1 << bits) - 1
-
-
 def fold(operation: Operation, values: Sequence[Any]) -> Any:
     """Reduces as a tree, which keeps the chain of dependent instructions short."""
     half = len(values) // 2

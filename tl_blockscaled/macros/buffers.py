@@ -87,6 +87,13 @@ def keep(fragment: Any) -> None:
         T.evaluate(T.call_extern("handle", "(void)", fragment[tuple(index)]))
 
 
+def show_write(*buffers: Any) -> None:
+    """Keeps TileLang from warning of buffers that only copies which it cannot see will fill."""
+    for buffer in buffers:
+        if buffer is not None:
+            T.evaluate(T.call_extern("handle", "(void)", buffer.access_ptr("w")))
+
+
 def move_registers(source: Any, target: Any, count: int) -> None:
     """Copies a thread's floats in their order, between a local and a fragment whose layout is known."""
     with importing(_MOVE_REGISTER), T.unroll(count) as index:

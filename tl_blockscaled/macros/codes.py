@@ -96,7 +96,7 @@ def decode_words(kind: Element, words: Sequence[Any], count: int) -> list[Any]:
     if kind in (E4M3, E5M2):
         halves = (variable(widen_bytes(kind, words[pair // 2], pair % 2)) for pair in range((count + 1) // 2))
         return [value for word in halves for value in widen("float16", word)][:count]
-    codes = (_field(words, position * kind.bits, kind.bits) for position in range(count))
+    codes = (read_field(words, position * kind.bits, kind.bits) for position in range(count))
     if isinstance(kind, Minifloat):
         return [decode(kind, code) for code in codes]
     offset = T.float32(_WHOLE + kind.zero_code)
@@ -185,7 +185,7 @@ def join_fields(fields: Sequence[Any], bits: int) -> list[Any]:
     return words
 
 
-def _field(words: Sequence[Any], start: int, bits: int) -> Any:
+def read_field(words: Sequence[Any], start: int, bits: int) -> Any:
     """Gives the field of `bits` from bit `start` on, with whatever follows it in the bits above."""
     word, shift = divmod(start, WORD_BITS)
     low = words[word] >> shift

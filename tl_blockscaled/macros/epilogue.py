@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, get_args
 
-from ..formats import Format, get_format
+from ..formats import Format, Quantizer
 from ..formula import Formula
 from ..specs import epilogue
 from ..specs.epilogue import FloatType, ScaleKind
@@ -28,7 +28,7 @@ class Epilogue:
     function: Callable[[Any], Any] | None = field(default=None, kw_only=True)
     gate: Callable[[Any, Any], Any] | None = field(default=None, kw_only=True)
     residual: FloatType | None = field(default=None, kw_only=True)
-    out_format: str | Format | None = field(default=None, kw_only=True)
+    out_format: str | Format | Quantizer | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         check_choice("out_dtype", self.out_dtype, get_args(FloatType))
@@ -40,8 +40,18 @@ class Epilogue:
             raise ValueError("give a function or a gate, not both; a gate may apply any function itself")
         self.traced()
 
+    @property
+    def quantizer(self) -> Quantizer | None:
+        return None if self.out_format is None else Quantizer.of(self.out_format)
+
+    def for_library(self) -> epilogue.Epilogue:
+        """Gives it for one of the library's GEMMs, whose specs hold a format and no quantizer."""
+        if self.quantizer and self.quantizer != Quantizer(self.quantizer.format):
+            raise ValueError("this GEMM quantizes by a format's default rule; for a Quantizer, use an Output")
+        return self.traced()
+
     def traced(self) -> epilogue.Epilogue:
-        function, format = self.function or self.gate, self.out_format and get_format(self.out_format)
+        function, format = self.function or self.gate, self.quantizer.format if self.quantizer else None
         formula = Formula.trace(function, 2 if self.gate else 1) if function else None
         kinds = self.out_dtype, self.a_scale, self.w_scale, self.bias
-        return epilogue.Epilogue(*kinds, formula, self.residual, format or None)
+        return epilogue.Epilogue(*kinds, formula, self.residual, format)

@@ -19,6 +19,7 @@ from .quantize import SOURCE, hold_tensor_scale, quantize_block
 from .rules import peaks_of
 from .source import importing
 from .stochastic import Seed, noise
+from .team import current_role
 
 _PASS_ELEMENTS = 4096
 # Four floats after each piece and eight after each row spread both reads and writes over the banks.
@@ -192,6 +193,8 @@ def read_elements(kind: Element, codes: Any, row: Index, k: Index, count: int = 
 
 
 def _whole_warps() -> int:
+    if role := current_role():
+        return role.team.threads
     threads, *others = T.get_thread_extents()
     if threads % WARP_LANES or max(others) > 1:
         raise ValueError(

@@ -11,12 +11,13 @@ from tvm.tirx import Buffer
 
 from ..atoms.amd import is_amd
 from ..atoms.operand import REGISTER_BITS, REGISTER_BYTES
+from ..formats import Quantizer
 from ..integers import ceil_div
 from ..tiling import Tile
 from ..tiling.warps import WarpGrid
 from . import codes as codecs
 from . import quantize
-from .bits import WARP_LANES, bits_of, read_field, variable
+from .bits import WARP_LANES, bits_of, elements_of, variable
 from .buffers import alloc_words, describe, laid_out, named
 from .fragments import TensorScale
 from .source import importing
@@ -30,12 +31,13 @@ def note_tile(fragment: Any, tile: Tile) -> None:
     noted("accumulators").append((fragment, tile))
 
 
-def from_fragment(operand: Any, tile: Any, row_scales: TensorScale, rule: Any) -> Any:
+def from_fragment(
+    operand: Any, tile: Any, row_scales: TensorScale, quantizer: Quantizer | None, inputs: dict[str, Any]
+) -> Any:
     format, rows = operand.tile.format, operand.tile.stored_shape[0]
     is_vector = isinstance(row_scales, Buffer)
     if is_vector and [str(size) for size in row_scales.shape] != [str(rows)]:
         raise TypeError(f"row_scales must be one value or a vector of {rows}, not {describe(row_scales)}")
-    operand.check_rounding(rule, None)
 
     def scale_of(i: Any, _: Any = None) -> Any:
         return T.cast(row_scales[i] if is_vector else row_scales, "float32")
@@ -43,12 +45,13 @@ def from_fragment(operand: Any, tile: Any, row_scales: TensorScale, rule: Any) -
     # A tensor scale is not divided out first, so that the bytes are those of `quantize`.
     is_tensor_scale = row_scales is not None and format is not None and format.has_tensor_scale
     divides = row_scales is not None and not is_tensor_scale
+    is_transposed = quantizer is not None and quantizer.transposed
 
     def value_of(i: Any, j: Any) -> Any:
-        return T.cast(tile[i, j], "float32") / scale_of(i) if divides else tile[i, j]
+        return T.cast(tile[i, j], "float32") / scale_of(j if is_transposed else i) if divides else tile[i, j]
 
-    if _stays_in_registers(operand, tile):
-        return HeldOperand(operand, value_of, scale_of if is_tensor_scale else None, rule)
+    if (quantizer is None or quantizer.is_plain) and not inputs and _stays_in_registers(operand, tile):
+        return HeldOperand(operand, value_of, scale_of if is_tensor_scale else None, quantizer)
     source, tensor_scale = tile, row_scales if is_tensor_scale else None
     if divides:
         source = named("scaled", T.alloc_fragment(tile.shape, "float32"))
@@ -58,7 +61,7 @@ def from_fragment(operand: Any, tile: Any, row_scales: TensorScale, rule: Any) -
         tensor_scale = named("row_scales_shared", T.alloc_shared((rows,), "float32"))
         T.evaluate(T.copy(row_scales, tensor_scale))
     shared = operand.alloc_shared()
-    shared.quantize(source, rule, tensor_scale)
+    shared.quantize(source, quantizer, tensor_scale, **inputs)
     return shared
 
 
@@ -75,8 +78,8 @@ def _stays_in_registers(operand: Any, fragment: Any) -> bool:
 class HeldOperand:
     """Holds a lane's codes and scale words of A for a whole tile."""
 
-    def __init__(self, operand: Any, value_of: Any, scale_of: Any, rule: Any) -> None:
-        self.operand, self._rule = operand, rule
+    def __init__(self, operand: Any, value_of: Any, scale_of: Any, quantizer: Quantizer | None) -> None:
+        self.operand, self._quantizer = operand, quantizer
         side, tile = operand.tile, operand.whole_tile
         self._side, self._lane = side, T.get_thread_binding() % WARP_LANES
         self._grid = WarpGrid(tile.atom, (tile.m, tile.k, tile.atom.k), tile.warps)
@@ -107,7 +110,7 @@ class HeldOperand:
         """Does nothing, since it is made loaded."""
 
     def _encode_row(self, atom: int, half: int) -> tuple[list[Any], list[Any]]:
-        """Gives the lane's two codes of every eight columns, spaced as in a register, and the row's scales."""
+        """Gives the lane's two codes of every eight columns, spaced as in a register, and the scales."""
         type, format = self._side.atom.type, self._side.format
         firsts = [
             self._grid.first_accumulator(atom, j) + 2 * half for j in range(self._side.k // _ATOM_COLUMNS)
@@ -127,15 +130,20 @@ class HeldOperand:
                 for n in range(count):
                     T.buffer_store(block, values[start + n], [n])
                 scales.append(
-                    quantize.quantize_block(format, self._rule, self.operand.arch, block, tensor_scale, words)
+                    quantize.quantize_block(
+                        format, self._quantizer, self.operand.arch, block, tensor_scale, words
+                    )
                 )
-                codes += [read_field(words, n, type.bits) << type.shift for n in range(count)]
+                fields = (
+                    codecs.read_field(elements_of(words), n * type.bits, type.bits) for n in range(count)
+                )
+                codes += [(field & (1 << type.bits) - 1) << type.shift for field in fields]
         return [
             low | high << type.slot_bits for low, high in zip(codes[::2], codes[1::2], strict=True)
         ], scales
 
     def _deal_row(self, atom: int, half: int, pairs: list[Any]) -> None:
-        """The quad's nth lane takes the nth run of neighbouring codes, which lie in pairs in several lanes."""
+        """The quad's nth lane takes the nth run of codes, whose pairs lie in several lanes."""
         operand, own = self._side.atom, self._lane % _QUAD
         count, bits = operand.elements_per_register // 2, 2 * operand.type.slot_bits
         for run, word in enumerate(map(variable, codecs.join_fields(pairs, bits))):

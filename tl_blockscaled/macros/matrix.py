@@ -28,6 +28,7 @@ from .fragments import (
 from .source import importing
 from .stochastic import Seed
 from .stores import scale_code, scale_dtype, scale_offset, store_words, stored_scale, zero_scales
+from .team import current_team
 
 
 class QuantizedMatrix:
@@ -120,7 +121,7 @@ class QuantizedMatrix:
         """Zeroes the padding of the scales below and beside a tile, if it is at the matrix's edge."""
         rows, blocks = self._scales_shape
         all_rows, all_blocks = self._layout.padded_shape(self._scales_shape)
-        share = variable(T.get_thread_binding()), T.get_thread_extents()[0]
+        share = variable(T.get_thread_binding()), current_team().threads
         first, is_last = col // self._block, col + shape[1] >= self.k
         if max(self._layout.tile) > 1 and row < rows and col < self.k:
             if row + shape[0] >= rows:

@@ -12,6 +12,7 @@ import torch
 from tvm.ir import PrimExpr
 
 from ..atoms.operand import REGISTER_BYTES
+from ..formats import Quantizer
 from ..integers import ceil_div
 from ..layouts import Index
 from ..tensor import QuantizedTensor
@@ -21,10 +22,11 @@ from . import codes as codecs
 from . import held, roles
 from .bits import bits_of, elements_of
 from .buffers import check_buffer, describe, is_like, named, simplified
-from .fragments import TensorScale, encode_piece, for_each_piece, scale_of_row, tile_shape
+from .fragments import BlockScales, TensorScale, for_each_piece, quantize_tile, tile_shape
 from .loads import Loads, Window
 from .pieces import StoredMatrix
 from .source import importing
+from .stochastic import Seed
 from .storage import Storage
 from .team import current_team
 
@@ -76,15 +78,15 @@ class Operand:
         return self.kind(self, stages)
 
     def from_fragment(
-        self, tile: Any, row_scales: TensorScale = None, rule: Any = None
+        self, tile: Any, row_scales: TensorScale = None, rule: str | Quantizer | None = None, **inputs: Any
     ) -> "SharedOperand | held.HeldOperand":
         """Quantizes a fragment of floats, each row over its scale, as this operand of the next product.
 
         It stays in registers where the lane maps allow, and otherwise passes through shared memory.
-        `row_scales` is one value, or a vector with one for each row, which may be a fragment.
+        `row_scales` is one value, or a vector with one for each row, which may be a fragment. `inputs` are
+        the keywords of `SharedOperand.quantize`.
         """
-        self.check_tile(tile)
-        return held.from_fragment(self, tile, row_scales, rule)
+        return held.from_fragment(self, tile, row_scales, self.quantizer_for(tile, rule), inputs)
 
     @property
     def arch(self) -> str:
@@ -108,26 +110,26 @@ class Operand:
         """Gives the leading axes of a parameter, and then its rows."""
         return tuple(codes.shape[:-1])
 
-    def check_tile(self, tile: Any) -> None:
-        if tile_shape(tile) != (shape := self.tile.stored_shape):
+    def check_tile(self, tile: Any, transposed: bool = False) -> None:
+        if tile_shape(tile)[:: -1 if transposed else 1] != (shape := self.tile.stored_shape):
             sides = "a K of {} by {} columns" if self.tile.atom.transposed else "{} rows by a K of {}"
             raise ValueError(
                 f"operand {self.name} is {sides.format(*shape)}, and {tile.name} is {list(tile.shape)}; "
-                "give the two the same shape"
+                f"give the two the same shape{', but transposed' * transposed}"
             )
 
-    def check_rounding(self, rule: Any, tensor_scale: TensorScale) -> None:
+    def quantizer_for(self, tile: Any, rule: str | Quantizer | None) -> Quantizer | None:
+        """Says how `tile` becomes this operand. For a plain one it is only rounded."""
         format = self.tile.format
-        if format is None and (rule is not None or tensor_scale is not None):
+        if format is None and rule is not None:
             raise ValueError(
                 f"operand {self.name} is {self.tile.atom.type.dtype}; leave rule and tensor_scale out"
             )
-        if format is not None and (format.per_row or format.block_size > self.tile.stored_shape[1]):
-            raise ValueError(
-                f"a tile holds only part of what shares a scale in {format!r}; use shorter blocks"
-            )
-        if format is not None:
-            format.check_tensor_scale(tensor_scale)
+        if format is not None and format.per_row:
+            raise ValueError(f"a tile holds only part of a row, which has one scale in {format}; use mxfp8")
+        quantizer = Quantizer.of(format, rule) if format else None
+        self.check_tile(tile, quantizer is not None and quantizer.transposed)
+        return quantizer
 
     def _candidates(self, codes: Any) -> list[StoredMatrix]:
         if self.storage.order == "col_major":
@@ -178,32 +180,41 @@ class SharedOperand(Loads):
         self.stage = (stage,)
         return self
 
-    def quantize(self, tile: Any, rule: Any = None, tensor_scale: TensorScale = None) -> None:
+    def quantize(
+        self,
+        tile: Any,
+        rule: str | Quantizer | None = None,
+        tensor_scale: TensorScale = None,
+        *,
+        seed: Seed = None,
+        block_scales: BlockScales = None,
+        origin: tuple[Index, Index] = (0, 0),
+    ) -> None:
         """Stages a fragment or shared tile of floats, in place of `load`. All threads call it together.
 
         NVFP4's `tensor_scale` is a value, by default one, or a vector with one for each row of the tile.
+        `rule` may be a `Quantizer`. Its random bits are those of a matrix that has the tile at `origin`.
         """
-        operand, format = self.operand, self.operand.tile.format
+        operand, type = self.operand, self.operand.tile.atom.type
         self._check_own()
-        operand.check_tile(tile)
-        operand.check_rounding(rule, tensor_scale)
+        quantizer = operand.quantizer_for(tile, rule)
         self.expect(None)
 
-        def visit(values: Any, row: Index, k: Index, kept: Any) -> None:
-            if format is None:
-                type = operand.tile.atom.type
-                codes = [bits_of(T.cast(value, type.dtype)) for value in elements_of(values)]
-                words, scales = codecs.join_fields(codes, type.bits), []
-            else:
-                row_scale = scale_of_row(tensor_scale, row, operand.tile.stored_shape[0])
-                encoded, scale = encode_piece(
-                    format, format.resolve_rule(rule), operand.arch, values, row_scale
-                )
-                words, scales = elements_of(encoded), [scale]
+        def store(words: Any, scale: Any, row: Index, k: Index, kept: Any) -> None:
             with importing(codecs.SOURCE):
-                self._store(row, k, words, scales, kept)
+                self._store(row, k, elements_of(words), [scale], kept)
 
-        for_each_piece(tile, visit)
+        def store_rounded(values: Any, row: Index, k: Index, kept: Any) -> None:
+            codes = [bits_of(T.cast(value, type.dtype)) for value in elements_of(values)]
+            self._store(row, k, codecs.join_fields(codes, type.bits), [], kept)
+
+        if quantizer is not None:
+            inputs = {"seed": seed, "block_scales": block_scales, "origin": origin}
+            quantize_tile(quantizer, operand.arch, tile, store, tensor_scale, **inputs)
+        elif all(each is None for each in (tensor_scale, seed, block_scales)):
+            for_each_piece(tile, store_rounded)
+        else:
+            raise ValueError(f"operand {operand.name} is {type.dtype}; leave rule and tensor_scale out")
         self._publish()
 
     def dequantize(self, tile: Any) -> None:
@@ -321,9 +332,3 @@ def _are_scales_of(matrix: StoredMatrix, scales: Any) -> bool:
     wanted = matrix.scales_type()
     # The size that follows from a dynamic row of bytes is too tangled for the prover.
     return is_like(scales, wanted) if isinstance(matrix.k, int) else scales.dtype == wanted.dtype
-
-
-def static_k(k: int) -> int:
-    if not isinstance(k, int) or k <= 0:
-        raise ValueError(f"k must be a positive int, not {k!r}; only the rows may be dynamic")
-    return k

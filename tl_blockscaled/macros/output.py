@@ -6,7 +6,7 @@ import tilelang.language as T
 import torch
 from tvm.tirx.script.builder import arg
 
-from ..formats import FloatScale
+from ..formats import FloatScale, Quantizer
 from ..layouts import Index
 from ..specs import epilogue as specs
 from ..specs.gemm import GemmSpec
@@ -16,10 +16,11 @@ from .accumulator import Accumulator, accumulator_layout
 from .bits import variable
 from .buffers import laid_out
 from .epilogue import Epilogue
-from .fragments import tile_shape
+from .fragments import BlockScales, tile_shape
 from .jobs import Job, Jobs
 from .matrix import QuantizedMatrix
 from .staging import Staging
+from .stochastic import Seed
 from .sums import Sums
 from .team import Role, current_role
 
@@ -42,6 +43,12 @@ class Output:
         check_sizes(n=n, experts=1 if experts is None else experts)
         self.epilogue = traced = epilogue.traced() if isinstance(epilogue, Epilogue) else epilogue
         self.m, self.n, self.experts, self.columns = m, n, experts, n // traced.arity
+        self.quantizer = Quantizer.of(epilogue.out_format) if epilogue.out_format else None
+        if self.quantizer and (self.quantizer.block_rows > 1 or self.quantizer.transposed):
+            raise ValueError(
+                "an Output takes a few rows at a time; for block_rows or a transpose, call "
+                "QuantizedMatrix.quantize in `finish`"
+            )
         if n % traced.arity:
             raise ValueError(f"a gate takes pairs of columns, so n must be even, not {n}")
         if (format := traced.out_format) and isinstance(format.scale, FloatScale):
@@ -60,7 +67,7 @@ class Output:
     def empty(
         self, device: torch.device | str, rows: int | None = None, tensor_scale: TensorScale = None
     ) -> torch.Tensor | QuantizedTensor:
-        """Allocates the result on the host, with `rows` if they are dynamic. NVFP4 takes one `tensor_scale`."""
+        """Allocates the result on the host, with `rows` if they are dynamic, and NVFP4's one tensor scale."""
         rows, format = self.m if rows is None else rows, self.epilogue.out_format
         if not isinstance(rows, int):
             raise ValueError(f"the rows of this output are dynamic, {rows}; pass their number as rows=")
@@ -78,24 +85,16 @@ class Output:
         bias: torch.Tensor | None = None,
         residual: torch.Tensor | None = None,
     ) -> list[Any]:
-        """Lists the values of the declared parameters, on the host. An operand may stand for its own scale."""
-        epilogue, given = (
-            self.epilogue,
-            {"a_scale": a_scale, "w_scale": w_scale, "bias": bias, "residual": residual},
-        )
-        given = {name: _outer_scale(x) if isinstance(x, QuantizedTensor) else x for name, x in given.items()}
-        for name, value in given.items():
-            if (value is None) != (getattr(epilogue, name) is None):
-                raise ValueError(
-                    f"the epilogue has {name}={getattr(epilogue, name)!r}, and {'none' if value is None else 'one'} is given"
-                )
-        if (wanted := epilogue.out_format) != (
-            format := out.format if isinstance(out, QuantizedTensor) else None
+        """Lists the values of the declared parameters, on the host. An operand may stand for its scale."""
+        scales = [_outer_scale(x) if isinstance(x, QuantizedTensor) else x for x in (a_scale, w_scale)]
+        for name, value in zip(
+            ("a_scale", "w_scale", "bias", "residual"), (*scales, bias, residual), strict=True
         ):
-            raise TypeError(
-                f"the output is {wanted or epilogue.out_dtype}, not {format or 'floats'}; use empty()"
-            )
-        scales = (given["a_scale"], given["w_scale"])
+            if (value is None) != ((kind := getattr(self.epilogue, name)) is None):
+                raise ValueError(f"the epilogue has {name}={kind!r}, so give {'one' if kind else 'none'}")
+        wanted, format = self.epilogue.out_format, out.format if isinstance(out, QuantizedTensor) else None
+        if wanted != format:
+            raise TypeError(f"the output is {wanted or 'floats'}, not {format or 'floats'}; use empty()")
         vectors = [
             x if x is None else torch.as_tensor(x, dtype=torch.float32, device=out.device) for x in scales
         ]
@@ -128,7 +127,7 @@ class OutputParameters:
         self.out = arg("out", T.Tensor((m, width), dtype))
         self.staging = None
         if output.experts or epilogue.is_staged:
-            self.staging = Staging(epilogue, output.experts, output.columns, self.out, arch)
+            self.staging = Staging(epilogue, output.experts, output.columns, self.out, arch, output.quantizer)
         self._is_scaled = not (epilogue.a_scale or epilogue.w_scale or epilogue.bias)
 
     def apply_scales_and_bias(self, sums: Any, job: Job) -> None:
@@ -137,14 +136,22 @@ class OutputParameters:
         self._is_scaled = True
         self._scale_fragment(sums, job.in_stacked_rows())
 
-    def store(self, sums: Any, job: Job) -> None:
-        """Does the rest of the epilogue to a fragment or shared tile, and stores what lies within the edges."""
+    def store(self, sums: Any, job: Job, *, seed: Seed = None, block_scales: BlockScales = None) -> None:
+        """Does the rest of the epilogue to a fragment or shared tile, and stores what lies within the edges.
+
+        A `Quantizer` may need a `seed`, or the whole output's `block_scales`.
+        """
+        inputs = {"seed": seed, "block_scales": block_scales}
+        if self.epilogue.out_format is None and any(each is not None for each in inputs.values()):
+            raise ValueError("this output is not quantized; leave seed and block_scales out")
         role = self._join(job)
         self._check_tile(sums, job)
         if not self._is_scaled:
             raise ValueError("the epilogue has scales or a bias; call apply_scales_and_bias before store")
         values = laid_out("finished", accumulator_layout(role.tile, role.swapped), lambda i, j: sums[i, j])
-        self._store(Sums.of_accumulator(role.tile, values, role.team, role.swapped), job.in_stacked_rows())
+        self._store(
+            Sums.of_accumulator(role.tile, values, role.team, role.swapped), job.in_stacked_rows(), inputs
+        )
 
     def __call__(self, job: Job, acc: Accumulator | Sums) -> None:
         role = self._join(job)
@@ -152,7 +159,7 @@ class OutputParameters:
             acc = Sums.of_accumulator(acc.tile, acc.values, role.team, role.swapped)
         job = job.in_stacked_rows()
         self._scale_registers(acc, job)
-        self._store(acc, job)
+        self._store(acc, job, {})
 
     def scaled(self, total: Any, row: Any, channel: Any) -> Any:
         """Applies the tensor scales and the bias to one sum, which may lie past an edge."""
@@ -195,11 +202,11 @@ class OutputParameters:
                 index = sums.register(i, j)
                 sums.values[index] = self.scaled(sums.values[index], token + down, channel + across)
 
-    def _store(self, sums: Sums, job: Job) -> None:
+    def _store(self, sums: Sums, job: Job, inputs: dict[str, Any]) -> None:
         if self.staging is None:
             sums.store(self.out, job.token, job.channel, job.end_row - job.token)
         else:
-            self.staging.store(sums, job)
+            self.staging.store(sums, job, inputs)
 
     def _join(self, job: Job) -> Role:
         """Checks that the pipeline at work is one for this output, and asks it to clear the rest."""
@@ -218,7 +225,8 @@ class OutputParameters:
             raise ValueError(f"the Output has {output.m} rows, and the Pipeline gives {work.rows}")
         if self.staging is not None and work.channels % self.epilogue.granule:
             raise ValueError(
-                f"this epilogue needs a tile's N to be a multiple of {self.epilogue.granule}, not {work.channels}"
+                f"this epilogue needs a tile's N to be a multiple of {self.epilogue.granule}, "
+                f"not {work.channels}"
             )
         if self not in role.outputs:
             role.outputs.append(self)

@@ -83,7 +83,7 @@ class Ring:
             if crew.producers > WARP_LANES or warp == crew.first_producer // WARP_LANES:
                 _assume_threads(crew.first_producer, crew.producers)
                 self._follow(jobs, block, partial(self._produce, crew, fill))
-        elif crew.converters > 0 and warp >= crew.consumers // WARP_LANES:
+        elif start_converting is not None and warp >= crew.consumers // WARP_LANES:
             if crew.registers is not None:
                 T.dec_max_nreg(crew.registers.converter)
             _assume_threads(crew.consumers, crew.converters)

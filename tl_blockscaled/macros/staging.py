@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import tilelang.language as T
 from tvm.tirx.script.builder import arg
 
+from ..formats import Quantizer
 from ..layouts import KMAJOR_CHUNK
 from ..specs.epilogue import ROW_PADDING, STAGED_ROWS, Epilogue
 from ..toolchain.targets import VECTOR_BYTES
@@ -43,9 +44,17 @@ class Staging:
     quantizer's `number`, `Given` and `Used` for the tensor scale.
     """
 
-    def __init__(self, epilogue: Epilogue, experts: int | None, n: int, out: Any, arch: str | None) -> None:
-        """With no `arch`, it is that of the pipeline which stores."""
-        self._epilogue, self._experts, self._arch = epilogue, experts, arch
+    def __init__(
+        self,
+        epilogue: Epilogue,
+        experts: int | None,
+        n: int,
+        out: Any,
+        arch: str | None,
+        quantizer: Quantizer | None,
+    ) -> None:
+        """`arch` is needed only outside a pipeline."""
+        self._epilogue, self._experts, self._arch, self._quantizer = epilogue, experts, arch, quantizer
         self._out, self._m, self._n, format = out, out.shape[0], n, epilogue.out_format
         if epilogue.residual:
             self._residual = arg("Residual", T.Tensor((self._m, self._n), epilogue.residual))
@@ -57,7 +66,7 @@ class Staging:
             self._given, self._used = (arg(name, T.Tensor((1,), "float32")) for name in ("Given", "Used"))
 
     @T.inline
-    def store(self, sums: Sums, job: Job) -> None:
+    def store(self, sums: Sums, job: Job, inputs: dict[str, Any]) -> None:
         """Takes a tile a few rows at a time, through a room of each team's own."""
         (tokens, channels), team = sums.tile, sums.team
         lines = math.gcd(tokens, team.staged_rows)
@@ -77,7 +86,7 @@ class Staging:
                                 sums.register(i, j)
                             ]
                 team.sync()
-                self.finish(staged, team.index * lines, pieces)
+                self.finish(staged, team.index * lines, pieces, **inputs)
 
     @T.inline
     def prefetch(self, job: Job, tokens: int, channels: int, thread: Any) -> None:
@@ -115,7 +124,9 @@ class Staging:
         return dealt
 
     @T.inline
-    def finish(self, staged: Any, first_line: Any, pieces: list["_Piece"]) -> None:
+    def finish(
+        self, staged: Any, first_line: Any, pieces: list["_Piece"], seed: Any = None, block_scales: Any = None
+    ) -> None:
         """Finishes the pieces, by whole warps, once they are staged from `first_line` on."""
         epilogue = self._epilogue
         inputs = epilogue.piece * epilogue.arity
@@ -134,7 +145,9 @@ class Staging:
             if epilogue.out_format is not None:
                 scale = self._tensor_scale() if epilogue.out_format.has_tensor_scale else None
                 place, kept = (piece.row, piece.column), piece.inside & (piece.column >= 0)
-                self._matrix.store_piece(values, self._out, self._scales, *place, scale, kept)
+                self._matrix.store_piece(
+                    values, self._out, self._scales, *place, scale, kept, seed=seed, block_scales=block_scales
+                )
             elif piece.inside:
                 self._store_plain(values, T.int64(piece.row), piece.column)
 
@@ -172,10 +185,11 @@ class Staging:
 
     @property
     def _matrix(self) -> QuantizedMatrix:
-        role, format = current_role(), self._epilogue.out_format
-        arch = self._arch or (role and role.tile.atom.archs[0])
-        assert arch and format
-        return QuantizedMatrix(format, (self._m, self._n), arch)
+        role = current_role()
+        arch = role.tile.atom.archs[0] if role else self._arch
+        assert arch is not None
+        assert self._quantizer is not None
+        return QuantizedMatrix(self._quantizer, (self._m, self._n), arch)
 
     @property
     def _is_aligned(self) -> bool:

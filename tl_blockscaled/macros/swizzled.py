@@ -160,11 +160,11 @@ class SwizzledOperand(SharedOperand):
         first = k // count * (len(words) * 32 // item_bits)
         with importing(_STORE_IF):
             for n, word in enumerate(words):
-                _store_if(kept, self.codes[*self.stage, row, first + 32 * n // item_bits], 0, word)
+                _store_if(kept, self.codes[*self.stage, row, first + 32 * n // item_bits], 0, word, n == 0)
             for n, scale in enumerate(scales):
                 block = tile.atom.format.block_size
                 byte, wanted = (k // block + n) % REGISTER_BYTES, T.And(kept, k % block == 0)
-                _store_if(wanted, self._staged_word(row, k), byte, T.cast(scale, "uint8"))
+                _store_if(wanted, self._staged_word(row, k), byte, T.cast(scale, "uint8"), n == 0)
 
     def _staged_word(self, row: Index, k: Index) -> Any:
         (chunk_rows, chunk_blocks), format = STAGED_CHUNK.tile, self.operand.tile.atom.format
@@ -204,7 +204,7 @@ class _Place:
         self._tile, self._held = tile, named(f"{name}_place", T.alloc_local((3,), "int32"))
 
     def note(self, block: Index, k_tile: Index, blocks: int) -> None:
-        """Notes that the tile is [block, k_tile] of a matrix with `blocks` scales in a row, or whole words."""
+        """Notes that the tile is [block, k_tile] of a matrix with `blocks` scales in a row."""
         rows, columns = self._tile.scales_shape
         last_tile, last_block = divmod(blocks, columns)
         word, valid = divmod(last_block, REGISTER_BYTES)
@@ -224,9 +224,16 @@ class _Place:
         return word & T.cast(T.Select(is_last, self._held[self._LAST_MASK], -1), "uint32")
 
 
-def _store_if(wanted: Any, word: Any, item: Index, value: Any) -> None:
-    """Stores with no branch that TileLang can see, since it may put a barrier before any shared store."""
+def _store_if(wanted: Any, word: Any, item: Index, value: Any, is_shown: bool) -> None:
+    """Stores with no branch that TileLang can see, since it may put a barrier before any store it is shown."""
     name = f"bs_store_if<unsigned {'char' if value.dtype == 'uint8' else 'int'}>"
     T.evaluate(
-        T.call_extern("handle", name, wanted, T.access_ptr(word, "w", 32 // word.dtype.bits), item, value)
+        T.call_extern(
+            "handle",
+            name,
+            wanted,
+            T.access_ptr(word, "w" if is_shown else "r", 32 // word.dtype.bits),
+            item,
+            value,
+        )
     )

@@ -4,17 +4,19 @@ The facts about instructions are stated here anew, so that a check of a tile doe
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from ._syntax import TYPE_BYTES, Expression, SourceError, Statement, parse_expression, parse_kernel
-from ._values import WARP, Integers, Loaded, Pointer, Value, Widened, constant, evaluate, integers
+from ._values import WARP, Computed, Integers, Loaded, Pointer, Value, Widened, constant, evaluate, integers
 from ._variables import Variables
 
 _WORD = 4
 _MOST_STATEMENTS = 10_000_000
+_MOST_TURNS = 10_000
 _MMA_REGISTERS = (4, 2)
 _TILELANG_MMA = "tl::sm120_mma_sync_blockscaled"
 _TILELANG_INSTRUCTION = (
@@ -29,9 +31,12 @@ _LDMATRIX = re.compile(r"tl::ptx_ldmatrix_x([124])\(")
 _WAIT = re.compile(r"\.wait\(|__syncthreads\(|__sync_thread_partial")
 _FOR = re.compile(r"for \(\w+ (\w+) = (.+); \1 < (.+); \+\+\1\) \{")
 _IF = re.compile(r"if \((.+)\) \{")
+_BREAK = re.compile(r"if \((.+)\) \{ break; \}")
 _BUFFER = re.compile(r"\b(\w+) (\w+)\[\d*\];$|^(void)\* (\w+) =")
 _SCALAR = re.compile(r"\w+ (\w+) = (.+);")
 _ASSIGNMENT = re.compile(r"((\w+)(\[.*?\])?) = (.+);")
+
+Values = Mapping[str, int | Sequence[int]]
 
 
 @dataclass(frozen=True)
@@ -41,7 +46,8 @@ class MmaOperand:
     byte_id: int
     thread_id: int
     codes: tuple[Loaded | Widened, ...]
-    scales: Loaded | Widened
+    scales: Loaded | Widened | None
+    """An operand that never left the registers has neither of these."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +59,7 @@ class Mma:
     instruction: str
 
 
-def trace(source: str, values: Mapping[str, int]) -> list[list[Mma]]:
+def trace(source: str, values: Values) -> list[list[Mma]]:
     """The MMAs that one block runs, in turns. The first load after a wait starts a turn."""
     kernel, threads = parse_kernel(source)
     instructions = {_TILELANG_MMA: _TILELANG_INSTRUCTION, **dict(_WRAPPER.findall(source))}
@@ -64,15 +70,19 @@ def trace(source: str, values: Mapping[str, int]) -> list[list[Mma]]:
 
 class _Tracer:
     def __init__(
-        self, kernel: Statement, threads: int, values: Mapping[str, int], instructions: Mapping[str, str]
+        self, kernel: Statement, threads: int, values: Values, instructions: Mapping[str, str]
     ) -> None:
         self._instructions = instructions
         self.turns: list[list[Mma]] = [[]]
         self._waited = False
         self._threads = np.arange(threads)
-        self._names: dict[str, Value | str] = {f"blockIdx.{axis}": 0 for axis in "xyz"} | dict(values)
+        self._names: dict[str, Value | str] = {f"blockIdx.{axis}": 0 for axis in "xyz"}
+        self._names |= {
+            name: _items(name, value) if np.ndim(value) else value for name, value in values.items()
+        }
+        self._shared: set[str] = set()
         self._variables = Variables(threads)
-        self._registers: dict[tuple[str, int], tuple[Integers, Loaded | Widened]] = {}
+        self._registers: dict[tuple[str, int], tuple[Integers, Loaded | Widened | Computed]] = {}
         texts = [statement.text for statement in kernel.walk()]
         self._mutable = {match[2] for text in texts if (match := _ASSIGNMENT.fullmatch(text))}
         self._mma_names = {
@@ -108,13 +118,18 @@ class _Tracer:
         elif match := _BUFFER.search(text):
             element, name = filter(None, match.groups())
             self._names[name] = Pointer(name, 0, TYPE_BYTES.get(element, 0))
+            if element == "void" or "__shared__" in text:
+                self._shared.add(name)
             if name in self._mma_names and element != "float":
                 self._operand_buffers.add(name)
         elif (match := _SCALAR.fullmatch(text)) and match[1] not in self._mutable:
             self._names[match[1]] = match[2]  # Parsed if it is ever needed: many are floats or vectors.
         elif (match := _ASSIGNMENT.fullmatch(text)) and match[2] in self._operand_buffers:
             destination = self._loaded(parse_expression(match[1])).address
-            self._write(destination, 0, self._loaded(parse_expression(match[4])))
+            if self._shared.isdisjoint(re.findall(r"\w+", match[4])):
+                self._registers[self._register(destination)] = self._threads, Computed()
+            else:
+                self._write(destination, 0, self._loaded(parse_expression(match[4])))
 
     def _run_block(self, block: Statement) -> None:
         if any(self._matters(statement.text) for statement in block.walk()):
@@ -144,6 +159,12 @@ class _Tracer:
                 if len(self._threads):
                     self.run(branch)
             self._threads = everyone
+        elif block.text == "while (1) {" and block.body and (match := _BREAK.fullmatch(block.body[0].text)):
+            for _ in range(_MOST_TURNS):
+                if self._constant(parse_expression(match[1]), "the end of a loop"):
+                    return
+                self.run(block.body[1:])
+            raise SourceError("this loop does not end")
         elif block.text == "{":
             self.run(block.body)
         else:
@@ -185,9 +206,12 @@ class _Tracer:
             buffer, first = self._register(self._pointer(arguments[1 + side]))
             word = self._register(self._loaded(arguments[4 + side]).address)
             byte_id, thread_id = (self._constant(arguments[i + 2 * side], "a selector") for i in (6, 7))
-            codes = tuple(self._read((buffer, first + index)) for index in range(count))
-            _check_widening(instruction, side, codes)
-            operands.append(MmaOperand(first, word[1], byte_id, thread_id, codes, self._read(word)))
+            *codes, scales = (
+                self._read(each) for each in (*((buffer, first + n) for n in range(count)), word)
+            )
+            operands.append(
+                MmaOperand(first, word[1], byte_id, thread_id, *_sources(instruction, side, codes, scales))
+            )
         self.turns[-1].append(Mma(line, written, operands[0], operands[1], instruction))
 
     def _write(self, first: Pointer, index: int, value: Loaded | Widened) -> None:
@@ -198,7 +222,7 @@ class _Tracer:
         address = replace(value.address, offset=self._per_thread(value.address.offset))
         self._registers[buffer, register + index] = self._threads, replace(value, address=address)
 
-    def _read(self, register: tuple[str, int]) -> Loaded | Widened:
+    def _read(self, register: tuple[str, int]) -> Loaded | Widened | Computed:
         threads, value = self._registers.get(register, ((), None))
         if value is None or not np.array_equal(threads, self._threads):
             raise SourceError("{}[{}] is read, but these threads have not loaded it".format(*register))
@@ -242,6 +266,26 @@ class _Tracer:
         if not isinstance(value := self._value(expression), Loaded | Widened):
             raise SourceError("expected a word that is read from a buffer")
         return value
+
+
+def _items(name: str, values: Any) -> Callable[[int], int]:
+    def item(index: int) -> int:
+        if not 0 <= index < len(values):
+            raise SourceError(f"{name} has no item {index}")
+        return int(values[index])
+
+    return item
+
+
+def _sources(instruction: str, side: int, codes: list[Any], scales: Any) -> tuple[Any, Any]:
+    """Gives where an operand's codes and scales were read from, if they were."""
+    computed = [isinstance(each, Computed) for each in (*codes, scales)]
+    if all(computed):
+        return (), None
+    if any(computed):
+        raise SourceError(f"only part of {'AB'[side]} is read from shared memory")
+    _check_widening(instruction, side, tuple(codes))
+    return tuple(codes), scales
 
 
 def _check_widening(instruction: str, side: int, registers: tuple[Loaded | Widened, ...]) -> None:

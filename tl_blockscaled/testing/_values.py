@@ -41,6 +41,10 @@ class Widened:
     shift: int = 0
 
 
+class Computed:
+    """A register that the kernel filled from other registers, and not from shared memory."""
+
+
 Value = Integers | Pointer | Loaded | Widened
 
 _UNARY: dict[str, Callable[..., Integers]] = {"-": operator.neg, "~": operator.invert, "!": np.logical_not}

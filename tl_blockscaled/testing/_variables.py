@@ -10,6 +10,7 @@ from ._values import Integers
 
 _DECLARATION = re.compile(r"(?:int|bool) (\w+)(?:\[(\d{1,4})\]| = (.+));")
 _ASSIGNMENT = re.compile(r"(\w+)(?:\[(.*?)\])? = (.+);")
+_FILL = re.compile(r"\*\(int[24]\*\)\((\w+) \+ (\d+)\) = make_int[24]\(([\w, ]+)\);")
 
 
 class Variables:
@@ -29,6 +30,9 @@ class Variables:
 
     def run(self, text: str, threads: Integers, evaluate: Callable[[str], Integers]) -> bool:
         """Whether the statement declares or assigns to one. What fails is an error only once it is read."""
+        if (match := _FILL.fullmatch(text)) and match[1] in self:
+            parts = enumerate(match[3].split(", "), int(match[2]))
+            return all(self.run(f"{match[1]}[{item}] = {value};", threads, evaluate) for item, value in parts)
         if match := _DECLARATION.fullmatch(text):
             name, size, value = match.groups()
             self._items[name] = [SourceError(f"{name} is read before it is set")] * int(size or 1)

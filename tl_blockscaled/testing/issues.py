@@ -1,29 +1,53 @@
 """Reads the selector contract back out of generated CUDA."""
 
 from collections import Counter
-from collections.abc import Mapping
 
 from ..tiling import Issue, OperandUse
 from ..toolchain import Kernel, Lowered, get_arch
 from ._syntax import SourceError
-from ._trace import Mma, MmaOperand, trace
+from ._trace import Mma, MmaOperand, Values, trace
 from ._values import Pointer, Widened
 
 
-def parse_issues(program: Lowered | Kernel | str, values: Mapping[str, int] | None = None) -> list[Issue]:
+def parse_issues(
+    program: Lowered | Kernel | str, values: Values | None = None, *, product: int | None = None
+) -> list[Issue]:
     """The MMAs of one turn of a kernel's main loop, to compare with `Tile.issues()`.
 
     Every address is evaluated for every thread of the first block, in every turn. A turn that differs from
     the first by more than its stage's place in shared memory is a `SourceError`. `values` gives dynamic sizes
-    that a loop or an address needs, or another block: `{"m": 300, "blockIdx.x": 2}`.
+    that a loop or an address needs, another block, or a parameter's integers:
+    `{"m": 300, "blockIdx.x": 2, "Counts": [100, 200]}`.
+
+    Of several products, each gives its own list, and they are joined in the order in which they first run.
+    `product` picks one.
     """
     if not isinstance(program, Lowered | Kernel | str):
         raise TypeError(f"expected CUDA source or lower(func, arch), not {type(program).__name__}")
     if not isinstance(program, str) and get_arch(program.arch).is_amd:
         raise ValueError(f"parse_issues reads CUDA, not HIP for {program.arch}; use emulate.build")
-    turns = trace(program if isinstance(program, str) else program.source, values or {})
-    if not turns:
+    products = _by_product(trace(program if isinstance(program, str) else program.source, values or {}))
+    if not products:
         raise SourceError("the kernel runs no block-scaled MMA")
+    if product is not None and product not in range(len(products)):
+        raise ValueError(
+            f"the kernel has {len(products)} products, counted from 0, and no product {product!r}"
+        )
+    chosen = products if product is None else [products[product]]
+    return [issue for turns in chosen for issue in _repeated(turns)]
+
+
+def _by_product(turns: list[list[Mma]]) -> list[list[list[Mma]]]:
+    """A product has its own accumulator, or its own operands."""
+    products: dict[tuple[str, ...], dict[int, list[Mma]]] = {}
+    for number, turn in enumerate(turns):
+        for mma in turn:
+            sources = (each.codes[0].address.buffer if each.codes else "" for each in (mma.a, mma.b))
+            products.setdefault((mma.accumulator[0], *sources), {}).setdefault(number, []).append(mma)
+    return [list(each.values()) for each in products.values()]
+
+
+def _repeated(turns: list[list[Mma]]) -> list[Issue]:
     first = _issues(turns[0], turns[0])
     for number, turn in enumerate(turns[1:], 1):
         if len(turn) != len(first):
@@ -50,6 +74,8 @@ def _issues(turn: list[Mma], first_turn: list[Mma]) -> list[Issue]:
 
 def _stage(operand: MmaOperand, first: MmaOperand) -> tuple[int, int]:
     """How far the codes and the scales of a turn lie beyond those of the first."""
+    if operand.scales is None or first.scales is None:
+        return 0, 0
     return (
         operand.codes[0].address.offset[0] - first.codes[0].address.offset[0],
         operand.scales.address.offset[0] - first.scales.address.offset[0],
@@ -63,7 +89,7 @@ def _use(operand: MmaOperand, codes_stage: int, scales_stage: int) -> OperandUse
         operand.byte_id,
         operand.thread_id,
         code_offsets=tuple(_offsets(register.address, codes_stage) for register in operand.codes),
-        scale_offsets=_offsets(operand.scales.address, scales_stage),
+        scale_offsets=() if operand.scales is None else _offsets(operand.scales.address, scales_stage),
         code_end_offsets=tuple(
             _offsets(each.end, codes_stage) for each in operand.codes if isinstance(each, Widened)
         ),
@@ -80,6 +106,8 @@ def _check_buffers(turn: list[Mma]) -> None:
     for mma in turn:
         for side, operand in (("A", mma.a), ("B", mma.b)):
             for part, loaded in (*(("codes", codes) for codes in operand.codes), ("scales", operand.scales)):
+                if loaded is None:
+                    continue
                 buffer, role = loaded.address.buffer, f"{side}'s {part}"
                 if roles.setdefault(buffer, role) != role:
                     raise SourceError(f"line {mma.line}: {buffer} supplies both {roles[buffer]} and {role}")

@@ -147,7 +147,7 @@ class Batch:
 
 @dataclass(frozen=True)
 class WaveTile(Tile, family="waves"):
-    """`Tile` gives this for an AMD atom or a decoding one. Its default K is the deepest of which two stages fit.
+    """`Tile` gives this for an AMD or a decoding atom. Its default K is the deepest that fits twice.
 
     `registers` is the most that a thread is to use, by default all that the GPU gives it. A wave whose
     operands do not fit beside its sums takes its tile one `subtile` at a time.

@@ -7,7 +7,7 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
@@ -21,7 +21,7 @@ class Resources:
     """What a kernel takes of an SM. For a function that launches several, the most that any takes."""
 
     registers: int
-    """Per thread."""
+    """Per thread. Where warps trade registers, the most that any is given."""
     spill_bytes: int
     """Stored to local memory for want of registers, per thread. On AMD, all of its scratch memory."""
     shared_bytes: int
@@ -61,7 +61,14 @@ def find_cxx() -> str:
 def compile_cubin(source: str, arch: str, flags: Sequence[str]) -> tuple[bytes, dict[str, Resources]]:
     """The binary, and what each kernel in it takes, counting only static shared memory."""
     cubin, log = _compile(source, arch, flags, "cubin")
-    return cubin, _parse_resources(log)
+    return cubin, {name: _after_trading(used, name, source) for name, used in _parse_resources(log).items()}
+
+
+def _after_trading(used: Resources, name: str, source: str) -> Resources:
+    """ptxas reports the registers that a block is launched with, and not what `setmaxnreg` makes of them."""
+    kernel = re.search(rf"\b{name}\([^;{{]*\{{$.*?^\}}", source, re.DOTALL | re.MULTILINE)
+    given = re.findall(r"warpgroup_reg_alloc<(\d+)>", kernel[0] if kernel else "")
+    return replace(used, registers=max([used.registers, *map(int, given)]))
 
 
 def compile_ptx(source: str, arch: str, flags: Sequence[str]) -> str:

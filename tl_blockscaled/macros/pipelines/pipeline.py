@@ -57,12 +57,11 @@ class Pipeline:
         check_sizes(experts=1 if experts is None else experts)
         check_choice("prefetch", prefetch, (0, 1, 2))
         check_choice("accumulators", accumulators, range(5))
-        tile, order = mma.tile, slice(None, None, -1 if swapped else 1)
-        sides: Any = (tile.m, tile.n)[order]
-        self._work = Work(schedule, *shape, *sides, tile.k, experts, sides, batch=batch)  # type: ignore[call-arg]
-        self._operands = (
-            dict(zip("ab", (mma.a, mma.b)[order], strict=True)) if operands is None else dict(operands)
-        )
+        tile = mma.tile
+        first, second = (mma.b, mma.a) if swapped else (mma.a, mma.b)
+        (m, n, k), sides = shape, (first.tile.rows, second.tile.rows)
+        self._work = Work(schedule, m, n, k, *sides, tile.k, experts, alignment=sides, batch=batch)
+        self._operands = {"a": first, "b": second} if operands is None else dict(operands)
         self._mma, self._accumulators, self._steps, self._swapped = mma, accumulators, steps, swapped
         self._prefetch, self._dependent_launch = prefetch, dependent_launch and not is_amd(tile.atom)
         # Each block begins one piece, and each of fewer tiles may begin another.
@@ -132,8 +131,8 @@ class Pipeline:
             own = operand.whole_tile
             if own.threads != tile.threads or not set(own.atom.archs) & set(tile.atom.archs):
                 raise ValueError(
-                    f"operand {name!r} is for {own.threads} threads on {operand.arch}, and the pipeline's tile "
-                    f"for {tile.threads} on {tile.atom.archs[0]}; give all tiles the same"
+                    f"operand {name!r} is for {own.threads} threads on {operand.arch}, and the pipeline's "
+                    f"tile for {tile.threads} on {tile.atom.archs[0]}; give all tiles the same"
                 )
 
     def _check_schedule(self) -> None:

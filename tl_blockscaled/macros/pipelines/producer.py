@@ -8,6 +8,7 @@ import tilelang.language as T
 from ...tiling.tile import WARPGROUP_THREADS
 from .. import instructions
 from ..bits import WARP_LANES
+from ..buffers import show_write
 from ..jobs import Job, Jobs, wait_for_inputs
 from ..loads import Window
 from ..prepared.tokens import SharedTokens
@@ -47,6 +48,8 @@ class ProducerPipeline:
         }
         scratch = program.accumulators * tile.m * tile.n * 4 * (self._ranks > 1)
         self._stages = program.stages(tile.stages, 1 + self._defers, self._teams, scratch)
+        decoded = (min(self._stages, each.decoded_tiles) for each in self._converted.values())
+        self._decoded_tiles = min(decoded, default=0)
 
     @T.inline
     def run(self, jobs: Jobs) -> None:
@@ -55,15 +58,24 @@ class ProducerPipeline:
         with T.Kernel(jobs.blocks, threads=crew.threads, cluster_dims=cluster) as block:
             T.import_source(instructions.SOURCE)
             releases = program.tile.threads // (WARP_LANES if self._defers else 1)
-            decoded = [tile.decoded_tiles for tile in self._converted.values()]
-            ring = alloc_ring(self._stages, releases, crew, min(self._stages, *decoded) if decoded else 0)
+            ring = alloc_ring(self._stages, releases, crew, self._decoded_tiles)
             tiles = {name: operand.alloc_stages(self._stages) for name, operand in program.operands.items()}
+            if crew.producers > WARP_LANES:
+                for tile in tuple(tiles.values()):
+                    show_write(tile.codes, tile.scales)
             wait_for_inputs(program.dependent_launch)
             fill, consume = (
                 partial(self._fill, ring, crew, tiles),
                 partial(self._consume, ring, crew, tiles, jobs),
             )
-            ring.run(jobs, block, crew, fill, consume, partial(self._start_converting, ring, crew, tiles))
+            ring.run(
+                jobs,
+                block,
+                crew,
+                fill,
+                consume,
+                partial(self._start_converting, ring, crew, tiles) if crew.converters > 0 else None,
+            )
 
     def _hire(self) -> Crew:
         """Traces the loads once in code that never runs, to see which threads they need."""

@@ -87,8 +87,8 @@ class Program:
         limit = min(get_arch(arch).shared_bytes for arch in self.tile.atom.archs)
         if beside + least * each > limit:
             raise ValueError(
-                f"this pipeline needs {least} x {each:,} bytes of shared memory for its stages and {beside:,} "
-                f"for its sums and barriers, and a block has {limit:,}; use a smaller tile"
+                f"this pipeline needs {least} x {each:,} bytes of shared memory for its stages and "
+                f"{beside:,} for its sums and barriers, and a block has {limit:,}; use a smaller tile"
             )
         return min(most, (limit - beside) // each)
 
@@ -100,7 +100,16 @@ class Program:
         """Traces the loads into a function that is thrown away, for a job of which nothing is known."""
         with IRBuilder(), prim_func(), T.Kernel(1):
             unknown = T.get_block_binding()
-            job = Job(*[unknown] * 7, self.work, expert=unknown, batch=(unknown,) * len(self.work.batch))
+            places: Any = dict.fromkeys(
+                ("token", "channel", "first_row", "end_row", "column", "expert"), unknown
+            )
+            job = Job(
+                **places,
+                first_step=0,
+                last_step=unknown,
+                work=self.work,
+                batch=(unknown,) * len(self.work.batch),
+            )
             self.trace_load(job, unknown, take)
 
     def begin(self, role: Role, job: Job) -> State:
