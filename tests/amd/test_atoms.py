@@ -109,6 +109,6 @@ def test_formats_with_no_instruction_get_a_type_that_holds_them(arch, a, b, type
     assert (tile.atom.b.type.name, tile.a.scales_on, tile.b.scales_on) == (type, *scales)
 
 
-def test_no_atom_pretends_to_apply_the_scales_of_whole_rows():
-    with pytest.raises(ValueError, match="no atom multiplies fp8 by fp8"):
-        find_atom("gfx950", "fp8", "fp8")
+def test_no_tile_pretends_to_apply_the_scales_of_whole_rows():
+    tile = Tile(find_atom("gfx950", "fp8", "fp8"))
+    assert (tile.a.scales_on, tile.b.scales_on) == (None, None)

@@ -1,13 +1,8 @@
-from dataclasses import astuple
-
 import pytest
 import tilelang.language as T
 
-import tl_blockscaled as bs
 from tl_blockscaled.kernels.epilogue import Epilogue
-from tl_blockscaled.macros.output import Output
-from tl_blockscaled.specs import epilogue as specs
-from tl_blockscaled.specs.gemm import GemmSpec
+from tl_blockscaled.macros import Output
 
 
 @pytest.mark.parametrize(
@@ -23,11 +18,9 @@ from tl_blockscaled.specs.gemm import GemmSpec
     ],
 )
 def test_parameters_and_arithmetic(epilogue, shapes, expression):
-    spec = GemmSpec(7, 64, bs.NVFP4, bs.NVFP4, specs.Epilogue(*astuple(epilogue)))
-
     @T.prim_func
     def main(total: T.float32):
-        T.evaluate(Output(spec, 5, "sm_120a").scaled(total, 2, 3))
+        T.evaluate(Output(epilogue, 5, 7).declare().scaled(total, 2, 3))
 
     assert [int(main.buffer_map[param].shape[0]) for param in main.params[1:4]] == shapes
     assert f"T.evaluate({expression})" in main.script()

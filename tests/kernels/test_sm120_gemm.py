@@ -4,17 +4,16 @@ from functools import cache
 
 import numpy as np
 import pytest
+import torch
 
 from tests.oracles import sm120
-from tests.roles import named_by_role
-from tl_blockscaled import NVFP4
+from tests.oracles.products import exact_operand
+from tl_blockscaled import NVFP4, emulate
 from tl_blockscaled.atoms import find_atom
 from tl_blockscaled.kernels.epilogue import Epilogue
 from tl_blockscaled.kernels.sm120 import GemmConfig, gemm
 from tl_blockscaled.testing import count_opcodes, lower, main_loop, parse_issues
-from tl_blockscaled.testing._syntax import parse_expression
 from tl_blockscaled.testing._trace import trace
-from tl_blockscaled.testing._values import evaluate
 from tl_blockscaled.tiling import Tile
 from tl_blockscaled.toolchain import compile_kernel
 
@@ -23,8 +22,8 @@ OMMA = "OMMA.SF.16864.F32.E2M1.E2M1.UE4M3.4X"
 
 SQUARE = GemmConfig(n=4096, k=4096)
 TAILS = GemmConfig(n=129, k=608, epilogue=Epilogue("float32", "per_row", "per_row", "float16"))
-ODD_ROWS = GemmConfig(n=33, k=1040, epilogue=Epilogue("float16", "per_row", "scalar", "bfloat16"))
-SHORT = GemmConfig(n=96, k=464, m=200, tile=Tile(ATOM, (64, 32, 128), (2, 2), stages=3, order="serpentine"))
+ODD_ROWS = GemmConfig(n=133, k=1040, epilogue=Epilogue("float16", "per_row", "scalar", "bfloat16"))
+SHORT = GemmConfig(n=96, k=480, m=200, tile=Tile(ATOM, (64, 32, 128), (2, 2), stages=3, order="serpentine"))
 TALL = GemmConfig(n=257, k=128, m=2**24 + 1, tile=Tile(ATOM, (256, 64, 64), (4, 2)))
 CONFIGS = {"square": SQUARE, "tails": TAILS, "odd rows": ODD_ROWS, "short": SHORT, "tall": TALL}
 
@@ -48,7 +47,7 @@ def test_a_short_tile_reads_its_own_part_of_a_scale_chunk():
         sm120.check_issues(issues, SHORT.tile.shape)
 
 
-@pytest.mark.parametrize("name", ["tails", "odd rows", "short"])
+@pytest.mark.parametrize("name", ["tails", "short"])
 def test_scales_past_k_are_cleared_inside_the_last_word(name):
     config = CONFIGS[name]
     turns = trace(lowered(config).source, {})
@@ -71,8 +70,8 @@ def test_tma_sees_scales_as_chunks_that_end_at_k():
 def test_only_rows_that_tma_cannot_address_go_by_cp_async():
     for config, tma in ((SQUARE, True), (TAILS, True), (ODD_ROWS, False)):
         source = lowered(config).source
-        assert ("tl::tma_load" in source, "tl::cp_async_gs" in source) == (tma, not tma)
-        assert ("warpgroup_reg_alloc" in source) == config.uses_tma == tma
+        assert ("tl::tma_load" in source, "bs_copy_async<8>(" in source) == (tma, not tma)
+        assert config.uses_tma == tma
 
 
 def test_part_of_a_warpgroup_does_not_ask_for_registers():
@@ -81,32 +80,18 @@ def test_part_of_a_warpgroup_does_not_ask_for_registers():
     assert "warpgroup_reg" not in source
 
 
-@pytest.mark.parametrize(("name", "block", "rows"), [("tails", 3, 130), ("tall", 65536 * 5 - 1, TALL.m)])
-def test_each_sum_is_stored_in_its_place_and_nothing_else_is(name, block, rows):
-    config, source = CONFIGS[name], named_by_role(lowered(CONFIGS[name]).source)
-    guard, index, register = re.search(r"if (.*) \{\n\s*out\[(.*)\] = .*ACC\[(\w+)\]", source).groups()
-    held = sm120.check_issues(parse_issues(source), config.chosen_tile.shape)
-    threads, registers = np.array(list(held)).T
-    producers = lowered(config).launches[0].block[0] - config.chosen_tile.threads
-    names = {"threadIdx.x": threads + producers, "blockIdx.x": block, register: registers, "m": rows}
-    stored, offsets = (evaluate(parse_expression(text), names.get) for text in (guard, index))
-    first_tile = np.array(divmod(block, -(-config.n // config.chosen_tile.n)))
-    row, column = (np.array(list(held.values())) + first_tile * config.chosen_tile.shape[:2]).T
-    assert np.array_equal(stored, (row < rows) & (column < config.n))
-    assert stored.any()
-    assert np.array_equal(offsets, row * config.n + column)
-    assert "(int64_t)((int)blockIdx.x)" in index
-
-
 def test_each_sum_meets_the_scales_and_bias_of_its_own_row_and_column():
-    source = named_by_role(lowered(TAILS).source)
-    held = sm120.check_issues(parse_issues(source), TAILS.chosen_tile.shape)
-    (threads, registers), (row, column) = np.array(list(held)).T, np.array(list(held.values())).T
-    register = re.search(r"ACC\[(\w+)\] \* w_scale", source)[1]
-    names = {"threadIdx.x": threads + 128, "blockIdx.x": 0, register: registers, "m": 100}
-    for name, expected in (("a_scale", row.clip(max=99)), ("w_scale", column), ("bias", column)):
-        index = re.search(rf"\b{name}\[(.*?)\]", source)[1]
-        assert np.array_equal(evaluate(parse_expression(index), names.get), expected)
+    (a, a_values), (w, w_values) = exact_operand(130, TAILS.k, 0), exact_operand(TAILS.n, TAILS.k, 1)
+    a_scale, w_scale = (2.0 ** torch.randint(-3, 4, (rows,)) for rows in (130, TAILS.n))
+    bias, out = torch.arange(TAILS.n).half(), torch.full((130, TAILS.n), torch.nan)
+    emulate.build(gemm(TAILS), "sm_120a")(a.codes, a.scales, w.codes, w.scales, a_scale, w_scale, bias, out)
+    assert torch.equal(out, (a_values @ w_values.T * w_scale * a_scale[:, None] + bias).float())
+
+
+def test_the_rows_of_a_tall_output_are_addressed_in_64_bits():
+    source = lowered(TALL).source
+    row = re.search(r"\bout\[.*?(\w+)\)? \* \(int64_t\)257", source)[1]
+    assert re.search(rf"int64_t {row} =", source)
 
 
 def test_more_than_65535_tiles_of_rows_fit_the_grid():

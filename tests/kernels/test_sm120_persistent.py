@@ -2,7 +2,10 @@
 
 import itertools
 import random
+import re
+import tempfile
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,7 +19,7 @@ from tl_blockscaled.formats import FORMATS
 from tl_blockscaled.kernels.epilogue import Epilogue
 from tl_blockscaled.kernels.sm120 import GemmConfig, gemm
 from tl_blockscaled.testing import SourceError, count_opcodes, main_loop, parse_issues
-from tl_blockscaled.toolchain import compile_kernel
+from tl_blockscaled.toolchain import compile_kernel, nvcc
 
 BLOCKS = 3
 PAIRS = [("nvfp4", "nvfp4"), *itertools.product(operands.MX, repeat=2)]
@@ -146,6 +149,13 @@ def compiled(name, arch):
     return compile_kernel(gemm(GemmConfig(4096, 4096, epilogue=FULL_EPILOGUE, tile=TILES[name])), arch)
 
 
+def launch_registers(kernel):
+    with tempfile.NamedTemporaryFile() as file:
+        Path(file.name).write_bytes(kernel.binary)
+        usage = nvcc.run([nvcc._find_tool("cuobjdump"), "--dump-resource-usage", file.name])
+    return max(map(int, re.findall(r"REG:(\d+)", usage)))
+
+
 @pytest.mark.parametrize(
     ("name", "arch"),
     list(itertools.product(TILES, ("sm_120a", "sm_121a")))
@@ -162,7 +172,10 @@ def test_it_compiles_to_the_real_instruction_fits_and_follows_the_contract(name,
     assert loop.rindex("LDS") < loop.rindex("SYNCS.ARRIVE")
     assert kernel.resources.spill_bytes == 0
     # Launched with fewer than they trade, 40 + 2 x 232, the consumers would wait for ever.
-    assert "USETMAXREG" not in kernel.sass or kernel.resources.registers == 168
+    assert "USETMAXREG" not in kernel.sass or (launch_registers(kernel), kernel.resources.registers) == (
+        168,
+        232,
+    )
     assert kernel.resources.shared_bytes <= 101_376
     assert parse_issues(kernel, {"m": 1}) == tile.issues()
     assert kernel.source.count("cudaGridDependencySynchronize") == 1 + tile.split_k

@@ -79,6 +79,7 @@ def test_misuse_fails_while_tracing(misuse, error, message):
         kernel(**misuse)
 
 
-def test_k_cannot_be_dynamic():
-    with pytest.raises(ValueError, match="only the rows may be dynamic"):
-        BlockMma(TILE).a.codes(32, T.dynamic("k"))
+def test_k_is_an_int_or_dynamic():
+    assert str(BlockMma(TILE).a.codes(32, 64 * T.dynamic("k")).shape[1]) == "k * 32"
+    with pytest.raises(ValueError, match=r"positive int or a dynamic size, not 64\.0"):
+        BlockMma(TILE).a.codes(32, 64.0)

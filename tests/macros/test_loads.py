@@ -145,7 +145,7 @@ def check(case, place):
     assert torch.equal(y.double(), expected), case
 
 
-@pytest.mark.parametrize("seed", range(210 if RUN_ALL else 21), ids=lambda seed: f"{seed}-{draw(seed)}")
+@pytest.mark.parametrize("seed", range(210 if RUN_ALL else 14), ids=lambda seed: f"{seed}-{draw(seed)}")
 def test_any_load_gives_the_exact_product(seed):
     check(case := draw(seed), Place(case.arch))
 

@@ -161,9 +161,8 @@ def one_warp():
         (lambda: Tile(ATOM, (128, 256, 256), (4, 2), stages=4), ValueError, "use stages=3 or a smaller"),
         (lambda: gemm(Tile(ATOM), 8, 8, 64, threads=256), ValueError, r"threads=128\), not 256"),
         (lambda: gemm(PLAIN, 8, 8, 64, declared=T.Tensor((8, 64), "float16")), TypeError, "declare A as"),
-        (lambda: gemm(PLAIN, 8, 8, 60), ValueError, "a multiple of 8 long, not 60"),
         (lambda: through_shared(Tile(ATOM), (128, 64)), ValueError, r"K of 128, and x is \[128, 64\]"),
-        (lambda: find_atom("sm_120a", "bf16", "nvfp4"), ValueError, "there is bf16 x nvfp4 on sm_90a"),
+        (lambda: find_atom("sm_90a", "nvfp4", "bf16"), ValueError, "nvfp4 goes with nvfp4"),
         (one_warp, ValueError, "takes a whole warpgroup; make a Tile of it"),
     ],
 )

@@ -79,11 +79,9 @@ def find_atom(
     `transpose_b`, B lies in memory as [K, N], quantized along N.
     """
     kinds = _kind_of(a), _kind_of(b)
-    is_built_in = all(each.is_built_in for each in kinds if isinstance(each, Format))
+    is_as_stored = not transpose_b and all(each.is_built_in for each in kinds if isinstance(each, Format))
     names = str(kinds[0]), str(kinds[1])
-    found = list(
-        _matching((*ATOMS, *wgmma.ATOMS), arch, *names, None, None) * is_built_in * (not transpose_b)
-    )
+    found = list(_matching((*ATOMS, *wgmma.ATOMS), arch, *names, None, None)) if is_as_stored else []
     if prepared and not transpose_b and (repacked := wgmma.prepared_atom(arch, *kinds)):
         found = [repacked]
     elif not found and (decoded := decoding.find(arch, *kinds, transpose_b)):
@@ -92,9 +90,12 @@ def find_atom(
         return found[0]
     options = (("shape", shape), ("kind", kind), ("transpose_b", transpose_b))
     wanted = "".join(f" with {key}={value!r}" for key, value in options if value)
-    raise ValueError(
-        f"no atom multiplies {names[0]} by {names[1]} on {arch!r}{wanted}; {_nearest(arch, *names)}"
+    hint = (
+        _nearest(arch, *names)
+        if all(name in _NAMES for name in names)
+        else "a format of your own goes with bf16"
     )
+    raise ValueError(f"no atom multiplies {names[0]} by {names[1]} on {arch!r}{wanted}; {hint}")
 
 
 def _kind_of(operand: OperandName) -> decoding.Kind:

@@ -225,7 +225,7 @@ class _Place:
 
 
 def _store_if(wanted: Any, word: Any, item: Index, value: Any, is_shown: bool) -> None:
-    """Stores with no branch that TileLang can see, since it may put a barrier before any store it is shown."""
+    """Stores with no branch that TileLang can see, since it may put a barrier before any that is shown."""
     name = f"bs_store_if<unsigned {'char' if value.dtype == 'uint8' else 'int'}>"
     T.evaluate(
         T.call_extern(

@@ -27,7 +27,8 @@ class Pipeline:
     With `experts`, the weights are that many matrices of N rows, and each takes its own count of the M rows.
     With `batch`, there is a product for each index of those axes. `operands` names what a stage holds, and
     `steps(job)` may say that a job needs only its first so many. If `swapped`, the tile's A is N's side.
-    `prefetch` is how many steps ahead the loads run where they pass through registers.
+    It keeps as many of the tile's stages as fit. `prefetch` is how many steps ahead the loads run where they
+    pass through registers.
     """
 
     def __init__(
@@ -93,8 +94,7 @@ class Pipeline:
         program = Program(self._mma, work, *options, load, multiply, finish, start, partials)
         program.set_pass_configs()
         if self._passes_through_registers:
-            stages = program.stages(max(1, self._prefetch), 1)
-            RegisterPipeline(program, min(self._prefetch, stages)).run(jobs)
+            RegisterPipeline(program, self._prefetch).run(jobs)
         else:
             ProducerPipeline(program).run(jobs)
         if work.schedule.is_stream_k:

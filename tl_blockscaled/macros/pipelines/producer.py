@@ -46,46 +46,44 @@ class ProducerPipeline:
             for name, operand in program.operands.items()
             if operand.kind is SharedTokens and operand.tile.has_scales
         }
+        self._decoded_tiles = [each.decoded_tiles for each in self._converted.values()]
+        self._crew = self._hire()
+
+    def run(self, jobs: Jobs) -> None:
+        program, tile = self._program, self._program.tile
         scratch = program.accumulators * tile.m * tile.n * 4 * (self._ranks > 1)
-        self._stages = program.stages(tile.stages, 1 + self._defers, self._teams, scratch)
-        decoded = (min(self._stages, each.decoded_tiles) for each in self._converted.values())
-        self._decoded_tiles = min(decoded, default=0)
+        emit = partial(self._emit, jobs)
+        emit(program.stages(emit, tile.stages, 1 + self._defers, self._teams, scratch))
 
     @T.inline
-    def run(self, jobs: Jobs) -> None:
-        program, crew = self._program, self._hire()
+    def _emit(self, jobs: Jobs, stages: int) -> None:
+        program, crew = self._program, self._crew
         cluster = self._ranks if self._ranks > 1 else None
         with T.Kernel(jobs.blocks, threads=crew.threads, cluster_dims=cluster) as block:
             T.import_source(instructions.SOURCE)
             releases = program.tile.threads // (WARP_LANES if self._defers else 1)
-            ring = alloc_ring(self._stages, releases, crew, self._decoded_tiles)
-            tiles = {name: operand.alloc_stages(self._stages) for name, operand in program.operands.items()}
+            decoded = min(stages, *self._decoded_tiles) if crew.converters > 0 else 0
+            ring = alloc_ring(stages, releases, crew, decoded)
+            tiles = {name: operand.alloc_stages(stages) for name, operand in program.operands.items()}
             if crew.producers > WARP_LANES:
                 for tile in tuple(tiles.values()):
                     show_write(tile.codes, tile.scales)
             wait_for_inputs(program.dependent_launch)
-            fill, consume = (
-                partial(self._fill, ring, crew, tiles),
-                partial(self._consume, ring, crew, tiles, jobs),
-            )
+            own = ring, crew, tiles
+            converting = partial(self._start_converting, *own) if crew.converters > 0 else None
             ring.run(
-                jobs,
-                block,
-                crew,
-                fill,
-                consume,
-                partial(self._start_converting, ring, crew, tiles) if crew.converters > 0 else None,
+                jobs, block, crew, partial(self._fill, *own), partial(self._consume, *own, jobs), converting
             )
 
     def _hire(self) -> Crew:
-        """Traces the loads once in code that never runs, to see which threads they need."""
+        """Rehearses the loads, to see which threads they need."""
         program, tile = self._program, self._program.tile
         by_threads: list[bool] = []
 
         def hear(name: str, window: Window) -> None:
             by_threads.append(not program.operands[name].kind.goes_by_tma(window))
 
-        program.rehearse(hear)
+        program.rehearse_loads(hear)
         by_tma, converts, consumers = not any(by_threads), bool(self._converted), self._teams * tile.threads
         is_light = program.accumulators * tile.accumulators <= _MOST_ACCUMULATORS_AS_LAUNCHED
         is_light &= program.start is None and not (tile.atom.a.is_widened or tile.atom.b.is_widened)

@@ -6,8 +6,6 @@ from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 import tilelang.language as T
-from tvm.script.ir_builder import IRBuilder
-from tvm.tirx.script.builder import prim_func
 
 from ...specs.epilogue import STAGED_ROWS, staging_bytes
 from ...tiling import Tile
@@ -22,7 +20,12 @@ from ..operand import Operand, SharedOperand
 from ..output import OutputParameters
 from ..sums import Sums
 from ..team import Role, Team, call_in
+from .rehearsal import rehearse, shared_bytes
 
+_ENOUGH_STAGES = 3
+"""Beyond this many stages, nothing else in shared memory grows with them."""
+_TILELANGS_BYTES = 3 * 1024
+"""This is room for the barriers, and for the workspaces that TileLang adds to reductions."""
 _WGMMA_STAGED_SUMS = 64 * 128
 """Hopper has the room to stage this many sums at a time, which saves barriers."""
 
@@ -78,17 +81,25 @@ class Program:
     def role(self, team: Team) -> Role:
         return Role(replace(team, staged_rows=self._staged_rows), self.tile, self.swapped)
 
-    def stages(self, most: int, least: int, teams: int = 1, other_bytes: int = 0) -> int:
-        """Counts the stages that fit beside the staged sums, and refuses a tile of which too few do."""
-        is_direct = isinstance(self.finish, OutputParameters) and self.finish.staging is None
-        rows = 0 if is_direct else teams * min(self._staged_rows, self.work.tokens)
-        beside = other_bytes + staging_bytes(rows, self.work.channels) + self.tile.fixed_bytes
+    def stages(
+        self, emit: Callable[[int], None], most: int, least: int, teams: int = 1, other_bytes: int = 0
+    ) -> int:
+        """Counts the stages that fit beside all else, and refuses a tile of which too few do.
+
+        `emit(stages)` traces the kernel. Only that shows what an author's macros allocate.
+        """
         each = sum(operand.tile.stage_bytes for operand in self.operands.values())
+        if isinstance(self.finish, OutputParameters) and self.is_plain:
+            rows = 0 if self.finish.staging is None else teams * min(self._staged_rows, self.work.tokens)
+            beside = other_bytes + staging_bytes(rows, self.work.channels) + self.tile.fixed_bytes
+        else:
+            trial = min(most, _ENOUGH_STAGES)
+            beside = shared_bytes(rehearse(partial(emit, trial))) - trial * each + _TILELANGS_BYTES
         limit = min(get_arch(arch).shared_bytes for arch in self.tile.atom.archs)
         if beside + least * each > limit:
             raise ValueError(
                 f"this pipeline needs {least} x {each:,} bytes of shared memory for its stages and "
-                f"{beside:,} for its sums and barriers, and a block has {limit:,}; use a smaller tile"
+                f"{beside:,} for all else, and a block has {limit:,}; use a smaller tile"
             )
         return min(most, (limit - beside) // each)
 
@@ -96,21 +107,27 @@ class Program:
         loaders = {name: Loader(operand, partial(take, name)) for name, operand in self.operands.items()}
         self.load(Stage(loaders, job, step), job, step)
 
-    def rehearse(self, take: Callable[[str, Window], None]) -> None:
-        """Traces the loads into a function that is thrown away, for a job of which nothing is known."""
-        with IRBuilder(), prim_func(), T.Kernel(1):
-            unknown = T.get_block_binding()
-            places: Any = dict.fromkeys(
-                ("token", "channel", "first_row", "end_row", "column", "expert"), unknown
-            )
-            job = Job(
-                **places,
-                first_step=0,
-                last_step=unknown,
-                work=self.work,
-                batch=(unknown,) * len(self.work.batch),
-            )
-            self.trace_load(job, unknown, take)
+    def rehearse_loads(self, take: Callable[[str, Window], None]) -> None:
+        """Traces the loads for a job of which nothing is known."""
+
+        def emit() -> None:
+            with T.Kernel(1) as unknown:
+                places = (
+                    "token",
+                    "channel",
+                    "first_row",
+                    "end_row",
+                    "column",
+                    "first_step",
+                    "last_step",
+                    "expert",
+                )
+                batch = (unknown,) * len(self.work.batch)
+                self.trace_load(
+                    Job(**dict.fromkeys(places, unknown), work=self.work, batch=batch), unknown, take
+                )
+
+        rehearse(emit)
 
     def begin(self, role: Role, job: Job) -> State:
         own = () if self.start is None else call_in(role, self.start, job)

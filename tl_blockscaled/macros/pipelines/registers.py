@@ -1,6 +1,6 @@
 """Every thread loads into its registers, 0, 1 or 2 steps ahead, and passes that on to shared memory."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import tilelang.language as T
@@ -17,8 +17,14 @@ class RegisterPipeline:
     program: Program
     prefetch: int
 
-    @T.inline
     def run(self, jobs: Jobs) -> None:
+        def emit(stages: int) -> None:
+            replace(self, prefetch=min(self.prefetch, stages))._emit(jobs)
+
+        emit(self.program.stages(emit, max(1, self.prefetch), 1))
+
+    @T.inline
+    def _emit(self, jobs: Jobs) -> None:
         program, team = self.program, Team(self.program.tile.threads)
         role = program.role(team)
         with T.Kernel(jobs.blocks, threads=team.threads) as block:
