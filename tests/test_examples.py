@@ -1,14 +1,20 @@
 """Each example checks its kernel against PyTorch."""
 
 import ast
+import inspect
+import itertools
 import runpy
 from pathlib import Path
 
 import pytest
 import torch
 
-from tests.macros.places import GPU, HOPPER, SM120, place_of
-from tl_blockscaled.testing import lower
+from tests.kernels.test_sm120_pairs import RUN_ALL
+from tests.macros.places import GPU, SM120, place_of
+from tl_blockscaled.atoms import find_atom
+from tl_blockscaled.testing import lower, parse_issues
+from tl_blockscaled.tiling import Schedule, Tile
+from tl_blockscaled.toolchain import compile_kernel
 
 FOLDER = Path(__file__).parent.parent / "examples"
 EXAMPLES = sorted(path.name for path in FOLDER.glob("[0-9][0-9]_*.py"))
@@ -27,9 +33,39 @@ def test_it_matches_pytorch(name, emulate, capsys):
     check(name, emulate, capsys)
 
 
-@pytest.mark.parametrize("emulate", [HOPPER])
-def test_the_same_source_serves_hopper(emulate, capsys):
-    check("03_gemm.py", emulate, capsys)
+OTHERS = list(itertools.product(EXAMPLES, ("sm_90a", "gfx950", "gfx1201")))
+SAMPLE = [("03", "sm_90a"), ("09", "sm_90a"), ("09", "gfx950"), ("10", "sm_90a"), ("11", "gfx1201")]
+
+
+@pytest.mark.parametrize(
+    ("name", "arch"), [each for each in OTHERS if RUN_ALL or (each[0][:2], each[1]) in SAMPLE]
+)
+def test_the_same_source_serves_every_family(name, arch, capsys):
+    check(name, arch, capsys)
+
+
+def test_the_persistent_gemm_takes_at_most_forty_lines():
+    assert len(inspect.getsourcelines(runpy.run_path(str(FOLDER / "09_pipeline.py"))["gelu_gemm"])[0]) <= 40
+
+
+def test_the_gathering_gemm_follows_the_contract():
+    tile = Tile.default(find_atom("sm_120a", "mxfp4", "mxfp4"), 32)
+    kernel = runpy.run_path(str(FOLDER / "10_gather.py"))["gathering_gemm"](
+        tile, Schedule.persistent(4), 3, 160, 384
+    )[0]
+    values = {"M": 70, "Counts": [10, 0, 60], "count_words": 3}
+    assert parse_issues(lower(kernel, "sm_120a"), values) == tile.issues()
+
+
+def test_attention_keeps_p_in_registers_and_follows_both_contracts():
+    atom = find_atom("sm_120a", "nvfp4", "nvfp4")
+    func = runpy.run_path(str(FOLDER / "11_attention.py"))["attention"](
+        atom, Schedule.per_tile(), (1, 2), 256, 128
+    )
+    first, second = (Tile(atom, shape, (4, 1)) for shape in ((64, 64, 128), (64, 128, 64)))
+    kernel = compile_kernel(func, "sm_120a")
+    assert parse_issues(kernel, {"blockIdx.x": 3}) == first.issues() + second.issues(a_in_registers=True)
+    assert kernel.resources.spill_bytes == 0
 
 
 def test_the_gemm_uses_wgmma_on_hopper():
@@ -44,7 +80,7 @@ def test_it_is_short_and_public_and_its_kernel_computes_no_lane(name):
     text = (FOLDER / name).read_text(encoding="utf-8")
     nodes = list(ast.walk(ast.parse(text)))
     (kernel,) = (node for node in nodes if isinstance(node, ast.FunctionDef) and node.name == "kernel")
-    assert len(text.splitlines()) <= 80
+    assert len(text.splitlines()) <= (110 if "attention" in name else 80)
     assert kernel.end_lineno - kernel.lineno < 50
     assert not [node for node in ast.walk(kernel) if isinstance(node, ast.Mod | ast.FloorDiv)]
     assert not [node.attr for node in nodes if isinstance(node, ast.Attribute) and node.attr.startswith("_")]

@@ -172,10 +172,8 @@ def test_it_compiles_to_the_real_instruction_fits_and_follows_the_contract(name,
     assert loop.rindex("LDS") < loop.rindex("SYNCS.ARRIVE")
     assert kernel.resources.spill_bytes == 0
     # Launched with fewer than they trade, 40 + 2 x 232, the consumers would wait for ever.
-    assert "USETMAXREG" not in kernel.sass or (launch_registers(kernel), kernel.resources.registers) == (
-        168,
-        232,
-    )
+    if "USETMAXREG" in kernel.sass:
+        assert (launch_registers(kernel), kernel.resources.registers) == (168, 232)
     assert kernel.resources.shared_bytes <= 101_376
     assert parse_issues(kernel, {"m": 1}) == tile.issues()
     assert kernel.source.count("cudaGridDependencySynchronize") == 1 + tile.split_k

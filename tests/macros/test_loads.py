@@ -50,7 +50,7 @@ class Case(NamedTuple):
 
 
 def draw(seed, places=PLACES):
-    """Goes through the places, loads and schedules in turn, whose counts share no factor, and draws the rest."""
+    """Takes the places, loads and schedules in turn, and draws the rest."""
     rng, place, schedule = random.Random(seed), places[seed % len(places)], SCHEDULES[seed % len(SCHEDULES)]
     arch = "sm_90a" if place == "prepared" else place
     while True:
@@ -126,7 +126,7 @@ def gemm(case, a, b):
 
 
 def without_row_scales(source):
-    """No tile applies the scale of a whole row. These are powers of two, so the largest element shows each."""
+    """No tile applies the scale of a whole row. The largest element of each row is two."""
     if getattr(source.stored, "format", None) is None or not source.stored.format.per_row:
         return source.values
     return source.values / (source.values.abs().amax(1, keepdim=True) / 2).clamp(min=2.0**-9)

@@ -27,8 +27,6 @@ from .waves.operand import SharedWaveOperand
 from .waves.product import multiply_waves
 from .wgmma import declare_wgmma, multiply_warpgroups
 
-_AS_QUANTIZED = Storage()
-
 
 class MmaFamily(NamedTuple):
     """Says how one kind of tensor core brings its instructions, multiplies, and takes its operands."""
@@ -54,12 +52,13 @@ _FAMILIES = {
 class BlockMma:
     """Computes `acc += a @ b.T` on one tile, with the block scales applied. Use it inside `T.Kernel`.
 
-    `a` and `b` say how the operands lie in global memory.
+    `a` and `b` say how the operands lie in global memory, if not as a `QuantizedTensor` does.
     """
 
-    def __init__(self, tile: Tile, *, a: Storage = _AS_QUANTIZED, b: Storage = _AS_QUANTIZED) -> None:
+    def __init__(self, tile: Tile, *, a: Storage | None = None, b: Storage | None = None) -> None:
         if not isinstance(tile, Tile):
             raise TypeError(f"BlockMma takes a Tile, such as Tile.default(atom) gives, not {tile!r}")
+        a, b = a or Storage(), b or Storage()
         for storage in (a, b):
             if not isinstance(storage, Storage):
                 raise TypeError(

@@ -22,7 +22,7 @@ from .matrix import QuantizedMatrix
 from .staging import Staging
 from .stochastic import Seed
 from .sums import Sums
-from .team import Role, current_role
+from .team import Role, current_role, traces_bodies
 
 Scales = QuantizedTensor | torch.Tensor | float | None
 
@@ -56,13 +56,10 @@ class Output:
         if format and experts and self.columns % format.block_size:
             raise ValueError(f"an expert's {self.columns} columns must be whole {format} blocks")
 
-    @staticmethod
-    def of(spec: GemmSpec, m: Index) -> "Output":
-        return Output(spec.epilogue, m, spec.n, spec.experts)
-
-    def declare(self, arch: str | None = None) -> "OutputParameters":
+    def declare(self) -> "OutputParameters":
         """Appends the parameters that `arguments` fills to the kernel. Call it before the pipeline runs."""
-        return OutputParameters(self, arch)
+        traces_bodies("Output.declare")
+        return OutputParameters(self, None)
 
     def empty(
         self, device: torch.device | str, rows: int | None = None, tensor_scale: TensorScale = None
@@ -129,6 +126,11 @@ class OutputParameters:
         if output.experts or epilogue.is_staged:
             self.staging = Staging(epilogue, output.experts, output.columns, self.out, arch, output.quantizer)
         self._is_scaled = not (epilogue.a_scale or epilogue.w_scale or epilogue.bias)
+
+    @staticmethod
+    def of(spec: GemmSpec, m: Index, arch: str) -> "OutputParameters":
+        """Declares the output of one of the library's kernels that has no `Pipeline`."""
+        return OutputParameters(Output(spec.epilogue, m, spec.n, spec.experts), arch)
 
     def apply_scales_and_bias(self, sums: Any, job: Job) -> None:
         """Multiplies a fragment of the job's sums by the tensor scales, and adds the bias, in place."""

@@ -7,6 +7,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import tilelang.language as T
+from tilelang.jit.exceptions import JITNoBuilderError
 from tilelang.language.eager.builder import Builder
 
 from ..specs.epilogue import STAGED_ROWS
@@ -60,6 +61,14 @@ def call_in(role: Role, function: Any, *args: Any) -> Any:
 def noted(topic: str) -> list[Any]:
     """Gives a list in which macros leave notes for later ones. It lasts as long as the function's trace."""
     return _NOTES.setdefault(Builder.current(), {}).setdefault(topic, [])
+
+
+def traces_bodies(what: str) -> bool:
+    """Tells whether kernels are being traced. An eager `tilelang.jit` first goes through for the shapes alone."""
+    if Builder.current() is None:
+        # By this error, `tilelang.jit` knows a function of the eager style.
+        raise JITNoBuilderError(f"call {what} inside a T.prim_func or a tilelang.jit function")
+    return not Builder.current().skip_kernel_ctx()
 
 
 def current_role() -> Role | None:

@@ -6,7 +6,7 @@ import tilelang.language as T
 
 from ...backends.dense import DenseConfig, scales_groups
 from ...macros.jobs import Jobs
-from ...macros.output import Output
+from ...macros.output import OutputParameters
 from ...macros.roles import keep_one_role
 from ...runtime import Target
 from ...specs.gemm import GemmSpec
@@ -30,7 +30,7 @@ def dense_gemm(spec: GemmSpec, config: DenseConfig, target: Target, static_m: in
         W: T.Tensor((n, k), operand),  # type: ignore[valid-type]
         Scales: scales_param,  # type: ignore[valid-type]
     ) -> None:
-        output, jobs = Output.of(spec, m).declare(target.arch), Jobs(work)
+        output, jobs = OutputParameters.of(spec, m, target.arch), Jobs(work)
         if spec.is_fused:
             keep_one_role()
         with T.Kernel(jobs.blocks, threads=config.threads) as block:

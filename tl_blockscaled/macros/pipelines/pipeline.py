@@ -14,6 +14,7 @@ from ...tiling.schedule import Schedule, Work
 from ..block_mma import BlockMma
 from ..jobs import Job, Jobs
 from ..operand import Operand
+from ..team import traces_bodies
 from ..waves.operand import SharedWaveOperand
 from .cuts import add_pieces
 from .producer import ProducerPipeline
@@ -85,6 +86,8 @@ class Pipeline:
         no `multiply`, a step is the one product of `a` and `b`.
         """
         self._check_macros(load, multiply, finish, start)
+        if not traces_bodies("Pipeline.run"):
+            return
         jobs, work, partials = Jobs(self._work, self._steps), self._work, None
         if self._workspace_shape is not None:
             workspace = arg("partials", T.Tensor(self._workspace_shape, "float32"))

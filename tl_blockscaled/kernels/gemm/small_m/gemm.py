@@ -15,7 +15,7 @@ from ....layouts.strips import RECORD_K, STRIP_ROWS
 from ....macros import instructions
 from ....macros.codes import SOURCE
 from ....macros.jobs import Job, Jobs, wait_for_inputs
-from ....macros.output import Output, OutputParameters
+from ....macros.output import OutputParameters
 from ....macros.prepared.decoding import TOKEN_TYPES, table_param
 from ....macros.roles import OWN_SYNCHRONISATION
 from ....runtime import Target
@@ -97,7 +97,7 @@ def small_m_gemm(spec: GemmSpec, tile: SmallMConfig, target: Target, static_m: i
         SFW: scales_param,  # type: ignore[valid-type]
     ) -> None:
         T.annotate_pass_configs(OWN_SYNCHRONISATION)
-        output, jobs = Output.of(spec, m).declare(target.arch), Jobs(tile.work(spec, target, m))
+        output, jobs = OutputParameters.of(spec, m, target.arch), Jobs(tile.work(spec, target, m))
         with T.Kernel(jobs.blocks, threads=threads) as block:
             T.import_source(instructions.SOURCE + SOURCE)
             T.annotate_min_blocks_per_sm(tile.blocks_per_sm)

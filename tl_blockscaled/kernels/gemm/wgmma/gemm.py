@@ -13,7 +13,7 @@ from ....backends.decoding.configs import WgmmaConfig
 from ....macros import instructions
 from ....macros.jobs import Jobs, wait_for_inputs
 from ....macros.lookup import hold_int4_constants
-from ....macros.output import Output, OutputParameters
+from ....macros.output import OutputParameters
 from ....macros.prepared.consumer import Consumer
 from ....macros.prepared.decoding import TOKEN_TYPES, stage_table, table_param
 from ....macros.ring import Crew, Registers
@@ -72,7 +72,7 @@ def wgmma_gemm(spec: GemmSpec, tile: WgmmaConfig, target: Target, static_m: int 
         Table: table_param(decoding),  # type: ignore[valid-type]
     ) -> None:
         T.annotate_pass_configs(OWN_SYNCHRONISATION)
-        output, jobs = Output.of(spec, m).declare(target.arch), Jobs(work)
+        output, jobs = OutputParameters.of(spec, m, target.arch), Jobs(work)
         with T.Kernel(jobs.blocks, threads=tile.threads, cluster_dims=cluster) as block:
             T.import_source(instructions.SOURCE)
             T.annotate_min_blocks_per_sm(tile.blocks_per_sm)
