@@ -1,4 +1,5 @@
 import ast
+import itertools
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,10 +15,11 @@ from tests.macros.sources import exact
 from tests.oracles.quantizer import quantized_values
 from tl_blockscaled import macros
 from tl_blockscaled.atoms import find_atom
+from tl_blockscaled.formats import FORMATS
 from tl_blockscaled.macros import BlockMma, Epilogue, Output, Pipeline, QuantizedMatrix, Quantizer, Schedule
 from tl_blockscaled.ops.repacked import RepackedTensor
 from tl_blockscaled.tiling import Tile
-from tl_blockscaled.toolchain import compile_kernel
+from tl_blockscaled.toolchain import ARCHS, compile_kernel
 
 M, N, K = 70, 160, 512
 
@@ -191,6 +193,14 @@ def test_the_resources_count_the_registers_that_consumers_are_given():
 )
 def test_the_default_schedule_cuts_k_only_for_few_tiles(arch, m, kind):
     assert Schedule.default(default_mma(arch, rows=m).tile, (m, 4096, 4096), 132).kind == kind
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_every_product_has_a_default_tile_that_covers_the_rows_or_is_full(arch):
+    for a, b, prepared, m in itertools.product(
+        ("bf16", "f16", *FORMATS), FORMATS, (False, True), (1, 40, 999)
+    ):
+        assert Tile.default(find_atom(arch, a, b, prepared=prepared), m).m == {1: 16, 40: 64, 999: 128}[m]
 
 
 def test_the_block_gemm_and_its_adapters_import_only_public_macros():

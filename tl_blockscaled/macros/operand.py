@@ -204,15 +204,11 @@ class SharedOperand(Loads):
             with importing(codecs.SOURCE):
                 self._store(row, k, elements_of(words), [scale], kept)
 
-        def store_rounded(values: Any, row: Index, k: Index, kept: Any) -> None:
-            codes = [bits_of(T.cast(value, type.dtype)) for value in elements_of(values)]
-            self._store(row, k, codecs.join_fields(codes, type.bits), [], kept)
-
         if quantizer is not None:
             inputs = {"seed": seed, "block_scales": block_scales, "origin": origin}
             quantize_tile(quantizer, operand.arch, tile, store, tensor_scale, **inputs)
         elif all(each is None for each in (tensor_scale, seed, block_scales)):
-            for_each_piece(tile, store_rounded)
+            self._round(tile)
         else:
             raise ValueError(f"operand {operand.name} is {type.dtype}; leave rule and tensor_scale out")
         self._publish()
@@ -254,6 +250,16 @@ class SharedOperand(Loads):
             self._pass_through_registers(window, team.thread, team.threads)
             self._publish()
         self.expect(None)
+
+    def _round(self, tile: Any) -> None:
+        """Stages a tile of floats as a plain operand."""
+        type = self.operand.tile.atom.type
+
+        def store(values: Any, row: Index, k: Index, kept: Any) -> None:
+            codes = [bits_of(T.cast(value, type.dtype)) for value in elements_of(values)]
+            self._store(row, k, codecs.join_fields(codes, type.bits), [], kept)
+
+        for_each_piece(tile, store)
 
     def _check_own(self) -> None:
         if self._stages:

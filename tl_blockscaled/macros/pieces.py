@@ -92,7 +92,8 @@ class StoredMatrix:
         tile, words = self.tile, self.tile.piece_words
 
         def masked(value: Any, along: int, otherwise: Any) -> Any:
-            inside = [] if multiple_of(self.k) % tile.stored_shape[1] == 0 else [k + along < self.k]
+            is_whole = kept is None and multiple_of(self.k) % tile.stored_shape[1] == 0
+            inside = [] if is_whole else [k + along < self.k]
             inside += [] if end is None else [k + along < end]
             inside += [] if kept is None else [kept]
             return variable(T.Select(fold(operator.and_, inside), value, otherwise)) if inside else value

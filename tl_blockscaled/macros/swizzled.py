@@ -19,7 +19,7 @@ from .fragments import read_elements
 from .loads import Window
 from .operand import Operand, SharedOperand, StagedCodes
 from .source import guarded, importing
-from .team import current_role
+from .team import current_role, current_team
 
 _CHUNK_WORDS = math.prod(KMAJOR_CHUNK.tile) // REGISTER_BYTES
 
@@ -104,6 +104,10 @@ class SwizzledOperand(SharedOperand):
         for first, destination in self._boxes(window):
             T.evaluate(T.copy(first, destination, disable_tma=not uses_tma))
         self.expect(window)
+
+    def _round(self, tile: Any) -> None:
+        current_team().sync()
+        T.evaluate(T.copy(tile, self.codes))
 
     def _boxes(self, window: Window) -> list[tuple[Any, Any]]:
         """Lists the first element of each box in global memory, with the buffer that the box goes to."""

@@ -64,7 +64,7 @@ def noted(topic: str) -> list[Any]:
 
 
 def traces_bodies(what: str) -> bool:
-    """Tells whether kernels are being traced. An eager `tilelang.jit` first goes through for the shapes alone."""
+    """Tells whether kernels are being traced. An eager `tilelang.jit` first looks for the shapes alone."""
     if Builder.current() is None:
         # By this error, `tilelang.jit` knows a function of the eager style.
         raise JITNoBuilderError(f"call {what} inside a T.prim_func or a tilelang.jit function")

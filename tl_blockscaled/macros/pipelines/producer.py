@@ -14,6 +14,7 @@ from ..loads import Window
 from ..prepared.tokens import SharedTokens
 from ..prepared.weights import SharedStrips
 from ..ring import Crew, OnStep, Registers, Ring, alloc_ring
+from ..source import importing
 from ..team import Role, Team
 from .cuts import add_in_cluster
 from .program import Program, State
@@ -60,7 +61,6 @@ class ProducerPipeline:
         program, crew = self._program, self._crew
         cluster = self._ranks if self._ranks > 1 else None
         with T.Kernel(jobs.blocks, threads=crew.threads, cluster_dims=cluster) as block:
-            T.import_source(instructions.SOURCE)
             releases = program.tile.threads // (WARP_LANES if self._defers else 1)
             decoded = min(stages, *self._decoded_tiles) if crew.converters > 0 else 0
             ring = alloc_ring(stages, releases, crew, decoded)
@@ -71,9 +71,15 @@ class ProducerPipeline:
             wait_for_inputs(program.dependent_launch)
             own = ring, crew, tiles
             converting = partial(self._start_converting, *own) if crew.converters > 0 else None
-            ring.run(
-                jobs, block, crew, partial(self._fill, *own), partial(self._consume, *own, jobs), converting
-            )
+            with importing(instructions.SOURCE):
+                ring.run(
+                    jobs,
+                    block,
+                    crew,
+                    partial(self._fill, *own),
+                    partial(self._consume, *own, jobs),
+                    converting,
+                )
 
     def _hire(self) -> Crew:
         """Rehearses the loads, to see which threads they need."""
