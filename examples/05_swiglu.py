@@ -51,7 +51,7 @@ def main(place):
     g, u = (bs.dequantize(x) @ bs.dequantize(w).T for w in (gate, up))
     expected = bs.quantize(torch.nn.functional.silu(g) * u, "nvfp4", tensor_scale=out_scale)
 
-    tile = Tile(find_atom(place.arch, "nvfp4", "nvfp4"), shape=(64, 128, 128), warps=(4, 2))
+    tile = Tile(find_atom(place.arch, "nvfp4", "nvfp4"), shape=(64, 128, 64), warps=(4, 2))
     out = QuantizedMatrix("nvfp4", (M, N), place.arch)
     h = out.empty(place.device, out_scale)
     parts = [part.to(place.device) for q in (x, gate, up) for part in (q.codes, q.scales)]

@@ -54,6 +54,8 @@ def rotated_projection(tile, out, K, rank):
 
 
 def main(place):
+    if place.arch.startswith("gfx"):
+        raise SystemExit("This example cannot run on AMD, where our toolchain has no T.sin or T.cos.")
     M, heads, head_size, K, rank = 40, 2, 128, 384, 16
     N = heads * head_size
     x, w = bs.quantize_per_token(torch.randn(M, K)), bs.quantize(torch.randn(N, K) / K**0.5, "nvfp4")

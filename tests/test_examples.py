@@ -33,7 +33,8 @@ def test_it_matches_pytorch(name, emulate, capsys):
     check(name, emulate, capsys)
 
 
-OTHERS = list(itertools.product(EXAMPLES, ("sm_90a", "gfx950", "gfx1201")))
+CANNOT = [("08_lora_rope.py", "gfx950"), ("08_lora_rope.py", "gfx1201")]
+OTHERS = [each for each in itertools.product(EXAMPLES, ("sm_90a", "gfx950", "gfx1201")) if each not in CANNOT]
 SAMPLE = [("03", "sm_90a"), ("09", "sm_90a"), ("09", "gfx950"), ("10", "sm_90a"), ("11", "gfx1201")]
 
 
@@ -42,6 +43,12 @@ SAMPLE = [("03", "sm_90a"), ("09", "sm_90a"), ("09", "gfx950"), ("10", "sm_90a")
 )
 def test_the_same_source_serves_every_family(name, arch, capsys):
     check(name, arch, capsys)
+
+
+@pytest.mark.parametrize(("name", "arch"), CANNOT)
+def test_an_example_that_cannot_run_says_why(name, arch, capsys):
+    with pytest.raises(SystemExit, match="cannot run on AMD, where"):
+        check(name, arch, capsys)
 
 
 def test_the_persistent_gemm_takes_at_most_forty_lines():
