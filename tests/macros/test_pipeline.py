@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import tilelang.language as T
 import torch
+from tvm.tirx.script.builder import arg
 
 import tl_blockscaled as bs
 from tests.macros.places import GPU, HOPPER, SM120, place_of, run
@@ -168,6 +169,31 @@ def test_swapped_sums_are_read_with_a_row_for_each_token_of_an_expert():
     assert torch.equal(y.double(), torch.cat([expected, torch.zeros(M - 61, N)]))
 
 
+def test_prepared_experts_may_share_strips_and_a_finish_may_scatter():
+    mma, n, counts = default_mma("sm_90a", "bf16"), 72, torch.tensor([30, 0, 40])
+    tile, pipeline = mma.tile, Pipeline(mma, Schedule.persistent(2), (M, n, K), experts=3)
+
+    @T.macro
+    def finish(Y, job, acc):
+        sums = mma.read(acc)
+        for i, j in T.Parallel(tile.m, tile.n):
+            if job.has_row(i) and job.has_column(j):
+                T.atomic_add(Y[job.row(i) % 7, job.column + j], sums[i, j])
+
+    def body(load):
+        pipeline.run(load, None, partial(finish, arg("Y", T.Tensor((7, n), "float32"))))
+
+    (arguments, x, w), y = operands(mma, channels=(3, n), a="bf16"), torch.zeros(7, n)
+    run(
+        place_of("sm_90a"),
+        kernel_of(mma, body, channels=(3, n)),
+        *arguments,
+        y,
+        *pipeline.arguments("cpu", counts),
+    )
+    assert torch.equal(y.double(), torch.cat([x[:30] @ w[0].T, x[30:] @ w[2].T]).view(10, 7, n).sum(0))
+
+
 def test_prepared_weights_are_not_copied_again():
     operand = BlockMma(Tile.default(find_atom("sm_90a", "bf16", "nvfp4", prepared=True))).b
     w = exact("nvfp4", (48,), 128, 0)[0]
@@ -302,6 +328,12 @@ MISUSES = {
     "no batch axes": (
         lambda: traced(batch=(2, 3), output=Output(Epilogue(), 6 * M, N)),
         "batch has 2 indices",
+    ),
+    "K from nowhere": (
+        lambda: kernel_of(
+            MMA, lambda load: Pipeline(MMA, Schedule(), (M, N, T.dynamic("K"))).run(load, None, print)
+        ),
+        "no parameter gives the dynamic K",
     ),
     "no blocks": (lambda: Schedule.persistent(0), "blocks must be a positive int"),
     "another format": (

@@ -193,6 +193,15 @@ def test_sums_become_the_next_operand_as_quantize_would_make_them(
     assert ("pieces_shared" not in lower(kernel, emulate).source) == stays_in_registers
 
 
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_120a", "gfx950"])
+def test_decoding_atoms_lay_out_their_sums_alike_whatever_they_multiply(arch):
+    atoms = (
+        find_atom(arch, "mxfp4", "mxfp4", kind="decoding"),
+        find_atom(arch, "bf16", "nvfp4", transpose_b=True),
+    )
+    assert atoms[0].c == atoms[1].c
+
+
 def test_the_contract_is_read_from_each_of_two_products():
     first, second = chain_of("sm_120a", "nvfp4", 64, (4, 1))
     source = lower(chained(first, second, scaled=False), "sm_120a").source

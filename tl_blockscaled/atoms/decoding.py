@@ -21,8 +21,11 @@ _HALVES = {type.name: type for type in HALF_TYPES}
 _NVIDIA = nvidia.ATOMS[0].archs
 
 
-def find(arch: str, a: Kind, b: Kind, transpose_b: bool = False) -> Atom | None:
-    """The atom that multiplies the two exactly. It leaves the scales of whole rows to the caller."""
+def find(arch: str, a: Kind, b: Kind, transpose_b: bool = False, always: bool = False) -> Atom | None:
+    """The atom that multiplies the two exactly. It leaves the scales of whole rows to the caller.
+
+    On AMD that may be one which takes them as they are, unless it is `always` to be of this kind.
+    """
     if arch not in (*_NVIDIA, *amd.ARCHS) or any(isinstance(x, str) and x not in _HALVES for x in (a, b)):
         return None
     if isinstance(b, str) and not (transpose_b and (a == b or isinstance(a, Format))):
@@ -30,10 +33,12 @@ def find(arch: str, a: Kind, b: Kind, transpose_b: bool = False) -> Atom | None:
     formats = [kind for kind in (a, b) if isinstance(kind, Format)]
     for format in formats:
         check_for_kernels(format)
-    if arch in amd.ARCHS and isinstance(b, Format) and not transpose_b:
+    if arch in amd.ARCHS and isinstance(b, Format) and not (transpose_b or always):
         atom = amd.decoding_atom(arch, a, b)
     else:
-        are_bytes = len(formats) == 2 and all(map(_fits_e4m3, formats)) and not transpose_b
+        are_bytes = (
+            len(formats) == 2 and all(map(_fits_e4m3, formats)) and not transpose_b and arch in _NVIDIA
+        )
         type = FP8_TYPES[0] if are_bytes else _HALVES["f16" if "f16" in (a, b) else "bf16"]
         atom = amd.sixteen_bit_atom(arch, type.name) if arch in amd.ARCHS else nvidia.plain(type, type)
         left, right = (kind if isinstance(kind, Format) else None for kind in (a, b))

@@ -79,12 +79,13 @@ def find_atom(
     `transpose_b`, B lies in memory as [K, N], quantized along N.
     """
     kinds = _kind_of(a), _kind_of(b)
-    is_as_stored = not transpose_b and all(each.is_built_in for each in kinds if isinstance(each, Format))
+    must_decode = transpose_b or kind == decoding.KIND
+    is_as_stored = not must_decode and all(each.is_built_in for each in kinds if isinstance(each, Format))
     names = str(kinds[0]), str(kinds[1])
     found = list(_matching((*ATOMS, *wgmma.ATOMS), arch, *names, None, None)) if is_as_stored else []
-    if prepared and not transpose_b and (repacked := wgmma.prepared_atom(arch, *kinds)):
+    if prepared and not must_decode and (repacked := wgmma.prepared_atom(arch, *kinds)):
         found = [repacked]
-    elif not found and (decoded := decoding.find(arch, *kinds, transpose_b)):
+    elif not found and (decoded := decoding.find(arch, *kinds, transpose_b, must_decode)):
         found = [decoded]
     if found := list(_matching(found, None, None, None, shape, kind)):
         return found[0]

@@ -20,6 +20,15 @@ _MOVE_REGISTER = guarded(
 }""",
 )
 
+STORE_SOURCE = guarded(
+    "bs_store_if",
+    by_vendor("")
+    + """template <class Item>
+__device__ __forceinline__ void bs_store_if(bool wanted, const void* first, int item, Item value) {
+  if (wanted) ((Item*)first)[item] = value;
+}""",
+)
+
 
 def named(name: str, buffer: Any) -> Any:
     """Gives `buffer` a name that generated source will show, and returns it."""
@@ -85,6 +94,15 @@ def keep(fragment: Any) -> None:
     """Shows a read to warp specialisation, which gives what nobody seems to read to the producers."""
     with T.Parallel(*fragment.shape) as index:
         T.evaluate(T.call_extern("handle", "(void)", fragment[tuple(index)]))
+
+
+def store_shared_if(wanted: Any, first: Any, item: Any, value: Any, is_shown: bool) -> None:
+    """Stores the `item`th value from an element on, with no branch that TileLang can see.
+
+    TileLang may put a barrier before any store that it is shown, and compares each with every read.
+    """
+    place = T.access_ptr(first, "w" if is_shown else "r", max(1, 32 // first.dtype.bits))
+    T.evaluate(T.call_extern("handle", "bs_store_if", wanted, place, item, value))
 
 
 def show_write(*buffers: Any) -> None:

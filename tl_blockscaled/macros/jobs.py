@@ -54,6 +54,10 @@ class Job(NamedTuple):
         """Tells whether the tile's row i lies within M, and belongs to the job's expert."""
         return T.And(self.first_row <= self.token + i, self.token + i < self.end_row)
 
+    def has_column(self, j: Any) -> Any:
+        """Tells whether the tile's column j lies within N. It is then column `column + j`."""
+        return T.And(self.column + j >= 0, self.column + j < self.work.n)
+
     def in_stacked_rows(self) -> "Job":
         """Gives the same job for an output that holds the matrices of all batches end to end."""
         if not self.batch:

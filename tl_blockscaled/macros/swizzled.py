@@ -14,23 +14,14 @@ from ..tiling import TileOperand
 from . import codes as codecs
 from . import instructions
 from .bits import WARP_LANES, variable
-from .buffers import multiple_of, named
+from .buffers import STORE_SOURCE, multiple_of, named, store_shared_if
 from .fragments import read_elements
 from .loads import Window
 from .operand import Operand, SharedOperand, StagedCodes
-from .source import guarded, importing
+from .source import importing
 from .team import current_role, current_team
 
 _CHUNK_WORDS = math.prod(KMAJOR_CHUNK.tile) // REGISTER_BYTES
-
-_STORE_IF = guarded(
-    "bs_store_if",
-    """
-template <class Item>
-__device__ __forceinline__ void bs_store_if(bool wanted, void* word, int item, Item value) {
-  if (wanted) ((Item*)word)[item] = value;
-}""",
-)
 
 
 def alloc_swizzled(name: str, shape: Sequence[int], dtype: str) -> Any:
@@ -162,13 +153,15 @@ class SwizzledOperand(SharedOperand):
         tile, item_bits = self.operand.tile, self.codes.dtype.bits
         count = len(words) * 32 // tile.stored_bits
         first = k // count * (len(words) * 32 // item_bits)
-        with importing(_STORE_IF):
+        with importing(STORE_SOURCE):
             for n, word in enumerate(words):
-                _store_if(kept, self.codes[*self.stage, row, first + 32 * n // item_bits], 0, word, n == 0)
+                store_shared_if(
+                    kept, self.codes[*self.stage, row, first + 32 * n // item_bits], 0, word, n == 0
+                )
             for n, scale in enumerate(scales):
                 block = tile.atom.format.block_size
                 byte, wanted = (k // block + n) % REGISTER_BYTES, T.And(kept, k % block == 0)
-                _store_if(wanted, self._staged_word(row, k), byte, T.cast(scale, "uint8"), n == 0)
+                store_shared_if(wanted, self._staged_word(row, k), byte, T.cast(scale, "uint8"), n == 0)
 
     def _staged_word(self, row: Index, k: Index) -> Any:
         (chunk_rows, chunk_blocks), format = STAGED_CHUNK.tile, self.operand.tile.atom.format
@@ -226,18 +219,3 @@ class _Place:
         """Clears any bytes past K from the word of that block. Their codes are zero, but 0 x NaN is NaN."""
         is_last = self._held[self._LAST_WORD] == block // REGISTER_BYTES
         return word & T.cast(T.Select(is_last, self._held[self._LAST_MASK], -1), "uint32")
-
-
-def _store_if(wanted: Any, word: Any, item: Index, value: Any, is_shown: bool) -> None:
-    """Stores with no branch that TileLang can see, since it may put a barrier before any that is shown."""
-    name = f"bs_store_if<unsigned {'char' if value.dtype == 'uint8' else 'int'}>"
-    T.evaluate(
-        T.call_extern(
-            "handle",
-            name,
-            wanted,
-            T.access_ptr(word, "w" if is_shown else "r", 32 // word.dtype.bits),
-            item,
-            value,
-        )
-    )

@@ -93,6 +93,16 @@ class WaveOperand(TileOperand):
             runs_before * self._run_registers + word
         ) * REGISTER_BYTES
 
+    def matrix_position(self, thread: Index, step: int, index: int) -> tuple[Index, Index]:
+        """Gives the staged row and byte that `thread` hands to the ldmatrix of atom number `index`."""
+        atom, lane = self.atom, thread % self.atom.codes.lanes
+        reader, matrix = atom.matrix_reader(lane)
+        row, k = atom.position(reader, matrix % atom.registers * atom.elements_per_register)
+        top, k = self.first_row(thread, index), step * atom.k + k
+        # Transposed, the eight lanes of a matrix step along K instead of along the rows.
+        line, item = (k + row, top) if atom.transposed else (top + row, k)
+        return line, item * (atom.type.bits // 8)
+
     def scale_offset(self, thread: Index, step: int, word: int, first_row: Index = 0) -> Index:
         word_rows, word_blocks = self.atom.scales.shape
         row, col = self.atom.scales.position(thread % self.atom.scales.lanes, 0)

@@ -5,6 +5,8 @@ from typing import Any
 
 import tilelang.language as T
 import torch
+from tvm.script.ir_builder import IRBuilder
+from tvm.tirx import Var
 from tvm.tirx.script.builder import arg
 
 from ...atoms.amd import is_amd
@@ -88,6 +90,7 @@ class Pipeline:
         self._check_macros(load, multiply, finish, start)
         if not traces_bodies("Pipeline.run"):
             return
+        _check_is_given(self._work.k)
         jobs, work, partials = Jobs(self._work, self._steps), self._work, None
         if self._workspace_shape is not None:
             workspace = arg("partials", T.Tensor(self._workspace_shape, "float32"))
@@ -161,3 +164,14 @@ class Pipeline:
                 "a schedule that cuts K can add up only the pipeline's accumulators, and not what `start` "
                 "returns; use Schedule.persistent or per_tile"
             )
+
+
+def _check_is_given(k: Index) -> None:
+    """The shapes of packed codes round K up, so they cannot tell it."""
+    function = IRBuilder.current().frames[0]
+    known = (*function.args, *(size for buffer in function.buffer_map.values() for size in buffer.shape))
+    if isinstance(k, Var) and not any(k.same_as(each) for each in known):
+        raise ValueError(
+            "no parameter gives the dynamic K; add one that is annotated with it, as in `k: K`, or make K a "
+            "multiple, as in `256 * T.dynamic('steps')`"
+        )

@@ -5,6 +5,7 @@ from typing import Any
 
 import tilelang.language as T
 
+from ..buffers import show_write
 from ..jobs import Job, Jobs, wait_for_inputs
 from ..team import Role, Team
 from .program import Program, State
@@ -70,6 +71,8 @@ class _Stages:
     def __init__(self, program: Program, count: int) -> None:
         self._program, self._count = program, count
         self._tiles: Any = {name: operand.alloc_stages(count) for name, operand in program.operands.items()}
+        for tile in self._tiles.values():
+            show_write(tile.codes, tile.scales)
         self._held = {name: tile.alloc_held() for name, tile in self._tiles.items()}
 
     def fetch(self, job: Job, step: Any) -> None:

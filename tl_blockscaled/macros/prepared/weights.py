@@ -29,10 +29,9 @@ class PreparedWeights(Operand):
         *leading, last = axes_of(rows)
         if self.storage != Storage():
             raise ValueError("prepared weights lie in strips; leave the Storage out, or `prepared`")
-        if leading and multiple_of(last) % STRIP_ROWS:
-            raise ValueError(
-                f"stacked, prepared weights need a multiple of {STRIP_ROWS} rows each, not {last}"
-            )
+        if multiple_of(last) % STRIP_ROWS:
+            # Such matrices share strips, so `batch` cannot pick one.
+            leading, last = [], math.prod(axes_of(rows))
         strips, records, words = self.tile.decoding.strips.shape(last, k)
         return T.Tensor((*leading, simplified(strips), simplified(records), words), "uint32")
 
@@ -45,7 +44,9 @@ class PreparedWeights(Operand):
         decoding, own = self.tile.decoding, getattr(x, "decoding", None)
         is_ready = own is not None and own.strips == decoding.strips and not own.folded
         strips = x.strips if is_ready else strips_of(x, decoding.strips, decoding.is_fp8)  # type: ignore[attr-defined]
-        return strips if x.ndim == 2 else strips.unflatten(0, (*x.shape[:-2], -1)), None
+        return strips if x.ndim == 2 or x.shape[-2] % STRIP_ROWS else strips.unflatten(
+            0, (*x.shape[:-2], -1)
+        ), None
 
     def matrix_of(self, codes: Any, scales: Any) -> StoredMatrix:
         check_buffer(codes)
@@ -68,7 +69,7 @@ class SharedStrips(SharedOperand):
             _refuse("go only through the stages of a Pipeline")
         assert isinstance(operand.tile, StripOperand)
         shape = operand.tile.decoding.strips.shape(*operand.tile.stored_shape)
-        self.codes = named(f"{operand.name}_shared", T.alloc_shared((*stages, *shape), "uint32"))
+        self.codes = named(f"{operand.name}_strips", T.alloc_shared((*stages, *shape), "uint32"))
 
     @classmethod
     def goes_by_tma(cls, window: Window) -> bool:

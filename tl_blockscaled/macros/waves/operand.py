@@ -15,10 +15,11 @@ from ...toolchain.targets import VECTOR_BYTES
 from .. import codes as codecs
 from .. import roles
 from ..bits import read_code, variable
-from ..buffers import named
+from ..buffers import STORE_SOURCE, named, store_shared_if
 from ..loads import Window
 from ..operand import Operand, SharedOperand, StagedCodes
 from ..pieces import operand_words, span
+from ..source import importing
 from ..team import current_role
 
 _ELEMENTS = {format.element.name: format.element for format in FORMATS.values()}
@@ -32,7 +33,8 @@ class SharedWaveOperand(SharedOperand):
         assert isinstance(operand.tile, WaveOperand)
         self.tile, (rows, row_bytes) = operand.tile, operand.tile.codes_shape
         words = T.alloc_shared((*stages, rows, row_bytes // REGISTER_BYTES), "uint32")
-        self.codes = named(f"{operand.name}_shared", words)
+        # TileLang would give it the layout of any swizzled buffer that has the same name.
+        self.codes = named(f"{operand.name}_padded", words)
         if dtype := {"instruction": "uint8", "sums": "float32"}.get(str(self.tile.scales_on)):
             self.scales = named(
                 f"sf{operand.name}_shared",
@@ -108,8 +110,7 @@ class SharedWaveOperand(SharedOperand):
         for n, word in enumerate(words):
             T.buffer_store(ready, word, [n])
         for n in range(0, len(words), width):
-            place = [*self.stage, row, span(k // count * len(words) + n, width)]
-            T.buffer_store(self.codes, ready[span(n, width)], place)
+            self._put(self.codes, (row,), k // count * len(words) + n, ready[span(n, width)], width)
         if self.scales is not None:
             on_sums = tile.scales_on == "sums"
             scale = (
@@ -117,4 +118,12 @@ class SharedWaveOperand(SharedOperand):
                 if on_sums
                 else T.cast(scales[0], "uint8")
             )
-            T.buffer_store(self.scales, scale, [*self.stage, self.tile.scale_index(row, k)])
+            self._put(self.scales, (), tile.scale_index(row, k), scale, 1)
+
+    def _put(self, buffer: Any, rows: tuple[Index, ...], first: Index, value: Any, count: int) -> None:
+        """A pipeline places the barriers of its own stages, and TileLang would take long to check them."""
+        if not self.stage:
+            T.buffer_store(buffer, value, [*rows, span(first, count)])
+            return
+        with importing(STORE_SOURCE):
+            store_shared_if(True, buffer[*self.stage, *rows, first], 0, value, is_shown=False)

@@ -5,6 +5,7 @@ from typing import Any
 import tilelang.language as T
 
 from ...atoms.amd import is_amd
+from ...atoms.operand import REGISTER_BYTES
 from ...layouts import Index
 from ...tiling.waves import Batch, WaveTile
 from .. import assembly
@@ -65,10 +66,7 @@ class _Held:
             return
         for index in atoms:
             for step in steps:
-                for register in range(0, tile.atom.registers, width := tile.load_registers):
-                    place = tile.code_position(thread, step, index * tile.atom.registers + register)
-                    into = span(self.codes(index, step).first + register, width)
-                    T.buffer_store(self._codes, shared.words_at(*place, width), [into])
+                self._load_codes(index, step)
             for n, row in enumerate(self._sum_rows if tile.scales_on == "sums" else ()):
                 scale = shared.scale_of_sums(tile.first_row(thread, index) + row, steps[0] * tile.atom.k)
                 T.buffer_store(self._scales, scale, [self._sum_slot(index, n)])
@@ -78,6 +76,22 @@ class _Held:
                     T.buffer_store(
                         self._scales, shared.scale_register(tile.scale_offset(thread, step, word)), [word]
                     )
+
+    def _load_codes(self, index: int, step: int) -> None:
+        tile, shared, thread, first = (
+            self._tile,
+            self._shared,
+            T.get_thread_binding(),
+            self.codes(index, step).first,
+        )
+        if not is_amd(shared.operand.whole_tile.atom):
+            row, byte = tile.matrix_position(thread, step, index)
+            place = shared.codes[*shared.stage, row, byte // REGISTER_BYTES]
+            assembly.emit_ldmatrix(place, self._codes[first], tile.atom.registers, tile.atom.transposed)
+            return
+        for register in range(0, tile.atom.registers, width := tile.load_registers):
+            place = tile.code_position(thread, step, index * tile.atom.registers + register)
+            T.buffer_store(self._codes, shared.words_at(*place, width), [span(first + register, width)])
 
     def codes(self, index: int, step: int) -> Registers:
         if isinstance(self._shared, HeldOperand):
