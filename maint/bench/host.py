@@ -1,4 +1,4 @@
-"""Times what an eager plain, gated or grouped GEMM costs the CPU: `python -m maint.bench.host`."""
+"""Times what an eager GEMM or layer costs the CPU: `python -m maint.bench.host`."""
 
 import statistics
 import sys
@@ -11,6 +11,7 @@ import tl_blockscaled as bs
 from tl_blockscaled.ops.prepare import lay_out
 from tl_blockscaled.ops.timing import Call
 
+MOST_MICROSECONDS = 10
 MOST_OVER_PLAIN = 1.3
 _ROUNDS = 15
 
@@ -42,18 +43,42 @@ def small_calls() -> dict[str, Call]:
     }
 
 
+def small_layers() -> dict[str, tuple[Call, Call]]:
+    """Gives a quantized layer and PyTorch's for each kind of call."""
+
+    def pair(has_bias: bool, *leading: int) -> tuple[Call, Call]:
+        plain = torch.nn.Linear(1024, 1024, has_bias, device="cuda", dtype=torch.bfloat16)
+        ours, x = bs.Linear.from_float(plain), torch.randn(*leading, 1024, device="cuda").bfloat16()
+        return lambda _: ours(x), lambda _: plain(x)
+
+    return {
+        "[16, K]": pair(False, 16),
+        "[1, 1, K]": pair(False, 1, 1),
+        "[16, K] with a bias": pair(True, 16),
+        "[2, 8, K] with a bias": pair(True, 2, 8),
+    }
+
+
+@torch.no_grad()
 def main() -> None:
     if not torch.cuda.is_available():
         sys.exit("the benchmark needs a CUDA GPU, and a build of PyTorch that sees it")
-    calls = small_calls()
+    ops, layers = small_calls(), small_layers()
+    calls = dict(ops)
+    for kind, (ours, plain) in layers.items():
+        calls |= {f"bs.Linear, {kind}": ours, f"nn.Linear, {kind}": plain}
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda call: call(0), calls.values()))
     laps = [{name: host_microseconds(call) for name, call in calls.items()} for _ in range(_ROUNDS)]
     times = {name: statistics.median(lap[name] for lap in laps) for name in calls}
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n")
     for name, each in times.items():
-        print(f"{name:<28} {each:5.1f} us  {each / times['linear']:.2f}")
-    if max(times.values()) > MOST_OVER_PLAIN * times["linear"]:
+        print(f"{name:<34} {each:5.1f} us  {each / times['linear']:.2f}")
+    if times["linear"] > MOST_MICROSECONDS:
+        sys.exit(f"linear costs the host more than {MOST_MICROSECONDS} us")
+    if any(times[f"bs.Linear, {kind}"] > times[f"nn.Linear, {kind}"] for kind in layers):
+        sys.exit("a quantized layer costs the host more than PyTorch's")
+    if max(times[name] for name in ops) > MOST_OVER_PLAIN * times["linear"]:
         sys.exit(f"a call costs the host more than {MOST_OVER_PLAIN} times a plain one")
 
 

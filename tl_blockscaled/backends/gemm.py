@@ -23,11 +23,11 @@ from .backend import Backend, Config
 from .choose import choose
 from .decoding.backend import DecodingBackend
 from .dense import DenseBackend
-from .operands import Operand
+from .operands import Operand, add_matrix
 from .plan import Plan
 from .quantize import add_quantize, empty_scales, with_leading_axes
 from .sm120 import BlockScaledBackend
-from .tensors import aligned, as_matrix, count_words, flat, tensor_scale_arguments
+from .tensors import aligned, count_words, tensor_scale_arguments
 
 _SM120 = (BlockScaledBackend, DecodingBackend, DenseBackend)
 BACKENDS: dict[str, Sequence[type[Backend]]] = {
@@ -103,24 +103,24 @@ def plan_gemm(
         )
 
     operands = backend.operands(plan, config, a, w)
-    outputs, parts = _add_outputs(plan, backend.spec, rows, bias, residual, out_scale)
+    outputs, parts = _add_outputs(
+        plan, backend.spec, (rows,) if rows > m else leading, bias, residual, out_scale
+    )
     groups = [plan.call(count_words, counts)] if spec.experts else []
     plan.call(backend.recipe(config, static_m), *operands, *outputs, *groups, *config.workspace(plan))
 
     if rows > m:
-        parts = [terms.add_join(plan, parts[0], rows // m, spec)]
+        parts = [with_leading_axes(plan, terms.add_join(plan, parts[0], rows // m, spec), shape)]
     if format is None:
-        return plan.returning(with_leading_axes(plan, parts[0], shape))
-    if backend.spec.epilogue.out_format:
-        parts[0] = with_leading_axes(plan, parts[0], shape)
-    else:
+        return plan.returning(parts[0])
+    if not backend.spec.epilogue.out_format:
         reason = why_quantized_apart(spec) or "PyTorch finishes the sums"
         plan.notes.append(f"the output is quantized in a second pass, as {reason}")
         source: Any = "of_tensor" if format.has_tensor_scale and not epilogue.out_scale else "given"
         quantizer = QuantizeSpec(
             format, format.rules[0], torch.float32, source, aligned=spec.out_n % PIECE == 0
         )
-        parts = [*add_quantize(plan, quantizer, shape, parts[0], out_scale)[:3]]
+        parts = [*add_quantize(plan, quantizer, shape, plan.joined(parts[0], 2), out_scale)[:3]]
     return plan.returning(plan.call(QuantizedTensor, parts[0], parts[1], format, shape, parts[2]))
 
 
@@ -140,18 +140,18 @@ def _kernels_epilogue(spec: GemmSpec, lowered: GemmSpec) -> Epilogue:
 
 
 def _add_outputs(
-    plan: Plan, spec: GemmSpec, m: int, bias: Any, residual: Any, out_scale: Any
+    plan: Plan, spec: GemmSpec, leading: Sequence[int], bias: Any, residual: Any, out_scale: Any
 ) -> tuple[list[Any], list[Any]]:
     """Gives the arguments that `macros.output.Output` declares from the bias on, and the result's parts."""
     epilogue, n, format = spec.epilogue, spec.out_n, spec.epilogue.out_format
-    bias = plan.call(aligned, bias) if epilogue.bias else None
+    m = math.prod(leading)
     out = plan.empty(
-        (m, format.code_bytes(n) if format else n),
+        (*leading, format.code_bytes(n) if format else n),
         torch.uint8 if format else getattr(torch, epilogue.out_dtype),
     )
-    arguments = [plan.call(flat, bias) if epilogue.bias and spec.experts else bias, out]
+    arguments = [plan.joined(plan.call(aligned, bias), 1) if epilogue.bias else None, plan.joined(out, 2)]
     if epilogue.residual:
-        arguments.append(plan.call(as_matrix, residual))
+        arguments.append(add_matrix(plan, residual))
     if format is None:
         return arguments, [out]
     scales, used = empty_scales(plan, format, m, n), None

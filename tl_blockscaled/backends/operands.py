@@ -11,7 +11,7 @@ from ..specs.operands import ActivationKind, dtype_name
 from ..tensor import QuantizedTensor
 from .plan import Plan, Slot
 from .quantize import add_dequantize
-from .tensors import as_matrix, flat
+from .tensors import aligned, as_matrix, flat
 
 
 class Operand(NamedTuple):
@@ -22,12 +22,16 @@ class Operand(NamedTuple):
     shape: tuple[int, ...]
 
 
+def add_matrix(plan: Plan, x: Slot) -> Slot:
+    return plan.joined(plan.call(aligned, x), 2)
+
+
 def as_stored(plan: Plan, x: Operand) -> list[Any]:
     """Gives the codes and the block scales, or a plain matrix and None."""
     if not isinstance(x.kind, Format):
-        return [plan.call(as_matrix, x.value), None]
+        return [add_matrix(plan, x.value), None]
     codes, scales = plan.unpack(2, attrgetter("codes", "scales"), x.value)
-    return [plan.call(as_matrix, codes), None if x.kind.per_row else scales]
+    return [add_matrix(plan, codes), None if x.kind.per_row else scales]
 
 
 def as_tokens(plan: Plan, a: Operand, spec: GemmSpec) -> Slot:
@@ -38,7 +42,7 @@ def as_tokens(plan: Plan, a: Operand, spec: GemmSpec) -> Slot:
     if spec.k != spec.token_k:
         plan.notes.append(f"activations are copied, to pad K = {spec.k} to {spec.token_k}")
     matrix = plan.call(attrgetter("codes"), a.value) if isinstance(a.kind, Format) else a.value
-    return plan.call(as_matrix, matrix, 0 if spec.k == spec.token_k else spec.token_k)
+    return add_matrix(plan, matrix) if spec.k == spec.token_k else plan.call(as_matrix, matrix, spec.token_k)
 
 
 def expanded(plan: Plan, x: Operand, spec: GemmSpec) -> Slot:

@@ -1,12 +1,13 @@
 """A plan lists what runs for one call. It is made once for a signature, and then bound to its kernels."""
 
-from collections.abc import Callable, Hashable, Sequence
-from operator import itemgetter
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import cache
+from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
 
-from ..runtime import Recipe, Target, load
+from ..runtime import Recipe, Target, load_all
 
 Launch = Callable[..., Any]
 """A bound plan takes the plan's inputs, and gives its results."""
@@ -50,6 +51,11 @@ class Plan:
         """Allocates on every call, so that streams and CUDA graphs share nothing."""
         return self.call(_empty, tuple(shape), dtype, self.device)
 
+    def joined(self, x: Slot, rank: int) -> Slot:
+        """Gives a contiguous tensor to a kernel as a vector, or as a matrix of rows of its last axis."""
+        # A launcher joins the axes itself, at no cost.
+        return self.call(_joined, x, rank) if self.target.emulated else x
+
     def launch(self, factory: str, arguments: tuple[Hashable, ...], *operands: Any) -> None:
         self.call(Recipe(factory, arguments, self.target), *operands)
 
@@ -57,21 +63,26 @@ class Plan:
         self._results = self._slots(results)
         return self
 
+    @property
+    def recipes(self) -> list[Recipe]:
+        return [step.action for step in self.steps if isinstance(step.action, Recipe)]
+
     def bind(self, device: torch.device) -> Launch:
-        """Loads the kernels, and gives the function that takes the steps."""
-        steps = [
-            (load(action) if isinstance(action, Recipe) else action, _picker(takes), gives)
-            for action, takes, gives in self.steps
-        ]
-        rest, results = [device, *self._values[self.device + 1 :]], itemgetter(*self._results)
-
-        def launch(*inputs: Any) -> Any:
-            values = [*inputs, *rest]
-            for function, pick, gives in steps:
-                values[gives] = function(*pick(values))
-            return results(values)
-
-        return launch
+        """Loads the kernels, and gives one flat function that takes the steps, since a loop costs more."""
+        kernels = iter(load_all(self.recipes))
+        names = {f"v{slot}": value for slot, value in enumerate(self._values)} | {f"v{self.device}": device}
+        lines = [f"def launch({_listed(self.inputs)}):"]
+        for at, (action, takes, gives) in enumerate(self.steps):
+            if isinstance(action, Recipe):
+                kernel: Any = next(kernels)
+                action = kernel if self.target.emulated else kernel._launch_joining
+            names[f"step{at}"] = action
+            results = (
+                f"{_listed(range(gives.start, gives.stop))}," if isinstance(gives, slice) else f"v{gives}"
+            )
+            lines.append(f"    {results} = step{at}({_listed(takes)})")
+        exec(_compiled("\n".join((*lines, f"    return {_listed(self._results)}"))), names)
+        return names["launch"]
 
     def _slots(self, arguments: Sequence[Any]) -> tuple[Slot, ...]:
         return tuple(each if isinstance(each, Slot) else self._slot(each) for each in arguments)
@@ -85,5 +96,14 @@ def _empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> 
     return torch.empty(shape, dtype=dtype, device=device)
 
 
-def _picker(slots: tuple[Slot, ...]) -> Callable[[list[Any]], Sequence[Any]]:
-    return itemgetter(*map(int, slots)) if len(slots) > 1 else itemgetter(slice(slots[0], slots[0] + 1))
+def _joined(x: torch.Tensor, rank: int) -> torch.Tensor:
+    return x.view(-1) if rank == 1 else x.view(-1, x.shape[-1])
+
+
+def _listed(slots: Iterable[int]) -> str:
+    return ", ".join(f"v{slot}" for slot in slots)
+
+
+@cache
+def _compiled(source: str) -> CodeType:
+    return compile(source, "<plan>", "exec")

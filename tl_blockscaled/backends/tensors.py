@@ -16,8 +16,9 @@ def is_aligned(x: torch.Tensor) -> bool:
 
 
 def aligned(x: torch.Tensor) -> torch.Tensor:
-    x = x.detach() if x.requires_grad else x
-    return x if is_aligned(x) else x.clone(memory_format=torch.contiguous_format)
+    if x.is_contiguous() and x.data_ptr() % VECTOR_BYTES == 0:
+        return x
+    return x.detach().clone(memory_format=torch.contiguous_format)
 
 
 def as_matrix(x: torch.Tensor, least_width: int = 0, fill: int = 0) -> torch.Tensor:

@@ -49,7 +49,7 @@ class Program:
 
 
 def program_of(func: PrimFunc, arch: str) -> Program:
-    ours = fingerprint(), lowering.fingerprint()
+    ours = fingerprint(), lowering.FINGERPRINT
     inputs = ["emulated program", *ours, name_of(func), arch, func.script(show_meta=True)]
     files = cached(
         inputs, lambda: {"program": json.dumps(asdict(_describe(func, lower(func, arch)))).encode()}

@@ -4,11 +4,11 @@ import re
 import tempfile
 from pathlib import Path
 
-from ..toolchain import Kernel, compile_kernel, get_arch, lower, lowering
+from ..toolchain import Kernel, compile_kernel, get_arch, lower
 from ..toolchain.cache import Files, cached
-from ..toolchain.kernel import build_files, nvcc_flags
-from ..toolchain.lowering import PrimFunc, name_of
-from ..toolchain.nvcc import find_cxx, find_nvcc, run
+from ..toolchain.kernel import build_files, build_inputs, nvcc_flags
+from ..toolchain.lowering import PrimFunc
+from ..toolchain.nvcc import find_cxx, run
 from . import ptx
 from .assembly import Asm, replace_asm
 from .executable import block_scale_defines
@@ -30,10 +30,8 @@ def compile_with_software(func: PrimFunc, arch: str, gpu_arch: str, edited: str 
         source = with_software(edited or lowered.source, arch, gpu_arch, nvcc_flags(func))
         return build_files(func, lowered, source, gpu_arch)
 
-    # No key of a real build has this many parts, and TileLang's own cache is never asked.
-    inputs = ["software instructions", fingerprint(), lowering.fingerprint(), arch, get_arch(gpu_arch).name]
-    inputs += [edited or "", name_of(func), str(find_nvcc(gpu_arch).version), func.script(show_meta=True)]
-    return Kernel(func, gpu_arch, cached(inputs, build))
+    inputs = ["software instructions", fingerprint(), arch, edited or "", *build_inputs(func, gpu_arch)]
+    return Kernel(cached(inputs, build))
 
 
 def with_software(source: str, arch: str, gpu_arch: str, flags: list[str]) -> str:

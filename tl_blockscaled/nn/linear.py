@@ -9,11 +9,11 @@ import torch
 from torch.compiler import is_compiling
 
 from ..formats import MIN_TENSOR_SCALE, Format, GroupSize
-from ..ops.arguments import GemmArguments
+from ..ops.ahead import LAYERS, LayerSpec
+from ..ops.arguments import GemmArguments, scale_kind
 from ..ops.autograd import multiply
-from ..ops.linear import linear
 from ..ops.operands import activation_kind, check_bias, check_weights
-from ..ops.prepare import lay_out, prepare
+from ..ops.prepare import lay_out
 from ..ops.quantize import quantize
 from ..ops.repacked import RepackedTensor
 from ..specs.operands import ActivationKind
@@ -32,13 +32,12 @@ class Linear(torch.nn.Linear):
     `pre_quant_scale` [K] multiplies `x` before all else, as the checkpoints of AWQ ask.
 
     The layer holds its own copy of the weights, laid out for the device that they are on, and
-    `load_state_dict` writes to that in place. `state_dict` is row-major wherever they are. The first call
-    on a GPU compiles the kernels for every batch size.
+    `load_state_dict` writes to that in place. `state_dict` is row-major wherever they are. A call on a GPU
+    builds the kernels that its batch size needs, and starts on those of the other layers.
     """
 
     weight: QuantizedTensor  # type: ignore[assignment]
     pre_quant_scale: torch.Tensor | None = None
-    _prepared_for: torch.dtype | None
 
     def __init__(
         self,
@@ -61,6 +60,7 @@ class Linear(torch.nn.Linear):
         if bias is not None and not isinstance(bias, torch.nn.Parameter):
             bias = torch.nn.Parameter(bias, requires_grad=bias.requires_grad)
         self.register_parameter("bias", bias)
+        LAYERS.add(self)
 
     @classmethod
     def from_float(
@@ -89,14 +89,20 @@ class Linear(torch.nn.Linear):
         raise RuntimeError("quantized weights cannot be initialized; reset the layer before quantizing it")
 
     def _multiply(self, x: torch.Tensor, bias: torch.Tensor | None, out_dtype: torch.dtype) -> torch.Tensor:
-        if not is_compiling() and self._prepared_for is not x.dtype and x.is_cuda:
-            self.weight = prepare(self.weight, self.activations or x.dtype, bias, out_dtype)
-            self._prepared_for = x.dtype
+        if not is_compiling() and not self._is_laid_out and x.is_cuda:
+            # Whoever built the model may have assigned other weights or activations since.
+            self.weight, self._is_laid_out = lay_out(self.weight, self._kind), True
         if self.pre_quant_scale is not None:
             x = x * self.pre_quant_scale.to(x.dtype)
         if self.activations is None:
-            return linear(x, self.weight, bias, out_dtype)
+            return multiply(GemmArguments(x, self.weight, bias, out_dtype))
         return multiply(GemmArguments(self._quantized(x, self.activations), self.weight, bias, out_dtype), x)
+
+    def _spec(self, dtype: torch.dtype) -> LayerSpec:
+        w, bias = self.weight, None if self.bias is None else self.bias.dtype
+        stored = w.format, scale_kind(w), w.decoding if isinstance(w, RepackedTensor) else None
+        n, k = w.shape
+        return LayerSpec(n, k, *stored, dtype, self.activations, bias, dtype, self.input_scale is not None)
 
     def _quantized(self, x: torch.Tensor, format: Format) -> QuantizedTensor:
         return quantize(x, format, tensor_scale=self.input_scale)
@@ -104,7 +110,7 @@ class Linear(torch.nn.Linear):
     def _hold(self, weight: QuantizedTensor) -> None:
         # Not left to the first call, which torch.compile may be tracing.
         self.weight = lay_out(weight, self._kind)
-        self._prepared_for = None
+        self._is_laid_out = False
 
     def _hold_copy(self, weight: QuantizedTensor) -> None:
         """Loading writes in place, which must not reach the caller's tensor, or another layer."""
@@ -155,6 +161,7 @@ class Linear(torch.nn.Linear):
         # A copy or a pickle holds the row-major form.
         super().__setstate__(state)
         self._hold(self.weight)
+        LAYERS.add(self)
 
     def _input_state(self) -> dict[str, torch.Tensor]:
         return {key: scale for key in _INPUT_KEYS if (scale := getattr(self, key)) is not None}

@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 
 from ..formats import NVFP4, Format
+from ..ops.ahead import LayerSpec
 from ..ops.quantize import quantize
 from ..reference.quantize import tensor_scale_for
 from ..tensor import QuantizedTensor
@@ -74,6 +75,9 @@ class RowParallelLinear(Linear):
             x = _Split.apply(x, self.group)
         y = _Sum.apply(self._multiply(x, None, torch.float32), self.group)
         return (y if self.bias is None else y + self.bias).to(x.dtype)
+
+    def _spec(self, dtype: torch.dtype) -> LayerSpec:
+        return super()._spec(dtype)._replace(bias=None, out_dtype=torch.float32, has_input_scale=True)
 
     def _quantized(self, x: torch.Tensor, format: Format) -> QuantizedTensor:
         """Scales that depend on a whole row or tensor come from every process's share."""

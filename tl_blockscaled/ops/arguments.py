@@ -79,8 +79,8 @@ class GemmArguments(NamedTuple):
         a, w, scale = self.a, self.w, self.out_tensor_scale
         epilogue = Epilogue(
             dtype_name(self.out_dtype),
-            _scale_kind(a),
-            _scale_kind(w),
+            scale_kind(a),
+            scale_kind(w),
             None if self.bias is None else dtype_name(self.bias.dtype),
             self.formula,
             None if self.residual is None else dtype_name(self.residual.dtype),
@@ -149,6 +149,6 @@ def check_counts(counts: torch.Tensor, rows: int) -> None:
         )
 
 
-def _scale_kind(x: Activations) -> ScaleKind | None:
+def scale_kind(x: Activations) -> ScaleKind | None:
     scale = x.tensor_scale if isinstance(x, QuantizedTensor) else None
     return None if scale is None else "per_row" if scale.ndim else "scalar"

@@ -12,9 +12,10 @@ from ..backends.plan import Launch, Plan
 from ..backends.tensors import checked_tensor_scale
 from ..reference.experts import expert_sums
 from ..reference.finish import finish
-from ..runtime import Target, target_of
+from ..runtime import Target, start, target_of
 from ..specs.operands import check_extents
 from ..tensor import QuantizedTensor
+from .ahead import start_other_layers
 from .arguments import GemmArguments, check_counts
 from .library import empty_parts, tensor_or_number
 
@@ -33,11 +34,23 @@ class Pin(NamedTuple):
 def run_gemm(given: GemmArguments, pin: Pin | None = None) -> Any:
     """Multiplies without gradients."""
     a, w, bias, out_dtype, counts, formula, residual, out_format, scale, fast_accumulation, emulate = given
-    options = out_dtype, formula, out_format, fast_accumulation, emulate, pin
     try:
-        key = (*map(_signature, (a, w, bias, counts, residual, scale)), options)
+        key = (
+            _signature(a),
+            w._signature(),
+            bias is None or _signature(bias),
+            counts is None or _signature(counts),
+            residual is None or _signature(residual),
+            scale is None or _signature(scale),
+            out_dtype,
+            formula,
+            out_format,
+            fast_accumulation,
+            emulate,
+            pin,
+        )
         launch = _LAUNCHES.get(key)
-    except (TypeError, RuntimeError):
+    except (AttributeError, TypeError, RuntimeError):
         # The checks say what is wrong with such an argument.
         given.check()
         raise
@@ -53,7 +66,10 @@ def run_gemm(given: GemmArguments, pin: Pin | None = None) -> Any:
         target, config, static_m = pin or Pin(target_of(w.device, emulate))
         if given.is_empty:
             return _with_pytorch(given)
-        launch = _remember(key, plan_gemm(target, given.spec(), a.shape[:-1], config, static_m), w.device)
+        plan = plan_gemm(target, given.spec(), a.shape[:-1], config, static_m)
+        if not target.emulated and start(plan.recipes):
+            start_other_layers(w, a.dtype if isinstance(a, torch.Tensor) else out_dtype, target, given.m)
+        launch = _remember(key, plan, w.device)
     return launch(a, w, bias, counts, residual, scale)
 
 
@@ -79,11 +95,9 @@ def _remember(key: Hashable, plan: Plan, device: torch.device) -> Launch:
 
 def _signature(x: Any) -> object:
     """Gives all that the checks and the plan ask of an argument, in a form that is quick to hash."""
-    if x is None:
-        return None
-    if isinstance(x, QuantizedTensor):
-        return x._signature()
-    return (x.dtype, x.shape, x.device, x.layout, x.is_nested) if isinstance(x, torch.Tensor) else type(x)
+    if isinstance(x, torch.Tensor):
+        return x.dtype, x.shape, x.device, x.layout, x.is_nested
+    return x._signature() if isinstance(x, QuantizedTensor) else type(x)
 
 
 def _on_meta(given: GemmArguments) -> Any:

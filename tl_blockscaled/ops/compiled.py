@@ -8,13 +8,13 @@ import torch
 from ..backends.choose import choose
 from ..backends.gemm import backend_for, kernel_rows, repacks, why_quantized_apart
 from ..formats import Format, get_format
-from ..runtime import Target, target_of, typical_target
+from ..runtime import Target, entries, target_of, typical_target
 from ..specs.epilogue import Epilogue
 from ..specs.gemm import GemmSpec
 from ..specs.operands import check_extents, dtype_name
 from ..tensor import QuantizedTensor, TensorScale
 from ..tiling.checks import check_sizes
-from ..toolchain import ARCHS, Resources, arch_of_device, compile_kernel
+from ..toolchain import ARCHS, Kernel, Resources, arch_of_device
 from .arguments import Gate, GemmArguments, formula_of
 from .call import Pin, run_gemm
 from .operands import Activations, activation_kind, check_float_dtype, check_rounding
@@ -33,8 +33,13 @@ class Gemm:
         self._pin = Pin(target, config, m)
         self.arch: str = target.arch
         self.tile = config.public_tile
-        self.func = backend.recipe(config, m).trace()
-        self._kernel = compile_kernel(self.func, self.arch)
+        self._recipe = backend.recipe(config, m)
+        self._kernel = Kernel(*entries([self._recipe]))
+
+    @property
+    def func(self) -> Any:
+        """Traces the `T.prim_func`, which takes TileLang."""
+        return self._recipe.trace()
 
     @property
     def source(self) -> str:

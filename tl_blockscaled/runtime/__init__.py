@@ -1,6 +1,7 @@
-"""Says which kernel is wanted and for which GPU, and builds it once."""
+"""Says which kernel is wanted and for which GPU, and finds it or has it built once."""
 
-from .recipe import Recipe, load, load_all
+from .loading import entries, load, load_all, start
+from .recipe import Recipe
 from .target import Target, target_of, typical_target
 
-__all__ = ["Recipe", "Target", "load", "load_all", "target_of", "typical_target"]
+__all__ = ["Recipe", "Target", "entries", "load", "load_all", "start", "target_of", "typical_target"]

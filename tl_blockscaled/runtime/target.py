@@ -18,6 +18,9 @@ class Target:
     dependent_launch: bool = True
     """This tells whether a kernel starts while the one before it on the stream drains."""
 
+    def __str__(self) -> str:
+        return f"{self.arch}:{self.sm_count}"
+
     @property
     def has_wgmma(self) -> bool:
         return get_arch(self.arch).has_wgmma

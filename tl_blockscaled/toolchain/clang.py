@@ -11,6 +11,7 @@ from pathlib import Path
 
 from .nvcc import Resources, run
 from .targets import get_arch
+from .tools import MissingTool
 
 FIRST_CLANG = 22
 
@@ -61,7 +62,7 @@ def find_clang(arch: str) -> Clang:
     """The one that TL_BLOCKSCALED_CLANG names, or else the first that is right for `arch`."""
     named = os.environ.get("TL_BLOCKSCALED_CLANG")
     if named and not shutil.which(named):
-        raise RuntimeError(f"TL_BLOCKSCALED_CLANG is {named!r}, which is no program; {_WAY_OUT}")
+        raise MissingTool(f"TL_BLOCKSCALED_CLANG is {named!r}, which is no program; {_WAY_OUT}")
     refusals = []
     for place in [named] if named else _places():
         if path := shutil.which(place):
@@ -69,19 +70,14 @@ def find_clang(arch: str) -> Clang:
                 return clang
             refusals.append(refusal)
     found = refusals[0] if refusals else "there is none on PATH or in ROCM_PATH"
-    raise RuntimeError(f"compiling for {arch} needs clang {FIRST_CLANG} or newer, and {found}; {_WAY_OUT}")
+    raise MissingTool(f"compiling for {arch} needs clang {FIRST_CLANG} or newer, and {found}; {_WAY_OUT}")
 
 
 def build_inputs(arch: str) -> list[str]:
-    """All that decides a code object, besides its source and flags."""
+    """All that decides a code object, besides its source, its flags and this package."""
     root = _hip_root()
-    headers = [root / "include/hip/hip_version.h"] if root else sorted(_STAND_IN.parent.glob("*.h"))
-    return [
-        find_clang(arch).banner,
-        *_FLAGS,
-        str(root),
-        *(each.read_text(encoding="utf-8") for each in headers),
-    ]
+    version = (root / "include/hip/hip_version.h").read_text(encoding="utf-8") if root else ""
+    return [find_clang(arch).banner, str(root), version]
 
 
 def compile_code_object(

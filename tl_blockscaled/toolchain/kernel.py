@@ -1,9 +1,10 @@
 """A compiled `T.prim_func`: something to inspect anywhere, and to call where its GPU is."""
 
 import json
+import platform
 import shlex
 from collections.abc import Callable
-from dataclasses import astuple
+from dataclasses import asdict
 from functools import cached_property
 from typing import Any
 
@@ -11,8 +12,8 @@ import torch
 
 from . import clang
 from .cache import Files, cached
-from .launcher import kernel_signatures, load_launcher
-from .lowering import Lowered, PrimFunc, fingerprint, host_module, lower, name_of, pass_configs
+from .launcher import compile_launcher, driver_library, launcher_source, load_launcher
+from .lowering import FINGERPRINT, Lowered, PrimFunc, lower, name_of, pass_configs
 from .nvcc import Resources, compile_cubin, compile_ptx, disassemble, find_nvcc
 from .targets import arch_of_device, get_arch
 
@@ -24,20 +25,18 @@ class Kernel:
     Shapes, strides and dtypes are checked. Alignment is the caller's to keep, as is a grid that is not empty.
     """
 
-    def __init__(self, func: PrimFunc, arch: str, files: Files) -> None:
-        self.func = func
-        self.arch = arch
-        self.name = name_of(func)
+    def __init__(self, files: Files) -> None:
+        self._files, self._manifest = files, json.loads(files["manifest.json"])
+        self.arch: str = self._manifest["arch"]
+        self.name: str = self._manifest["name"]
         self.source = files["kernel.cu"].decode()
         self.binary = files["kernel.cubin"]
-        self.resources = Resources(*json.loads(files["resources.json"]))
-        self._files = files
-        self._launch: Callable[..., Any] = self._first_launch
+        self.resources = Resources(**self._manifest["resources"])
 
     @cached_property
     def ptx(self) -> str:
         self._check_nvidia("PTX")
-        return compile_ptx(self.source, self.arch, nvcc_flags(self.func))
+        return compile_ptx(self.source, self.arch, self._manifest["flags"])
 
     @cached_property
     def sass(self) -> str:
@@ -50,52 +49,51 @@ class Kernel:
         return self._files["kernel.s"].decode() if get_arch(self.arch).is_amd else self.sass
 
     def load(self) -> None:
-        """Builds and loads the host code now, which the first call would otherwise do."""
-        _ = self._launcher
+        """Loads the host code now, which the first call would otherwise do."""
+        _ = self._launch
 
     def __call__(self, *args: Any) -> None:
-        self._launch(*args)
+        try:
+            self._launch(*args)
+        except Exception:
+            self._check_device(args)
+            raise
 
     def __repr__(self) -> str:
         return f"Kernel({self.name!r}, {self.arch!r}, {self.resources})"
+
+    @cached_property
+    def _launcher(self) -> Any:
+        driver = driver_library(get_arch(self.arch).is_amd)
+        return load_launcher(self._files["launcher.so"], self.binary, driver)
+
+    @cached_property
+    def _launch(self) -> Callable[..., None]:
+        return self._launcher.bs_launch
+
+    @cached_property
+    def _launch_joining(self) -> Callable[..., None]:
+        """This one takes a contiguous tensor of any number of axes for a vector or a matrix."""
+        return self._launcher.bs_launch_joining
 
     def _check_nvidia(self, what: str) -> None:
         if get_arch(self.arch).is_amd:
             raise ValueError(f"{what} is NVIDIA's, and {self.name} is for {self.arch}; read its `assembly`")
 
-    @cached_property
-    def _launcher(self) -> Callable[..., Any]:
-        host_source = self._files["launcher.cc"].decode()
-        is_amd = get_arch(self.arch).is_amd
-        return load_launcher(self.name, host_source, self._files["signatures"], self.binary, is_amd)
-
-    def _first_launch(self, *args: Any) -> None:
-        self._launch_on_own_device(*args)
-        # With one GPU, every later call is for the device that has just been checked.
-        self._launch = self._launcher if torch.cuda.device_count() == 1 else self._launch_on_own_device
-
-    def _launch_on_own_device(self, *args: Any) -> None:
-        for arg in args:
-            if isinstance(arg, torch.Tensor):
-                index = arg.get_device()
-                break
-        else:
-            raise TypeError(f"{self.name} takes CUDA tensors, and got none")
-        if not arg.is_cuda:
+    def _check_device(self, args: tuple[Any, ...]) -> None:
+        """Says more plainly than the host code or the driver that the tensors are in the wrong place."""
+        first = next((each for each in args if isinstance(each, torch.Tensor)), None)
+        if first is None:
+            raise TypeError(f"{self.name} takes CUDA tensors, and got none") from None
+        if not first.is_cuda:
             raise ValueError(
-                f"{self.name} takes CUDA tensors, not one on '{arg.device}'; move it with .cuda()"
-            )
-        if arch_of_device(index) != self.arch:
+                f"{self.name} takes CUDA tensors, not one on '{first.device}'; move it with .cuda()"
+            ) from None
+        if arch_of_device(first.device) != self.arch:
             raise RuntimeError(
-                f"{self.name} was compiled for {self.arch} and cuda:{index} is {arch_of_device(index)}; "
-                "compile it for that architecture"
-            )
-        if index == torch.cuda.current_device():
-            self._launcher(*args)
-        else:
-            # TileLang's host code makes the tensors' device current and leaves it so.
-            with torch.cuda.device(index):
-                self._launcher(*args)
+                f"{self.name} was compiled for {self.arch} and {first.device} is "
+                f"{arch_of_device(first.device)}; compile it for that architecture"
+            ) from None
 
 
 def compile_kernel(func: PrimFunc, arch: str) -> Kernel:
@@ -103,38 +101,48 @@ def compile_kernel(func: PrimFunc, arch: str) -> Kernel:
 
     Finding it still takes milliseconds, so keep the result.
     """
+    return Kernel(compiled_files(func, arch))
+
+
+def compiled_files(func: PrimFunc, arch: str) -> Files:
+    def build() -> Files:
+        lowered = lower(func, arch)
+        return build_files(func, lowered, lowered.source, arch)
+
+    return cached(build_inputs(func, arch), build)
+
+
+def build_inputs(func: PrimFunc, arch: str) -> list[object]:
+    """Lists all that decides the files of `func`."""
     name = name_of(func)
     compiler = clang.build_inputs(arch) if get_arch(arch).is_amd else find_nvcc(arch).version
-    inputs = [name, arch, compiler, fingerprint(), func.script(show_meta=True)]
-    return Kernel(func, arch, cached(inputs, lambda: _build(func, arch)))
-
-
-def _build(func: PrimFunc, arch: str) -> Files:
-    lowered = lower(func, arch)
-    return build_files(func, lowered, lowered.source, arch)
+    return [name, arch, compiler, platform.machine(), FINGERPRINT, func.script(show_meta=True)]
 
 
 def build_files(func: PrimFunc, lowered: Lowered, source: str, arch: str) -> Files:
     """What a `Kernel` is made from. `source` has the kernels of `lowered`, and is compiled for `arch`."""
-    if get_arch(arch).is_amd:
-        binary, assembly, static = clang.compile_code_object(source, arch, own_flags(func))
+    if is_amd := get_arch(arch).is_amd:
+        compiler, flags = clang.find_clang(arch).version, own_flags(func)
+        binary, assembly, static = clang.compile_code_object(source, arch, flags)
         listings = {"kernel.s": assembly.encode()}
     else:
-        (binary, static), listings = compile_cubin(source, arch, nvcc_flags(func)), {}
+        compiler, flags = find_nvcc(arch).version, nvcc_flags(func)
+        (binary, static), listings = compile_cubin(source, arch, flags), {}
     resources = Resources(
         registers=max(used.registers for used in static.values()),
         spill_bytes=max(used.spill_bytes for used in static.values()),
         shared_bytes=max(static[each.name].shared_bytes + each.shared_bytes for each in lowered.launches),
     )
     get_arch(arch).check_shared_bytes(resources.shared_bytes, name_of(func))
-    host = host_module(func, lowered)
+    host = launcher_source(func, lowered, is_amd, compiler[0])
+    manifest = {"name": name_of(func), "arch": arch, "compiler": compiler, "flags": flags}
     return {
+        "manifest.json": json.dumps(manifest | {"resources": asdict(resources)}).encode(),
         "kernel.cu": source.encode(),
         "kernel.cubin": binary,
         **listings,
-        "resources.json": json.dumps(astuple(resources)).encode(),
-        "launcher.cc": host.inspect_source().encode(),
-        "signatures": kernel_signatures(host, lowered.runtime_mod),
+        "launcher.cc": host.encode(),
+        "launcher.so": compile_launcher(host),
     }
 
 

@@ -1,59 +1,90 @@
-"""Joins a binary to TileLang's generated host code, as one function that PyTorch tensors go straight into."""
+"""Links TileLang's generated host code with launch.h, as a library that PyTorch tensors go straight into."""
 
-import platform
-import struct
+import json
+import os
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from .cache import Files, cached
+import torch
+
+from .lowering import Lowered, PrimFunc, host_module, name_of
 from .nvcc import find_cxx, run
 
+_SIZES = (
+    *(f"{name}{axis}" for name in ("blockIdx.", "threadIdx.", "tir.cluster_dim_") for axis in "xyz"),
+    "tirx.use_dyn_shared_memory",
+)
+"""launch.h knows each of TVM's launch parameters by its place here."""
 
-def kernel_signatures(host_module: Any, runtime_mod: Any) -> bytes:
-    """The argument types and launch attributes of the kernels, as TVM serializes them.
-
-    TVM saves a CUDA module as three fields: a format, the signatures and the code. Until it is compiled,
-    the first and the last both say "ptx". Python can have those bytes only as the import of another module.
-    """
-    import tvm_ffi
-
-    host_module.import_module(runtime_mod)
-    packed = tvm_ffi.get_global_func("runtime.ModulePackImportsToTensor")(host_module).numpy().tobytes()
-    placeholder = _field(b"ptx")
-    return packed[packed.index(placeholder) + len(placeholder) : packed.rindex(placeholder)]
-
-
-def load_launcher(
-    name: str, host_source: str, signatures: bytes, binary: bytes, is_amd: bool
-) -> Callable[..., Any]:
-    """Needs no GPU: the driver gets the binary at the first launch on each device."""
-    import tvm_ffi
-
-    inputs = ["launcher", platform.machine(), platform.libc_ver(), tvm_ffi.__version__, host_source]
-    library = cached(inputs, lambda: _compile_host(host_source))["launcher.so"]
-    # The library remembers the first kernel that it launches, so each binary needs a copy of its own.
-    with tempfile.NamedTemporaryFile(suffix=".so") as copy:
-        copy.write(library)
-        copy.flush()
-        host = tvm_ffi.load_module(copy.name)
-    runtime, format = ("hip", b"hsaco") if is_amd else ("cuda", b"cubin")
-    load_module = tvm_ffi.get_global_func(f"ffi.Module.load_from_bytes.{runtime}")
-    host.import_module(load_module(_field(format) + signatures + _field(binary)))
-    return host.get_function(name)
+_FLAGS = (
+    *("-std=c++17", "-shared", "-fPIC", "-O1", "-fno-exceptions"),
+    # The host code must reach launch.h, though TileLang may have loaded functions of the same names.
+    "-Wl,-Bsymbolic",
+    # Symbols then have no versions, so the library loads with an older C library than it was built with.
+    "-nostdlib",
+)
 
 
-def _compile_host(source: str) -> Files:
+def launcher_source(func: PrimFunc, lowered: Lowered, is_amd: bool, compiler_major: int) -> str:
+    shapes = (func.buffer_map[each].shape if each in func.buffer_map else () for each in func.params)
+    definitions = {
+        "NAME": json.dumps(name_of(func)),
+        "HOST_CODE": f"__tvm_ffi_{name_of(func)}",
+        "RANKS": json.dumps("".join(str(min(len(shape), 9)) for shape in shapes)),
+        "KERNELS": ", ".join(map(_describe, lowered.device_mod.functions.values())),
+        "IS_AMD": int(is_amd),
+        "COMPILER": compiler_major,
+    }
+    lines = (f"#define BS_{name} {value}" for name, value in definitions.items())
+    return "\n".join((host_module(func, lowered).inspect_source(), *lines, '#include "launch.h"\n'))
+
+
+def compile_launcher(source: str) -> bytes:
     from tilelang import tvm
 
-    includes = [f"-I{path}" for path in tvm.libinfo.find_include_path()]
+    includes = [f"-I{path}" for path in (Path(__file__).parent, *tvm.libinfo.find_include_path())]
     with tempfile.TemporaryDirectory() as folder:
         source_file, library = Path(folder, "launcher.cc"), Path(folder, "launcher.so")
         source_file.write_text(source, encoding="utf-8")
-        run([find_cxx(), "-shared", "-fPIC", "-O1", *includes, "-o", str(library), str(source_file)])
-        return {library.name: library.read_bytes()}
+        run([find_cxx(), *_FLAGS, *includes, "-o", str(library), str(source_file), "-lgcc"])
+        return library.read_bytes()
 
 
-def _field(content: bytes) -> bytes:
-    return struct.pack("<Q", len(content)) + content
+def load_launcher(library: bytes, binary: bytes, driver: str) -> Any:
+    """Gives a tvm-ffi module. It needs no GPU, since `driver` is opened by the first launch."""
+    import tvm_ffi
+
+    with tempfile.NamedTemporaryFile(suffix=".so") as copy:
+        copy.write(library)
+        copy.flush()
+        module = tvm_ffi.load_module(copy.name)
+    module.bs_open(os.fsencode(driver), binary)
+    return module
+
+
+def driver_library(is_amd: bool) -> str:
+    """PyTorch may bring its own copy of HIP, which is found through the library that depends on it."""
+    return str(Path(torch.__file__).with_name("lib") / "libtorch_hip.so") if is_amd else "libcuda.so.1"
+
+
+def _describe(kernel: PrimFunc) -> str:
+    """Writes one of launch.h's `Kernel`s."""
+    attributes = kernel.attrs
+    fields = (
+        str(attributes["global_symbol"]),
+        "".join(map(_letter_of, kernel.params)),
+        "".join(str(_SIZES.index(each)) for each in attributes["tirx.kernel_launch_params"]),
+        # Only a kernel that waits for the one before it may start early.
+        bool(attributes.get("has_cuda_pdl_sync", False)),
+        bool(attributes.get("use_cooperative_groups", False)),
+    )
+    return "{" + ", ".join(map(json.dumps, fields)) + "}"
+
+
+def _letter_of(parameter: Any) -> str:
+    dtype = str(parameter.dtype)
+    if getattr(parameter.type_annotation, "storage_scope", None) == "grid_constant":
+        return "m"
+    is_plain = dtype in ("handle", "bool", "float64") or dtype.lstrip("u").removeprefix("int").isdecimal()
+    return "f" if dtype == "float32" else "v" if is_plain else "?"

@@ -1,6 +1,5 @@
 """A `T.prim_func` to CUDA or HIP source and the TIR on either side of the launch."""
 
-import hashlib
 import re
 import threading
 from collections.abc import Iterator
@@ -11,8 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from . import fences, hip
+from .cache import source_digest
 from .logs import dropping_from_stderr
 from .targets import get_arch
+from .tools import import_tilelang
 
 PrimFunc = Any
 Extent = Any
@@ -20,6 +21,9 @@ Extent = Any
 
 ATOM_NOTE = "// This uses {}, which is for {}.\n"
 """The source that a macro imports for an atom starts with this."""
+
+FINGERPRINT = source_digest(Path(__file__).parent)
+"""This stands for the toolchain in the key of whatever it builds. It is of the source as it was imported."""
 
 _MAX_GRID = (2**31 - 1, 65_535, 65_535)
 
@@ -46,8 +50,6 @@ class Lowered:
     launches: tuple[Launch, ...]
     device_mod: Any = field(repr=False)
     host_mod: Any = field(repr=False)
-    runtime_mod: Any = field(repr=False)
-    """TVM's device module, which knows each kernel's signature but holds no binary."""
 
     @property
     def shared_bytes(self) -> int:
@@ -57,9 +59,9 @@ class Lowered:
 
 def lower(func: PrimFunc, arch: str) -> Lowered:
     """Lowers `func` with the pass configs that it carries. Refuses what `arch` could not launch."""
+    _check_atoms(func, arch)
     from tilelang.engine.lower import device_codegen_without_compile, lower_to_host_device_ir
 
-    _check_atoms(func, arch)
     with _backend(func, arch) as context:
         host_mod, device_mod, *_ = lower_to_host_device_ir(func, context)
         launches = tuple(_launch_of(kernel) for kernel in device_mod.functions.values())
@@ -68,8 +70,8 @@ def lower(func: PrimFunc, arch: str) -> Lowered:
         for launch in launches:
             _check_limits(launch, arch)
         printable = (hip if get_arch(arch).is_amd else fences).mended(device_mod)
-        runtime_mod = device_codegen_without_compile(printable, context)
-    return Lowered(arch, runtime_mod.inspect_source(), launches, device_mod, host_mod, runtime_mod)
+        source = device_codegen_without_compile(printable, context).inspect_source()
+    return Lowered(arch, source, launches, device_mod, host_mod)
 
 
 def host_module(func: PrimFunc, lowered: Lowered) -> Any:
@@ -78,13 +80,6 @@ def host_module(func: PrimFunc, lowered: Lowered) -> Any:
 
     with _backend(func, lowered.arch) as context:
         return host_codegen(lowered.host_mod, context)
-
-
-@cache
-def fingerprint() -> str:
-    """A digest of our own share of lowering, for the key of whatever is built from its source."""
-    files = (Path(each).read_bytes() for each in (__file__, fences.__file__, hip.__file__))
-    return hashlib.sha256(b"".join(files)).hexdigest()
 
 
 def name_of(func: PrimFunc) -> str:
@@ -97,6 +92,7 @@ def pass_configs(func: PrimFunc) -> dict[str, Any]:
 
 
 def check_prim_func(func: PrimFunc) -> None:
+    import_tilelang()
     from tilelang import tvm
 
     if not isinstance(func, tvm.tirx.PrimFunc):

@@ -12,8 +12,7 @@ from functools import cache
 from pathlib import Path
 
 from .targets import get_arch
-
-_NVCC_WHEELS = "'cuda-toolkit[nvcc,nvvm,crt,cudart,cccl]==13.0.*'"
+from .tools import MissingTool
 
 
 @dataclass(frozen=True)
@@ -45,9 +44,9 @@ def find_nvcc(arch: str) -> Nvcc:
             return Nvcc(path, version)
         too_old.append(path)
     found = f"{too_old[0]} is older" if too_old else "there is none in CUDA_HOME or on PATH"
-    raise RuntimeError(
+    raise MissingTool(
         f"compiling for {arch} needs nvcc {needed[0]}.{needed[1]} or newer, and {found}; "
-        f"install the CUDA toolkit, or NVIDIA's wheels: pip install {_NVCC_WHEELS}"
+        "install the CUDA toolkit, or NVIDIA's wheels: pip install 'tl_blockscaled[nvcc]'"
     )
 
 
@@ -55,7 +54,7 @@ def find_cxx() -> str:
     for name in filter(None, (os.environ.get("CXX"), "g++", "clang++", "c++")):
         if path := shutil.which(name):
             return path
-    raise RuntimeError("compiling a kernel needs a C++ compiler; install g++, or name one in CXX")
+    raise MissingTool("compiling a kernel needs a C++ compiler; install g++, or name one in CXX")
 
 
 def compile_cubin(source: str, arch: str, flags: Sequence[str]) -> tuple[bytes, dict[str, Resources]]:

@@ -12,9 +12,9 @@ from dataclasses import asdict
 import torch
 
 from ...toolchain import ARCHS, arch_of_device, get_arch
-from ...toolchain.cache import import_tilelang
 from ...toolchain.clang import find_clang
 from ...toolchain.nvcc import find_nvcc
+from ...toolchain.tools import import_tilelang
 from .._shared import Report, add_json, positive, progress_bar, show, usable_device
 from .check import Place
 
