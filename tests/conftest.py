@@ -6,6 +6,7 @@ from functools import cache
 import pytest
 import torch
 
+from tl_blockscaled.backends import plan
 from tl_blockscaled.toolchain import arch_of_device
 
 # Tests must not depend on what `autotune` has remembered for whoever runs them.
@@ -27,6 +28,19 @@ def why_no_gpu():
 def _seeded():
     """So that a test draws the same numbers whichever tests ran before it."""
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _poison_reaches_the_gpu(monkeypatch):
+    """Tests poison outputs by patching `torch.empty`, which a plan's allocations on a GPU would go around."""
+    empty, direct = torch.empty, plan._empty_strided_cuda
+
+    def allocate(shape, strides, dtype):
+        if torch.empty is empty:
+            return direct(shape, strides, dtype)
+        return torch.empty(shape, dtype=dtype, device="cuda")
+
+    monkeypatch.setattr(plan, "_empty_strided_cuda", allocate)
 
 
 @pytest.hookimpl(trylast=True)

@@ -22,7 +22,8 @@ MOST_COLD_SECONDS = 25
 MOST_SECONDS_OVER_BF16 = 3
 
 _NEW_TOKENS = 4
-_BF16, _COLD, _WARM = _RUNS = "bf16", "empty cache", "warm cache, no compiler"
+# The first run also pays for reading PyTorch's GPU libraries from disk, which must not flatter the warm one.
+_COLD, _WARM, _BF16 = _RUNS = "empty cache", "warm cache, no compiler", "bf16"
 
 
 def first_tokens(run: str, args: argparse.Namespace) -> None:

@@ -1,11 +1,13 @@
 """A plan lists what runs for one call. It is made once for a signature, and then bound to its kernels."""
 
+import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cache
 from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
+from torch._C._dynamo.guards import _empty_strided_cuda
 
 from ..runtime import Recipe, Target, load_all
 
@@ -49,7 +51,8 @@ class Plan:
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Slot:
         """Allocates on every call, so that streams and CUDA graphs share nothing."""
-        return self.call(_empty, tuple(shape), dtype, self.device)
+        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        return self.call(_empty, tuple(shape), strides, dtype, self.device)
 
     def joined(self, x: Slot, rank: int) -> Slot:
         """Gives a contiguous tensor to a kernel as a vector, or as a matrix of rows of its last axis."""
@@ -92,7 +95,12 @@ class Plan:
         return Slot(len(self._values) - 1)
 
 
-def _empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+def _empty(
+    shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> torch.Tensor:
+    if device.index is not None and device.index == torch._C._cuda_getDevice():
+        # Inductor's code allocates by this call, which skips the dispatcher and takes a third of the time.
+        return _empty_strided_cuda(shape, strides, dtype)
     return torch.empty(shape, dtype=dtype, device=device)
 
 

@@ -15,6 +15,8 @@ from typing import Any
 from filelock import FileLock
 
 from ..integers import round_up
+from ..runtime import bundle
+from ..runtime.interpreter import user_folder
 from ..tiling.checks import is_count
 from .backend import Backend, Config
 
@@ -34,8 +36,7 @@ Entry = dict[str, Any]
 def tuning_file() -> Path:
     if named := os.environ.get(_VARIABLE):
         return Path(named).expanduser()
-    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(caches, "tl_blockscaled", "tuning.json")
+    return user_folder() / "tuning.json"
 
 
 def size_class(m: int) -> int:
@@ -44,8 +45,12 @@ def size_class(m: int) -> int:
 
 
 def remembered(backend: Backend) -> dict[int, Config]:
-    """Gives the user's winners by size class. A process reads the file once, and again after writing it."""
-    return {size_class(m): config for m, config in _winners(backend, tuning_file()).items()}
+    """Gives the user's winners by size class, or else those of a bundle.
+
+    A process reads each file once, and again after writing it.
+    """
+    paths = (*(folder / bundle.TUNING for folder in reversed(bundle.bundles())), tuning_file())
+    return {size_class(m): config for path in paths for m, config in _winners(backend, path).items()}
 
 
 def shipped(backend: Backend) -> dict[int, Config]:

@@ -76,9 +76,9 @@ def locate(source: Source, revision: str | None = None) -> Files:
     return Files([path], path.parent if path.name == WEIGHTS else None)
 
 
-def locate_config(source: Source) -> Path:
+def locate_config(source: Source, revision: str | None = None) -> Path:
     """The config.json of a folder or a model, or the file itself."""
-    path = _on_disk(source, None, with_weights=False)
+    path = _on_disk(source, revision, with_weights=False)
     if not (config := find(path, CONFIG) if path.is_dir() else path):
         raise FileNotFoundError(f"{os.fspath(source)!r} has no {CONFIG}")
     return config

@@ -7,7 +7,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from . import bench, convert, demo, inspect, lower, quantize, selftest
+from . import bench, build, cache, convert, demo, inspect, lower, quantize, selftest, setup_builder
 
 __all__ = ["main"]
 
@@ -17,6 +17,9 @@ _COMMANDS = {
     "inspect": inspect,
     "lower": lower,
     "bench": bench,
+    "build": build,
+    "cache": cache,
+    "setup-builder": setup_builder,
     "selftest": selftest,
     "demo": demo,
 }

@@ -9,9 +9,10 @@ import torch
 from torch.compiler import is_compiling
 
 from ..formats import MIN_TENSOR_SCALE, Format, GroupSize
-from ..ops.ahead import LAYERS, LayerSpec
+from ..ops.ahead import LAYERS
 from ..ops.arguments import GemmArguments, scale_kind
 from ..ops.autograd import multiply
+from ..ops.layer_spec import LayerSpec
 from ..ops.operands import activation_kind, check_bias, check_weights
 from ..ops.prepare import lay_out
 from ..ops.quantize import quantize

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 from ..formats import NVFP4, Format
-from ..ops.ahead import LayerSpec
+from ..ops.layer_spec import LayerSpec
 from ..ops.quantize import quantize
 from ..reference.quantize import tensor_scale_for
 from ..tensor import QuantizedTensor

@@ -26,6 +26,12 @@ def best_decoding(format: Format, kind: ActivationKind, round_weights: bool, spa
     return Decoding(format)
 
 
+def possible_decodings(format: Format, kind: ActivationKind) -> set[Decoding]:
+    """Lists what a layer's weights may be repacked for, whatever their values."""
+    spans = range(256 if format == MXFP4 else 1)
+    return {best_decoding(format, kind, False, span) for span in spans}
+
+
 class RepackedTensor(QuantizedTensor):
     """`prepare` returns this where kernels read strips. `codes` and `scales` undo the repack on demand."""
 

@@ -12,6 +12,8 @@ from ..toolchain import cache
 from ..toolchain.tools import TILELANG, MissingTool, check_tilelang
 
 VARIABLE = "TL_BLOCKSCALED_BUILD_PYTHON"
+READY = "ready"
+"""A builder's folder has this file once it is whole."""
 
 _SET_BY_TILELANG = (
     *("PYTHONPATH", "TVM_IMPORT_PYTHON_PATH", "TVM_LIBRARY_PATH"),
@@ -30,8 +32,8 @@ def builder_python() -> str:
         if not (found := shutil.which(os.path.expanduser(named))):
             raise MissingTool(f"{VARIABLE} is {named!r}, which is no program")
         return os.path.abspath(found)
-    if (ready := builder_folder() / "bin" / "python").exists():
-        return str(ready)
+    if (builder_folder() / READY).exists():
+        return str(builder_folder() / "bin" / "python")
     try:
         version = importlib.util.find_spec("tilelang") and importlib.metadata.version("tilelang")
     except ImportError:

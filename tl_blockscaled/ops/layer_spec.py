@@ -1,0 +1,66 @@
+"""Lists the kernels that a layer will call, with no tensor and no GPU at hand."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from ..backends.choose import configs_for_all_m
+from ..backends.gemm import backend_for, plan_gemm
+from ..backends.quantize import plan_quantize
+from ..formats import Format
+from ..runtime import Recipe, Target
+from ..specs.epilogue import Epilogue, ScaleKind
+from ..specs.gemm import GemmSpec
+from ..specs.operands import dtype_name
+from ..specs.quantize import QuantizeSpec
+from ..tiling.decoding import Decoding
+from ..tiling.walk import PIECE
+from .quantize import format_variant
+
+
+class LayerSpec(NamedTuple):
+    """Describes what a linear layer asks of its kernels, whatever the number of tokens."""
+
+    n: int
+    k: int
+    weights: Format
+    weight_scale: ScaleKind | None
+    storage: Decoding | None
+    dtype: torch.dtype
+    """This is the type of its input."""
+    activations: Format | None
+    bias: torch.dtype | None
+    out_dtype: torch.dtype
+    has_input_scale: bool = False
+
+    @property
+    def gemm(self) -> GemmSpec:
+        format = self._input_format
+        a_scale: ScaleKind | None = "scalar" if format and format.has_tensor_scale else None
+        bias = None if self.bias is None else dtype_name(self.bias)
+        epilogue = Epilogue(dtype_name(self.out_dtype), a_scale, self.weight_scale, bias)
+        a = format.for_kernels if format else self.dtype
+        return GemmSpec(self.n, self.k, a, self.weights.for_kernels, epilogue, storage=self.storage)
+
+    def recipes(self, target: Target, m: int | None = None) -> Iterator[Recipe]:
+        """Lists the kernels for `m` tokens, or else those for every number."""
+        if format := self._input_format:
+            rule = format.rules[0]
+            yield from quantizer_recipes(target, format, rule, self.dtype, self.k, self.has_input_scale)
+        for config in [None] if m else configs_for_all_m(backend_for(self.gemm, target)):
+            yield from plan_gemm(target, self.gemm, (m or 1,), config).recipes
+
+    @property
+    def _input_format(self) -> Format | None:
+        like = torch.empty(self.k, dtype=self.dtype, device="meta")
+        return self.activations and format_variant(self.activations, like, None, None)
+
+
+def quantizer_recipes(
+    target: Target, format: Format, rule: str, dtype: torch.dtype, k: int, is_scale_given: bool = False
+) -> list[Recipe]:
+    """Lists the kernels that `quantize` calls for a contiguous tensor."""
+    is_found = format.has_tensor_scale and not is_scale_given
+    spec = QuantizeSpec(format, rule, dtype, "of_tensor" if is_found else "given", aligned=k % PIECE == 0)
+    return plan_quantize(target, spec, (1, k)).recipes
