@@ -3,9 +3,7 @@
 import argparse
 import itertools
 import json
-import multiprocessing
 import sys
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
@@ -24,7 +22,7 @@ from tl_blockscaled.ops.call import Pin, run_gemm
 from tl_blockscaled.ops.operands import Activations, activation_kind
 from tl_blockscaled.ops.repacked import RepackedTensor
 from tl_blockscaled.ops.timing import Burst, burst_length, clones, race
-from tl_blockscaled.runtime import Recipe, load, target_of
+from tl_blockscaled.runtime import load_all, target_of
 
 CASES = (Case("nvfp4", "bf16"), Case("int4", "fp8"), Case("mxfp4", "fp8", fast_accumulation=True))
 """One for each pipeline in the table. Other formats share their entries."""
@@ -42,10 +40,6 @@ def repacked(case: Case, w: bs.QuantizedTensor) -> RepackedTensor:
 
 def arguments(case: Case, a: Activations, w: bs.QuantizedTensor) -> GemmArguments:
     return GemmArguments(a, w, None, torch.bfloat16, fast_accumulation=case.fast_accumulation)
-
-
-def compile_tile(recipe: Recipe) -> None:
-    load(recipe)
 
 
 def time_tiles(case: Case, backend: Backend, tiles: list[Config]) -> Times:
@@ -101,8 +95,7 @@ def main() -> None:
         backend = backend_for(given.spec(), target_of(given.w.device))
         tiles = dict.fromkeys(tile for m in ANCHORS for tile in shortlist(backend, m, args.candidates))
         jobs.append((case, backend, list(tiles)))
-    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-        list(pool.map(compile_tile, (backend.recipe(tile) for _, backend, tiles in jobs for tile in tiles)))
+    load_all(backend.recipe(tile) for _, backend, tiles in jobs for tile in tiles)
 
     figures = []
     for case, backend, tiles in jobs:

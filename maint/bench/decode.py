@@ -13,10 +13,8 @@ import argparse
 import copy
 import inspect
 import json
-import multiprocessing
 import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
@@ -144,27 +142,6 @@ def ungraphed_microseconds(decoder: Decoder) -> float:
     return (time.perf_counter() - start) / _UNGRAPHED_STEPS * 1e6
 
 
-def precompile(weights: str, job: str | tuple[int, int], device: str) -> None:
-    """Fills the cache on disk with the kernels of "quantize", "dequantize", or the product for (N, K)."""
-    x = torch.ones((1, 256), dtype=_DTYPE)
-    if job == "quantize":
-        bs.quantize(x.to(device), weights)
-    elif job == "dequantize":
-        bs.dequantize(bs.quantize(x, weights).to(device), _DTYPE)
-    else:
-        n, k = job
-        row = torch.ones((1, k), dtype=_DTYPE)
-        w = bs.quantize(row, weights).to(device)[[0] * n]
-        bs.linear(row.to(device), bs.Linear(w).weight)
-
-
-def compile_jobs(sizes: dict[str, int]) -> list[str | tuple[int, int]]:
-    hidden, wide = sizes["hidden_size"], sizes["intermediate_size"]
-    narrow = hidden // sizes["num_attention_heads"] * sizes["num_key_value_heads"]
-    heights = (hidden, narrow, wide, sizes["vocab_size"])
-    return ["quantize", "dequantize", (hidden, wide), *((n, hidden) for n in heights)]
-
-
 def main() -> None:
     parser = argparse.ArgumentParser("python -m maint.bench.decode", description=__doc__.splitlines()[0])
     parser.add_argument("--weights", default="nvfp4")
@@ -173,19 +150,16 @@ def main() -> None:
     args = parser.parse_args()
     if not torch.cuda.is_available():
         sys.exit("the benchmark needs a CUDA GPU, and a build of PyTorch that sees it")
-    began, jobs = time.perf_counter(), compile_jobs(LLAMA_3_8B)
+    began = time.perf_counter()
 
     def note(step: str) -> None:
         print(f"{time.perf_counter() - began:3.0f} s: {step}", file=sys.stderr, flush=True)
 
-    with ProcessPoolExecutor(len(jobs), multiprocessing.get_context("spawn")) as pool:
-        for job in jobs:
-            pool.submit(precompile, args.weights, job, "cuda")
-        model = random_llama(LLAMA_3_8B, "cuda")
-        note("made the model")
-        decoders = {"bf16": Decoder(model, args.context)}
-        decoders["bf16"]()
-        note("compiled it")
+    model = random_llama(LLAMA_3_8B, "cuda")
+    note("made the model")
+    decoders = {"bf16": Decoder(model, args.context)}
+    decoders["bf16"]()
+    note("compiled it")
     copies = quantized_copies(model, args.weights)
     note("quantized it")
     decoders |= {name: Decoder(each, args.context) for name, each in copies.items()}

@@ -177,7 +177,7 @@ def test_it_compiles_to_the_real_instruction_fits_and_follows_the_contract(name,
     assert kernel.resources.shared_bytes <= 101_376
     assert parse_issues(kernel, {"m": 1}) == tile.issues()
     assert kernel.source.count("cudaGridDependencySynchronize") == 1 + tile.split_k
-    assert kernel._files["signatures"].count(b"dependent_launch") == 1 + tile.split_k
+    assert kernel._files["launcher.cc"].count(b'", true, false}') == 1 + tile.split_k
 
 
 @pytest.mark.parametrize("name", [FULL, FULL.removesuffix("-split")])

@@ -9,7 +9,7 @@ import torch
 
 import tl_blockscaled as bs
 from tests.oracles.products import exact_activations, exact_operand
-from tl_blockscaled.runtime import target
+from tl_blockscaled.runtime import loading
 
 pytestmark = pytest.mark.gpu
 
@@ -24,7 +24,7 @@ def weights():
 
 def test_every_m_is_exact_and_compiles_nothing(weights, monkeypatch):
     _, prepared, values = weights
-    monkeypatch.setattr(target, "compile_kernel", lambda *_: pytest.fail("compiled after prepare"))
+    monkeypatch.setattr(loading.cache, "find_entry", lambda *_: pytest.fail("a new kernel after prepare"))
     tokens = exact_activations(torch.bfloat16, 4200, K, seed=1)[0].cuda()
     expected = (tokens.double() @ values.T).bfloat16()
     for m in [*range(1, 300), *range(300, 4200, 97)]:
@@ -34,9 +34,8 @@ def test_every_m_is_exact_and_compiles_nothing(weights, monkeypatch):
 def test_a_new_process_compiles_nothing_for_any_m():
     program = """
 import sys, torch, tl_blockscaled as bs
-from tl_blockscaled.toolchain import kernel
 if sys.argv[1] == "again":
-    kernel.lower = lambda *_: sys.exit("compiled again")
+    sys.modules.update(tilelang=None, tvm=None)
 sixes = torch.full((4096, 256), 6.0, dtype=torch.bfloat16, device="cuda")
 w = bs.prepare(bs.quantize(sixes[:256], "nvfp4", tensor_scale=1.0))
 for m in range(1, 4097):

@@ -1,3 +1,4 @@
+import errno
 import multiprocessing
 import subprocess
 import sys
@@ -29,8 +30,6 @@ class Build:
 
 @pytest.fixture
 def build(tmp_path, monkeypatch):
-    import tilelang  # noqa: F401  (before any fork, so that it is imported once)
-
     monkeypatch.setenv("TILELANG_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.delenv("TILELANG_DISABLE_CACHE", raising=False)
     return Build(tmp_path / "log")
@@ -101,6 +100,18 @@ def test_a_folder_that_cannot_be_written_is_a_warning(build, tmp_path):
     (tmp_path / "cache").touch()
     with pytest.warns(UserWarning, match="set TILELANG_CACHE_DIR"):
         assert cached(["a"], build) == FILES
+
+
+def test_a_full_disk_is_a_warning_and_leaves_no_part_of_an_entry(build, tmp_path, monkeypatch):
+    def write_half(path, content):
+        with path.open("wb") as file:
+            file.write(content[: len(content) // 2])
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_bytes", write_half)
+    with pytest.warns(UserWarning, match="No space left on device"):
+        assert cached(["a"], build) == FILES
+    assert [path for path in tmp_path.glob("cache/*/*") if path.suffix != ".lock"] == []
 
 
 def test_a_folder_that_tilelang_cannot_make_names_the_setting(tmp_path, monkeypatch):

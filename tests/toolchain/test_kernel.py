@@ -54,9 +54,8 @@ def test_a_new_process_finds_each_gemm_on_disk():
     """Its hashes of strings differ, so a key must not depend on the order of a set."""
     program = """
 import sys, tl_blockscaled as bs
-from tl_blockscaled.toolchain import kernel
 if sys.argv[1] == "again":
-    kernel.lower = lambda *_: sys.exit("compiled again")
+    sys.modules.update(tilelang=None, tvm=None)
 for arch, a, m in ("sm_120a", "nvfp4", None), ("sm_90a", "bf16", 1), ("sm_90a", "bf16", None):
     assert bs.compile_gemm(n=4096, k=7168, m=m, a=a, arch=arch).binary
 """

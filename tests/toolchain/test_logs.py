@@ -64,8 +64,9 @@ def test_lowering_prints_nothing(arch, log, capfd):
     ("a", "w", "options"), [("bf16", "int4", {}), ("nvfp4", "nvfp4", {"epilogue": torch.relu})]
 )
 def test_a_product_with_16_bit_scales_or_bias_lowers_in_silence(a, w, options, log, capfd, monkeypatch):
-    monkeypatch.setattr(compiled, "compile_kernel", lower)
-    bs.compile_gemm(66, 512, a=a, w=w, arch="sm_120a", bias=torch.bfloat16, **options)
+    monkeypatch.setattr(compiled, "entries", lambda recipes: recipes)
+    monkeypatch.setattr(compiled, "Kernel", lambda recipe: lower(recipe.trace(), "sm_120a"))
+    assert bs.compile_gemm(66, 512, a=a, w=w, arch="sm_120a", bias=torch.bfloat16, **options).source
     assert (*capfd.readouterr(), log.text) == ("", "", "")
 
 

@@ -7,7 +7,7 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
-from torch._C._dynamo.guards import _empty_strided_cuda
+from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
 
 from ..runtime import Recipe, Target, load_all
 
@@ -73,7 +73,8 @@ class Plan:
     def bind(self, device: torch.device) -> Launch:
         """Loads the kernels, and gives one flat function that takes the steps, since a loop costs more."""
         kernels = iter(load_all(self.recipes))
-        names = {f"v{slot}": value for slot, value in enumerate(self._values)} | {f"v{self.device}": device}
+        names = {f"v{slot}": value for slot, value in enumerate(self._values)}
+        names[f"v{self.device}"] = device
         lines = [f"def launch({_listed(self.inputs)}):"]
         for at, (action, takes, gives) in enumerate(self.steps):
             if isinstance(action, Recipe):

@@ -58,7 +58,8 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError("there is nothing to build; name a model, a --shape or a --kernel")
     if arguments.jobs:
         os.environ[workers.JOBS] = str(arguments.jobs)
-    recipes, layers = [*map(Recipe.from_word, arguments.kernel)], []
+    recipes = [*map(Recipe.from_word, arguments.kernel)]
+    layers: list[LayerSpec] = []
     if arguments.source or arguments.shape:
         target = _target(arguments.gpu)
         for layer, is_from_float in _layers(arguments):
@@ -66,6 +67,8 @@ def run(arguments: argparse.Namespace) -> None:
             if is_from_float:
                 rule = layer.weights.resolve_rule(arguments.rule)
                 recipes += quantizer_recipes(target, layer.weights, rule, layer.dtype, layer.k)
+        if not layers:
+            raise ValueError(f"{arguments.source} has no quantized linear layer, so it calls no kernel")
     if not arguments.output and not cache.is_enabled():
         raise ValueError("TileLang's cache is turned off, so nothing would be kept; give --output")
     folder = arguments.output or cache.folders()[0]

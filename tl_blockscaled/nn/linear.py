@@ -39,6 +39,7 @@ class Linear(torch.nn.Linear):
 
     weight: QuantizedTensor  # type: ignore[assignment]
     pre_quant_scale: torch.Tensor | None = None
+    _is_laid_out: bool
 
     def __init__(
         self,

@@ -96,7 +96,7 @@ def _remember(key: Hashable, plan: Plan, device: torch.device) -> Launch:
 def _signature(x: Any) -> object:
     """Gives all that the checks and the plan ask of an argument, in a form that is quick to hash."""
     if isinstance(x, torch.Tensor):
-        return x.dtype, x.shape, x.device, x.layout, x.is_nested
+        return x.dtype, x.shape, x.device, x.layout
     return x._signature() if isinstance(x, QuantizedTensor) else type(x)
 
 

@@ -20,7 +20,7 @@ GPUS = {
 
 
 def target_named(name: str) -> Target:
-    """Takes a card such as "h100", or an architecture, with a count of SMs unless the typical one is meant."""
+    """Takes a card such as "h100", or an architecture, with a count of SMs unless it is the typical one."""
     arch, colon, count = name.lower().partition(":")
     if arch in ARCHS and not colon:
         return typical_target(arch)

@@ -65,6 +65,7 @@ struct {
   int (*cuGetErrorString)(int, const char**);
   int (*cuDeviceGet)(int*, int);
   int (*cuDevicePrimaryCtxRetain)(void**, int);
+  int (*cuCtxGetCurrent)(void**);
   int (*cuCtxGetDevice)(int*);
   int (*cuCtxPushCurrent_v2)(void*);
   int (*cuCtxPopCurrent_v2)(void**);
@@ -104,6 +105,7 @@ int open_driver(void* library) {
   BS_FIND(cuGetErrorString);
   BS_FIND(cuDeviceGet);
   BS_FIND(cuDevicePrimaryCtxRetain);
+  BS_FIND(cuCtxGetCurrent);
   BS_FIND(cuCtxGetDevice);
   BS_FIND(cuCtxPushCurrent_v2);
   BS_FIND(cuCtxPopCurrent_v2);
@@ -129,8 +131,14 @@ int open_device(Device& device, int index) {
 // A new thread has no context, and the default stream and tensor maps need one. A context that the caller has
 // chosen on this device stays. `undo` is what `leave` takes, and is left negative if nothing has changed.
 int enter(const Device& device, int& undo) {
-  int current;
-  if (api.cuCtxGetDevice(&current) == 0 && current == device.handle) return 0;
+  void* context;
+  BS_CALL(cuCtxGetCurrent, &context);
+  if (context == device.primary_context) return 0;
+  if (context) {
+    int current;
+    BS_CALL(cuCtxGetDevice, &current);
+    if (current == device.handle) return 0;
+  }
   BS_CALL(cuCtxPushCurrent_v2, device.primary_context);
   undo = 0;
   return 0;

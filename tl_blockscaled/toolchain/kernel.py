@@ -115,8 +115,11 @@ def compiled_files(func: PrimFunc, arch: str) -> Files:
 def build_inputs(func: PrimFunc, arch: str) -> list[object]:
     """Lists all that decides the files of `func`."""
     name = name_of(func)
+    import tilelang
+
     compiler = clang.build_inputs(arch) if get_arch(arch).is_amd else find_nvcc(arch).version
-    return [name, arch, compiler, platform.machine(), FINGERPRINT, func.script(show_meta=True)]
+    tools = tilelang.__version__, compiler, platform.machine(), FINGERPRINT
+    return [name, arch, *tools, func.script(show_meta=True)]
 
 
 def build_files(func: PrimFunc, lowered: Lowered, source: str, arch: str) -> Files:
