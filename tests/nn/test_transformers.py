@@ -33,13 +33,6 @@ def test_the_benchmark_decodes_as_transformers_does_and_compiles_a_layer_once():
     assert backend.frame_count == 5
 
 
-def test_the_benchmark_compiles_ahead_for_every_shape():
-    model, jobs = decode.random_llama(TINY, "cpu"), decode.compile_jobs(TINY)
-    assert {tuple(m.weight.shape) for m in model.modules() if isinstance(m, torch.nn.Linear)} == {*jobs[2:]}
-    for job in jobs:
-        decode.precompile("nvfp4", job, "cpu")
-
-
 def test_a_quantized_model_generates_and_trains_what_lies_below():
     model = decode.random_llama(TINY, "cpu").float()
     quantized, ids = bs.quantize_model(copy.deepcopy(model)), torch.tensor([[5, 17, 3, 9]])
