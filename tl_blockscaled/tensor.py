@@ -36,6 +36,9 @@ class QuantizedTensor:
     dtype = torch.float32
     """The type that the values are defined in. Code that casts to `layer.weight.dtype` loses nothing."""
 
+    _known_signature: tuple[Hashable, ...] | None = None
+    """Weights keep their `_signature` here, since they are called many times."""
+
     def __init__(
         self,
         codes: torch.Tensor,

@@ -166,6 +166,22 @@ def test_only_a_plans_launch_joins_axes_and_only_of_contiguous_tensors(driver_fi
             machine.launch(x, entry=entry)
 
 
+def test_a_plans_launch_takes_int64_counts_as_words(driver_file):
+    count = T.dynamic("count")
+
+    @T.prim_func
+    def words(X: T.Tensor((count,), "int32"), Y: T.Tensor((count,), "int32"), by: T.float32):
+        with T.Kernel(count, 3, threads=64) as (at, _):
+            Y[at] = X[at] + T.cast(by, "int32")
+
+    machine, kernel = Machine(driver_file, HOPPER), compile_kernel(words, HOPPER)
+    machine.launcher = load_launcher(kernel._files["launcher.so"], kernel.binary, driver_file)
+    for x, size in (torch.ones(5).int(), 5), (torch.ones(5).long(), 10), (torch.ones(4).long()[::4], 2):
+        assert machine.launch(x, entry="bs_launch_joining")[-1] == launched(0, 0, size)
+    with pytest.raises(RuntimeError, match="dtype"):
+        machine.launch(torch.ones(5).long())
+
+
 def unlaunched(is_elaborate):
     scaling.cache_clear()
     x = torch.randn(48, 64 if is_elaborate else 32, device="cuda")

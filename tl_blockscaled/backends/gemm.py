@@ -27,7 +27,7 @@ from .operands import Operand, add_matrix
 from .plan import Plan
 from .quantize import add_quantize, empty_scales, with_leading_axes
 from .sm120 import BlockScaledBackend
-from .tensors import aligned, count_words, tensor_scale_arguments
+from .tensors import aligned, tensor_scale_arguments
 
 _SM120 = (BlockScaledBackend, DecodingBackend, DenseBackend)
 BACKENDS: dict[str, Sequence[type[Backend]]] = {
@@ -106,7 +106,7 @@ def plan_gemm(
     outputs, parts = _add_outputs(
         plan, backend.spec, (rows,) if rows > m else leading, bias, residual, out_scale
     )
-    groups = [plan.call(count_words, counts)] if spec.experts else []
+    groups = [plan.words(counts)] if spec.experts else []
     plan.call(backend.recipe(config, static_m), *operands, *outputs, *groups, *config.workspace(plan))
 
     if rows > m:

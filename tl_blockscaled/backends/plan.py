@@ -10,6 +10,7 @@ import torch
 from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
 
 from ..runtime import Recipe, Target, load_all
+from .tensors import count_words
 
 Launch = Callable[..., Any]
 """A bound plan takes the plan's inputs, and gives its results."""
@@ -52,12 +53,16 @@ class Plan:
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Slot:
         """Allocates on every call, so that streams and CUDA graphs share nothing."""
         strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-        return self.call(_empty, tuple(shape), strides, dtype, self.device)
+        return self.call(_allocator, tuple(shape), strides, dtype)
 
     def joined(self, x: Slot, rank: int) -> Slot:
         """Gives a contiguous tensor to a kernel as a vector, or as a matrix of rows of its last axis."""
         # A launcher joins the axes itself, at no cost.
         return self.call(_joined, x, rank) if self.target.emulated else x
+
+    def words(self, counts: Slot) -> Slot:
+        """Gives int32 or int64 counts to a kernel as int32 words, so that one kernel serves both."""
+        return self.call(count_words if self.target.emulated else torch.Tensor.contiguous, counts)
 
     def launch(self, factory: str, arguments: tuple[Hashable, ...], *operands: Any) -> None:
         self.call(Recipe(factory, arguments, self.target), *operands)
@@ -80,7 +85,7 @@ class Plan:
             if isinstance(action, Recipe):
                 kernel: Any = next(kernels)
                 action = kernel if self.target.emulated else kernel._launch_joining
-            names[f"step{at}"] = action
+            names[f"step{at}"] = _allocator(device) if action is _allocator else action
             results = (
                 f"{_listed(range(gives.start, gives.stop))}," if isinstance(gives, slice) else f"v{gives}"
             )
@@ -96,13 +101,20 @@ class Plan:
         return Slot(len(self._values) - 1)
 
 
-def _empty(
-    shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
-) -> torch.Tensor:
-    if device.index is not None and device.index == torch._C._cuda_getDevice():
-        # Inductor's code allocates by this call, which skips the dispatcher and takes a third of the time.
-        return _empty_strided_cuda(shape, strides, dtype)
-    return torch.empty(shape, dtype=dtype, device=device)
+def _allocator(device: torch.device) -> Callable[..., torch.Tensor]:
+    """Inductor's own call skips the dispatcher and takes a third of the time, but only on the current GPU."""
+    if device.type != "cuda":
+        return lambda shape, _, dtype: torch.empty(shape, dtype=dtype, device=device)
+    if torch.cuda.device_count() == 1:
+        return _empty_strided_cuda
+    index = device.index
+
+    def allocate(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        if torch._C._cuda_getDevice() == index:
+            return _empty_strided_cuda(shape, strides, dtype)
+        return torch.empty(shape, dtype=dtype, device=device)
+
+    return allocate
 
 
 def _joined(x: torch.Tensor, rank: int) -> torch.Tensor:

@@ -37,7 +37,7 @@ def run_gemm(given: GemmArguments, pin: Pin | None = None) -> Any:
     try:
         key = (
             _signature(a),
-            w._signature(),
+            w._known_signature or _keep_signature(w),
             bias is None or _signature(bias),
             counts is None or _signature(counts),
             residual is None or _signature(residual),
@@ -98,6 +98,11 @@ def _signature(x: Any) -> object:
     if isinstance(x, torch.Tensor):
         return x.dtype, x.shape, x.device, x.layout
     return x._signature() if isinstance(x, QuantizedTensor) else type(x)
+
+
+def _keep_signature(w: QuantizedTensor) -> object:
+    w._known_signature = w._signature()
+    return w._known_signature
 
 
 def _on_meta(given: GemmArguments) -> Any:

@@ -40,10 +40,12 @@ def linear(
 
     `emulate` names an architecture, whose own kernel is then emulated where the tensors are.
     """
-    output = None if out_format is None else get_format(out_format), out_tensor_scale
+    format, scale = None if out_format is None else get_format(out_format), out_tensor_scale
     formula = None if epilogue is None else formula_of(epilogue)
     return multiply(
-        GemmArguments(a, w, bias, out_dtype, None, formula, residual, *output, fast_accumulation, emulate)
+        GemmArguments(
+            a, w, bias, out_dtype, None, formula, residual, format, scale, fast_accumulation, emulate
+        )
     )
 
 
@@ -64,10 +66,12 @@ def gated_linear(
     `interleave` joins the two weights. `gate` is like `linear`'s `epilogue`, but of two arguments.
     The other arguments are as for `linear`.
     """
-    output = None if out_format is None else get_format(out_format), out_tensor_scale
+    format, scale = None if out_format is None else get_format(out_format), out_tensor_scale
     formula = formula_of(None, gate)
     return multiply(
-        GemmArguments(a, gate_up, bias, out_dtype, None, formula, None, *output, fast_accumulation, emulate)
+        GemmArguments(
+            a, gate_up, bias, out_dtype, None, formula, None, format, scale, fast_accumulation, emulate
+        )
     )
 
 
@@ -92,8 +96,10 @@ def grouped_linear(
 
     With `gate`, each expert is as for `gated_linear`. The other arguments are as for `linear`.
     """
-    output = None if out_format is None else get_format(out_format), out_tensor_scale
+    format, scale = None if out_format is None else get_format(out_format), out_tensor_scale
     formula, counts = formula_of(epilogue, gate), counts_beside(experts, counts, a)
     return multiply(
-        GemmArguments(a, experts, bias, out_dtype, counts, formula, None, *output, fast_accumulation, emulate)
+        GemmArguments(
+            a, experts, bias, out_dtype, counts, formula, None, format, scale, fast_accumulation, emulate
+        )
     )

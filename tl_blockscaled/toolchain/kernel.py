@@ -73,7 +73,7 @@ class Kernel:
 
     @cached_property
     def _launch_joining(self) -> Callable[..., None]:
-        """This one takes a contiguous tensor of any number of axes for a vector or a matrix."""
+        """This one views a contiguous tensor as the vector or the matrix that the kernel takes."""
         return self._launcher.bs_launch_joining
 
     def _check_nvidia(self, what: str) -> None:

@@ -2,7 +2,7 @@
 // code asks for a function to choose the device, one to encode a tensor map, and one for each kernel. These are
 // the answers, so a launch needs only tvm-ffi's C interface and the GPU's driver.
 //
-// launcher.py defines BS_NAME, BS_HOST_CODE, BS_RANKS, BS_KERNELS, BS_IS_AMD and BS_COMPILER.
+// launcher.py defines BS_NAME, BS_HOST_CODE, BS_FORMS, BS_KERNELS, BS_IS_AMD and BS_COMPILER.
 #pragma once
 
 #include <pthread.h>
@@ -205,19 +205,23 @@ int __tvm_ffi_bs_launch(void*, const TVMFFIAny* args, int32_t count, TVMFFIAny* 
   return bs::run(args, count, result);
 }
 
-// The same, but a vector or a matrix may have any number of axes. A view in PyTorch would cost a microsecond.
+// The same, but it makes the views that would each cost PyTorch a microsecond. By its letter in BS_FORMS, a
+// parameter takes any contiguous tensor as a matrix ('m'), as a vector ('v') or as int32 words ('w').
 int __tvm_ffi_bs_launch_joining(void*, const TVMFFIAny* args, int32_t count, TVMFFIAny* result) {
-  constexpr int kCount = sizeof BS_RANKS - 1;
+  constexpr int kCount = sizeof BS_FORMS - 1;
   if (count != kCount) return bs::run(args, count, result);
   TVMFFIAny joined[kCount + 1];
   bs::View views[kCount + 1];
   for (int at = 0; at < kCount; ++at) {
-    const int rank = BS_RANKS[at] - '0';
+    const char form = BS_FORMS[at];
+    const int rank = form == 'm' ? 2 : 1;
     joined[at] = args[at];
-    if (args[at].type_index != kTVMFFITensor || (rank != 1 && rank != 2)) continue;
+    if (args[at].type_index != kTVMFFITensor || form == '-') continue;
     const DLTensor& given = *TVMFFITensorGetDLTensorPtr(args[at].v_obj);
-    if (given.ndim == rank || !bs::is_contiguous(given)) continue;
+    if ((given.ndim == rank && form != 'w') || !bs::is_contiguous(given)) continue;
     bs::join_axes(given, rank, views[at]);
+    if (form == 'w' && given.dtype.code == kDLInt && given.dtype.bits == 64)
+      views[at].tensor.dtype.bits = 32, views[at].shape[0] *= 2;
     joined[at].type_index = kTVMFFIDLTensorPtr;
     joined[at].v_ptr = &views[at].tensor;
   }

@@ -27,11 +27,10 @@ _FLAGS = (
 
 
 def launcher_source(func: PrimFunc, lowered: Lowered, is_amd: bool, compiler_major: int) -> str:
-    shapes = (func.buffer_map[each].shape if each in func.buffer_map else () for each in func.params)
     definitions = {
         "NAME": json.dumps(name_of(func)),
         "HOST_CODE": f"__tvm_ffi_{name_of(func)}",
-        "RANKS": json.dumps("".join(str(min(len(shape), 9)) for shape in shapes)),
+        "FORMS": json.dumps("".join(_form_of(func.buffer_map.get(each)) for each in func.params)),
         "KERNELS": ", ".join(map(_describe, lowered.device_mod.functions.values())),
         "IS_AMD": int(is_amd),
         "COMPILER": compiler_major,
@@ -80,6 +79,11 @@ def _describe(kernel: PrimFunc) -> str:
         bool(attributes.get("use_cooperative_groups", False)),
     )
     return "{" + ", ".join(map(json.dumps, fields)) + "}"
+
+
+def _form_of(buffer: Any) -> str:
+    rank = 0 if buffer is None else len(buffer.shape)
+    return "w" if rank == 1 and str(buffer.dtype) == "int32" else {1: "v", 2: "m"}.get(rank, "-")
 
 
 def _letter_of(parameter: Any) -> str:

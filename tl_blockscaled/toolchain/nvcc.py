@@ -14,6 +14,8 @@ from pathlib import Path
 from .targets import get_arch
 from .tools import MissingTool
 
+_ROOM_TO_COMPILE = 32 << 20
+
 
 @dataclass(frozen=True)
 class Resources:
@@ -89,7 +91,8 @@ def _compile(source: str, arch: str, flags: Sequence[str], kind: str) -> tuple[b
     with tempfile.TemporaryDirectory() as folder:
         source_file, output = Path(folder, "kernel.cu"), Path(folder, f"kernel.{kind}")
         source_file.write_text(source, encoding="utf-8")
-        log = run([*command, "-o", str(output), str(source_file)])
+        # An interrupted nvcc leaves its own temporary files behind.
+        log = run([*command, "-o", str(output), str(source_file)], TMPDIR=folder)
         return output.read_bytes(), log
 
 
@@ -112,7 +115,10 @@ def run(command: Sequence[str], **environment: str) -> str:
         errors="replace",
     )
     if done.returncode:
-        raise RuntimeError(f"{command[0]} failed with status {done.returncode}:\n{done.stdout}")
+        # Compilers seldom say that it was the disk.
+        is_full = shutil.disk_usage(tempfile.gettempdir()).free < _ROOM_TO_COMPILE
+        hint = f", and the disk of {tempfile.gettempdir()} is full; set TMPDIR to another" * is_full
+        raise RuntimeError(f"{command[0]} failed with status {done.returncode}{hint}:\n{done.stdout}")
     return done.stdout
 
 
