@@ -121,6 +121,17 @@ def test_a_config_gives_the_kernels_of_quantize_model(
     assert needed <= listed(tmp_path, *options)
 
 
+@pytest.mark.parametrize("width", [64, 36])
+def test_transposed_and_odd_weights_get_their_own_quantizers(width, listed, called, tmp_path):
+    config = transformers.GPT2Config(n_embd=width, n_head=2, n_layer=1, vocab_size=64, dtype="float32")
+    config.save_pretrained(tmp_path)
+    model, target = transformers.GPT2LMHeadModel(config), target_named("h100")
+    for matrix in model.transformer.h[0].mlp.c_fc.weight.T, model.lm_head.weight:
+        needed = called(target, lambda: bs.quantize(matrix, "nvfp4", emulate=target.arch))  # noqa: B023
+        assert len(needed) == 2
+        assert needed <= listed(tmp_path, "--gpu", "h100", "--filter", "*")
+
+
 @pytest.mark.parametrize("fixture", ["ct_nvfp4", "modelopt_mxfp4", "autoround_gptq"])
 @torch.no_grad()
 def test_a_checkpoint_gives_the_kernels_of_load_model(fixture, listed, called):

@@ -2,32 +2,23 @@
 
 import argparse
 import os
-import warnings
-from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 
 from ..backends import tuning
-from ..backends.gemm import backend_for, repacks
-from ..checkpoints.architecture import Architecture, class_and_config
-from ..checkpoints.claims import without_quantization
-from ..checkpoints.files import QUANTIZATION_CONFIGS, find, locate_config
-from ..checkpoints.model import load_model
-from ..checkpoints.settings import Settings
-from ..formats import FORMATS, get_format
-from ..nn.linear import Linear
-from ..nn.model import quantize_model
-from ..ops.layer_spec import LayerSpec, quantizer_recipes
+from ..backends.gemm import backend_for
+from ..formats import FORMATS
+from ..ops.layer_spec import LayerSpec
 from ..ops.operands import FLOAT_DTYPES
-from ..ops.repacked import possible_decodings
 from ..runtime import Recipe, Target, bundle, entries, target_of, workers
 from ..runtime.gpus import GPUS, target_named
 from ..specs.operands import dtype_name
 from ..toolchain import cache
+from ._layers import Needs
 from ._shared import add_json, group_size, positive, show, size_text
 
-_DTYPES = {dtype_name(dtype): dtype for dtype in FLOAT_DTYPES}
+_DTYPES = [dtype_name(dtype) for dtype in FLOAT_DTYPES]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -61,20 +52,15 @@ def run(arguments: argparse.Namespace) -> None:
     recipes = [*map(Recipe.from_word, arguments.kernel)]
     layers: list[LayerSpec] = []
     if arguments.source or arguments.shape:
-        target = _target(arguments.gpu)
-        for layer, is_from_float in _layers(arguments):
-            layers += _as_stored(layer, target)
-            if is_from_float:
-                rule = layer.weights.resolve_rule(arguments.rule)
-                recipes += quantizer_recipes(target, layer.weights, rule, layer.dtype, layer.k)
-        if not layers:
-            raise ValueError(f"{arguments.source} has no quantized linear layer, so it calls no kernel")
+        needs = Needs(arguments, target := _target(arguments.gpu))
+        layers = list(needs.layers)
+        recipes += [*needs.quantizers, *(each for layer in layers for each in layer.recipes(target))]
     if not arguments.output and not cache.is_enabled():
         raise ValueError("TileLang's cache is turned off, so nothing would be kept; give --output")
     folder = arguments.output or cache.folders()[0]
     folder.mkdir(parents=True, exist_ok=True)
 
-    recipes = list(dict.fromkeys((*recipes, *(each for layer in layers for each in layer.recipes(target)))))
+    recipes = list(dict.fromkeys(recipes))
     for recipe, files in zip(recipes, entries(recipes), strict=True):
         if cache.find_entry(recipe.key, [folder]) != files:
             cache.write_entry(recipe.key, folder, files)
@@ -105,64 +91,3 @@ def _target(name: str | None) -> Target:
     if not torch.cuda.is_available():
         raise RuntimeError(f"this machine has no GPU, so name one with --gpu: {', '.join(GPUS)}, or ARCH:SMS")
     return target_of(torch.device("cuda", torch.cuda.current_device()))
-
-
-def _layers(arguments: argparse.Namespace) -> set[tuple[LayerSpec, bool]]:
-    """Quantizes or loads the model on the meta device. Tells of each layer whether a GPU will quantize it."""
-    dtype, models = _DTYPES.get(arguments.dtype), []
-    if arguments.shape:
-        with torch.device("meta"):
-            plain = torch.nn.ModuleList(torch.nn.Linear(k, n, arguments.bias) for n, k in arguments.shape)
-        models.append(
-            (_quantized(plain, "*", dtype or torch.bfloat16, arguments), dtype or torch.bfloat16, True)
-        )
-    if arguments.source:
-        models.append(_model(arguments, dtype))
-    return {
-        (layer._spec(dtype), is_from_float)
-        for model, dtype, is_from_float in models
-        for layer in model.modules()
-        if isinstance(layer, Linear)
-    }
-
-
-def _model(
-    arguments: argparse.Namespace, dtype: torch.dtype | None
-) -> tuple[torch.nn.Module, torch.dtype, bool]:
-    file = locate_config(arguments.source, arguments.revision)
-    if file.suffix.lower() != ".json":
-        raise ValueError(f"{file} is no model's config; name a model's folder, or give each layer's --shape")
-    settings = Settings.read(file)
-    if without_quantization(settings) == settings.values and not any(
-        find(file.parent, name) for name in QUANTIZATION_CONFIGS
-    ):
-        model_class, config = class_and_config(settings)
-        dtype, model = dtype or config.dtype or torch.bfloat16, Architecture(model_class, config).model
-        return _quantized(model, arguments.filter, dtype, arguments), dtype, True
-    for option in ("weights", "group_size", "rule", "filter"):
-        if getattr(arguments, option) is not None and not arguments.shape:
-            raise ValueError(
-                f"{arguments.source} is quantized already; leave --{option.replace('_', '-')} out"
-            )
-    source = file.parent if arguments.source.lower().endswith(".json") else arguments.source
-    activations = {None: "auto", "none": None}.get(arguments.activations, arguments.activations)
-    model = load_model(source, "meta", dtype, activations=activations, revision=arguments.revision)
-    return model, model.dtype, False
-
-
-def _quantized(
-    model: torch.nn.Module, filter: str | list[str] | None, dtype: torch.dtype, arguments: argparse.Namespace
-) -> torch.nn.Module:
-    format = get_format(arguments.weights or "nvfp4", arguments.group_size)
-    activations = None if arguments.activations == "none" else arguments.activations
-    with warnings.catch_warnings(action="ignore"):
-        return quantize_model(model.to(dtype), format, activations, arguments.rule, filter=filter)
-
-
-def _as_stored(layer: LayerSpec, target: Target) -> Iterator[LayerSpec]:
-    """How MXFP4 is repacked depends on its values, so a layer may take more than one set of kernels."""
-    if not repacks(layer.weights, target):
-        yield layer
-        return
-    for decoding in possible_decodings(layer.weights, layer.activations or torch.bfloat16):
-        yield layer._replace(storage=decoding)

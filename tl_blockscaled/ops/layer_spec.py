@@ -7,7 +7,8 @@ import torch
 
 from ..backends.choose import configs_for_all_m
 from ..backends.gemm import backend_for, plan_gemm
-from ..backends.quantize import plan_quantize
+from ..backends.quantize import plan_quantize, plan_quantize_tiles
+from ..backends.tensors import has_aligned_lines, has_aligned_rows, lies_by_columns
 from ..formats import Format
 from ..runtime import Recipe, Target
 from ..specs.epilogue import Epilogue, ScaleKind
@@ -15,7 +16,6 @@ from ..specs.gemm import GemmSpec
 from ..specs.operands import dtype_name
 from ..specs.quantize import QuantizeSpec
 from ..tiling.decoding import Decoding
-from ..tiling.walk import PIECE
 from .quantize import format_variant
 
 
@@ -46,21 +46,26 @@ class LayerSpec(NamedTuple):
     def recipes(self, target: Target, m: int | None = None) -> Iterator[Recipe]:
         """Lists the kernels for `m` tokens, or else those for every number."""
         if format := self._input_format:
-            rule = format.rules[0]
-            yield from quantizer_recipes(target, format, rule, self.dtype, self.k, self.has_input_scale)
+            yield from quantizer_recipes(target, self._input, format, format.rules[0], self.has_input_scale)
         for config in [None] if m else configs_for_all_m(backend_for(self.gemm, target)):
             yield from plan_gemm(target, self.gemm, (m or 1,), config).recipes
 
     @property
+    def _input(self) -> torch.Tensor:
+        return torch.empty((1, self.k), dtype=self.dtype, device="meta")
+
+    @property
     def _input_format(self) -> Format | None:
-        like = torch.empty(self.k, dtype=self.dtype, device="meta")
-        return self.activations and format_variant(self.activations, like, None, None)
+        return self.activations and format_variant(self.activations, self._input, None, None)
 
 
 def quantizer_recipes(
-    target: Target, format: Format, rule: str, dtype: torch.dtype, k: int, is_scale_given: bool = False
+    target: Target, x: torch.Tensor, format: Format, rule: str, is_scale_given: bool = False
 ) -> list[Recipe]:
-    """Lists the kernels that `quantize` calls for a contiguous tensor."""
+    """Lists the kernels that `quantize` calls for a matrix like `x`, which may be on the meta device."""
     is_found = format.has_tensor_scale and not is_scale_given
-    spec = QuantizeSpec(format, rule, dtype, "of_tensor" if is_found else "given", aligned=k % PIECE == 0)
-    return plan_quantize(target, spec, (1, k)).recipes
+    spec = QuantizeSpec(format, rule, x.dtype, "of_tensor" if is_found else "given")
+    if lies_by_columns(x):
+        spec = spec._replace(aligned=has_aligned_lines(x.mT[None]), by_columns=True)
+        return plan_quantize_tiles(target, spec, x.shape, 1).recipes
+    return plan_quantize(target, spec._replace(aligned=has_aligned_rows(x)), x.shape).recipes

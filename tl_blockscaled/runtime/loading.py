@@ -25,7 +25,8 @@ _ENTRIES: dict[Recipe, Future[Files]] = {}
 def load(recipe: Recipe) -> Callable[..., None]:
     """Gives the kernel, ready to call. A process does this once for each recipe."""
     if recipe.target.emulated:
-        return recipe.target.build(recipe.trace())
+        # This is the recipe as a worker would get it, so emulation tests that way too.
+        return recipe.target.build(Recipe.from_word(recipe.word).trace())
     kernel = Kernel(*entries([recipe]))
     kernel.load()
     return kernel

@@ -1,0 +1,85 @@
+"""Finds what a model will ask of a GPU, by quantizing or loading it on the meta device."""
+
+import argparse
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ..backends.gemm import repacks
+from ..checkpoints.architecture import Architecture, class_and_config
+from ..checkpoints.claims import without_quantization
+from ..checkpoints.files import QUANTIZATION_CONFIGS, find, locate_config
+from ..checkpoints.model import load_model
+from ..checkpoints.settings import Settings
+from ..formats import get_format
+from ..nn.linear import Linear
+from ..nn.model import quantize_model
+from ..nn.replacing import matrix_of
+from ..ops.layer_spec import LayerSpec, quantizer_recipes
+from ..ops.repacked import possible_decodings
+from ..runtime import Recipe, Target
+
+
+class Needs:
+    """Holds the layers that the arguments of `build` describe, and the quantizers of their weights."""
+
+    def __init__(self, arguments: argparse.Namespace, target: Target) -> None:
+        self.layers: dict[LayerSpec, None] = {}
+        self.quantizers: list[Recipe] = []
+        self._arguments, self._target = arguments, target
+        self._dtype = arguments.dtype and getattr(torch, arguments.dtype)
+        if arguments.shape:
+            layers = (torch.nn.Linear(k, n, arguments.bias, "meta") for n, k in arguments.shape)
+            self._add_unquantized(torch.nn.ModuleList(layers), "*", self._dtype or torch.bfloat16)
+        if arguments.source:
+            self._add_model()
+        if not self.layers:
+            raise ValueError(f"{arguments.source} has no quantized linear layer, so it calls no kernel")
+
+    def _add_model(self) -> None:
+        arguments = self._arguments
+        file = locate_config(arguments.source, arguments.revision)
+        if file.suffix.lower() != ".json":
+            raise ValueError(f"{file} is no config; name a model's folder, or give each layer's --shape")
+        settings = Settings.read(file)
+        has_own_file = any(find(file.parent, name) for name in QUANTIZATION_CONFIGS)
+        if without_quantization(settings) == settings.values and not has_own_file:
+            model_class, config = class_and_config(settings)
+            dtype = self._dtype or config.dtype or torch.bfloat16
+            self._add_unquantized(Architecture(model_class, config).model, arguments.filter, dtype)
+            return
+        for option in ("weights", "group_size", "rule", "filter"):
+            if getattr(arguments, option) is not None and not arguments.shape:
+                flag = f"--{option.replace('_', '-')}"
+                raise ValueError(f"{arguments.source} is quantized already; leave {flag} out")
+        source = file.parent if arguments.source.lower().endswith(".json") else arguments.source
+        activations = {None: "auto", "none": None}.get(arguments.activations, arguments.activations)
+        model = load_model(source, "meta", self._dtype, activations=activations, revision=arguments.revision)
+        for _, layer in _quantized_layers(model):
+            self._add_layer(layer._spec(model.dtype))
+
+    def _add_unquantized(self, model: torch.nn.Module, filter: Any, dtype: torch.dtype) -> None:
+        arguments, plain = self._arguments, dict(model.to(dtype).named_modules())
+        format = get_format(arguments.weights or "nvfp4", arguments.group_size)
+        activations = None if arguments.activations == "none" else arguments.activations
+        with warnings.catch_warnings(action="ignore"):
+            quantize_model(model, format, activations, arguments.rule, filter=filter)
+        for name, layer in _quantized_layers(model):
+            self._add_layer(layer._spec(dtype))
+            format = layer.weight.format
+            rule = format.resolve_rule(arguments.rule)
+            self.quantizers += quantizer_recipes(self._target, matrix_of(plain[name]), format, rule)
+
+    def _add_layer(self, layer: LayerSpec) -> None:
+        if not repacks(layer.weights, self._target):
+            self.layers[layer] = None
+            return
+        # How MXFP4 is repacked depends on its values, so a layer may take more than one set of kernels.
+        for decoding in possible_decodings(layer.weights, layer.activations or torch.bfloat16):
+            self.layers[layer._replace(storage=decoding)] = None
+
+
+def _quantized_layers(model: torch.nn.Module) -> Iterator[tuple[str, Linear]]:
+    return ((name, layer) for name, layer in model.named_modules() if isinstance(layer, Linear))
