@@ -184,6 +184,16 @@ def test_a_layer_that_lacks_a_kernel_starts_only_those_that_the_others_need_now(
     assert (sorted(gemms[:2]), sorted(gemms[2:])) == ([(128, 8), (128, 24)], [(16, 8), (16, 24)])
 
 
+def test_a_layer_that_quantizes_its_input_starts_its_gemm_with_the_quantizer(monkeypatch):
+    layer, started = bs.Linear(bs.quantize(torch.ones(8, 64), "mxfp8"), activations="mxfp8"), []
+    monkeypatch.setattr(ahead, "target_of", lambda _: target_named("rtx-5090"))
+    monkeypatch.setattr(ahead, "start", started.extend)
+    for refused in torch.ones(0, 64), torch.ones(3, 32), torch.ones(3, 64).int(), torch.ones(()):
+        ahead.start_layer(layer, refused)
+    ahead.start_layer(layer, torch.ones(2, 3, 64))
+    assert [each.factory.partition(":")[2] for each in started] == ["quantize_kernel", "block_gemm"]
+
+
 @pytest.mark.gpu
 def test_a_model_runs_from_a_bundle_with_no_tools(tmp_path, capsys):
     CONFIG.save_pretrained(tmp_path)

@@ -9,7 +9,7 @@ import torch
 from torch.compiler import is_compiling
 
 from ..formats import MIN_TENSOR_SCALE, Format, GroupSize
-from ..ops.ahead import LAYERS
+from ..ops.ahead import LAYERS, start_layer
 from ..ops.arguments import GemmArguments, scale_kind
 from ..ops.autograd import multiply
 from ..ops.layer_spec import LayerSpec
@@ -94,6 +94,8 @@ class Linear(torch.nn.Linear):
         if not is_compiling() and not self._is_laid_out and x.is_cuda:
             # Whoever built the model may have assigned other weights or activations since.
             self.weight, self._is_laid_out = lay_out(self.weight, self._kind), True
+            if self.activations is not None:
+                start_layer(self, x)
         if self.pre_quant_scale is not None:
             x = x * self.pre_quant_scale.to(x.dtype)
         if self.activations is None:
