@@ -23,6 +23,7 @@ from .replacing import matrix_of, take_over
 from .state import INPUT_SCALE, PRE_QUANT_SCALE, WEIGHT_KEYS, keys_of, read_weight, weight_state
 
 _INPUT_KEYS = (INPUT_SCALE, PRE_QUANT_SCALE)
+_NOTHING_FUSED = tuple(GemmArguments._field_defaults.values())
 
 
 class Linear(torch.nn.Linear):
@@ -99,8 +100,10 @@ class Linear(torch.nn.Linear):
         if self.pre_quant_scale is not None:
             x = x * self.pre_quant_scale.to(x.dtype)
         if self.activations is None:
-            return multiply(GemmArguments(x, self.weight, bias, out_dtype))
-        return multiply(GemmArguments(self._quantized(x, self.activations), self.weight, bias, out_dtype), x)
+            return multiply((x, self.weight, bias, out_dtype, *_NOTHING_FUSED))
+        return multiply(
+            (self._quantized(x, self.activations), self.weight, bias, out_dtype, *_NOTHING_FUSED), x
+        )
 
     def _spec(self, dtype: torch.dtype) -> LayerSpec:
         w, bias = self.weight, None if self.bias is None else self.bias.dtype

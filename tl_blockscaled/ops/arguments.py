@@ -20,6 +20,9 @@ Gate = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
 _SWIGLU, _CLAMPED_SWIGLU = Formula.trace(swiglu, 2), Formula.trace(clamped_swiglu, 2)
 
+GemmFields = tuple[Any, ...]
+"""These are all the fields of a `GemmArguments`. Making one takes 0.5 us, which a cached launch saves."""
+
 
 class GemmArguments(NamedTuple):
     a: Activations

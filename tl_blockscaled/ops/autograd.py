@@ -12,26 +12,28 @@ from ..formula import Formula
 from ..reference.experts import rows_of_experts
 from ..reference.finish import finish
 from ..tensor import QuantizedTensor
-from .arguments import GemmArguments
+from .arguments import GemmArguments, GemmFields
 from .call import run_gemm
 from .library import Gradients, Op, empty_parts, tensor_or_number
 from .operands import Activations, check_operands
 from .quantize import DEQUANTIZE, dequantize
 
 
-def multiply(given: GemmArguments, source: torch.Tensor | None = None) -> Any:
+def multiply(fields: GemmFields, source: torch.Tensor | None = None) -> Any:
     """If the activations were quantized from `source`, their gradient passes straight through to it."""
     is_traced, has_tangents = is_compiling(), forward_ad._current_level >= 0
     if is_traced and (has_tangents or torch._C._are_functorch_transforms_active()):
         # Traced, the ops would give such a transform zeros for their derivatives.
         torch._dynamo.graph_break("torch.func and forward mode take tl_blockscaled's products only eagerly")
+    a, _, bias, _, _, _, residual, out_format, _, _, _ = fields
     has_gradient = torch.is_grad_enabled() and (
-        getattr(given.a if source is None else source, "requires_grad", False)
-        or getattr(given.bias, "requires_grad", False)
-        or getattr(given.residual, "requires_grad", False)
+        getattr(a if source is None else source, "requires_grad", False)
+        or (bias is not None and getattr(bias, "requires_grad", False))
+        or (residual is not None and getattr(residual, "requires_grad", False))
     )
-    if not (has_gradient or has_tangents) or given.out_format is not None:
-        return _as_op(given) if is_traced else run_gemm(given)
+    if not (has_gradient or has_tangents) or out_format is not None:
+        return _as_op(GemmArguments(*fields)) if is_traced else run_gemm(fields)
+    given = GemmArguments(*fields)
     if given.counts is None and given.ends_with_bias:
         return _differentiable_sums(given, source)
     # Autograd needs the float32 sums, and takes care of what follows them.

@@ -16,7 +16,7 @@ from ..runtime import Target, start, target_of
 from ..specs.operands import check_extents
 from ..tensor import QuantizedTensor
 from .ahead import start_other_layers
-from .arguments import GemmArguments, check_counts
+from .arguments import GemmArguments, GemmFields, check_counts
 from .library import empty_parts, tensor_or_number
 
 _MOST_LAUNCHES = 1 << 14
@@ -31,9 +31,9 @@ class Pin(NamedTuple):
     m: int | None = None
 
 
-def run_gemm(given: GemmArguments, pin: Pin | None = None) -> Any:
+def run_gemm(fields: GemmFields, pin: Pin | None = None) -> Any:
     """Multiplies without gradients."""
-    a, w, bias, out_dtype, counts, formula, residual, out_format, scale, fast_accumulation, emulate = given
+    a, w, bias, out_dtype, counts, formula, residual, out_format, scale, fast_accumulation, emulate = fields
     try:
         key = (
             _signature(a),
@@ -52,10 +52,10 @@ def run_gemm(given: GemmArguments, pin: Pin | None = None) -> Any:
         launch = _LAUNCHES.get(key)
     except (AttributeError, TypeError, RuntimeError):
         # The checks say what is wrong with such an argument.
-        given.check()
+        GemmArguments(*fields).check()
         raise
     if launch is None:
-        given.check()
+        (given := GemmArguments(*fields)).check()
     if counts is not None and counts.is_cpu:
         check_counts(counts, a.shape[0])
     if launch is None:

@@ -8,7 +8,7 @@ import torch
 from ..formats import Format, get_format
 from ..gates import swiglu
 from ..tensor import QuantizedTensor, TensorScale
-from .arguments import Gate, GemmArguments, counts_beside, formula_of
+from .arguments import Gate, counts_beside, formula_of
 from .autograd import multiply
 from .operands import Activations
 
@@ -43,9 +43,7 @@ def linear(
     format, scale = None if out_format is None else get_format(out_format), out_tensor_scale
     formula = None if epilogue is None else formula_of(epilogue)
     return multiply(
-        GemmArguments(
-            a, w, bias, out_dtype, None, formula, residual, format, scale, fast_accumulation, emulate
-        )
+        (a, w, bias, out_dtype, None, formula, residual, format, scale, fast_accumulation, emulate)
     )
 
 
@@ -69,9 +67,7 @@ def gated_linear(
     format, scale = None if out_format is None else get_format(out_format), out_tensor_scale
     formula = formula_of(None, gate)
     return multiply(
-        GemmArguments(
-            a, gate_up, bias, out_dtype, None, formula, None, format, scale, fast_accumulation, emulate
-        )
+        (a, gate_up, bias, out_dtype, None, formula, None, format, scale, fast_accumulation, emulate)
     )
 
 
@@ -99,7 +95,5 @@ def grouped_linear(
     format, scale = None if out_format is None else get_format(out_format), out_tensor_scale
     formula, counts = formula_of(epilogue, gate), counts_beside(experts, counts, a)
     return multiply(
-        GemmArguments(
-            a, experts, bias, out_dtype, counts, formula, None, format, scale, fast_accumulation, emulate
-        )
+        (a, experts, bias, out_dtype, counts, formula, None, format, scale, fast_accumulation, emulate)
     )

@@ -4,6 +4,7 @@ It has one thread and sees no GPU, so forking it is safe. Each message on its st
 name with a socket. The worker reads a request from that socket, and answers with an entry.
 """
 
+import gc
 import json
 import os
 import signal
@@ -32,6 +33,8 @@ def serve() -> None:
         with socket.socket(fileno=message[1][0]) as job:
             with suppress(Exception):  # The worker will meet the same error, and report it.
                 find_factory(message[0].decode())
+            # Otherwise each worker's collector would walk, and so copy, all that has been imported.
+            gc.freeze()
             if os.fork() == 0:
                 _work(job)
     # The caller has gone, or needs no more. Its workers and their compilers stop too.
