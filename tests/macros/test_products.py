@@ -171,16 +171,9 @@ def test_sums_become_the_next_operand_as_quantize_would_make_them(
     )
     scales, y = 1.5 * 2.0 ** torch.randint(-2, 3, (rows,)), torch.empty(rows, 128)
     kernel = chained(first, second, scaled=True)
-    run(
-        place_of(emulate),
-        kernel,
-        *first.a.arguments(x),
-        *first.b.arguments(w),
-        one.codes,
-        one.scales,
-        scales,
-        y,
-    )
+    given, scales[3] = scales.index_fill(0, torch.tensor(3), 0), 1
+    parts = *first.a.arguments(x), *first.b.arguments(w), one.codes, one.scales
+    run(place_of(emulate), kernel, *parts, given, y)
     p = (x_values @ w_values.T).float()
     if kind == "nvfp4":
         expected = bs.quantize(p, kind, tensor_scale=scales)

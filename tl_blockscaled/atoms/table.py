@@ -91,10 +91,9 @@ def find_atom(
         return found[0]
     options = (("shape", shape), ("kind", kind), ("transpose_b", transpose_b))
     wanted = "".join(f" with {key}={value!r}" for key, value in options if value)
+    are_known = set(names) <= set(_NAMES)
     hint = (
-        _nearest(arch, *names)
-        if all(name in _NAMES for name in names)
-        else "a format of your own goes with bf16"
+        _nearest(arch, *names) if are_known else "a format of your own goes with bf16 on a GPU that we serve"
     )
     raise ValueError(f"no atom multiplies {names[0]} by {names[1]} on {arch!r}{wanted}; {hint}")
 

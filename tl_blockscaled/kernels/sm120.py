@@ -24,7 +24,7 @@ class GemmConfig:
     """Describes `[m, k] @ [n, k].T` on quantized operands. With no `m`, one kernel serves every positive M.
 
     The formats `a` and `w` are by default those of `tile`, or with no tile NVFP4. A `PersistentTile` brings
-    its schedule with it, and with `dependent_launch` starts while the previous kernel on the stream drains.
+    its schedule with it. With `dependent_launch` it starts while the previous kernel on the stream drains.
     """
 
     n: int

@@ -40,7 +40,9 @@ def from_fragment(
         raise TypeError(f"row_scales must be one value or a vector of {rows}, not {describe(row_scales)}")
 
     def scale_of(i: Any, _: Any = None) -> Any:
-        return T.cast(row_scales[i] if is_vector else row_scales, "float32")
+        scale = T.cast(row_scales[i] if is_vector else row_scales, "float32")
+        # A scale that comes from a row's largest value is zero for a row of zeros, which any other suits.
+        return T.Select(scale == 0, T.float32(1), scale)
 
     # A tensor scale is not divided out first, so that the bytes are those of `quantize`.
     is_tensor_scale = row_scales is not None and format is not None and format.has_tensor_scale
@@ -52,14 +54,15 @@ def from_fragment(
 
     if (quantizer is None or quantizer.is_plain) and not inputs and _stays_in_registers(operand, tile):
         return HeldOperand(operand, value_of, scale_of if is_tensor_scale else None, quantizer)
-    source, tensor_scale = tile, row_scales if is_tensor_scale else None
+    source, tensor_scale = tile, scale_of(0) if is_tensor_scale and not is_vector else None
     if divides:
         source = named("scaled", T.alloc_fragment(tile.shape, "float32"))
         with T.Parallel(*tile.shape) as index:
             T.buffer_store(source, value_of(*index), index)
-    elif is_vector and row_scales.scope().startswith("local"):
+    elif is_vector:
         tensor_scale = named("row_scales_shared", T.alloc_shared((rows,), "float32"))
-        T.evaluate(T.copy(row_scales, tensor_scale))
+        with T.Parallel(rows) as row:
+            T.buffer_store(tensor_scale, scale_of(row), [row])
     shared = operand.alloc_shared()
     shared.quantize(source, quantizer, tensor_scale, **inputs)
     return shared
@@ -111,36 +114,31 @@ class HeldOperand:
 
     def _encode_row(self, atom: int, half: int) -> tuple[list[Any], list[Any]]:
         """Gives the lane's two codes of every eight columns, spaced as in a register, and the scales."""
-        type, format = self._side.atom.type, self._side.format
-        firsts = [
-            self._grid.first_accumulator(atom, j) + 2 * half for j in range(self._side.k // _ATOM_COLUMNS)
-        ]
+        type, format, grid = self._side.atom.type, self._side.format, self._grid
+        firsts = [grid.first_accumulator(atom, j) + 2 * half for j in range(self._side.k // _ATOM_COLUMNS)]
         values = [self._values[first + n] for first in firsts for n in (0, 1)]
-        codes, scales = [], []
         if format is None:
-            codes = [bits_of(T.cast(value, type.dtype)) for value in values]
+            codes, scales = [bits_of(T.cast(value, type.dtype)) for value in values], []
         else:
-            count, tensor_scale = format.block_size // _QUAD, None
-            if format.has_tensor_scale:
-                given = self._row_scales[firsts[0]] if self._row_scales is not None else T.float32(1)
-                tensor_scale = quantize.hold_tensor_scale(given)
-            for start in range(0, len(values), count):
-                block = named("block", T.alloc_local((count,), "float32"))
-                words = alloc_words("words", ceil_div(count * type.bits, REGISTER_BITS))
-                for n in range(count):
-                    T.buffer_store(block, values[start + n], [n])
-                scales.append(
-                    quantize.quantize_block(
-                        format, self._quantizer, self.operand.arch, block, tensor_scale, words
-                    )
-                )
-                fields = (
-                    codecs.read_field(elements_of(words), n * type.bits, type.bits) for n in range(count)
-                )
-                codes += [(field & (1 << type.bits) - 1) << type.shift for field in fields]
-        return [
-            low | high << type.slot_bits for low, high in zip(codes[::2], codes[1::2], strict=True)
-        ], scales
+            given = T.float32(1) if self._row_scales is None else self._row_scales[firsts[0]]
+            tensor_scale = quantize.hold_tensor_scale(given) if format.has_tensor_scale else None
+            count = format.block_size // _QUAD
+            blocks = [
+                self._encode_block(values[n : n + count], tensor_scale) for n in range(0, len(values), count)
+            ]
+            codes, scales = [code for own, _ in blocks for code in own], [scale for _, scale in blocks]
+        return [codes[n] | codes[n + 1] << type.slot_bits for n in range(0, len(codes), 2)], scales
+
+    def _encode_block(self, values: list[Any], tensor_scale: Any) -> tuple[list[Any], Any]:
+        """Gives the codes of the lane's quarter of a block, and the block's scale."""
+        type, format, arch = self._side.atom.type, self._side.format, self.operand.arch
+        block = named("block", T.alloc_local((len(values),), "float32"))
+        words = alloc_words("words", ceil_div(len(values) * type.bits, REGISTER_BITS))
+        for n, value in enumerate(values):
+            T.buffer_store(block, value, [n])
+        scale = quantize.quantize_block(format, self._quantizer, arch, block, tensor_scale, words)
+        fields = (codecs.read_field(elements_of(words), n * type.bits, type.bits) for n in range(len(values)))
+        return [(field & (1 << type.bits) - 1) << type.shift for field in fields], scale
 
     def _deal_row(self, atom: int, half: int, pairs: list[Any]) -> None:
         """The quad's nth lane takes the nth run of codes, whose pairs lie in several lanes."""

@@ -111,11 +111,9 @@ class StoredMatrix:
     @property
     def _load_words(self) -> int:
         """Counts the words of the widest load on whose boundaries all rows and pieces start, or is 0."""
-        return (
-            math.gcd(8 * self.row_alignment, PIECE * self.tile.stored_bits)
-            // REGISTER_BITS
-            * bool(self.row_alignment)
-        )
+        if not self.row_alignment:
+            return 0
+        return math.gcd(8 * self.row_alignment, PIECE * self.tile.stored_bits) // REGISTER_BITS
 
     @property
     def _zeros(self) -> Any:
@@ -124,11 +122,8 @@ class StoredMatrix:
 
     def _cut(self, word: Any, bits: Index) -> Any:
         """Keeps the low `bits` of a word of codes, which may be none or all."""
-        dropped = T.Select(
-            bits < REGISTER_BITS,
-            ~T.uint32(0) << T.cast(T.max(bits, 0) % REGISTER_BITS, "uint32"),
-            T.uint32(0),
-        )
+        above = ~T.uint32(0) << T.cast(T.max(bits, 0) % REGISTER_BITS, "uint32")
+        dropped = T.Select(bits < REGISTER_BITS, above, T.uint32(0))
         return variable(word & ~dropped | self._zeros & dropped)
 
     def _fetch_vectors(self, codes: Any, row: Index, k: Index, held: Any, first: Index) -> None:
@@ -162,10 +157,10 @@ def span(first: Index, count: int) -> Any:
 
 def operand_words(side: AtomOperand, arch: str, words: Sequence[Any], scales: Sequence[Any]) -> Sequence[Any]:
     """Converts packed codes exactly to the instruction's type, with any scales that go on elements."""
-    format, type = side.decoded, side.type
+    format, type, on_amd = side.decoded, side.type, get_arch(arch).is_amd
     if format is None or format.element.name == type.name:
         return words
-    if type.bits == 8 and format.element in (I4, E2M1) and get_arch(arch).is_amd:
+    if type.bits == 8 and format.element in (I4, E2M1) and on_amd:
         return [half for word in words for half in _looked_up(format, word)]
     values = decode_words(format.element, words, len(words) * REGISTER_BITS // format.element.bits)
     if type.bits == 8:
@@ -173,10 +168,7 @@ def operand_words(side: AtomOperand, arch: str, words: Sequence[Any], scales: Se
     if holds_product(type, format):
         factors = [variable(decode_scale(format.scale, scale)) for scale in scales]
         values = [value * factors[n // format.block_size] for n, value in enumerate(values)]
-    return [
-        pack_pair(type.dtype, values[n], values[n + 1], get_arch(arch).is_amd)
-        for n in range(0, len(values), 2)
-    ]
+    return [pack_pair(type.dtype, values[n], values[n + 1], on_amd) for n in range(0, len(values), 2)]
 
 
 def pack_pair(dtype: str, low: Any, high: Any, on_amd: bool = True) -> Any:

@@ -125,6 +125,9 @@ class Ring:
         # The consumers' own proxy fence comes between these stores and their wgmmas.
         _arrive_as_warp(self.full, stage)
 
+    def release(self, stage: Any) -> None:
+        T.evaluate(T.mbarrier_arrive(self.empty[stage]))
+
     @T.inline
     def release_previous(self) -> None:
         """Frees the stage before the cursor's, with one arrival from each warp."""

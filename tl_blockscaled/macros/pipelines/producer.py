@@ -70,16 +70,10 @@ class ProducerPipeline:
                     show_write(tile.codes, tile.scales)
             wait_for_inputs(program.dependent_launch)
             own = ring, crew, tiles
+            fill, consume = partial(self._fill, *own), partial(self._consume, *own, jobs)
             converting = partial(self._start_converting, *own) if crew.converters > 0 else None
             with importing(instructions.SOURCE):
-                ring.run(
-                    jobs,
-                    block,
-                    crew,
-                    partial(self._fill, *own),
-                    partial(self._consume, *own, jobs),
-                    converting,
-                )
+                ring.run(jobs, block, crew, fill, consume, converting)
 
     def _hire(self) -> Crew:
         """Rehearses the loads, to see which threads they need."""
@@ -140,9 +134,8 @@ class ProducerPipeline:
     def _consume(self, ring: Ring, crew: Crew, tiles: Any, jobs: Jobs, warp: Any) -> None:
         program, threads, teams = self._program, self._program.tile.threads, self._teams
         index = warp // (threads // WARP_LANES) if teams > 1 else 0
-        role = program.role(
-            Team(threads, teams, index, _FIRST_TEAM_BARRIER + index if program.is_plain else None)
-        )
+        barrier = _FIRST_TEAM_BARRIER + index if program.is_plain else None
+        role = program.role(Team(threads, teams, index, barrier))
         for number in T.serial(jobs.count):
             job = jobs[number]
             if teams == 1 or number % teams == index:
@@ -181,9 +174,7 @@ class ProducerPipeline:
         if crew.producers > WARP_LANES and any(tile.read_asynchronously for tile in tiles.values()):
             T.evaluate(T.fence_proxy_async())
         if not self._defers:
-            self._program.step(
-                role, tiles, job, step, state, lambda: T.evaluate(T.mbarrier_arrive(ring.empty[stage]))
-            )
+            self._program.step(role, tiles, job, step, state, partial(ring.release, stage))
         else:
             owed = T.alloc_local((1,), "bool")
             T.buffer_store(owed, step > job.first_step, [0])

@@ -112,20 +112,9 @@ class Program:
 
         def emit() -> None:
             with T.Kernel(1) as unknown:
-                places = (
-                    "token",
-                    "channel",
-                    "first_row",
-                    "end_row",
-                    "column",
-                    "first_step",
-                    "last_step",
-                    "expert",
-                )
-                batch = (unknown,) * len(self.work.batch)
-                self.trace_load(
-                    Job(**dict.fromkeys(places, unknown), work=self.work, batch=batch), unknown, take
-                )
+                job = Job._make([unknown] * len(Job._fields))
+                job = job._replace(work=self.work, batch=(unknown,) * len(self.work.batch))
+                self.trace_load(job, unknown, take)
 
         rehearse(emit)
 
@@ -147,9 +136,8 @@ class Program:
             a, b = tiles.values()
             for each in (a, b):
                 each.check_loaded()
-            call_in(
-                role, self.mma.multiply, *((b, a) if self.swapped else (a, b)), *state.accumulators, release
-            )
+            ordered = (b, a) if self.swapped else (a, b)
+            call_in(role, self.mma.multiply, *ordered, *state.accumulators, release)
             return
         call_in(role, self.multiply, Stage(tiles, job, step), *state.accumulators, *state.own)
         if release is not None:
@@ -170,8 +158,6 @@ class Program:
 
     @property
     def _staged_rows(self) -> int:
-        return (
-            max(8, _WGMMA_STAGED_SUMS // self.work.channels // 8 * 8)
-            if self.tile.is_transposed
-            else STAGED_ROWS // 2
-        )
+        if not self.tile.is_transposed:
+            return STAGED_ROWS // 2
+        return _WGMMA_STAGED_SUMS // self.work.channels // 8 * 8
