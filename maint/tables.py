@@ -10,7 +10,7 @@ from pathlib import Path
 
 from maint import api
 from tl_blockscaled.atoms import ATOMS, Atom
-from tl_blockscaled.formats import FORMATS, GROUP_SIZES, INT4, INT4_SCALES, Format
+from tl_blockscaled.formats import FORMATS, GROUP_SIZES, INT4_SCALES, Format
 
 DOCS = Path(__file__).parent.parent / "docs"
 
@@ -42,14 +42,17 @@ def _with_table(page: Path, rows: Sequence[Row]) -> str:
 
 
 def _format_row(format: Format) -> Row:
-    sizes, scales = (GROUP_SIZES, INT4_SCALES) if format == INT4 else ([format.group_size], [format.scale])
+    sizes, scales = (
+        (GROUP_SIZES, INT4_SCALES) if format.has_variants else ([format.group_size], [format.scale])
+    )
     scale_bits = 0 if format.per_row else 8 * format.scale.dtype.itemsize / format.block_size
     return {
         "Format": _names([format.name]),
         "Element": format.element.name,
         "Largest": f"{format.element.max:g}",
         "Block": ", ".join(map(str, sizes)),
-        "Block scale": ", ".join(scale.name for scale in scales),
+        "Block scale": ", ".join(scale.name for scale in scales)
+        + ", with a zero point" * format.has_zero_points,
         "Tensor scale": "float32" if format.has_tensor_scale else "none",
         "Bits": f"{format.element.bits + scale_bits:g}",
         "Rules": _names(format.rules),

@@ -6,7 +6,14 @@ from torch.nn.functional import SwizzleType, scaled_mm
 from torchao.prototype.mx_formats.mx_tensor import MXTensor
 from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor
 from torchao.prototype.mx_formats.utils import to_blocked
-from torchao.quantization import Float8Tensor, IntxUnpackedToInt8Tensor, MappingType, PerRow, PerTensor
+from torchao.quantization import (
+    Float8Tensor,
+    IntxUnpackedToInt8Tensor,
+    MappingType,
+    PerBlock,
+    PerRow,
+    PerTensor,
+)
 
 import tl_blockscaled as bs
 from tests.formats.cases import NAMES, assert_same_bytes, normal
@@ -24,6 +31,10 @@ THEIRS = {
     "fp8 by rows": lambda: Float8Tensor.from_hp(X, granularity=PerRow()),
     "fp8 whole": lambda: Float8Tensor.from_hp(X, granularity=PerTensor()),
     "int4": lambda: IntxUnpackedToInt8Tensor.from_hp(X.bfloat16(), (1, 32), torch.int4),
+    "uint4": lambda: IntxUnpackedToInt8Tensor.from_hp(
+        X.bfloat16(), (1, 32), torch.int4, mapping_type=MappingType.ASYMMETRIC
+    ),
+    "fp8 in squares": lambda: Float8Tensor.from_hp(X[:128], granularity=PerBlock([128, 128])),
 }
 
 
@@ -42,13 +53,13 @@ def test_torchao_reads_our_values_and_gives_the_bytes_back(format, shape):
     assert_same_bytes(bs.from_torchao(theirs), q)
 
 
-@pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "mxfp8", "mxfp8_e5m2", "fp8"])
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "mxfp8", "mxfp8_e5m2", "fp8", "fp8_block"])
 @pytest.mark.parametrize("transposed", [False, True])
 def test_scaled_mm_operands_give_the_bytes_back(format, transposed):
     q = bs.quantize(X, format)
     operand = bs.to_scaled_mm(q, transposed)
     assert operand.data.shape[int(transposed)] == len(X)
-    if format != "fp8":
+    if not format.startswith("fp8"):
         assert torch.equal(operand.scales[0].view(torch.uint8), to_blocked(q.scale_bytes()).flatten())
     assert_same_bytes(bs.from_scaled_mm(operand.data, operand.scales, transposed), q)
 
@@ -86,8 +97,9 @@ def test_scaled_mm_accepts_the_operands_on_rocm(monkeypatch):
 
 
 @pytest.mark.gpu
-def test_scaled_mm_multiplies_fp8_operands():
-    a, w = bs.quantize(X[:16], "fp8"), bs.quantize(X[16:80], "fp8")
+@pytest.mark.parametrize("format", ["fp8", "fp8_block"])
+def test_scaled_mm_multiplies_fp8_operands(format):
+    a, w = bs.quantize(X[:16], format), bs.quantize(X[16:80], format)
     wanted = bs.dequantize(a) @ bs.dequantize(w).T
     torch.testing.assert_close(product(a.cuda(), w.cuda()).cpu().float(), wanted, rtol=0.01, atol=0.1)
 
@@ -103,10 +115,8 @@ def test_scaled_mm_multiplies_fp8_operands():
         (lambda: bs.from_torchao(THEIRS["fp8 by rows"]().t()), "no format has scales of shape"),
         (lambda: bs.from_torchao(MXTensor.to_mx(X, torch.float8_e4m3fn, 64)), "blocks of 32"),
         (
-            lambda: bs.from_torchao(
-                IntxUnpackedToInt8Tensor.from_hp(X, (1, 32), torch.int4, mapping_type=MappingType.ASYMMETRIC)
-            ),
-            "no zero points",
+            lambda: bs.from_torchao(IntxUnpackedToInt8Tensor.from_hp(X, (1, 32), torch.int8)),
+            "only int4 converts",
         ),
         (lambda: bs.from_scaled_mm(X, X), "no format has torch.float32 elements"),
     ],

@@ -74,6 +74,8 @@ def test_strides_change_nothing_and_the_bytes_mean_what_the_oracle_reads(x, reci
 def representable(name):
     if name == "int4":
         return np.arange(-8.0, 8)
+    if name == "uint4":
+        return np.arange(16.0)
     kind = rules.ELEMENTS[name]
     values = np.arange(2 ** ml_dtypes.finfo(kind).bits, dtype=np.uint8).view(kind).astype(np.float64)
     return np.unique(values[np.isfinite(values)])
@@ -87,15 +89,23 @@ def test_each_value_takes_the_nearest_element_under_its_scale(x, recipe):
     scales = q.scale_values().double().repeat_interleave(q.format.block_size or x.shape[-1], 1)
     scales = (scales[:, : x.shape[-1]] * (1 if q.tensor_scale is None else q.tensor_scale)).numpy()
     values = matrix.double().numpy()
+    if q.format.has_zero_points:
+        zeros = q.zero_points().repeat_interleave(q.format.block_size or x.shape[-1], 1)[:, : x.shape[-1]]
+        grid = grid - zeros.numpy()[..., None]
     least = np.abs(values[..., None] - scales[..., None] * grid).min(-1)
     # A quotient in float32 may fall on the other side of a tie.
-    assert (np.abs(rules.values_of(q) - values) <= least + np.abs(values) * 2**-20).all()
+    assert (
+        np.abs(rules.values_of(q) - values)
+        <= least + (np.abs(values) + np.abs(scales) * q.format.has_zero_points) * 2**-20
+    ).all()
 
 
 def worst_share(name, rule):
     """The largest error over a block's largest magnitude: the widest step, or what the rule may clip."""
     if name == "int4":
         return 1 / 8 + 2**-7
+    if name == "uint4":
+        return 1 / 15 + 2**-6
     info = ml_dtypes.finfo(rules.ELEMENTS[name])
     clipped = 1 - float(info.max) / 2 ** math.frexp(float(info.max))[1]
     return max(2.0 ** -(info.nmant + 1), clipped if rule in ("floor", "even") else 0)

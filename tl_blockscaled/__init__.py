@@ -2,7 +2,20 @@
 
 from . import layouts
 from .checkpoints import CheckpointError, load, load_model, open_checkpoint, save
-from .formats import FP8, INT4, MXFP4, MXFP6_E2M3, MXFP6_E3M2, MXFP8, MXFP8_E5M2, NVFP4, Format, Quantizer
+from .formats import (
+    FP8,
+    FP8_BLOCK,
+    INT4,
+    MXFP4,
+    MXFP6_E2M3,
+    MXFP6_E3M2,
+    MXFP8,
+    MXFP8_E5M2,
+    NVFP4,
+    UINT4,
+    Format,
+    Quantizer,
+)
 from .gates import clamped_swiglu, swiglu
 from .interop import from_scaled_mm, from_torchao, to_scaled_mm, to_torchao
 from .nn import ColumnParallelLinear, Linear, RowParallelLinear, quantize_calibrated, quantize_model
@@ -19,6 +32,7 @@ from .tensor import QuantizedTensor, cat
 
 __all__ = [
     "FP8",
+    "FP8_BLOCK",
     "INT4",
     "MXFP4",
     "MXFP6_E2M3",
@@ -26,6 +40,7 @@ __all__ = [
     "MXFP8",
     "MXFP8_E5M2",
     "NVFP4",
+    "UINT4",
     "CheckpointError",
     "ColumnParallelLinear",
     "Format",

@@ -14,11 +14,13 @@ from .formats import (
     E3M2,
     FORMATS,
     FP8,
+    FP8_BLOCK,
     GROUP_SIZES,
     I4,
     INT4,
     NVFP4,
     UE8M0,
+    UINT4,
     Format,
     pack_codes,
     unpack_codes,
@@ -51,12 +53,16 @@ def to_scaled_mm(q: QuantizedTensor, transposed: bool = False) -> ScaledMmOperan
     _check_quantized(q)
     format = _built_in(q)
     if format.element not in PYTORCH_TWINS or q.ndim != 2:
-        raise ValueError(f"scaled_mm takes a matrix of nvfp4, mxfp4, mxfp8 or fp8, not {q}")
+        raise ValueError(f"scaled_mm takes a matrix of nvfp4, mxfp4, mxfp8, fp8 or fp8_block, not {q}")
     data = q.codes.view(PYTORCH_TWINS[format.element])
     data = data.T if transposed else data
     if format.per_row:
         scales = q.scales.view((1, -1) if transposed else (-1, 1))
         return ScaledMmOperand(data, [scales], [ScalingType.RowWise], [SwizzleType.NO_SWIZZLE])
+    if format == FP8_BLOCK:
+        # PyTorch wants the scales of one block of K side by side, for either operand.
+        scales = q.scale_bytes().T.contiguous().T
+        return ScaledMmOperand(data, [scales], [ScalingType.BlockWise1x128], [SwizzleType.NO_SWIZZLE])
     recipe = ScalingType.BlockWise1x16 if format == NVFP4 else ScalingType.BlockWise1x32
     if _takes_row_major_scales(format):
         scales = q.scale_bytes().view(PYTORCH_TWINS[format.scale])
@@ -84,7 +90,9 @@ def from_scaled_mm(
             break
     else:
         raise TypeError(f"no format has {data.dtype} elements and {first.dtype} scales; use .view(dtype)")
-    if format.per_row:
+    if format == FP8 and first.shape == (len(data), FP8_BLOCK.blocks(data.shape[1])) != (len(data), 1):
+        format, rows = FP8_BLOCK, first
+    elif format.per_row:
         if first.numel() not in (1, len(data)):
             raise ValueError(
                 f"fp8 has one scale or one for each of {len(data)} rows, not {tuple(first.shape)}"
@@ -105,15 +113,18 @@ def to_torchao(q: QuantizedTensor, dtype: torch.dtype = torch.bfloat16) -> torch
         raise ValueError(
             f"torchao holds rows of whole blocks, unlike {q}; pad or reshape it before quantizing"
         )
-    codes, scales = q.codes, q.scale_bytes().view(_scale_dtype(format))
+    codes, scales = q.codes, q._portable_scales()
+    scales = scales if format.has_zero_points else scales.view(_scale_dtype(format))
     block = [*[1] * (q.ndim - 1), format.block_size or k]
     if format == NVFP4:
         return ao.NVFP4Tensor(codes, scales, format.block_size, dtype, _one_tensor_scale(q, "torchao"))
-    if format == FP8:
+    if format in (FP8, FP8_BLOCK):
         return ao.Float8Tensor(codes.view(PYTORCH_TWINS[format.element]), scales, block, dtype=dtype)
-    if format.element == I4:
+    if format.has_variants:
         values = unpack_codes(codes, I4.bits)[..., :k].to(torch.int8) - I4.zero_code
         zeros = torch.zeros_like(scales, dtype=torch.int8)
+        if (zero_points := q.zero_points()) is not None:
+            zeros += zero_points.to(torch.int8) - I4.zero_code
         return ao.IntxUnpackedToInt8Tensor(values, scales.float(), zeros, _INT4, block, dtype, None)
     if format.element in _TORCHAO_ELEMENTS:
         codes = unpack_codes(codes, format.element.bits)
@@ -152,21 +163,26 @@ def from_torchao(tensor: torch.Tensor) -> QuantizedTensor:
 def _from_float_scales(t: Any, is_fp8: bool) -> QuantizedTensor:
     *leading, k = t.shape
     groups = t.scale.shape[-1] if t.scale.ndim else 1
+    if is_fp8 and groups > 1 and t.block_size[-1] == FP8_BLOCK.block_size and t.ndim > 1:
+        scales = t.scale.repeat_interleave(t.block_size[-2], -2)[..., : leading[-1], :]
+        codes = torch.nn.functional.pad(t.qdata.view(torch.uint8), (0, FP8_BLOCK.padded(k) - k))
+        return QuantizedTensor.from_parts(codes, scales, FP8_BLOCK, shape=t.shape)
     if t.scale.numel() != 1 and (list(t.scale.shape[:-1]) != leading or (is_fp8 and groups != 1)):
         raise ValueError(
             f"no format has scales of shape {tuple(t.scale.shape)} for a tensor of {tuple(t.shape)}; "
-            "quantize it by rows, or int4 by groups"
+            "quantize it by rows, FP8 by blocks 128 wide, or int4 by groups"
         )
     scales = t.scale.expand(*leading, groups)
     if is_fp8:
         return QuantizedTensor.from_parts(t.qdata, scales, FP8)
-    if t.target_dtype != _INT4 or t.zero_point.any():
-        raise ValueError(
-            "of integer tensors, only int4 with no zero points converts; quantize it symmetrically"
-        )
-    codes = torch.nn.functional.pad((t.qdata + I4.zero_code).byte(), (0, k % 2))
+    if t.target_dtype != _INT4:
+        raise ValueError(f"of integer tensors, only int4 converts, and not {t.target_dtype}")
+    codes = pack_codes(torch.nn.functional.pad((t.qdata + I4.zero_code).byte(), (0, k % 2)), I4.bits)
     group_size: Any = "row" if groups == 1 and k not in GROUP_SIZES else k // groups
-    return QuantizedTensor.from_parts(pack_codes(codes, I4.bits), scales, INT4, None, t.shape, group_size)
+    if not t.zero_point.any():
+        return QuantizedTensor.from_parts(codes, scales, INT4, None, t.shape, group_size)
+    zero_points = t.zero_point.expand(*leading, groups) + I4.zero_code
+    return QuantizedTensor.from_parts(codes, scales, UINT4, None, t.shape, group_size, zero_points)
 
 
 def _takes_row_major_scales(format: Format) -> bool:

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import torch
 from torch.utils import _pytree
 
-from .formats import INT4, FloatScale, Format, GroupSize, get_format
+from .formats import GROUP_SIZES, FloatScale, Format, GroupSize, ScaleAndZero, get_format
 from .formats.format import format_key, format_of_key
 from .formats.parts import as_codes, as_scales, check_shapes, with_fitting_group, zero_padding
 from .formats.slicing import columns_of, split_index
@@ -28,6 +28,8 @@ def scale_layout(format: Format) -> Layout:
 
 class QuantizedTensor:
     """A [..., K] tensor quantized along K: value = element x block scale x tensor scale.
+
+    In uint4, an element is its code less its block's zero point.
 
     Make one with `quantize` or `from_parts`. The constructor takes storage as kernels hold it, and checks
     nothing. All axes before K count together as `rows`. It is a pytree, whose leaves are its storage.
@@ -70,11 +72,13 @@ class QuantizedTensor:
         tensor_scale: TensorScale = None,
         shape: Sequence[int] | None = None,
         group_size: GroupSize = None,
+        zero_points: torch.Tensor | None = None,
     ) -> "QuantizedTensor":
         """A tensor from packed codes [..., K * bits / 8] and row-major scales [..., K / block].
 
-        Scales are bytes, or floats for int4 and fp8. `shape` is needed only where K does not fill its last
-        block. int4 takes its scale type from `scales`, and its group size too unless that is given.
+        Scales are bytes for NVFP4 and MX, and otherwise floats. `shape` is needed only where K does not fill
+        its last block. Integers take their scale type from `scales`, and their group size too unless that is
+        given. uint4 needs `zero_points` from 0 to 15 beside its scales, or else the words of `scale_bytes`.
         """
         format = get_format(format, group_size)
         format.check_tensor_scale(tensor_scale)
@@ -83,13 +87,13 @@ class QuantizedTensor:
             shape = (*codes.shape[:-1], codes.shape[-1] * 8 // format.element.bits)
         if isinstance(scales, torch.Tensor) and codes.device != scales.device:
             raise ValueError(f"codes are on {codes.device} and scales on {scales.device}; move them together")
-        format, scales = as_scales(scales, format, shape)
-        if format.name == INT4.name and format.block_size == INT4.block_size and group_size is None:
+        format, scales = as_scales(scales, format, shape, zero_points)
+        if format.has_variants and format.group_size == GROUP_SIZES[0] and group_size is None:
             format = with_fitting_group(format, codes, scales, shape)
         check_shapes(codes, scales, format, shape)
         *leading, k = shape
         return QuantizedTensor(
-            zero_padding(codes, format, k).contiguous(),
+            zero_padding(codes, scales, format, k).contiguous(),
             scale_layout(format).pack(scales.reshape(math.prod(leading), format.blocks(k))),
             format,
             shape,
@@ -123,7 +127,7 @@ class QuantizedTensor:
 
     @property
     def scales(self) -> torch.Tensor:
-        """Flat, in `layout`, with the padding zeroed: uint8, or floats for int4 and fp8."""
+        """Flat, in `layout`, with the padding zeroed: uint8, floats, or for uint4 words with zero points."""
         return self._scales
 
     @property
@@ -141,13 +145,25 @@ class QuantizedTensor:
         return sum(part.nbytes for part in self._flatten()[0])
 
     def scale_bytes(self) -> torch.Tensor:
-        """[..., K / block], row-major, as `from_parts` takes them: uint8, or floats for int4 and fp8."""
+        """`scales` as row-major [..., K / block], which `from_parts` takes."""
         blocks = self.format.blocks(self.shape[-1])
         return self.layout.unpack(self.scales, (self.rows, blocks)).view(*self.shape[:-1], blocks)
 
     def scale_values(self) -> torch.Tensor:
         """float32 [..., K / block]: the number that each block's elements are multiplied by."""
         return self.format.scale.decode(self.scale_bytes())
+
+    def zero_points(self) -> torch.Tensor | None:
+        """For uint4, uint8 [..., K / block]: the number that is taken from each block's codes."""
+        kind = self.format.scale
+        return kind.zero_points(self.scale_bytes()) if isinstance(kind, ScaleAndZero) else None
+
+    def _portable_scales(self) -> torch.Tensor:
+        """The scales as files hold them, apart from any zero points."""
+        kind = self.format.scale
+        return (
+            self.scale_values().to(kind.precision) if isinstance(kind, ScaleAndZero) else self.scale_bytes()
+        )
 
     def __getitem__(self, index: Any) -> "QuantizedTensor":
         """A copy of some rows, indexed as a tensor's are, or of a range of whole blocks along K."""
@@ -207,8 +223,9 @@ class QuantizedTensor:
     def __reduce__(self) -> tuple[object, tuple[object, ...]]:
         # What gets saved is the row-major form, whichever layout or repack this tensor is in.
         format = self.format.name if self.format.is_built_in else self.format
-        parts = (self.codes, self.scale_bytes(), format, self.tensor_scale, tuple(self.shape))
-        return QuantizedTensor.from_parts, (*parts, self.format.group_size)
+        parts = (self.codes, self._portable_scales(), format, self.tensor_scale, tuple(self.shape))
+        zero_points = [self.zero_points()] if self.format.has_zero_points else []
+        return QuantizedTensor.from_parts, (*parts, self.format.group_size, *zero_points)
 
     def __repr__(self) -> str:
         format = f"{self.format}{self.format.variant}"

@@ -1,4 +1,4 @@
-"""Times every format's quantizer under every rule, and its dequantizer, beside a device copy.
+"""Times every format's quantizer under every rule and option, and its dequantizer, beside a device copy.
 
 python -m maint.bench.quantizers [--shape 16384x8192] [--formats mxfp4 ...] [--walks [8x4x128x16 ...]]
 
@@ -19,7 +19,7 @@ from typing import Any
 import torch
 
 import tl_blockscaled as bs
-from tl_blockscaled.backends.quantize import plan_dequantize, plan_quantize
+from tl_blockscaled.backends.quantize import plan_dequantize, plan_quantize, plan_quantize_tiles
 from tl_blockscaled.cli._cases import parse_shape
 from tl_blockscaled.formats import FORMATS, GROUP_SIZES, Format, get_format
 from tl_blockscaled.formats.rules import tensor_scale_target
@@ -30,10 +30,21 @@ from tl_blockscaled.specs.quantize import QuantizeSpec
 from tl_blockscaled.tiling.walk import Walk
 from tl_blockscaled.toolchain import arch_of_device
 
-LEAST_SHARE = 0.85
-"""Of a copy's bytes per second, for every rule but `search`."""
+LEAST_SHARE = 0.93
+"""Of a copy's bytes per second, for a format's default rule."""
+LEAST_OTHER_SHARE = 0.85
+"""For any other rule but `search`."""
+LEAST_TRANSPOSED = 0.70
 MOST_SEARCH_COST = 8.0
 """NVFP4's `search` over its `nearest`."""
+
+TRANSPOSED = "transposed"
+OPTIONS: dict[str, dict[str, Any]] = {
+    TRANSPOSED: {},
+    "stochastic": {"rounding": "stochastic", "seed": 1},
+    "16 rows": {"block_rows": 16},
+}
+"""Each format's default rule is also timed with these."""
 
 _BLOCK_WALKS = ("8x2x128x16", "8x4x256x16", "32x2x128x16", "32x4x128x16", "16x4x128x8", "32x8x128x8")
 _ROW_WALKS = ("256x2x256x16", "512x1x512x16", "64x8x128x16", "256x4x256x8", "128x8x128x8")
@@ -50,18 +61,21 @@ class Case:
     rule: str | None
     """None times the dequantizer."""
     walk: Walk | None = None
+    option: str | None = None
+    """A key of `OPTIONS`."""
 
     def __str__(self) -> str:
-        group = f" {self.format.group_size}" if self.format.name == "int4" else ""
+        group = f" {self.format.group_size}" if self.format.has_variants else ""
         walk = " " + "x".join(map(str, astuple(self.walk))) if self.walk else ""
-        return f"{self.format}{group} {self.rule or 'dequantize'}{walk}"
+        return f"{self.format}{group} {self.rule or 'dequantize'}{walk} {self.option or ''}".rstrip()
 
 
 def cases_of(format: Format, walks: Sequence[Walk] | None) -> list[Case]:
     if walks is not None and not walks:
         walks = [parse_walk(text) for text in (_ROW_WALKS if format.per_row else _BLOCK_WALKS)]
     tried = (Case(format, format.rules[0], walk) for walk in walks or () if not format.variant)
-    return [*(Case(format, rule) for rule in format.rules), *tried, Case(format, None)]
+    options = (Case(format, format.rules[0], None, option) for option in OPTIONS if not format.variant)
+    return [*(Case(format, rule) for rule in format.rules), *tried, *options, Case(format, None)]
 
 
 def precompile(case: Case, k: int, arch: str) -> str | None:
@@ -69,6 +83,10 @@ def precompile(case: Case, k: int, arch: str) -> str | None:
     format, target = case.format, typical_target(arch)
     if case.rule is None:
         plan = plan_dequantize(target, format, (1, k), torch.bfloat16, format.has_tensor_scale)
+    elif case.option:
+        asked = {key: value for key, value in OPTIONS[case.option].items() if key != "seed"}
+        spec = QuantizeSpec(format, case.rule, by_columns=not asked, **asked)
+        plan = plan_quantize_tiles(target, spec, (1, k), 1)
     else:
         plan = plan_quantize(target, QuantizeSpec(format, case.rule, walk=case.walk), (1, k))
     try:
@@ -89,10 +107,12 @@ def measure(case: Case, x: torch.Tensor, copy: Burst) -> dict[str, Any]:
     format, rule = case.format, case.rule or case.format.rules[0]
     given = x.abs().max().item() / tensor_scale_target(format, rule) if format.has_tensor_scale else None
     made: list[bs.QuantizedTensor] = []
+    options = OPTIONS[case.option] if case.option else {}
+    x = x.view(x.shape[::-1]).T if case.option == TRANSPOSED else x
 
     def quantize(_: int) -> torch.Tensor:
         if case.walk is None:
-            made[:] = [bs.quantize(x, format, rule, given)]
+            made[:] = [bs.quantize(x, format, rule, given, **options)]
         else:
             codes, scales, used, _ = run_quantizer(QuantizeSpec(format, rule, walk=case.walk), x, given, None)
             made[:] = [bs.QuantizedTensor(codes, scales, format, x.shape, used)]
@@ -102,7 +122,9 @@ def measure(case: Case, x: torch.Tensor, copy: Burst) -> dict[str, Any]:
     burst = Burst(quantize if case.rule else lambda _: bs.dequantize(made[0], x.dtype), calls(x))
     times, q = race({"ours": burst, "copy": copy}), made[0]
     rows = slice(None, None, max(1, len(x) // _CHECKED_ROWS - 1))
-    expected = bs.quantize(x[rows].cpu(), format, rule, given)
+    # A row's random bits and shared scales depend on where it is.
+    rows = slice(_CHECKED_ROWS) if options else rows
+    expected = bs.quantize(x[rows].cpu(), format, rule, given, **options)
     pairs = [(q.codes, expected.codes), (q.scale_bytes(), expected.scale_bytes())]
     if case.rule is None:
         pairs.append((burst.last, bs.dequantize(expected, x.dtype)))
@@ -116,8 +138,13 @@ def shortfalls(results: dict[Case, dict[str, Any]], nbytes: int) -> list[str]:
     found = [f"{case} differs from the CPU" for case, result in results.items() if not result["right"]]
     # What fits in L2 says nothing of bandwidth.
     for case, result in results.items() if nbytes >= ROTATED_BYTES else ():
-        if case.walk is None and case.rule not in (None, "search") and result["share"] < LEAST_SHARE:
-            found.append(f"{case} moves {result['share']:.3f} of a copy's bytes, below {LEAST_SHARE}")
+        # A scale for a whole row takes a pass of its own over a transposed view.
+        least = {None: LEAST_SHARE, TRANSPOSED: 0 if case.format.per_row else LEAST_TRANSPOSED}.get(
+            case.option, 0
+        )
+        least = least if case.rule == case.format.rules[0] else LEAST_OTHER_SHARE
+        if case.walk is None and case.rule not in (None, "search") and result["share"] < least:
+            found.append(f"{case} moves {result['share']:.3f} of a copy's bytes, below {least}")
     if Case(bs.NVFP4, "search") in results:
         search, plain = (results[Case(bs.NVFP4, rule)]["microseconds"] for rule in ("search", "nearest"))
         print(f"\nnvfp4 search costs {search / plain:.2f} times nearest")
@@ -144,7 +171,7 @@ def main() -> None:
     formats = [
         get_format(name, size)
         for name in args.formats
-        for size in (GROUP_SIZES if name == "int4" else [None])
+        for size in (GROUP_SIZES if FORMATS[name].has_variants else [None])
     ]
     cases = [case for format in formats for case in cases_of(format, args.walks)]
     workers = min(len(os.sched_getaffinity(0)), _MOST_WORKERS)

@@ -9,7 +9,7 @@ from tests.oracles.quantizer import quantized_values
 from tests.oracles.rules import values_of
 
 MX = ("mxfp4", "mxfp6_e2m3", "mxfp6_e3m2", "mxfp8", "mxfp8_e5m2")
-NAMES = ("nvfp4", *MX, "fp8", "int4")
+NAMES = ("nvfp4", *MX, "fp8", "fp8_block", "int4", "uint4")
 MX_RULES = ("floor", "ceil", "even", "search")
 RECIPES = [
     *({"format": "nvfp4", "rule": rule} for rule in ("nearest", "ceil", "search")),
@@ -17,6 +17,9 @@ RECIPES = [
     {"format": "fp8"},
     *({"format": "int4", "group_size": size} for size in (32, 64, 128, "row")),
     {"format": "int4", "scale_dtype": torch.float16},
+    {"format": "fp8_block"},
+    *({"format": "uint4", "group_size": size} for size in (32, 128, "row")),
+    {"format": "uint4", "scale_dtype": torch.float16},
 ]
 """Arguments of `quantize`."""
 

@@ -43,7 +43,7 @@ def round_trip(matrix, tile_shape, threads=512, codes=None, first_col=None):
         ("nvfp4", None, 200, (48, 128)),
         ("mxfp6_e3m2", "search", 150, (48, 32)),
         ("fp8", None, 48, (16, 64)),
-        ("int4", None, 130, (8, 128)),
+        ("uint4", None, 130, (8, 128)),
     ],
 )
 def test_tiles_have_the_bytes_of_the_whole_tensor(emulate, format, rule, k, tile_shape):

@@ -89,7 +89,7 @@ def test_a_state_that_does_not_fit_is_refused_by_name(state, message):
     assert model[0].weight is before
 
 
-@pytest.mark.parametrize("format", ["nvfp4", "int4", "fp8"])
+@pytest.mark.parametrize("format", ["nvfp4", "int4", "uint4", "fp8", "fp8_block"])
 def test_a_change_of_dtype_leaves_the_weights_alone(format):
     model = bs.quantize_model(mlp(), format).half()
     assert_same_bytes(model[0].weight, bs.quantize(mlp()[0].weight, format))

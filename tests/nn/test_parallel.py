@@ -14,10 +14,13 @@ import tl_blockscaled as bs
 from tests.formats.cases import normal
 
 RECIPES = [("nvfp4", None), ("nvfp4", "nvfp4"), ("mxfp4", "mxfp8"), ("int4", "fp8"), ("fp8", "fp8")]
+RECIPES += [("fp8_block", "fp8_block"), ("uint4", None), (bs.formats.get_format("uint4", "row"),) * 2]
 
 
 def layer(n, k, weights, activations):
-    return bs.Linear(bs.quantize(normal(n, k, seed=n), weights), normal(n).requires_grad_(), activations)
+    order = normal(k).argsort() if weights == "uint4" else None
+    w = bs.quantize(normal(n, k, seed=n), weights)
+    return bs.Linear(w, normal(n).requires_grad_(), activations, input_order=order)
 
 
 def output_and_gradient(model, k):

@@ -110,7 +110,7 @@ def test_one_graph_serves_every_m(device):
     assert backend.frame_count == 1
 
 
-@pytest.mark.parametrize("format", ["nvfp4", "mxfp6_e2m3", "fp8", "int4"])
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp6_e2m3", "fp8", "int4", "uint4"])
 @pytest.mark.parametrize("dynamic", [None, True])
 def test_every_kind_of_format_goes_in_and_comes_out(format, dynamic):
     options = {"nvfp4": {"tensor_scale": 0.25}, "int4": {"group_size": 32}}.get(format, {})

@@ -11,12 +11,17 @@ from tests.oracles.products import exact_activations, exact_in
 from tl_blockscaled.formats import get_format
 
 INT4_VARIANTS = [get_format("int4", 32), get_format("int4", 64, torch.float16), get_format("int4", "row")]
-WEIGHTS = [*map(get_format, NAMES), *INT4_VARIANTS]
+UINT4_VARIANTS = [get_format("uint4", 32, torch.float16), get_format("uint4", "row")]
+WEIGHTS = [*map(get_format, NAMES), *INT4_VARIANTS, *UINT4_VARIANTS]
 N, K = 72, 416
 
 
 def activations(kind, m, k=K):
-    return exact_in(kind, m, k, seed=m) if isinstance(kind, str) else exact_activations(kind, m, k, seed=m)
+    return (
+        exact_in(kind, m, k, seed=m)
+        if not isinstance(kind, torch.dtype)
+        else exact_activations(kind, m, k, seed=m)
+    )
 
 
 def mxfp4(codes, scales):
@@ -41,6 +46,22 @@ def test_every_pair_is_exact(backend, weights):
 def test_the_routes_for_other_pairs_in_emulation(kind, weights):
     (w, w_values), (a, a_values) = exact_in(weights, N, K, seed=0), activations(kind, 3)
     assert torch.equal(Backend("cpu", emulate="sm_120a").linear(a, w).double(), a_values @ w_values.T)
+
+
+@pytest.mark.parametrize(
+    ("kind", "weights", "arch"),
+    [
+        (torch.bfloat16, bs.UINT4, "sm_120a"),
+        ("fp8_block", bs.FP8_BLOCK, "sm_120a"),
+        (UINT4_VARIANTS[1], UINT4_VARIANTS[1], "sm_90a"),
+        ("fp8_block", bs.UINT4, "gfx950"),
+        ("uint4", UINT4_VARIANTS[0], "gfx1201"),
+    ],
+    ids=str,
+)
+def test_zero_points_and_block_fp8_in_emulation(kind, weights, arch):
+    (w, w_values), (a, a_values) = exact_in(weights, N, 410, seed=0), activations(kind, 3, 410)
+    assert torch.equal(Backend("cpu", emulate=arch).linear(a, w).double(), a_values @ w_values.T)
 
 
 @on_every_vendor

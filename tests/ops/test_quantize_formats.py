@@ -34,6 +34,10 @@ SAMPLE = [
     ({"format": "nvfp4", "rule": "nearest"}, BF16, 272, CDNA4),
     ({"format": "mxfp6_e3m2", "rule": "floor"}, F32, 261, CDNA4),
     ({"format": "fp8"}, BF16, 272, RDNA4),
+    ({"format": "fp8_block"}, BF16, 272, SM120),
+    ({"format": "uint4", "group_size": 128}, F32, 272, SM120),
+    ({"format": "uint4", "group_size": 32}, BF16, 272, HOPPER),
+    ({"format": "uint4", "group_size": "row"}, F16, 261, CDNA4),
 ]
 """A recipe, the input's type, K and an architecture."""
 DECODED = [
@@ -45,6 +49,8 @@ DECODED = [
     ("mxfp8_e5m2", F32, 272),
     ("fp8", BF16, 261),
     ("int4", F32, 272),
+    ("fp8_block", F32, 261),
+    ("uint4", BF16, 272),
 ]
 
 
@@ -134,8 +140,10 @@ def every_code_and_scale(name, k):
     format, generator = bs.formats.get_format(name), torch.Generator().manual_seed(k)
     codes = torch.randint(256, (256, format.code_bytes(k)), generator=generator).byte()
     scales = (torch.arange(256)[:, None] + 7 * torch.arange(format.blocks(k))) % 2**format.scale.bits
-    if name in ("fp8", "int4"):
+    if name in ("fp8", "fp8_block", "int4"):
         scales = spread(256, format.blocks(k), 120).to(format.scale.dtype)
+    if name == "uint4":
+        scales = spread(256, format.blocks(k), 120).bfloat16().float().view(torch.int32) | scales % 16
     tensor_scale = spread(256, 1, 4).abs() if name == "nvfp4" else None
     return bs.QuantizedTensor.from_parts(codes, scales.to(format.scale.dtype), name, tensor_scale, (256, k))
 

@@ -11,7 +11,8 @@ BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 SAMPLE = [
     (bs.Quantizer("nvfp4", rounding="stochastic", block_rows=16), BF16, (150, 168), "sm_120a"),
     (bs.Quantizer("mxfp6_e3m2", "given", transposed=True), F16, (141, 136), "sm_90a"),
-    (bs.Quantizer("int4", rounding="stochastic", block_rows=128), F32, (150, 141), "gfx950"),
+    (bs.Quantizer("uint4", rounding="stochastic", block_rows=128), F32, (150, 141), "gfx950"),
+    (bs.Quantizer("uint4", block_rows=64, transposed=True), BF16, (141, 136), "sm_120a"),
     (bs.Quantizer(get_format("int4", "row"), block_rows=32, transposed=True), BF16, (141, 70), "sm_90a"),
 ]
 ON_A_GPU = [

@@ -59,11 +59,17 @@ def exact_in(format, rows, k, seed):
         values = generator.integers(-2, 3, size=(rows, format.padded(k)))
         codes = values.astype(rules.ELEMENTS[format.name]).view(np.uint8)
     exponents = torch.from_numpy(generator.integers(-1, 1, size=blocks) + np.arange(rows)[:, None] % 3)
-    if format.name in ("int4", "fp8"):
+    zero_points = None
+    if format.name == "uint4":
+        scales = (2.0**exponents).to(format.scale.precision)
+        zero_points = torch.from_numpy(generator.integers(16, size=blocks))
+    elif format.name in ("int4", "fp8", "fp8_block"):
         signs = torch.from_numpy(generator.choice([1, -1 if format.name == "int4" else 1], size=blocks))
         scales = (signs * 2.0**exponents).to(format.scale.dtype)
     else:
         scales = (0x38 + 8 * exponents if format.name == "nvfp4" else 127 + exponents).byte()
     packed = np.packbits((codes[..., None] >> np.arange(bits) & 1).reshape(rows, -1), -1, bitorder="little")
-    q = bs.QuantizedTensor.from_parts(torch.from_numpy(packed), scales, format, shape=(rows, k))
+    q = bs.QuantizedTensor.from_parts(
+        torch.from_numpy(packed), scales, format, shape=(rows, k), zero_points=zero_points
+    )
     return q, torch.from_numpy(rules.values_of(q))

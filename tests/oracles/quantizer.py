@@ -67,6 +67,20 @@ def scale_and_quotients(block, format, rule, tensor_scale, given):
     return scale, block / (F32(scale) * g)
 
 
+def with_zero_point(block, format, rule, given, chances):
+    """The values of a float32 block in uint4."""
+    low, high = F32(min(block.min(), 0)), F32(max(block.max(), 0))
+    half = ml_dtypes.bfloat16 if format.scale.name == "bfloat16" else np.float16
+    if rule == "nearest":
+        scale = F32(half((high - low) / F32(15)))
+    else:
+        scale = F32(rounded_up((high - low) / F32(14) if given is None else given, format))
+    zero = min((np.ceil if rule == "ceil" else np.rint)(-low / scale), F32(15))
+    clipped = np.clip((block / scale).astype(np.float64) + zero, 0, 15)
+    codes = np.rint(clipped) if chances is None else np.floor((F32(clipped) + F32(16)) + chances) - 16
+    return (codes.astype(np.float64) - zero) * scale
+
+
 def elements(quotients, name, chances):
     """The nearest elements, or with `chances` the next ones up where fraction and chance reach one."""
     if name == "int4":
@@ -94,7 +108,13 @@ def quantized_values(x, quantizer, tensor_scale=1.0, seed=None, given=None):
             own = None if given is None else float(given[top // height, left // width])
             if not np.isfinite(x[at]).all():
                 out[at] = np.nan
-            elif x[at].any() and own != 0:
+            elif not x[at].any() or own == 0:
+                continue
+            elif format.name == "uint4":
+                out[at] = with_zero_point(
+                    x[at], format, quantizer.rule, own, None if seed is None else chances[at]
+                )
+            else:
                 scale, quotients = scale_and_quotients(x[at], format, quantizer.rule, tensor_scale, own)
                 out[at] = elements(quotients, format.name, None if seed is None else chances[at]) * scale
     return out

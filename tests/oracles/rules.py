@@ -4,6 +4,7 @@ import math
 
 import ml_dtypes
 import numpy as np
+import torch
 
 ELEMENTS = {
     "nvfp4": ml_dtypes.float4_e2m1fn,
@@ -13,6 +14,7 @@ ELEMENTS = {
     "mxfp8": ml_dtypes.float8_e4m3fn,
     "mxfp8_e5m2": ml_dtypes.float8_e5m2,
     "fp8": ml_dtypes.float8_e4m3fn,
+    "fp8_block": ml_dtypes.float8_e4m3fn,
 }
 
 
@@ -51,12 +53,18 @@ def unpacked(row, bits):
 def values_of(q):
     """float64 [rows, K], from the bytes of a tensor of two axes."""
     name, scales = q.format.name, q.scale_bytes()
-    if name == "int4":
+    if name == "uint4":
+        # The low byte of each word is the zero point, and the rest is the scale as a float32.
+        words = scales.numpy().view(np.uint32)
+        elements = np.stack([unpacked(row, 4) for row in q.codes]).astype(np.float64)
+        elements -= np.repeat(words % 256, elements.shape[1] // words.shape[1], axis=1)
+        scales = torch.from_numpy((words - words % 256).view(np.float32))
+    elif name == "int4":
         elements = np.stack([unpacked(row, 4) for row in q.codes]) - 8.0
     else:
         bits = ml_dtypes.finfo(ELEMENTS[name]).bits
         elements = np.stack([unpacked(row, bits) for row in q.codes]).view(ELEMENTS[name]).astype(np.float64)
-    if name in ("int4", "fp8"):
+    if name in ("int4", "uint4", "fp8", "fp8_block"):
         scales = scales.double().numpy()
     else:
         kind = ml_dtypes.float8_e4m3fn if name == "nvfp4" else ml_dtypes.float8_e8m0fnu

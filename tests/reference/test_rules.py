@@ -112,7 +112,7 @@ def test_zeros_and_tiny_values(recipe):
     assert q.codes.unique().tolist() == [0x88 if name == "int4" else 0]
     assert not bs.dequantize(q).any()
     if name != "nvfp4":
-        assert q.scale_bytes().unique().tolist() == [0 if name in MX else 1]
+        assert q.scale_values().unique().tolist() == [2.0**-127 if name in MX else 1]
     for tiny in (1e-42, 1e-45):
         q = bs.quantize(torch.full((2, 70), tiny), **recipe)
         assert q.scale_values().isfinite().all()
@@ -122,7 +122,7 @@ def test_zeros_and_tiny_values(recipe):
 @every_recipe
 @pytest.mark.parametrize("shape", [(0, 64), (3, 0), (2, 0, 5), (33,)])
 def test_odd_shapes_come_back(recipe, shape):
-    x = torch.full(shape, 6.0)
+    x = torch.full(shape, 7.5 if recipe["format"] == "uint4" else 6.0)
     torch.testing.assert_close(bs.dequantize(bs.quantize(x, **recipe)), x)
 
 

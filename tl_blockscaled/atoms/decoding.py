@@ -33,6 +33,8 @@ def find(arch: str, a: Kind, b: Kind, transpose_b: bool = False, always: bool = 
     formats = [kind for kind in (a, b) if isinstance(kind, Format)]
     for format in formats:
         check_for_kernels(format)
+        if format.has_zero_points:
+            raise ValueError(f"no tile takes the zero points of {format}; use int4, or call linear")
     if arch in amd.ARCHS and isinstance(b, Format) and not (transpose_b or always):
         atom = amd.decoding_atom(arch, a, b)
     else:

@@ -20,6 +20,8 @@ from ..specs.gemm import GemmSpec
 from ..tiling.schedule import Schedule
 from ..tiling.waves import WaveOperand, WaveTile
 from .block import BlockBackend, BlockConfig
+from .operands import Operand, as_signed, without_zero_points
+from .plan import Plan
 
 _PLAIN_NAMES = {torch.bfloat16: "bf16", torch.float16: "f16"}
 _NARROW_TOKENS = 32
@@ -43,7 +45,15 @@ class AmdBackend(BlockBackend):
     def lower(spec: GemmSpec, target: Target) -> GemmSpec | None:
         if not all(kind.is_built_in for kind in (spec.a, spec.w) if isinstance(kind, Format)):
             return None
-        return replace(spec, a=torch.bfloat16 if spec.a is torch.float32 else spec.a, storage=None)
+        a = torch.bfloat16 if spec.a is torch.float32 else spec.a
+        if isinstance(a, Format) and a.has_zero_points:
+            a = without_zero_points(a) if a.per_row else torch.bfloat16
+        return replace(spec, a=a, w=without_zero_points(spec.w), storage=None)
+
+    def operands(self, plan: Plan, config: BlockConfig, a: Operand, w: Operand) -> list[Any]:
+        return super().operands(
+            plan, config, as_signed(plan, a, "activations"), as_signed(plan, w, "weights")
+        )
 
     def candidates(self, m: int) -> Sequence[WaveConfig]:
         return self._configs

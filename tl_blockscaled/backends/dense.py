@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from operator import attrgetter
 from typing import Any
 
 from ..formats import FloatScale, Format
@@ -16,7 +15,7 @@ from ..tiling.decoding import Decoding
 from ..tiling.schedule import Schedule, Work
 from ..toolchain import get_arch
 from .backend import Backend, Config
-from .operands import Operand, as_tokens, expanded, row_scales, sixteen_bits
+from .operands import Operand, as_tokens, bare_scales, expanded, row_scales, sixteen_bits
 from .plan import Plan
 
 _STEP_K = 64
@@ -72,7 +71,7 @@ class DenseBackend(Backend):
         spec, tokens = self.spec, as_tokens(plan, a, self.spec)
         way_out = "; prepare(w) avoids that" * (self.target.has_wgmma and Decoding.exists_for(spec.w))
         plan.notes.append(f"weights are expanded exactly to {dtype_name(spec.a)} on every call{way_out}")
-        scales = plan.call(attrgetter("scales"), w.value) if scales_groups(spec.w) else None
+        scales = plan.call(bare_scales, w.value) if scales_groups(spec.w) else None
         return [tokens, expanded(plan, w, spec), scales, row_scales(plan, a), row_scales(plan, w)]
 
     def describe(self, config: DenseConfig, m: int) -> tuple[str, list[str]]:

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from ..formats import FloatScale, Format, pack_codes
+from ..formats import FloatScale, Format
 from ..formats.format import check_for_kernels
+from ..formats.parts import padding_code
 from ..formats.rules import peak_count, tensor_scale_target
 from ..integers import ceil_div, round_up
 from ..runtime import Target
@@ -21,7 +22,8 @@ from .tensors import as_matrix, flat, strided_rows, tensor_scale_arguments
 
 _CHUNK_WALK = Walk(run=8, items=4, threads=128)
 """A warp takes four rows, whose scales share a sector of a K-major chunk."""
-_ROW_MAJOR_WALK = Walk(run=32, items=4, threads=128)
+_ROW_MAJOR_SHARE = 64
+"""Where scales are row-major, a thread takes this many elements."""
 _MOST_THREADS = 512
 _LONGEST_ROW = 65_536
 """One block holds this much in registers, where a scale or a norm depends on the whole row."""
@@ -51,12 +53,15 @@ def plan_quantize_tiles(target: Target, spec: QuantizeSpec, shape: Sequence[int]
         # The largest magnitude is the same whichever way the matrices lie.
         whole = spec.aligned and (rows // batch if spec.by_columns else k) % PIECE == 0
         finder = QuantizeSpec(format, format.rules[0], spec.dtype, aligned=whole, walk=_CHUNK_WALK)
-        arguments = finder, tensor_scale_target(format, spec.rule)
+        spec, arguments = (
+            spec._replace(tensor_scale="given"),
+            (finder, tensor_scale_target(format, spec.rule)),
+        )
         plan.launch(
             "quantize.blocks:tensor_scale_kernel", arguments, plan.call(strided_rows, x), tensor_scale[1]
         )
 
-    spec = spec._replace(walk=spec.walk or _tile_walk(spec), tensor_scale="given")
+    spec = spec._replace(walk=spec.walk or _tile_walk(spec))
     if format.per_row:
         bands = batch * ceil_div(rows // batch, spec.block_rows)
         peaks = plan.call(_zero_words, (bands, peak_count(format)), plan.device)
@@ -129,7 +134,8 @@ def add_dequantize(
     """Gives the values of `q` as a matrix, padded with zeros to `width`.
 
     Without the tensor scale they are exact in both 16-bit types for NVFP4, in bfloat16 for MX within its
-    range, in float32 for int4, and in float64 for fp8. Both 16-bit types hold every bare element.
+    range, in float32 for integers, and in float64 for FP8. Both 16-bit types hold every bare element, which
+    is a code less any zero point.
     """
     rows, width = math.prod(shape[:-1]), width or shape[-1]
     check_for_kernels(format)
@@ -137,13 +143,13 @@ def add_dequantize(
         format, dtype, width * dtype.itemsize % VECTOR_BYTES == 0, tensor_scaled, block_scaled
     )
     codes, scales, scale = plan.unpack(3, attrgetter("codes", "scales", "tensor_scale"), q)
-    zeros = torch.full((8,), format.element.zero_code, dtype=torch.uint8, device="cpu")
-    padding = _bytes_in_pieces(format, shape[-1]), int(pack_codes(zeros, format.element.bits)[0])
+    if _bytes_in_pieces(format, shape[-1]) != format.code_bytes(shape[-1]):
+        codes = plan.call(_in_whole_pieces, codes, scales, format, shape[-1])
     plan.launch(
         "quantize.dequantize:dequantize_kernel",
         (spec,),
-        plan.call(as_matrix, codes, *padding),
-        scales if block_scaled else None,
+        plan.call(as_matrix, codes),
+        scales if block_scaled or format.has_zero_points else None,
         plan.call(flat, scale) if tensor_scaled else None,
         values := plan.empty((rows, width), dtype),
     )
@@ -162,7 +168,10 @@ def with_leading_axes(plan: Plan, matrix: Slot, shape: Sequence[int]) -> Slot:
 def walk_for(spec: QuantizeSpec, k: int) -> Walk:
     format, pieces = spec.format, 1 << ((k - 1) // PIECE).bit_length()
     if spec.step is None and not format.per_row:
-        return _ROW_MAJOR_WALK if isinstance(format.scale, FloatScale) else _CHUNK_WALK
+        if not isinstance(format.scale, FloatScale):
+            return _CHUNK_WALK
+        width = _width(spec) if format.has_zero_points else PIECE
+        return Walk(run=32, items=_ROW_MAJOR_SHARE // width, threads=128, width=width)
     if spec.step is None:
         # These are the fewest threads that hold the row in their registers, at four pieces each.
         run = min(max(pieces // 4, 8), _MOST_THREADS)
@@ -179,10 +188,18 @@ def walk_for(spec: QuantizeSpec, k: int) -> Walk:
 
 
 def _tile_walk(spec: QuantizeSpec) -> Walk:
-    """A thread takes as many rows as a vector of a transposed matrix has, or four of float32."""
-    run, items = max(8, spec.format.block_size // PIECE), VECTOR_BYTES // spec.dtype.itemsize
-    items = items if spec.aligned else 4
-    return Walk(run, items, threads=TILE_ROWS // items * run)
+    """A thread takes four rows, which lie side by side in a transposed matrix."""
+    width = _width(spec)
+    run = max(TILE_ROWS, spec.format.block_size) // width
+    return Walk(run, items=4, threads=TILE_ROWS // 4 * run, width=width)
+
+
+def _width(spec: QuantizeSpec) -> int:
+    """Every lane of a group works out its scale, which for integers costs enough to give it more elements."""
+    format = spec.format
+    is_narrow = spec.aligned and spec.dtype.itemsize == 2 and format.element.bits == 4
+    is_long = not format.per_row and format.block_size % (2 * PIECE) == 0
+    return 2 * PIECE if is_narrow and is_long and isinstance(format.scale, FloatScale) else PIECE
 
 
 def _as_stored(plan: Plan, codes: Slot, format: Format, shape: Sequence[int]) -> Slot:
@@ -198,6 +215,14 @@ def _zero_words(shape: tuple[int, ...], device: torch.device) -> torch.Tensor:
 def _bytes_in_pieces(format: Format, k: int) -> int:
     """Kernels read and write a row of codes in whole pieces."""
     return format.code_bytes(round_up(k, PIECE))
+
+
+def _in_whole_pieces(codes: torch.Tensor, scales: torch.Tensor, format: Format, k: int) -> torch.Tensor:
+    """Pads rows that are one block each with codes of zero. A byte holds one or two of those."""
+    matrix = codes.new_empty((len(scales), _bytes_in_pieces(format, k)))
+    matrix[:] = padding_code(format, scales[:, None]) * (0x11 if format.element.bits == 4 else 1)
+    matrix[:, : codes.shape[-1]] = codes.reshape(len(scales), -1)
+    return matrix
 
 
 def _first_columns(matrix: torch.Tensor, count: int) -> torch.Tensor:

@@ -7,10 +7,10 @@ from typing import Literal
 
 import torch
 
-from .integer import I4, Integer
+from .integer import I4, U4, Integer
 from .minifloat import E2M1, E2M3, E3M2, E4M3, E5M2, UE4M3, Minifloat
 from .packing import codes_per_group
-from .scales import BFLOAT16, FLOAT16, FLOAT32, UE8M0, FloatScale, PowerOfTwo
+from .scales import BFLOAT16, FLOAT16, FLOAT32, UE8M0, FloatScale, PowerOfTwo, ScaleAndZero
 
 Element = Minifloat | Integer
 Scale = Minifloat | PowerOfTwo | FloatScale
@@ -21,7 +21,7 @@ MIN_TENSOR_SCALE = 2.0**-120
 
 GROUP_SIZES: tuple[GroupSize, ...] = (128, 64, 32, "row")
 INT4_SCALES = (BFLOAT16, FLOAT16)
-"""The choices that int4 has. The first of each is the default."""
+"""The choices that int4 and uint4 have. The first of each is the default."""
 
 _ROW = 0
 _LEAST_BLOCK = 16
@@ -56,7 +56,7 @@ class Format:
             return ""
         if not self.is_built_in:
             return _in_full(self)
-        return f"(group_size={self.group_size!r}, scale_dtype={self.scale.dtype})"
+        return f"(group_size={self.group_size!r}, scale_dtype=torch.{self.scale.name})"
 
     @property
     def is_built_in(self) -> bool:
@@ -83,6 +83,16 @@ class Format:
     def has_tensor_scale(self) -> bool:
         """Only a minifloat has too little range to scale every tensor by itself."""
         return isinstance(self.scale, Minifloat)
+
+    @property
+    def has_zero_points(self) -> bool:
+        """Whether each block has an integer that is taken from its elements before they are scaled."""
+        return isinstance(self.scale, ScaleAndZero)
+
+    @property
+    def has_variants(self) -> bool:
+        """Whether its name leaves a choice of group size and scale type."""
+        return self.name in ("int4", "uint4")
 
     @property
     def max(self) -> float:
@@ -128,16 +138,20 @@ MXFP6_E2M3 = replace(MXFP8, name="mxfp6_e2m3", element=E2M3)
 MXFP6_E3M2 = replace(MXFP8, name="mxfp6_e3m2", element=E3M2)
 FP8 = Format("fp8", E4M3, FLOAT32, block_size=_ROW, rules=("nearest",))
 INT4 = Format("int4", I4, BFLOAT16, block_size=128, rules=("nearest",))
+FP8_BLOCK = replace(FP8, name="fp8_block", block_size=128)
+UINT4 = replace(INT4, name="uint4", element=U4, scale=ScaleAndZero(BFLOAT16))
 
 FORMATS = {
-    format.name: format for format in (NVFP4, MXFP4, MXFP6_E2M3, MXFP6_E3M2, MXFP8, MXFP8_E5M2, FP8, INT4)
+    format.name: format
+    for format in (NVFP4, MXFP4, MXFP6_E2M3, MXFP6_E3M2, MXFP8, MXFP8_E5M2, FP8, FP8_BLOCK, INT4, UINT4)
 }
 
 _BUILT_IN = {
     *FORMATS.values(),
     *(
-        replace(INT4, scale=scale, block_size=_ROW if size == "row" else size or _ROW)
-        for scale in INT4_SCALES
+        replace(format, scale=scale, block_size=_ROW if size == "row" else size or _ROW)
+        for half in INT4_SCALES
+        for format, scale in ((INT4, half), (UINT4, ScaleAndZero(half)))
         for size in GROUP_SIZES
     ),
 }
@@ -146,7 +160,7 @@ _BUILT_IN = {
 def get_format(
     format: str | Format, group_size: GroupSize = None, scale_dtype: torch.dtype | None = None
 ) -> Format:
-    """The format of that name, or the format itself. Only int4 has a choice of group size and scale type."""
+    """The format of that name, or the format itself. Only integers have a choice of group and scale type."""
     if isinstance(format, str):
         if format.lower() not in FORMATS:
             raise ValueError(f"unknown format {format!r}; choose from {', '.join(FORMATS)}")
@@ -161,8 +175,12 @@ def get_format(
 
 def checked_name(format: Format) -> str:
     """The name, for where it must stand for the format. One that would mean other bits is refused."""
-    if format.name == INT4.name:
-        is_true = format.element == I4 and format.scale in INT4_SCALES and format.group_size in GROUP_SIZES
+    if format.has_variants:
+        is_true = (
+            format.element == FORMATS[format.name].element
+            and format.scale in [_scale_like(FORMATS[format.name], half) for half in INT4_SCALES]
+            and format.group_size in GROUP_SIZES
+        )
     else:
         is_true = format.name in FORMATS and _bits(FORMATS[format.name]) == _bits(format)
     if not is_true:
@@ -181,6 +199,7 @@ def check_for_kernels(format: Format) -> None:
         "its scale type is new": all(format.scale != each.scale for each in _BUILT_IN),
         f"its block is no multiple of {_LEAST_BLOCK}": format.block_size % _LEAST_BLOCK != 0,
         "integers need a float scale": isinstance(format.element, Integer) and not has_float_scale,
+        "zero points are for unsigned integers": format.has_zero_points != (format.element == U4),
         "a whole row needs a float scale": format.per_row and not has_float_scale,
     }
     if found := [fault for fault, holds in faults.items() if holds]:
@@ -196,7 +215,8 @@ def format_key(format: Format) -> str:
 @cache
 def format_of_key(key: str) -> Format:
     name, block_size, scale = key.split("/")
-    return get_format(name, int(block_size) or "row", getattr(torch, scale) if name == INT4.name else None)
+    dtype = getattr(torch, scale) if FORMATS[name].has_variants else None
+    return get_format(name, int(block_size) or "row", dtype)
 
 
 def _bits(format: Format) -> tuple[Element, Scale, int]:
@@ -210,22 +230,26 @@ def _in_full(format: Format) -> str:
 def _with_group_size(format: Format, group_size: int | Literal["row"]) -> Format:
     if group_size == format.group_size:
         return format
-    if format.name != INT4.name:
+    if not format.has_variants:
         raise ValueError(
             f"{format} has a fixed group size, {format.group_size!r}; leave group_size out, or use int4"
         )
     if group_size not in GROUP_SIZES:
-        raise ValueError(f"int4's group_size is one of {GROUP_SIZES}, not {group_size!r}")
+        raise ValueError(f"{format}'s group_size is one of {GROUP_SIZES}, not {group_size!r}")
     return replace(format, block_size=_ROW if group_size == "row" else int(group_size))
 
 
 def _with_scale_dtype(format: Format, dtype: torch.dtype) -> Format:
-    if dtype == format.scale.dtype:
+    if dtype == getattr(format.scale, "precision", format.scale.dtype):
         return format
-    if format.name != INT4.name:
+    if not format.has_variants:
         raise ValueError(f"{format} scales are always {format.scale.name}; leave scale_dtype out")
     if FloatScale(dtype) not in INT4_SCALES:
         raise TypeError(
-            f"int4's scale_dtype is {' or '.join(str(each.dtype) for each in INT4_SCALES)}, not {dtype!r}"
+            f"{format}'s scale_dtype is {' or '.join(str(each.dtype) for each in INT4_SCALES)}, not {dtype!r}"
         )
-    return replace(format, scale=FloatScale(dtype))
+    return replace(format, scale=_scale_like(format, FloatScale(dtype)))
+
+
+def _scale_like(format: Format, half: FloatScale) -> FloatScale:
+    return ScaleAndZero(half) if format.has_zero_points else half

@@ -1,4 +1,4 @@
-"""Signed integers, stored with an offset as GPTQ, AutoRound and compressed-tensors store them."""
+"""Integers. Signed ones are stored with an offset, as GPTQ, AutoRound and compressed-tensors store them."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,18 +14,19 @@ class Integer:
 
     name: str
     bits: int
+    signed: bool = True
 
     def __repr__(self) -> str:
-        return f"I{self.bits}"
+        return f"{'I' if self.signed else 'U'}{self.bits}"
 
     @property
     def zero_code(self) -> int:
-        return 1 << self.bits - 1
+        return 1 << self.bits - 1 if self.signed else 0
 
     @property
     def max(self) -> float:
-        """The largest magnitude, which only the most negative value has."""
-        return float(self.zero_code)
+        """The largest magnitude. Of signed values, only the most negative has it."""
+        return float(self.zero_code if self.signed else (1 << self.bits) - 1)
 
     @cached_property
     def values(self) -> tuple[float, ...]:
@@ -38,8 +39,14 @@ class Integer:
 
     def encode(self, x: torch.Tensor) -> torch.Tensor:
         """The uint8 code of each value: to nearest with ties to even, saturating. NaN becomes zero."""
-        whole = x.float().nan_to_num(0.0).clamp_(self.values[0], self.values[-1]).round_()
+        whole = (
+            x.to(torch.promote_types(x.dtype, torch.float32))
+            .nan_to_num(0.0)
+            .clamp_(self.values[0], self.values[-1])
+            .round_()
+        )
         return whole.add_(self.zero_code).to(torch.uint8)
 
 
 I4 = Integer("int4", bits=4)
+U4 = Integer("uint4", bits=4, signed=False)

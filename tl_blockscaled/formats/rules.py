@@ -9,8 +9,8 @@ _SEARCH_TOP_SCALE = 256.0
 
 
 def peak_count(format: Format) -> int:
-    """How many numbers the rules need to know of a block's values."""
-    return 1
+    """How many numbers the rules need to know of a block's values. A zero point needs both ends."""
+    return 2 if format.has_zero_points else 1
 
 
 def search_offsets(format: Format) -> range:
@@ -25,6 +25,9 @@ def tensor_scale_target(format: Format, rule: str) -> float:
 
 def float_scale_target(format: Format, rule: str) -> float:
     """What a float scale brings its block's largest magnitude to. Under `ceil`, both signs can reach it."""
+    if format.has_zero_points:
+        # That is half the distance between the block's ends. Rounding a zero point up costs one step.
+        return (format.element.max - (rule == "ceil")) / 2
     is_lopsided = isinstance(format.element, Integer)
     return format.element.values[-1] if is_lopsided and rule == "ceil" else format.element.max
 

@@ -1,12 +1,14 @@
-"""The scale types that are no minifloat: a bare exponent, and PyTorch's own floats."""
+"""The scale types that are no minifloat: a bare exponent, PyTorch's floats, and those with a zero point."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
 
 from .minifloat import FLOAT32_BIAS, FLOAT32_MANTISSA_BITS, Rounding, check_rounding, look_up
+
+ZERO_POINT_MASK = 0xFF
 
 
 @dataclass(frozen=True, repr=False)
@@ -56,8 +58,13 @@ class FloatScale:
         return self.name.upper()
 
     @property
+    def precision(self) -> torch.dtype:
+        """The type that the scale is rounded to."""
+        return self.dtype
+
+    @property
     def name(self) -> str:
-        return str(self.dtype).removeprefix("torch.")
+        return str(self.precision).removeprefix("torch.")
 
     @property
     def bits(self) -> int:
@@ -65,7 +72,7 @@ class FloatScale:
 
     @property
     def max(self) -> float:
-        return torch.finfo(self.dtype).max
+        return torch.finfo(self.precision).max
 
     @property
     def nan_code(self) -> int:
@@ -85,6 +92,39 @@ class FloatScale:
             bits += scales.float().abs() < capped.abs()
         bits.masked_fill_(x.isnan(), self.nan_code)
         return scales
+
+
+@dataclass(frozen=True, repr=False)
+class ScaleAndZero(FloatScale):
+    """A block's scale and its zero point in one word, so that whatever moves the one moves the other.
+
+    The word is the scale as a float32. Being a `half`, that leaves its low byte free for the zero point.
+    """
+
+    dtype: torch.dtype = field(default=torch.int32, init=False)
+    half: FloatScale
+
+    @property
+    def precision(self) -> torch.dtype:
+        return self.half.dtype
+
+    @property
+    def nan_code(self) -> int:
+        return 0x7FFF0000
+
+    def decode(self, scales: torch.Tensor) -> torch.Tensor:
+        return (scales & ~ZERO_POINT_MASK).view(torch.float32)
+
+    def zero_points(self, scales: torch.Tensor) -> torch.Tensor:
+        return (scales & ZERO_POINT_MASK).byte()
+
+    def encode(self, x: torch.Tensor, rounding: Rounding = "nearest") -> torch.Tensor:
+        """Rounds as `half` does. The zero points are zero."""
+        return self.words(self.half.encode(x, rounding))
+
+    def words(self, halves: torch.Tensor) -> torch.Tensor:
+        """The words of scales that have this precision already, with zero points of zero."""
+        return halves.float().view(torch.int32).masked_fill(halves.isnan(), self.nan_code)
 
 
 UE8M0 = PowerOfTwo("ue8m0")

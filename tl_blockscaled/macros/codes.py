@@ -5,12 +5,25 @@ from typing import Any
 
 import tilelang.language as T
 
-from ..formats import E2M1, E2M3, E3M2, E4M3, E5M2, Element, FloatScale, Integer, Minifloat, Scale
+from ..formats import (
+    E2M1,
+    E2M3,
+    E3M2,
+    E4M3,
+    E5M2,
+    Element,
+    FloatScale,
+    Integer,
+    Minifloat,
+    Scale,
+    ScaleAndZero,
+)
 from ..formats.minifloat import FLOAT32_BIAS, FLOAT32_MANTISSA_BITS
+from ..formats.scales import ZERO_POINT_MASK
 from ..integers import ceil_div
 from ..toolchain import get_arch
 from .amd import conversions
-from .bits import WORD_BITS, as_bits, as_float, nan, variable
+from .bits import WORD_BITS, as_float, nan, variable
 from .minifloat import decode
 from .source import by_vendor, guarded
 
@@ -48,11 +61,13 @@ __device__ __forceinline__ unsigned bs_cvt_e2m1x8(
 _APPEND_E2M1 = r"""
 // 16 * word + the e2m1 code of x + the bits of 2^23. Against magnitude, the codes lie on three lines that
 // flatten, so the lowest line is the right one. Adding 2^23 rounds each to an integer, ties to even.
-__device__ __forceinline__ unsigned bs_append_e2m1(unsigned word, float x) {
+// Below 7, the last line needs no cap.
+template <bool capped> __device__ __forceinline__ unsigned bs_append_e2m1(unsigned word, float x) {
   const float magnitude = fabsf(x), whole = 0x1p23f;
   const unsigned halves = __float_as_uint(__fmaf_rn(magnitude, 2.0f, whole));
   const unsigned ones = __float_as_uint(__fadd_rn(magnitude, whole + 2.0f));
-  const unsigned twos = __float_as_uint(__fadd_rn(__saturatef(magnitude * 0.5f - 2.0f), whole + 6.0f));
+  const unsigned twos = __float_as_uint(capped ? __fadd_rn(__saturatef(magnitude * 0.5f - 2.0f), whole + 6.0f)
+                                               : __fmaf_rn(magnitude, 0.5f, whole + 4.0f));
   return __funnelshift_l(__float_as_uint(x), word, 1) * 8 + __vimin3_u32(halves, ones, twos);
 }
 """
@@ -73,12 +88,33 @@ _WHOLE = 2.0**FLOAT32_MANTISSA_BITS
 _BITS_OF_WHOLE = FLOAT32_BIAS + FLOAT32_MANTISSA_BITS << FLOAT32_MANTISSA_BITS
 
 
-def encode_words(kind: Element, values: Sequence[Any], arch: str) -> list[Any]:
-    """Packs values that are not NaN from the low bits up: ties to even, saturating. Zeros pad the end."""
+def encode_words(
+    kind: Element, values: Sequence[Any], arch: str, saturating: bool = True, zero_point: Any = None
+) -> list[Any]:
+    """Packs values that are not NaN from the low bits up, with ties to even. Zeros pad the end.
+
+    Unless it is `saturating`, every magnitude must be below `saturation_bound`. A uint32 `zero_point` is
+    added to integers.
+    """
     count = 8 if kind.bits == 4 else 4
     values = [*values, *[T.float32(0)] * (-len(values) % count)]
     groups = [values[start : start + count] for start in range(0, len(values), count)]
-    return join_fields([variable(_encode_group(kind, group, arch)) for group in groups], count * kind.bits)
+    if isinstance(kind, Integer):
+        return [variable(_encode_integers(kind, group, zero_point)) for group in groups]
+    return join_fields(
+        [variable(_encode_group(kind, group, arch, saturating)) for group in groups], count * kind.bits
+    )
+
+
+def round_to_code(kind: Integer, value: Any, zero_code: Any) -> Any:
+    """Rounds `value + zero_code` once, and saturates. A subnormal float32 has its count of steps for bits."""
+    rounded = T.reinterpret(T.ieee_fmaf(value, as_float(T.uint32(1)), as_float(zero_code)), "int32")
+    return T.cast(T.max(T.min(rounded, (1 << kind.bits) - 1), 0), "uint32")
+
+
+def saturation_bound(kind: Element, arch: str) -> float | None:
+    """Gives the least magnitude that would round past the last code, where saturating costs instructions."""
+    return 7.0 if kind == E2M1 and not get_arch(arch).converts_e2m1 else None
 
 
 def repeated(code: int, bits: int) -> Any:
@@ -117,6 +153,8 @@ def decode_scale(kind: Scale, code: Any) -> Any:
     """Gives the value of a scale, from its bits in a uint32."""
     if isinstance(kind, Minifloat):
         return decode(kind, code)
+    if isinstance(kind, ScaleAndZero):
+        return as_float(code & ~T.uint32(ZERO_POINT_MASK))
     if isinstance(kind, FloatScale):
         return widen(kind.name, code)[0]
     # The least power is a subnormal float32, with the top bit of the mantissa set.
@@ -124,17 +162,20 @@ def decode_scale(kind: Scale, code: Any) -> Any:
     return T.Select(code == kind.nan_code, nan(), as_float(bits))
 
 
-def _encode_group(kind: Element, values: Sequence[Any], arch: str) -> Any:
+def decode_zero_point(code: Any) -> Any:
+    """Gives the zero point in the word of a scale, as a float32."""
+    return as_float(code & ZERO_POINT_MASK | _BITS_OF_WHOLE) - T.float32(_WHOLE)
+
+
+def _encode_group(kind: Minifloat, values: Sequence[Any], arch: str, saturating: bool) -> Any:
     """Packs eight codes of four bits, or four wider ones, into a word."""
-    if isinstance(kind, Integer):
-        return _encode_integers(kind, values)
     narrow_in_hardware = get_arch(arch).converts_e2m1
     if kind == E2M1:
         if narrow_in_hardware:
             return T.call_pure_extern("uint32", "bs_cvt_e2m1x8", *values)
         word = T.uint32(0)
         for value in reversed(values):
-            word = T.call_pure_extern("uint32", "bs_append_e2m1", word, value)
+            word = T.call_pure_extern("uint32", f"bs_append_e2m1<{str(saturating).lower()}>", word, value)
         return word - _surplus(kind.bits)
     if kind.bits == 8:
         return _convert_to_bytes(kind, values)
@@ -143,12 +184,12 @@ def _encode_group(kind: Element, values: Sequence[Any], arch: str) -> Any:
     return _blend(pairs, 4, T.uint32(0xFFF)) & 0xFFFFFF
 
 
-def _encode_integers(kind: Integer, values: Sequence[Any]) -> Any:
-    word = T.uint32(0)
+def _encode_integers(kind: Integer, values: Sequence[Any], zero_point: Any) -> Any:
+    word, zero = T.uint32(0), T.uint32(kind.zero_code) if zero_point is None else zero_point
     for value in reversed(values):
-        clamped = T.min(T.max(value, T.float32(kind.values[0])), T.float32(kind.values[-1]))
-        word = word * (1 << kind.bits) + as_bits(T.ieee_add(clamped, T.float32(_WHOLE + kind.zero_code)))
-    return word - _surplus(kind.bits)
+        word = variable(word) * (1 << kind.bits) - variable(round_to_code(kind, value, zero))
+    # The compiler would make two instructions of each step of a sum, and makes one of a difference.
+    return ~(variable(word) + T.uint32(0xFFFFFFFF))
 
 
 def _surplus(bits: int) -> Any:

@@ -138,8 +138,13 @@ class QuantizedMatrix:
             line, position = self.quantizer.oriented(row + down, col + across)
             i, k = variable(T.min(line, self.rows - 1)), variable(T.min(position, self.k - 1))
             stored = scales[self._scale_offset(i, k // self._block)]
-            scale = codecs.decode_scale(self.format.scale, variable(scale_code(self.format, stored)))
-            value = read_elements(self.format.element, codes, i, k)[0] * scale
+            code, element = (
+                variable(scale_code(self.format, stored)),
+                read_elements(self.format.element, codes, i, k)[0],
+            )
+            if self.format.has_zero_points:
+                element -= codecs.decode_zero_point(code)
+            value = element * codecs.decode_scale(self.format.scale, code)
             inside = (line < self.rows) & (position < self.k)
             T.buffer_store(tile, T.cast(T.Select(inside, value, T.float32(0)), tile.dtype), [down, across])
 

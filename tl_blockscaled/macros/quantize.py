@@ -1,7 +1,7 @@
 """Quantizes values that threads hold in registers, to any format, with the bytes of `reference.quantize`.
 
-`quantize_block` does it all for a block that lies in one warp. For a longer one, call `peak_of` on each
-part, `choose_scale` on the largest peak, and `encode_values` on each part.
+`quantize_block` does it all for a block that lies in one warp. For a longer one, call `peaks_of` on each
+part, `choose_scale` on the largest peaks, and `encode_values` on each part.
 """
 
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ import tilelang.language as T
 
 from ..formats import MIN_TENSOR_SCALE, Format, Quantizer
 from . import codes, rules, stochastic
-from .bits import WARP_LANES, elements_of, fold, fold_lanes, is_finite, nan
+from .bits import WARP_LANES, elements_of, fold, fold_lanes, is_finite, nan, variable
 from .rules import BlockScale, choose_scale, peak_of, peaks_of
 
 __all__ = [
@@ -28,6 +28,9 @@ __all__ = [
 
 SOURCE = codes.SOURCE + rules.SOURCE
 """A kernel that uses this module passes this to `T.import_source`."""
+
+_SATURATING = 2.0**20
+"""A quotient of this size is past the end of every element type."""
 
 
 def quantize_block(
@@ -81,7 +84,16 @@ def encode_values(
     _apply(scale, values)
     kind, scaled = format.element, elements_of(values)
     zeros = codes.repeated(kind.zero_code, kind.bits)
-    packed = stochastic.encode_words(kind, scaled, noise) if noise else codes.encode_words(kind, scaled, arch)
+    bound = None if scale.reach is None else codes.saturation_bound(kind, arch)
+    if noise:
+        if scale.zero_point is not None:
+            zero_point = variable(codes.decode_zero_point(scale.zero_point))
+            scaled = [T.ieee_add(value, zero_point) for value in scaled]
+        packed = stochastic.encode_words(kind, scaled, noise)
+    else:
+        if bound is not None:
+            _saturate(values, kind.max, scale.reach >= bound)
+        packed = codes.encode_words(kind, scaled, arch, bound is None, scale.zero_point)
     for position, word in enumerate(packed):
         T.buffer_store(words, word & scale.keep | zeros & ~scale.keep, [position])
 
@@ -107,17 +119,22 @@ def tensor_scale_for(largest: Any, target: float) -> Any:
 
 
 @T.macro
+def _saturate(values: Any, most: float, is_needed: Any) -> None:
+    """A branch that is seldom taken costs less than a cap on every value."""
+    if is_needed:
+        for i in T.unroll(values.shape[0]):
+            values[i] = T.min(T.max(values[i], T.float32(-most)), T.float32(most))
+
+
+@T.macro
 def _apply(scale: BlockScale, values: Any) -> None:
     if scale.divisor is None:
         for i in T.unroll(values.shape[0]):
             values[i] = T.ieee_mul(values[i], scale.factor)
-    elif scale.moderate:
-        # The codes that IEEE division gives, at a third of its instructions.
-        for i in T.unroll(values.shape[0]):
-            estimate = T.ieee_mul(values[i], scale.factor)
-            # In this order of signs, -0 stays -0.
-            excess = T.ieee_fmaf(estimate, scale.divisor, -values[i])
-            values[i] = T.ieee_fmaf(excess, -scale.factor, estimate)
     else:
+        if scale.is_extreme:
+            bound = variable(T.abs(scale.divisor) * _SATURATING)
+            for i in T.unroll(values.shape[0]):
+                values[i] = T.min(T.max(T.ieee_mul(values[i], scale.shift), -bound), bound)
         for i in T.unroll(values.shape[0]):
-            values[i] = T.ieee_fdiv(values[i], scale.divisor)
+            values[i] = rules.quotient(values[i], scale.divisor, scale.factor)

@@ -2,18 +2,19 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any
 
 import tilelang.language as T
 
-from ..formats import UE4M3, FloatScale, Format, Integer, Minifloat, Scale
+from ..formats import U4, UE4M3, FloatScale, Format, Integer, Minifloat, Scale, ScaleAndZero
 from ..formats.format import check_for_kernels
 from ..formats.minifloat import FLOAT32_BIAS, FLOAT32_MANTISSA_BITS
 from ..formats.rules import exponent_carry, float_scale_target, search_offsets
 from .amd import conversions
 from .bits import WORD_BITS, as_bits, as_float, elements_of, fold, fold_lanes, is_finite, variable
-from .codes import decode_scale
+from .codes import decode_scale, round_to_code
 from .minifloat import decode_finite, encode_normal, encode_up, round_magnitude
 from .source import by_vendor, guarded
 
@@ -29,6 +30,8 @@ SOURCE = guarded("bs_rules", by_vendor(conversions.MAX_OR_NAN, _MAX_OR_NAN))
 
 _MODERATE = 2.0**60
 """Quotients and remainders of numbers between this and its reciprocal stay within float32's range."""
+_SHIFT = 2.0**90
+"""This or its reciprocal makes any other float32 moderate."""
 
 
 @dataclass(frozen=True)
@@ -42,8 +45,13 @@ class BlockScale:
     factor: Any
     """This multiplies the values. Where the rule divides them, it is the reciprocal of `divisor`."""
     divisor: Any = None
-    moderate: Any = None
-    """This tells whether a division may go through `factor`."""
+    is_extreme: Any = None
+    shift: Any = None
+    """Extreme values take this power of two before they are divided. `divisor` has taken it already."""
+    zero_point: Any = None
+    """This uint32 is added to the scaled values, if the format has one."""
+    reach: Any = None
+    """This is the largest scaled magnitude, under a rule that seldom takes that far past the last element."""
 
 
 def peak_of(format: Format, values: Any) -> Any:
@@ -51,15 +59,27 @@ def peak_of(format: Format, values: Any) -> Any:
 
     A peak is the bits of the largest magnitude or of NaN. For integers, a last bit says if it is positive.
     """
-    largest = variable(fold(_max_or_nan, [T.abs(value) for value in elements_of(values)]))
     if not isinstance(format.element, Integer):
-        return as_bits(largest)
-    return as_bits(largest) << 1 | T.cast(fold(T.max, elements_of(values)) == largest, "uint32")
+        return as_bits(variable(fold(_max_or_nan, [T.abs(value) for value in elements_of(values)])))
+    above, below = _ends(values)
+    return T.max(above << 1 | 1, below << 1)
 
 
 def peaks_of(format: Format, values: Any) -> list[Any]:
     """Lists the peaks that the format's rules need of a float32 local. Each is joined with its like."""
-    return [peak_of(format, values)]
+    return _ends(values) if format.has_zero_points else [peak_of(format, values)]
+
+
+def _ends(values: Any) -> list[Any]:
+    """Gives the bits of the largest magnitude of each sign, or of zero. A NaN is the largest of its sign.
+
+    As integers, positive floats are the greatest if signed and negative ones if not, and Hopper compares
+    three integers in one instruction.
+    """
+    sign = T.uint32(1 << WORD_BITS - 1)
+    above = reduce(T.max, [T.reinterpret(value, "int32") for value in elements_of(values)], T.int32(0))
+    below = reduce(T.max, map(as_bits, elements_of(values)), sign)
+    return [T.cast(variable(above), "uint32"), variable(below) & ~sign]
 
 
 def choose_scale(
@@ -76,6 +96,10 @@ def choose_scale(
     `search` also reads the `values` of each of `lanes` lanes.
     """
     check_for_kernels(format)
+    if isinstance(format.scale, ScaleAndZero):
+        if not isinstance(peak, list):
+            raise ValueError(f"{format} needs both ends of a block; use peaks_of, not peak_of")
+        return _with_zero_point(format, format.scale, rule, peak, given)
     peak, *_ = peak if isinstance(peak, list) else [peak]
     if given is not None:
         return _by_given(format, _largest(format, peak), variable(given), tensor_scale)
@@ -86,17 +110,26 @@ def choose_scale(
     return _by_power_of_two(format, rule, as_float(peak), values, lanes)
 
 
+def quotient(value: Any, divisor: Any, reciprocal: Any) -> Any:
+    """Gives what IEEE division does for moderate numbers, at a third of its instructions."""
+    estimate = variable(T.ieee_mul(value, reciprocal))
+    # In this order of signs, -0 stays -0.
+    return T.ieee_fmaf(T.ieee_fmaf(estimate, divisor, -value), -reciprocal, estimate)
+
+
 def _under_tensor_scale(
     format: Format, rule: str, largest: Any, values: Any, tensor_scale: Any, lanes: int
 ) -> BlockScale:
     scale, inverse = elements_of(tensor_scale)
-    wanted = T.ieee_fdiv(T.ieee_fdiv(largest, T.float32(format.element.max)), scale)
+    wanted = _over_both(largest, format.element.max, scale, inverse)
     capped = variable(T.min(wanted, T.float32(UE4M3.max)))
     usable = is_finite(largest) & is_finite(scale)
     if rule == "ceil":
         code = variable(encode_up(UE4M3, capped))
         divisor = T.ieee_mul(decode_finite(UE4M3, code), scale)
-        return _dividing(_code_and_mask(format, code, usable, code != 0), divisor, largest)
+        chosen = _dividing(_code_and_mask(format, code, usable, code != 0), divisor, largest)
+        # The quotient may be a little more than the product.
+        return replace(chosen, reach=largest * chosen.shift * chosen.factor + 0.5)
     code = variable(encode_normal(UE4M3, T.max(capped, T.float32(UE4M3.min_normal)), "nearest"))
     if rule == "search":
 
@@ -106,7 +139,19 @@ def _under_tensor_scale(
 
         code = _search(format, _magnitudes(values, inverse), code, candidate, lanes)
     factor = variable(T.ieee_fdiv(inverse, decode_finite(UE4M3, code)))
-    return BlockScale(*_code_and_mask(format, code, usable, largest != 0), factor)
+    reach = None if rule == "search" else T.ieee_mul(largest, factor)
+    return BlockScale(*_code_and_mask(format, code, usable, largest != 0), factor, reach=reach)
+
+
+@T.macro
+def _over_both(largest: Any, most: float, scale: Any, inverse: Any) -> Any:
+    """Gives `largest / most / scale`."""
+    wanted = T.alloc_var("float32")
+    if T.max(T.max(scale, inverse), largest) < _MODERATE and largest > 1 / _MODERATE:
+        wanted = quotient(variable(quotient(largest, T.float32(most), T.float32(1 / most))), scale, inverse)
+    else:
+        wanted = T.ieee_fdiv(T.ieee_fdiv(largest, T.float32(most)), scale)
+    return wanted
 
 
 def _by_power_of_two(format: Format, rule: str, largest: Any, values: Any, lanes: int) -> BlockScale:
@@ -123,7 +168,10 @@ def _by_power_of_two(format: Format, rule: str, largest: Any, values: Any, lanes
             format, _magnitudes(values, _power_of_two(FLOAT32_BIAS - code)), code, candidate, lanes
         )
     stored = _code_and_mask(format, T.cast(code, "uint32"), is_finite(largest), largest != 0)
-    return BlockScale(*stored, variable(_power_of_two(FLOAT32_BIAS - code)))
+    factor = variable(_power_of_two(FLOAT32_BIAS - code))
+    return BlockScale(
+        *stored, factor, reach=T.ieee_mul(largest, factor) if rule in ("even", "ceil") else None
+    )
 
 
 def _by_given(format: Format, largest: Any, given: Any, tensor_scale: Any) -> BlockScale:
@@ -136,7 +184,8 @@ def _by_given(format: Format, largest: Any, given: Any, tensor_scale: Any) -> Bl
     divisor = decode_scale(kind, code := variable(code))
     if format.has_tensor_scale:
         divisor, usable = T.ieee_mul(divisor, tensor_scale[0]), usable & is_finite(tensor_scale[0])
-    return _dividing(_code_and_mask(format, code, usable, (given != 0) & (largest != 0)), divisor, largest)
+    has_codes = (given != 0) & (largest != 0) & is_finite(T.abs(divisor))
+    return _dividing(_code_and_mask(format, code, usable, has_codes), divisor, largest)
 
 
 def _rounded_up(kind: Scale, magnitude: Any) -> Any:
@@ -163,6 +212,32 @@ def _by_float(format: Format, kind: FloatScale, rule: str, peak: Any) -> BlockSc
     code = variable(T.Select(magnitude != 0, code, _float_bits(kind, T.float32(1))))
     stored = _code_and_mask(format, code, is_finite(largest), magnitude != 0)
     return _dividing(stored, decode_scale(kind, code), largest)
+
+
+def _with_zero_point(
+    format: Format, kind: ScaleAndZero, rule: str, peaks: list[Any], given: Any
+) -> BlockScale:
+    (above, below), largest = map(as_float, peaks), variable(as_float(T.max(*peaks)))
+    usable = is_finite(largest)
+    if given is None:
+        reach = T.ieee_add(*(T.ieee_mul(end, T.float32(0.5)) for end in (above, below)))
+        wanted = T.ieee_fdiv(reach, T.float32(float_scale_target(format, rule)))
+    else:
+        wanted = variable(given)
+        usable &= is_finite(wanted) & (wanted >= 0)
+    capped = variable(T.min(T.abs(wanted), T.float32(kind.max)))
+    half = variable(_float_bits(kind.half, capped) if rule == "nearest" else _rounded_up(kind.half, capped))
+    scale = variable(T.Select(half != 0, decode_scale(kind.half, half), T.float32(given is None)))
+    chosen = _dividing((None, None), scale, largest)
+    if rule == "ceil":
+        steps = T.ceil(T.ieee_fdiv(below, scale))
+    else:
+        steps = quotient(variable(T.ieee_mul(below, chosen.shift)), chosen.divisor, chosen.factor)
+    # A quotient that overflows may be NaN, which `T.min` drops.
+    nearest = round_to_code(U4, T.min(steps, T.float32(U4.max)), T.uint32(0))
+    zero_point = variable(T.Select(half != 0, nearest, T.uint32(0)))
+    code, keep = _code_and_mask(format, as_bits(scale) | zero_point, usable, half != 0)
+    return replace(chosen, code=code, keep=keep, zero_point=zero_point)
 
 
 @T.macro
@@ -199,9 +274,12 @@ def _code_and_mask(format: Format, code: Any, usable: Any, nonzero: Any) -> tupl
 
 
 def _dividing(code_and_mask: tuple[Any, Any], divisor: Any, largest: Any) -> BlockScale:
-    divisor = variable(divisor)
-    moderate = (T.abs(divisor) > 1 / _MODERATE) & (T.max(T.abs(divisor), largest) < _MODERATE)
-    return BlockScale(*code_and_mask, variable(T.ieee_frcp(divisor)), divisor, moderate)
+    size = T.abs(divisor := variable(divisor))
+    is_small, is_large = size < 1 / _MODERATE, size > _MODERATE
+    shift = T.Select(is_small, T.float32(_SHIFT), T.Select(is_large, T.float32(1 / _SHIFT), T.float32(1)))
+    shifted = variable(T.ieee_mul(divisor, shift))
+    is_extreme = is_small | (T.max(size, largest) > _MODERATE)
+    return BlockScale(*code_and_mask, variable(T.ieee_frcp(shifted)), shifted, is_extreme, shift)
 
 
 def _magnitudes(values: Any, factor: Any) -> list[Any]:

@@ -4,8 +4,9 @@ from typing import Any
 
 import tilelang.language as T
 
-from ..formats import FloatScale, Format
+from ..formats import Format
 from ..layouts import KMAJOR_CHUNK, Index, Layout
+from ..specs.operands import dtype_name
 from .bits import WORD_BITS, variable
 
 
@@ -62,4 +63,4 @@ def scale_code(format: Format, stored: Any) -> Any:
 
 
 def scale_dtype(format: Format) -> str:
-    return format.scale.name if isinstance(format.scale, FloatScale) else "uint8"
+    return dtype_name(format.scale.dtype)

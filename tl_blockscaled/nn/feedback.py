@@ -7,7 +7,7 @@ move to make up for each one's error. On reaching a block, every row rounds it o
 
 import torch
 
-from ..formats import Element, FloatScale, Format, GroupSize, Integer, get_format, pack_codes
+from ..formats import Element, FloatScale, Format, GroupSize, Integer, ScaleAndZero, get_format, pack_codes
 from ..formats.rules import search_offsets
 from ..ops.quantize import quantize
 from ..reference.rules import scale_blocks
@@ -30,10 +30,12 @@ def quantize_calibrated(
     tensor_scale: TensorScale = None,
     *,
     group_size: GroupSize = None,
+    block_rows: int = 1,
 ) -> QuantizedTensor:
     """Quantizes `w` [N, K] to keep `inputs @ w.T` close, for sample `inputs` [..., K].
 
-    The result is an ordinary tensor of that format.
+    The result is an ordinary tensor of that format. Scales that `block_rows` rows share are those of
+    `quantize`, and only the elements are fitted.
     """
     if not isinstance(inputs, torch.Tensor) or not isinstance(w, torch.Tensor):
         raise TypeError("quantize_calibrated takes unquantized weights and inputs, as torch.Tensors")
@@ -42,7 +44,9 @@ def quantize_calibrated(
             f"give weights [N, K] and at least one input [..., K], not {tuple(w.shape)} and "
             f"{tuple(inputs.shape)}"
         )
-    return round_with_feedback(w, gram_matrix(inputs.to(w.device)), format, tensor_scale, group_size)
+    return round_with_feedback(
+        w, gram_matrix(inputs.to(w.device)), format, tensor_scale, group_size, block_rows
+    )
 
 
 def gram_matrix(inputs: torch.Tensor) -> torch.Tensor:
@@ -58,23 +62,27 @@ def round_with_feedback(
     format: str | Format,
     tensor_scale: TensorScale,
     group_size: GroupSize,
+    block_rows: int = 1,
 ) -> QuantizedTensor:
     for name, values in (("weights", w), ("sample inputs", gram)):
         if not values.isfinite().all():
             raise ValueError(f"the {name} hold NaN or Inf, which calibration would spread; remove them")
-    plain = quantize(w, format, best_rule(format), tensor_scale, group_size=group_size)
+    rule = best_rule(format, block_rows)
+    plain = quantize(w, format, rule, tensor_scale, group_size=group_size, block_rows=block_rows)
     if w.numel() == 0:
         return plain
     with torch.no_grad(), torch.autocast(w.device.type, enabled=False):
-        return _round(w, gram, plain)
+        return _round(w, gram, plain, plain.format.per_row or block_rows > 1)
 
 
-def best_rule(format: str | Format) -> str | None:
-    return "search" if "search" in get_format(format).rules else None
+def best_rule(format: str | Format, block_rows: int = 1) -> str | None:
+    return "search" if block_rows == 1 and "search" in get_format(format).rules else None
 
 
-def _round(w: torch.Tensor, gram: torch.Tensor, plain: QuantizedTensor) -> QuantizedTensor:
-    """`plain` gives the format and the tensor scale."""
+def _round(
+    w: torch.Tensor, gram: torch.Tensor, plain: QuantizedTensor, keeps_scales: bool
+) -> QuantizedTensor:
+    """`plain` gives the format and the tensor scale, and the block scales too if they are kept."""
     format, (n, k) = plain.format, w.shape
     run = format.block_size or _ROW_RUN
     missing = -k % run
@@ -92,13 +100,19 @@ def _round(w: torch.Tensor, gram: torch.Tensor, plain: QuantizedTensor) -> Quant
         stop = min(start + _BATCH, len(order))
         for first in range(start, stop, run):
             here, later = slice(first, first + run), slice(first + run, stop)
-            tried = scales.T if format.per_row else _candidates(columns[here].T, plain)
+            block = 0 if format.per_row else blocks[first // run]
+            tried = scales[None, :, block] if keeps_scales else _candidates(columns[here].T, plain)
+            zero_points = format.scale.zero_points(tried) if isinstance(format.scale, ScaleAndZero) else None
             elements, errors = _try_scales(
-                columns[here], format.scale.decode(tried) * unit, spread[here, here], format.element
+                columns[here],
+                format.scale.decode(tried) * unit,
+                zero_points,
+                spread[here, here],
+                format.element,
             )
             costs = (errors * sensitivity[here, None, None]).square_().sum(0)
             best = costs.nan_to_num_(torch.inf, torch.inf).argmin(0)
-            scales[:, 0 if format.per_row else blocks[first // run]] = tried[best, every_row]
+            scales[:, block] = tried[best, every_row]
             codes[here] = format.element.encode(elements[:, best, every_row])
             # Finished columns are not read again, so they keep their errors.
             columns[here] = errors[:, best, every_row]
@@ -143,10 +157,19 @@ def _candidates(block: torch.Tensor, plain: QuantizedTensor) -> torch.Tensor:
 
 
 def _try_scales(
-    block: torch.Tensor, scales: torch.Tensor, spread: torch.Tensor, element: Element
+    block: torch.Tensor,
+    scales: torch.Tensor,
+    zero_points: torch.Tensor | None,
+    spread: torch.Tensor,
+    element: Element,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Rounds `block` [run, N] under each of `scales` [tries, N]: elements and errors [run, tries, N]."""
+    """Rounds `block` [run, N] under each of `scales` [tries, N]: elements and errors [run, tries, N].
+
+    The elements have any zero points added.
+    """
     values = (block[:, None] / scales).contiguous()
+    if zero_points is not None:
+        values += zero_points
     elements, flat = torch.empty_like(values), values.view(len(block), -1)
     for column in range(len(block)):
         elements[column] = _nearest(values[column], element)

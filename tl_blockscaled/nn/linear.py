@@ -20,9 +20,18 @@ from ..ops.repacked import RepackedTensor
 from ..specs.operands import ActivationKind
 from ..tensor import QuantizedTensor, TensorScale, as_tensor_scale
 from .replacing import matrix_of, take_over
-from .state import INPUT_SCALE, PRE_QUANT_SCALE, WEIGHT_KEYS, keys_of, read_weight, weight_state
+from .state import (
+    INPUT_ORDER,
+    INPUT_SCALE,
+    PRE_QUANT_SCALE,
+    WEIGHT_KEYS,
+    checked_order,
+    keys_of,
+    read_weight,
+    weight_state,
+)
 
-_INPUT_KEYS = (INPUT_SCALE, PRE_QUANT_SCALE)
+_INPUT_KEYS = (INPUT_SCALE, PRE_QUANT_SCALE, INPUT_ORDER)
 _NOTHING_FUSED = tuple(GemmArguments._field_defaults.values())
 
 
@@ -31,7 +40,8 @@ class Linear(torch.nn.Linear):
 
     `activations` names a format to quantize `x` to on each call; its gradient passes straight through that.
     `input_scale` fixes the tensor scale of NVFP4 activations, which otherwise comes from each `x`.
-    `pre_quant_scale` [K] multiplies `x` before all else, as the checkpoints of AWQ ask.
+    `pre_quant_scale` [K] multiplies `x`, as ModelOpt's AWQ asks. Before all else, `input_order` [K] makes `x`
+    into `x[..., input_order]`, for weights whose columns GPTQ's activation order has sorted by group.
 
     The layer holds its own copy of the weights, laid out for the device that they are on, and
     `load_state_dict` writes to that in place. `state_dict` is row-major wherever they are. A call on a GPU
@@ -40,6 +50,7 @@ class Linear(torch.nn.Linear):
 
     weight: QuantizedTensor  # type: ignore[assignment]
     pre_quant_scale: torch.Tensor | None = None
+    input_order: torch.Tensor | None = None
     _is_laid_out: bool
 
     def __init__(
@@ -50,6 +61,7 @@ class Linear(torch.nn.Linear):
         input_scale: TensorScale = None,
         *,
         pre_quant_scale: torch.Tensor | None = None,
+        input_order: torch.Tensor | None = None,
     ) -> None:
         # nn.Linear's own constructor would allocate weights.
         torch.nn.Module.__init__(self)
@@ -60,6 +72,7 @@ class Linear(torch.nn.Linear):
         self._hold_copy(weight)
         self.input_scale = self._checked_input_scale(input_scale)
         self.pre_quant_scale = self._checked_pre_quant_scale(pre_quant_scale)
+        self.input_order = self._checked_input_order(input_order)
         if bias is not None and not isinstance(bias, torch.nn.Parameter):
             bias = torch.nn.Parameter(bias, requires_grad=bias.requires_grad)
         self.register_parameter("bias", bias)
@@ -75,9 +88,12 @@ class Linear(torch.nn.Linear):
         *,
         tensor_scale: TensorScale = None,
         group_size: GroupSize = None,
+        block_rows: int = 1,
     ) -> Self:
         """`layer` with its weights quantized as `quantize` would, and the same bias and hooks."""
-        weight = quantize(matrix_of(layer), weights, rule, tensor_scale, group_size=group_size)
+        weight = quantize(
+            matrix_of(layer), weights, rule, tensor_scale, group_size=group_size, block_rows=block_rows
+        )
         return take_over(cls(weight, layer.bias, activations), layer, is_old_kept=True)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
@@ -97,6 +113,8 @@ class Linear(torch.nn.Linear):
             self.weight, self._is_laid_out = lay_out(self.weight, self._kind), True
             if self.activations is not None:
                 start_layer(self, x)
+        if self.input_order is not None:
+            x = self._in_order(x, self.input_order)
         if self.pre_quant_scale is not None:
             x = x * self.pre_quant_scale.to(x.dtype)
         if self.activations is None:
@@ -110,6 +128,11 @@ class Linear(torch.nn.Linear):
         stored = w.format, scale_kind(w), w.decoding if isinstance(w, RepackedTensor) else None
         n, k = w.shape
         return LayerSpec(n, k, *stored, dtype, self.activations, bias, dtype, self.input_scale is not None)
+
+    def _in_order(self, x: torch.Tensor, order: torch.Tensor) -> torch.Tensor:
+        if x.shape[-1:] != order.shape:
+            raise ValueError(f"the input is {tuple(x.shape)}, and the layer has {len(order)} input features")
+        return x.index_select(-1, order)
 
     def _quantized(self, x: torch.Tensor, format: Format) -> QuantizedTensor:
         return quantize(x, format, tensor_scale=self.input_scale)
@@ -149,6 +172,17 @@ class Linear(torch.nn.Linear):
             )
         return _own_copy(scale.to(self.weight.device))
 
+    def _checked_input_order(self, order: torch.Tensor | None) -> torch.Tensor | None:
+        return (
+            None
+            if order is None
+            else _own_copy(checked_order(order, self._whole_features).to(self.weight.device))
+        )
+
+    @property
+    def _whole_features(self) -> int:
+        return self.in_features
+
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         # Only the device is taken from `fn`, so that `.half()` leaves scales alone.
         device = fn(torch.empty(0, dtype=torch.uint8, device=self.weight.device)).device
@@ -158,10 +192,13 @@ class Linear(torch.nn.Linear):
                 self.input_scale = None if self.input_scale is None else self._checked_input_scale(1.0)
                 if self.pre_quant_scale is not None:
                     self.pre_quant_scale = torch.ones_like(self.pre_quant_scale, device=device)
+                if self.input_order is not None:
+                    self.input_order = torch.arange(len(self.input_order), device=device)
             else:
                 self._hold(self.weight.to(device))
                 self.input_scale = None if self.input_scale is None else self.input_scale.to(device)
                 self.pre_quant_scale = self._checked_pre_quant_scale(self.pre_quant_scale)
+                self.input_order = self._checked_input_order(self.input_order)
         return super()._apply(fn, recurse)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -219,6 +256,7 @@ class Linear(torch.nn.Linear):
         return {
             INPUT_SCALE: self._checked_input_scale(state.get(INPUT_SCALE)),
             PRE_QUANT_SCALE: self._checked_pre_quant_scale(state.get(PRE_QUANT_SCALE)),
+            INPUT_ORDER: self._checked_input_order(state.get(INPUT_ORDER)),
         }
 
     def _overwrite(self, weight: QuantizedTensor, scales: dict[str, torch.Tensor | None]) -> None:

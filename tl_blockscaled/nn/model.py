@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from ..formats import NVFP4, Format, GroupSize, get_format
+from ..formats import NVFP4, Format, GroupSize, Quantizer, get_format
 from ..ops.quantize import quantize
 from ..reference.quantize import largest_magnitude, tensor_scale_for
 from . import earlier_states
@@ -31,6 +31,7 @@ def quantize_model(
     *,
     filter: Filter = None,
     group_size: GroupSize = None,
+    block_rows: int = 1,
     share_scales: bool = False,
     calibration: Iterable[Batch] | None = None,
     progress: Callable[[int, int], object] | None = None,
@@ -40,6 +41,8 @@ def quantize_model(
     `filter` chooses them: a function of a layer's name and the layer, or patterns for names, such as
     "*.mlp.*". The default leaves output heads, routers, vision towers, draft heads and adapters. A layer
     whose weight the model reads itself is always left. A warning names all but the head, with the reason.
+
+    `block_rows` rows share each block scale. Engines expect 128 of fp8_block.
 
     `share_scales` gives one tensor scale to layers that serving engines fuse, such as q, k and v.
 
@@ -51,13 +54,14 @@ def quantize_model(
     format, tokens = get_format(weights), activation_format(activations)
     if progress is not None and not callable(progress):
         raise TypeError(f"progress is a function of the layers done and the layers in all, not {progress!r}")
-    rule = calibrated_rule(format, rule) if calibration is not None else format.resolve_rule(rule)
+    rule = calibrated_rule(format, rule, block_rows) if calibration is not None else format.resolve_rule(rule)
+    rule = Quantizer(format, rule, block_rows=block_rows).rule
     names, left = _choose_layers(model, filter)
     check_not_offloaded(model, names)
     conv1d = {name: type(layer) for name in names if is_conv1d(layer := model.get_submodule(name))}
     shared = _shared_scales(model, names, rule) if share_scales and format.has_tensor_scale else {}
     largest: dict[str, torch.Tensor] = {}
-    steps = quantize_layers(model, names, format, tokens, rule, group_size, shared, calibration)
+    steps = quantize_layers(model, names, format, tokens, rule, group_size, shared, calibration, block_rows)
     for done, (name, found) in enumerate(steps, 1):
         largest |= {} if found is None else {name: found}
         if progress is not None:
@@ -82,10 +86,10 @@ def quantize_model(
     return model
 
 
-def calibrated_rule(format: Format, rule: str | None) -> str:
-    if rule not in (None, best_rule(format)):
+def calibrated_rule(format: Format, rule: str | None, block_rows: int = 1) -> str:
+    if rule not in (None, best_rule(format, block_rows)):
         raise ValueError(f"calibration chooses its own scales; leave rule={rule!r} out")
-    return format.resolve_rule(best_rule(format))
+    return format.resolve_rule(best_rule(format, block_rows))
 
 
 def input_scale_for(largest: torch.Tensor) -> torch.Tensor:
@@ -101,6 +105,7 @@ def quantize_layers(
     group_size: GroupSize,
     tensor_scales: Mapping[str, torch.Tensor],
     calibration: Iterable[Batch] | None,
+    block_rows: int = 1,
 ) -> Iterator[tuple[str, torch.Tensor | None]]:
     """Replaces each in turn, and gives its name and the largest input that calibration saw it take."""
     samples = ((name, None) for name in names) if calibration is None else observe(model, names, calibration)
@@ -111,9 +116,9 @@ def quantize_layers(
         scale = scale if scale is None else scale.to(matrix.device)
         try:
             if seen is None:
-                weight = quantize(matrix, format, rule, scale, group_size=group_size)
+                weight = quantize(matrix, format, rule, scale, group_size=group_size, block_rows=block_rows)
             else:
-                weight = round_with_feedback(matrix, seen.gram, format, scale, group_size)
+                weight = round_with_feedback(matrix, seen.gram, format, scale, group_size, block_rows)
         except (TypeError, ValueError) as error:
             raise type(error)(f"{name}: {error}") from error
         quantized = take_over(Linear(weight, layer.bias, tokens), layer)

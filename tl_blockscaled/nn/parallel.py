@@ -33,6 +33,7 @@ class ColumnParallelLinear(Linear):
             layer.activations,
             layer.input_scale,
             pre_quant_scale=layer.pre_quant_scale,
+            input_order=layer.input_order,
         )
         self.group, self.gather_output = group, gather_output
 
@@ -62,12 +63,12 @@ class RowParallelLinear(Linear):
             pre_quant_scale=smoothing,
         )
         self.group, self.split_input = group, split_input
+        self.input_order = self._checked_input_order(layer.input_order)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         x = under_autocast(input)
         if self.split_input:
-            whole = self.in_features * dist.get_world_size(self.group)
-            if x.shape[-1] != whole:
+            if x.shape[-1] != (whole := self._whole_features):
                 raise ValueError(
                     f"the input has {x.shape[-1]} features and the layer {whole}; "
                     "if it is this process's share, make the layer with split_input=False"
@@ -78,6 +79,14 @@ class RowParallelLinear(Linear):
 
     def _spec(self, dtype: torch.dtype) -> LayerSpec:
         return super()._spec(dtype)._replace(bias=None, out_dtype=torch.float32, has_input_scale=True)
+
+    @property
+    def _whole_features(self) -> int:
+        return self.in_features * dist.get_world_size(self.group)
+
+    def _in_order(self, x: torch.Tensor, order: torch.Tensor) -> torch.Tensor:
+        """The order is the whole layer's, as a share of sorted columns takes inputs from every process."""
+        return _Split.apply(super()._in_order(_Gather.apply(x, self.group), order), self.group)
 
     def _quantized(self, x: torch.Tensor, format: Format) -> QuantizedTensor:
         """Scales that depend on a whole row or tensor come from every process's share."""

@@ -15,7 +15,7 @@ from ..backends.tensors import (
     strided_matrices,
     strided_rows,
 )
-from ..formats import GIVEN, GROUP_SIZES, INT4, Format, GroupSize, Quantizer, get_format
+from ..formats import GIVEN, GROUP_SIZES, Format, GroupSize, Quantizer, get_format
 from ..formats.quantizer import ElementRounding
 from ..reference.quantize import quantize_as
 from ..runtime import target_of
@@ -24,7 +24,7 @@ from ..tensor import QuantizedTensor, TensorScale
 from .call import find_launch
 from .library import Op, empty_parts, tensor_or_number
 from .operands import FLOAT_DTYPES, check_rows
-from .quantizer_inputs import block_scales_for, seed_for
+from .quantizer_inputs import run_time_inputs
 
 _OUTPUT_DTYPES = (*FLOAT_DTYPES, torch.float64)
 
@@ -49,8 +49,8 @@ def quantize(
     `rule` chooses block scales: see `Format.rules`. NVFP4's `tensor_scale` is a number, or a tensor of one
     value or one per row; by default it comes from the largest finite magnitude in `x`, in a second pass.
 
-    int4 has a `group_size` of 32, 64, 128 or "row", and a `scale_dtype`: by default torch.float16 if `x` is,
-    and otherwise torch.bfloat16.
+    int4 and uint4 have a `group_size` of 32, 64, 128 or "row", and a `scale_dtype`: by default torch.float16
+    if `x` is, and otherwise torch.bfloat16.
 
     `format` may be a `Quantizer`, which holds the rule, `rounding` and `block_rows`. Stochastic rounding
     takes a `seed`, or else draws one from `generator` or from the default generator of the device.
@@ -62,32 +62,35 @@ def quantize(
     `emulate` names an architecture, whose own kernel is then emulated where `x` is.
     """
     check_input(x)
+    options: tuple[Any, ...] = ()
     if isinstance(format, Quantizer):
         if (group_size, scale_dtype, rounding, block_rows) != (None, None, "nearest", 1):
             raise ValueError(
                 "a Quantizer holds the format's variant, rounding and block_rows; set them there"
             )
-        quantizer = Quantizer.of(format, rule)
+        quantizer: Quantizer | None = Quantizer.of(format, rule)
     else:
-        format = format_variant(get_format(format), x, group_size, scale_dtype)
+        format, quantizer = format_variant(get_format(format), x, group_size, scale_dtype), None
         rule = GIVEN if rule is None and block_scales is not None else rule
-        quantizer = Quantizer(format, rule, rounding=rounding, block_rows=block_rows)
-    format, rule = quantizer.format, quantizer.rule
-    quantizer.check_inputs(
-        tensor_scale, drawn := seed_for(quantizer, seed, generator, x.device), block_scales
-    )
-    if quantizer.transposed:
-        if x.ndim < 2:
-            raise ValueError(f"a quantizer that transposes needs two axes, not the shape {tuple(x.shape)}")
-        x = x.mT
-    if quantizer.block_rows > 1 and isinstance(tensor_scale, torch.Tensor) and tensor_scale.numel() > 1:
-        raise ValueError("rows that share scales share a tensor scale too; pass one value as tensor_scale")
-    given = block_scales_for(quantizer, block_scales, x)
-    options = drawn, given, quantizer.block_rows
+        # A layer calls this for every input, and most calls can spare the microseconds of a Quantizer.
+        if (
+            rule == GIVEN
+            or rounding != "nearest"
+            or block_rows != 1
+            or not generator is seed is block_scales is None
+        ):
+            quantizer = Quantizer(format, rule, rounding=rounding, block_rows=block_rows)
+    if quantizer is None:
+        assert isinstance(format, Format)
+        format.check_tensor_scale(tensor_scale)
+        rule = format.resolve_rule(rule)
+    else:
+        format, rule = quantizer.format, quantizer.rule
+        x, options = run_time_inputs(quantizer, x, tensor_scale, seed, generator, block_scales)
     if not (is_compiling() or x.is_meta):
         return _quantize(x, format, rule, tensor_scale, emulate, *options)
-    arguments = x, format, rule, *tensor_or_number(tensor_scale), emulate
-    codes, scales, *used = QUANTIZE(*arguments) if quantizer.is_plain else QUANTIZE_AS(*arguments, *options)
+    op = QUANTIZE_AS if options else QUANTIZE
+    codes, scales, *used = op(x, format, rule, *tensor_or_number(tensor_scale), emulate, *options)
     return QuantizedTensor(codes, scales, format, x.shape, *used)
 
 
@@ -133,9 +136,9 @@ def _quantize(
     rule: str,
     tensor_scale: TensorScale,
     emulate: str | None,
-    seed: torch.Tensor | None,
-    block_scales: torch.Tensor | None,
-    block_rows: int,
+    seed: torch.Tensor | None = None,
+    block_scales: torch.Tensor | None = None,
+    block_rows: int = 1,
 ) -> QuantizedTensor:
     rounding: ElementRounding = "nearest" if seed is None else "stochastic"
     if not has_kernel(x.device, x.shape, emulate):
@@ -154,6 +157,8 @@ def _quantize(
             block_rows=block_rows,
             by_columns=by_columns,
         )
+        if isinstance(tensor_scale, torch.Tensor) and tensor_scale.numel() > 1:
+            spec = spec._replace(tensor_scale="given_by_row")
         launch = find_launch(plan_quantize_tiles, x.device, emulate, spec, x.shape, len(matrices))
         codes, scales, used = launch(matrices, tensor_scale, seed, block_scales)
     return QuantizedTensor(codes, scales, format, x.shape, used)
@@ -211,7 +216,7 @@ DEQUANTIZE = Op("dequantize", _dequantize, fake=_empty_values)
 def format_variant(
     format: Format, x: torch.Tensor, group_size: GroupSize, scale_dtype: torch.dtype | None
 ) -> Format:
-    if format.name == INT4.name:
+    if format.has_variants:
         if scale_dtype is None and x.dtype == torch.float16:
             scale_dtype = x.dtype
         if group_size is not None and group_size not in GROUP_SIZES and group_size == x.shape[-1]:

@@ -6,9 +6,29 @@ from torch.compiler import is_compiling
 from ..formats import FloatScale, Quantizer
 from ..formats.philox import signed_seed
 from ..integers import ceil_div
+from ..tensor import TensorScale
 
 
-def seed_for(
+def run_time_inputs(
+    quantizer: Quantizer,
+    x: torch.Tensor,
+    tensor_scale: TensorScale,
+    seed: int | torch.Tensor | None,
+    generator: torch.Generator | None,
+    block_scales: torch.Tensor | float | None,
+) -> tuple[torch.Tensor, tuple[torch.Tensor | None, torch.Tensor | None, int]]:
+    """Gives `x` as it is to be stored, and then the seed, the given scales and `block_rows`."""
+    seed = _seed(quantizer, seed, generator, x.device)
+    quantizer.check_inputs(tensor_scale, seed, block_scales)
+    if quantizer.transposed and x.ndim < 2:
+        raise ValueError(f"a quantizer that transposes needs two axes, not the shape {tuple(x.shape)}")
+    if quantizer.block_rows > 1 and isinstance(tensor_scale, torch.Tensor) and tensor_scale.numel() > 1:
+        raise ValueError("rows that share scales share a tensor scale too; pass one value as tensor_scale")
+    x = x.mT if quantizer.transposed else x
+    return x, (seed, _block_scales(quantizer, block_scales, x), quantizer.block_rows)
+
+
+def _seed(
     quantizer: Quantizer,
     seed: int | torch.Tensor | None,
     generator: torch.Generator | None,
@@ -37,7 +57,7 @@ def seed_for(
     return _on(seed.reshape(1).long(), device)
 
 
-def block_scales_for(
+def _block_scales(
     quantizer: Quantizer, scales: torch.Tensor | float | None, x: torch.Tensor
 ) -> torch.Tensor | None:
     """Gives a float32 matrix, with a row for each run of rows of `x` that share scales."""
@@ -55,7 +75,7 @@ def block_scales_for(
             f"block_scales must hold one value or one per block, {shape}, not {tuple(scales.shape)}"
         )
     scales = scales.detach().float()
-    is_unsigned = not isinstance(quantizer.format.scale, FloatScale)
+    is_unsigned = quantizer.format.has_zero_points or not isinstance(quantizer.format.scale, FloatScale)
     if is_unsigned and scales.is_cpu and not is_compiling() and (scales < 0).any():
         raise ValueError(
             f"{quantizer.format} scales have no sign, and block_scales holds {scales.nan_to_num().min()}"

@@ -2,7 +2,7 @@
 
 import torch
 
-from ..formats import unpack_codes
+from ..formats import ScaleAndZero, unpack_codes
 from ..tensor import QuantizedTensor
 from .chunks import row_chunks
 
@@ -24,6 +24,9 @@ class BlockScaledRows:
         format, codes = self._format, self._codes[rows]
         keys = codes if self._whole_bytes else unpack_codes(codes, format.element.bits)
         values = torch.nn.functional.embedding(keys.int(), self._table).flatten(1)
+        if isinstance(format.scale, ScaleAndZero):
+            zero_points = format.scale.zero_points(self._scales[rows])
+            values.view(*zero_points.shape, format.block_size or values.shape[1]).sub_(zero_points[..., None])
         if not format.per_row:
             scales = format.scale.decode(self._scales[rows])
             values.view(*scales.shape, format.block_size).mul_(scales[..., None])

@@ -39,7 +39,7 @@ def quantize_as(
     given = None if block_scales is None else torch.atleast_2d(block_scales).flatten(0, -2)
     codes = matrix.new_empty((rows, format.code_bytes(k)), dtype=torch.uint8)
     # A row of no elements may still have a scale.
-    scales = matrix.new_ones((rows, format.blocks(k)), dtype=format.scale.dtype)
+    scales = format.scale.encode(matrix.new_ones(())).repeat(rows, format.blocks(k))
     for chunk, bands in _bands(x.shape, quantizer.block_rows):
         shared, scaled, empty = scale_blocks(
             _as_blocks(matrix[chunk], format, quantizer.block_rows),

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..formats import UE4M3, UE8M0, FloatScale, Format, Integer, Minifloat
+from ..formats import UE4M3, UE8M0, FloatScale, Format, Integer, Minifloat, ScaleAndZero
 from ..formats.minifloat import FLOAT32_MANTISSA_BITS
 from ..formats.rules import exponent_carry, float_scale_target, search_offsets
 
@@ -33,6 +33,8 @@ def scale_blocks(
     """
     largest = blocks.abs().amax(-1)
     largest.masked_fill_(largest.isinf(), math.nan)
+    if isinstance(format.scale, ScaleAndZero):
+        return _with_zero_points(blocks, largest, format, format.scale, rule, given)
     if given is not None:
         return _by_given(blocks, largest, format, given, tensor_scale)
     if tensor_scale is not None:
@@ -90,7 +92,8 @@ def _by_given(
         usable &= given >= 0
     scales = kind.encode(given.where(usable, math.nan), "ceil")
     divisor = kind.decode(scales) if tensor_scale is None else kind.decode(scales) * tensor_scale
-    return ScaledBlocks(scales, blocks / divisor[..., None], ~usable | (given == 0) | (largest == 0))
+    empty = ~usable | (given == 0) | (largest == 0) | divisor.isinf()
+    return ScaledBlocks(scales, blocks / divisor[..., None], empty)
 
 
 def _by_floats(blocks: torch.Tensor, largest: torch.Tensor, format: Format, rule: str) -> ScaledBlocks:
@@ -102,6 +105,33 @@ def _by_floats(blocks: torch.Tensor, largest: torch.Tensor, format: Format, rule
     vanished = scales == 0
     scales.masked_fill_(vanished, 1)
     return ScaledBlocks(scales, blocks / kind.decode(scales)[..., None], vanished | largest.isnan())
+
+
+def _with_zero_points(
+    blocks: torch.Tensor,
+    largest: torch.Tensor,
+    format: Format,
+    kind: ScaleAndZero,
+    rule: str,
+    given: torch.Tensor | None,
+) -> ScaledBlocks:
+    """The codes span the block's least and greatest values, and zero. `elements` has the zero point added."""
+    above, below = blocks.amax(-1).clamp_(min=0), blocks.amin(-1).clamp_(max=0).abs_()
+    if given is None:
+        # Unlike the two ends themselves, their halves cannot overflow in a sum.
+        wanted = divide(above * 0.5 + below * 0.5, float_scale_target(format, rule))
+    else:
+        wanted = given.where(given.isfinite() & (given >= 0), math.nan).abs()
+    scales = kind.encode(wanted.where(~largest.isnan(), math.nan), "nearest" if rule == "nearest" else "ceil")
+    empty = (scales == 0) | (scales == kind.nan_code)
+    if given is None:
+        scales = scales.where(scales != 0, kind.encode(wanted.new_ones(())))
+    steps = below / kind.decode(scales)
+    zero_points = (steps.ceil_() if rule == "ceil" else steps.round_()).clamp_(max=format.element.max)
+    zero_points.masked_fill_(empty, 0)
+    # In float64 the sum is exact wherever it could be a tie, so it is rounded only once.
+    elements = (blocks / kind.decode(scales)[..., None]).double().add_(zero_points[..., None])
+    return ScaledBlocks(scales | zero_points.int(), elements, empty)
 
 
 def _search(

@@ -21,7 +21,7 @@ def noise(seed: torch.Tensor, rows: torch.Tensor, k: int) -> torch.Tensor:
 
 def encode(kind: Element, x: torch.Tensor, noise: torch.Tensor) -> torch.Tensor:
     """Gives the code of one of each value's two neighbours, the nearer more often. It saturates."""
-    x = x.nan_to_num(0.0)
+    x = x.float().nan_to_num(0.0)
     if isinstance(kind, Minifloat):
         # At the bottom of float32's exponent, a value's leading bits are its code.
         placed = x.abs().clamp_(max=kind.max).mul_(2.0 ** (kind.bias - FLOAT32_BIAS))

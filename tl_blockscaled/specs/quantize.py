@@ -13,8 +13,8 @@ class QuantizeSpec(NamedTuple):
     format: Format
     rule: str
     dtype: torch.dtype = torch.bfloat16
-    tensor_scale: Literal["given", "of_tensor", "per_token"] = "given"
-    """This says where the tensor scale comes from, if the format has one."""
+    tensor_scale: Literal["given", "of_tensor", "per_token", "given_by_row"] = "given"
+    """This says where the tensor scale comes from, if any. Only the quantizer of tiles needs the last."""
     step: str | None = None
     """A fused quantizer first takes the step "rms_norm", "silu_mul", "hadamard" or "none"."""
     weight_dtype: torch.dtype | None = None

@@ -65,7 +65,7 @@ class _Side:
         self._elements = _Choices.among(codes, format.element.decode(codes), span)
         # Bytes are codes; floats are their own.
         scales = torch.arange(1, 256)
-        scales = (scales if format.scale.dtype == torch.uint8 else scales / 16).to(format.scale.dtype)
+        scales = scales.byte() if format.scale.dtype == torch.uint8 else format.scale.encode(scales / 16)
         self._scales = _Choices.among(scales, format.scale.decode(scales), span)
         self.unit = self._elements.unit * self._scales.unit
         self.parts = self.draw(rows)

@@ -22,7 +22,8 @@ def dense_gemm(spec: GemmSpec, config: DenseConfig, target: Target, static_m: in
         scales_groups(spec.w),
     )
     blocks = spec.w.blocks(spec.k)
-    scales_param = T.Tensor((n * blocks,), spec.w.scale.name) if has_groups else T.Tensor((1,), "float32")
+    scale_type = spec.w.scale.name if has_groups and not spec.w.has_zero_points else "float32"
+    scales_param = T.Tensor((n * blocks if has_groups else 1,), scale_type)
 
     @T.prim_func
     def dense(
@@ -47,7 +48,7 @@ def dense_gemm(spec: GemmSpec, config: DenseConfig, target: Target, static_m: in
                     T.copy(W[job.channel, step * work.step_k], w)
                     T.gemm(a, w, partial, transpose_B=True, clear_accum=has_groups)
                     if has_groups:
-                        scales = T.alloc_fragment((config.channels,), spec.w.scale.name)
+                        scales = T.alloc_fragment((config.channels,), scale_type)
                         # With a cast in this loop, TileLang would try to load strided scales as a vector.
                         for j in T.Parallel(config.channels):
                             first = T.int64(T.min(job.channel + j, n - 1)) * blocks

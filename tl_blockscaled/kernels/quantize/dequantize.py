@@ -6,7 +6,7 @@ from typing import Any
 import tilelang.language as T
 
 from ...macros.bits import WORD_BITS, variable
-from ...macros.codes import SOURCE, decode_scale, decode_words
+from ...macros.codes import SOURCE, decode_scale, decode_words, decode_zero_point
 from ...macros.stores import scale_code
 from ...specs.operands import dtype_name
 from ...specs.quantize import DequantizeSpec
@@ -55,7 +55,7 @@ def dequantize_kernel(spec: DequantizeSpec) -> Any:
                     start = (first + item * walk.run) * walk.width
                     if start < stored:
                         _load_item(spec, Codes, row, first, item, words)
-                        if spec.block_scaled:
+                        if spec.block_scaled or format.has_zero_points:
                             place = (wide(row), 0 if format.per_row else start // format.block_size)
                             offset = layout.offset(place, (rows, format.blocks(stored)))
                             scales[item] = scale_code(format, Scales[offset])
@@ -113,6 +113,10 @@ def _decode_item(
         both = variable((T.cast(words[item, 1], "uint64") << 32 | words[item, 0]) >> shift)
         codes = [variable(T.cast(half, "uint32")) for half in (both, both >> 32)]
     scale = variable(decode_scale(format.scale, scale_bits)) if spec.block_scaled else T.float32(1)
-    for i, element in enumerate(decode_words(format.element, codes, _walk(spec).width)):
+    elements = decode_words(format.element, codes, _walk(spec).width)
+    if format.has_zero_points:
+        zero_point = variable(decode_zero_point(scale_bits))
+        elements = [element - zero_point for element in elements]
+    for i, element in enumerate(elements):
         value = T.cast(element, product_dtype) * T.cast(scale, product_dtype)
         T.buffer_store(vector, T.cast(value * tensor_scale, vector.dtype), [i])

@@ -13,7 +13,7 @@ from ...macros.quantize import (
     encode_values,
     hold_tensor_scale,
     largest_finite,
-    peak_of,
+    peaks_of,
     quantize_block,
     tensor_scale_for,
 )
@@ -80,7 +80,7 @@ def fused_quantize_kernel(spec: QuantizeSpec, k: int, arch: str) -> Any:
                 Used[row] = given
             tensor_scale = hold_tensor_scale(given) if format.has_tensor_scale else None
             row_scale = (
-                choose_scale(format, rule, fold_run(walk, T.max, _peak(format, values)))
+                choose_scale(format, rule, [fold_run(walk, T.max, peak) for peak in _peaks(format, values)])
                 if format.per_row
                 else None
             )
@@ -106,15 +106,17 @@ def fused_quantize_kernel(spec: QuantizeSpec, k: int, arch: str) -> Any:
     return fused_quantize
 
 
-def _peak(format: Format, pieces: tuple[Any, ...]) -> Any:
-    return fold(T.max, [peak_of(format, values) for values in pieces])
+def _peaks(format: Format, pieces: tuple[Any, ...]) -> list[Any]:
+    return [
+        fold(T.max, alike) for alike in zip(*(peaks_of(format, values) for values in pieces), strict=True)
+    ]
 
 
 @T.macro
 def _largest_finite(format: Format, pieces: tuple[Any, ...]) -> Any:
     """Gives the result as bits. It reuses the peaks that blocks need anyway, unless one is NaN or Inf."""
     largest = T.alloc_var("uint32")
-    largest = _peak(format, pieces)
+    largest = _peaks(format, pieces)[0]
     if largest >= as_bits(T.infinity("float32")):
         largest = as_bits(fold(T.max, [largest_finite(values) for values in pieces]))
     return largest

@@ -11,7 +11,7 @@ from ...macros.codes import widen
 from ...macros.stores import scale_dtype, store_words
 from ...specs.operands import dtype_name
 from ...specs.quantize import QuantizeSpec
-from ...tiling.walk import Walk
+from ...tiling.walk import PIECE, Walk
 from ...toolchain.targets import VECTOR_BYTES
 from .walk import wide
 
@@ -80,9 +80,10 @@ def load_pieces(input: Input, X: Any, row: Any, first: Any, held: Any, inside: b
         if input.aligned:
             for vector in T.unroll(input.held_words // VECTOR_WORDS):
                 word = vector * VECTOR_WORDS
-                loaded = T.ldg128(
-                    X[row, start + (step + word * input.per_word)], None if inside else step < left
-                )
+                offset = word * input.per_word
+                # A row is whole runs of `PIECE`, so the vectors of one run share a guard.
+                is_inside = None if inside else step + offset // PIECE * PIECE < left
+                loaded = T.ldg128(X[row, start + (step + offset)], is_inside)
                 held[T.Ramp(item * input.held_words + word, 1, VECTOR_WORDS)] = loaded
         else:
             for i in T.unroll(walk.width):

@@ -4,7 +4,9 @@ from typing import Any
 
 import tilelang.language as T
 
-from ...macros.quantize import SOURCE, choose_scale, encode_values, peak_of
+from ...formats.rules import peak_count
+from ...macros.bits import elements_of
+from ...macros.quantize import SOURCE, choose_scale, encode_values, peaks_of
 from ...macros.stores import stored_scale
 from ...specs.quantize import QuantizeSpec
 from .pieces import Input, load_pieces, scales_type, store_codes, widen_piece
@@ -35,11 +37,13 @@ def quantize_rows_kernel(spec: QuantizeSpec, arch: str) -> Any:
             T.import_source(SOURCE)
             held, values = input.alloc()
             words = T.alloc_local((input.code_words,), "uint32")
-            peak, row, first = T.alloc_var("uint32"), T.alloc_var("int32"), T.alloc_var("int32")
+            peaks = T.alloc_local((peak_count(format),), "uint32")
+            row, first = T.alloc_var("int32"), T.alloc_var("int32")
             thread = T.get_thread_binding()
             row = block * block_rows + thread // walk.run
             first = thread % walk.run - span
-            peak = 0
+            for which in T.unroll(peak_count(format)):
+                peaks[which] = 0
             T.pdl_sync()
             T.pdl_trigger()
             for _ in T.serial(spans):
@@ -47,10 +51,11 @@ def quantize_rows_kernel(spec: QuantizeSpec, arch: str) -> Any:
                 load_pieces(input, X, row, first, held)
                 for item in T.unroll(walk.items):
                     widen_piece(input, held, item, values)
-                    peak = T.max(peak, peak_of(format, values))
-            peak = fold_run(walk, T.max, peak)
+                    for which, peak in tuple(enumerate(peaks_of(format, values))):
+                        peaks[which] = T.max(peaks[which], peak)
+            joined = [fold_run(walk, T.max, peak) for peak in elements_of(peaks)]
             if row < rows:
-                scale = choose_scale(format, rule, peak)
+                scale = choose_scale(format, rule, joined)
                 if thread % walk.run == 0:
                     Scales[row] = stored_scale(format, scale.code)
                 # Backwards, since the last span is still in registers and those before it in the cache.

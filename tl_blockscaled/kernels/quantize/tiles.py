@@ -17,7 +17,7 @@ from ...macros.stochastic import noise
 from ...macros.stores import store_words, stored_scale
 from ...specs.quantize import QuantizeSpec
 from ...tensor import scale_layout
-from ...tiling.walk import PIECE, TILE_ROWS
+from ...tiling.walk import TILE_ROWS
 from .pieces import VECTOR_WORDS, Input, scales_type
 from .walk import wide
 
@@ -59,14 +59,16 @@ def quantize_tiles_kernel(spec: QuantizeSpec, arch: str) -> Any:
                 _shared_peaks(tiles, held, values) if spec.block_rows > 1 and not format.per_row else None
             )
             column = variable(0 if format.per_row else piece // tiles.lanes)
+            first_row = variable(matrix * tiles.height + top)
+            has_one = format.has_tensor_scale and spec.tensor_scale == "given"
+            given = variable(T.if_then_else(number > 0, number, Given[0])) if has_one else None
+            of_tensor = hold_tensor_scale(given) if has_one else None
+            if has_one and first_row == 0 and piece == 0:
+                Used[0] = given
             for item in T.unroll(walk.items):
-                # Rows past the end repeat the last one's number, so that no load needs a guard.
-                row = variable(matrix * tiles.height + T.min(top + item, tiles.height - 1))
-                band = tiles.band(matrix, top + item)
-                given = None
-                if format.has_tensor_scale:
-                    own = T.if_then_else(row < given_scales, row, 0)
-                    given = variable(T.if_then_else(number > 0, number, Given[own]))
+                row, band = first_row + item, tiles.band(matrix, top + item)
+                by_row = spec.tensor_scale == "given_by_row"
+                tensor_scale = hold_tensor_scale(Given[T.min(row, rows - 1)]) if by_row else of_tensor
                 tiles.widen(held, item, values)
                 if format.per_row:
                     peaks = [variable(Peaks[wide(band), i]) for i in range(peak_count(format))]
@@ -79,19 +81,19 @@ def quantize_tiles_kernel(spec: QuantizeSpec, arch: str) -> Any:
                     spec.rule,
                     peaks,
                     values,
-                    hold_tensor_scale(given) if format.has_tensor_scale else None,
+                    tensor_scale,
                     tiles.lanes,
                     BlockScales[wide(band), T.min(column, blocks - 1)] if spec.rule == GIVEN else None,
                 )
-                bits = None if seed is None else noise(seed, row, piece * PIECE, PIECE)
+                bits = None if seed is None else noise(seed, row, piece * walk.width, walk.width)
                 encode_values(format, arch, values, scale, words, bits)
                 if top + item < tiles.height and piece < tiles.pieces:
-                    store_words(words, Codes, row, piece)
+                    store_words(words, Codes, wide(first_row) + item, piece)
                     if piece == column * tiles.lanes:
                         place = layout.offset((wide(row), column), (rows, format.blocks(tiles.k)))
                         Scales[place] = stored_scale(format, scale.code)
-                    if format.has_tensor_scale and piece == 0 and row < used_scales:
-                        Used[row] = given
+                    if by_row and piece == 0:
+                        Used[row] = Given[row]
 
     return quantize_tiles
 
@@ -150,11 +152,11 @@ class _Tiles:
 
     @property
     def lanes(self) -> int:
-        return max(1, self.spec.format.block_size // PIECE)
+        return max(1, self.spec.format.block_size // self.input.walk.width)
 
     @property
     def pieces(self) -> Any:
-        return T.ceildiv(self.spec.format.padded(self.k), PIECE)
+        return T.ceildiv(self.spec.format.padded(self.k), self.input.walk.width)
 
     @property
     def counts(self) -> tuple[Any, Any]:
@@ -170,9 +172,9 @@ class _Tiles:
         return matrix * T.ceildiv(self.height, size) + T.min(row, self.height - 1) // size
 
     def widen(self, held: Any, item: Any, values: Any) -> None:
-        input, per_word = self.input, self.input.per_word
-        for i in range(PIECE):
-            index = i * input.walk.items + item if self.spec.by_columns else item * PIECE + i
+        input, per_word, walk = self.input, self.input.per_word, self.input.walk
+        for i in range(walk.width):
+            index = i * walk.items + item if self.spec.by_columns else item * walk.width + i
             word = held[index // per_word] >> T.cast(index % per_word * (WORD_BITS // per_word), "uint32")
             T.buffer_store(values, widen(input.held_dtype, word)[0], [i])
 
@@ -191,16 +193,17 @@ def _place(tiles: _Tiles, block: Any) -> Any:
 @T.macro
 def _load(tiles: _Tiles, X: Any, matrix: Any, top: Any, piece: Any, held: Any) -> None:
     """Starts all of a thread's loads, and keeps the elements in the order that memory has them in."""
-    input, order = tiles.input, -1 if tiles.spec.by_columns else 1
-    (line, start), (lines, length) = (top, piece * PIECE)[::order], (input.walk.items, PIECE)[::order]
-    step = VECTOR_WORDS * input.per_word if input.aligned else 1
+    input, walk, order = tiles.input, tiles.input.walk, -1 if tiles.spec.by_columns else 1
+    (line, start), (lines, length) = (top, piece * walk.width)[::order], (walk.items, walk.width)[::order]
+    words = min(VECTOR_WORDS, length // input.per_word)
+    step = words * input.per_word if input.aligned else 1
     for down in T.unroll(lines):
         for part in T.unroll(length // step):
             inside = line + down < X.shape[1] and start + part * step < X.shape[2]
             index = wide(matrix), wide(line) + down, wide(start) + part * step
             word = (down * length + part * step) // input.per_word
             if input.aligned:
-                held[T.Ramp(word, 1, VECTOR_WORDS)] = T.ldg128(X[*index], inside)
+                held[T.Ramp(word, 1, words)] = getattr(T, f"ldg{words * WORD_BITS}")(X[*index], inside)
             else:
                 held[word] = T.reinterpret(
                     T.if_then_else(inside, T.cast(X[*index], "float32"), 0.0), "uint32"
