@@ -4,6 +4,7 @@ Run it in an environment of its own; it does not import tl_blockscaled:
 
     python -m venv peers && peers/bin/pip install torch==2.13.0 transformers accelerate \\
         nvidia-modelopt compressed-tensors auto-round gguf comfy-kitchen 'mlx[cpu]'
+    peers/bin/pip install --no-deps autoawq
     peers/bin/python maint/make_checkpoints.py [FIXTURE ...]
 
 Beside each checkpoint goes `expected.npz`: every ninth row of each weight as the tool itself dequantizes it,
@@ -12,7 +13,9 @@ and the float32 logits, for tokens 0 to 7, of the model that has those weights.
 
 import argparse
 import copy
+import importlib.util
 import json
+import runpy
 import shutil
 import tempfile
 from collections.abc import Callable
@@ -33,6 +36,7 @@ TOOLS = (
     "nvidia-modelopt",
     "compressed-tensors",
     "auto-round",
+    "autoawq",
     "gguf",
     "comfy-kitchen",
     "mlx",
@@ -178,17 +182,21 @@ def compressed_tensors(preset: str, folder: Path, is_rotated: bool = False) -> N
     expect_of_llama(folder, {f"{name}.weight": each.weight for name, each in projections(model).items()})
 
 
-def auto_round(format: str, folder: Path) -> None:
+def auto_round(format: str, folder: Path, is_symmetric: bool = True) -> None:
     from auto_round import AutoRound
 
     tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     with tempfile.TemporaryDirectory() as scratch:
-        tool = AutoRound(llama(), tokenizer, bits=4, group_size=32, sym=True, iters=0, disable_opt_rtn=True)
+        tool = AutoRound(
+            llama(), tokenizer, bits=4, group_size=32, sym=is_symmetric, iters=0, disable_opt_rtn=True
+        )
         tool.quantize_and_save(scratch, format=format)
         (config,) = Path(scratch).rglob("config.json")
         for file in config.parent.iterdir():
             if file.suffix == ".safetensors" or file.name.startswith(("config", "quantiz", "model")):
                 shutil.copy(file, folder)
+    if format in ("auto_awq", "auto_gptq") and not is_symmetric:
+        return expect_by(decode_awq if format == "auto_awq" else decode_gptq, folder)
     model = transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, quantization_config=transformers.AutoRoundConfig(backend="torch")
     )
@@ -196,6 +204,99 @@ def auto_round(format: str, folder: Path) -> None:
         folder,
         {f"{name}.weight": each(torch.eye(each.infeatures)).T for name, each in projections(model).items()},
     )
+
+
+def expect_by(decode: Callable[..., torch.Tensor], folder: Path) -> None:
+    stored, weights = load_file(folder / "model.safetensors"), {}
+    for name in projections(llama()):
+        parts = {key.removeprefix(f"{name}."): part for key, part in stored.items() if key.startswith(name)}
+        weights[f"{name}.weight"] = decode(**parts)
+    expect_of_llama(folder, weights)
+
+
+def decode_awq(qweight: torch.Tensor, qzeros: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    """Only the file of AutoAWQ's decoder is run, which needs none of its package's requirements."""
+    package: Any = importlib.util.find_spec("awq")
+    names = runpy.run_path(str(Path(package.origin).parent / "utils" / "packing_utils.py"))
+    return names["dequantize_gemm"](qweight, qzeros, scales.float(), 4, 32).T
+
+
+def decode_gptq(g_idx: torch.Tensor, **parts: torch.Tensor) -> torch.Tensor:
+    """By AutoRound's layer for GPTQ's files, which takes no more output features than inputs at a time."""
+    from auto_round_extension.torch.qlinear_torch_zp import QuantLinear
+
+    layer, values = QuantLinear(4, 32, len(g_idx), 32, False), []
+    layer.g_idx, count = g_idx, parts["scales"].shape[1] // 32
+    for pieces in zip(*(parts[key].chunk(count, 1) for key in ("qweight", "qzeros", "scales")), strict=True):
+        layer.qweight, layer.qzeros, layer.scales = *pieces[:2], pieces[2].float()
+        values.append(layer(torch.eye(len(g_idx))).T)
+    return torch.cat(values)
+
+
+def activation_order(folder: Path) -> None:
+    """AutoRound packs the weights as GPTQ does, and their columns are then dealt to groups at random."""
+    from auto_round_extension.torch.qlinear_torch_zp import QuantLinear
+
+    def quantize(name: str, weight: torch.Tensor) -> tuple[Weights, torch.Tensor]:
+        (n, k), linear = weight.shape, torch.nn.Linear(*weight.shape[::-1], bias=False)
+        layer, groups = QuantLinear(4, 32, k, n, False), (torch.randperm(k) // 32).int()
+        linear.weight.data = weight.float()
+        least, most = linear.weight.data.view(n, -1, 32).aminmax(dim=-1)
+        scales = ((most - least) / 15).half()
+        layer.pack(linear, scales, (-least / scales).round(), device="cpu")
+        parts = {"qweight": layer.qweight, "qzeros": layer.qzeros, "scales": layer.scales, "g_idx": groups}
+        return {f"{name}.{key}": part.contiguous() for key, part in parts.items()}, decode_gptq(**parts)
+
+    config = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": False, "desc_act": True}
+    write_llama(folder, quantize, quantization_config=config)
+
+
+def block_fp8(tool: str, folder: Path) -> None:
+    """Blocks of 128 x 128 with float scales. A model that wide would be large, so this is one weight."""
+    torch.manual_seed(0)
+    model = torch.nn.ModuleDict({"proj": torch.nn.Linear(256, 256, bias=False)})
+    weight = model.proj.weight.data.normal_().mul_(torch.rand(256, 1) * torch.linspace(0.1, 2, 256))
+    if tool == "transformers":
+        from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
+
+        settings = transformers.FineGrainedFP8Config()
+        holder, config = SimpleNamespace(quantization_config=settings), settings.to_dict()
+        stored = Fp8Quantize(holder).convert({"proj.weight": weight})
+        values = Fp8Dequantize(holder)._dequantize_one(*stored.values(), torch.float32)
+    elif tool == "modelopt":
+        import modelopt.torch.quantization as mtq
+        from modelopt.torch.export.quant_utils import get_quant_config
+        from modelopt.torch.export.unified_export_hf import _export_quantized_weight
+        from modelopt.torch.quantization.qtensor import FP8QTensor
+
+        recipe = copy.deepcopy(mtq.FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG)
+        model = mtq.quantize(model, recipe, lambda model: model.proj(torch.ones(256)))
+        config = get_quant_config(model)["quantization"] | {"quant_method": "modelopt"}
+        _export_quantized_weight(model.proj, torch.float32)
+        stored = {name: each for name, each in model.state_dict().items() if "quantizer" not in name}
+        values = FP8QTensor(weight.shape, torch.float32, stored["proj.weight"]).dequantize(
+            scale=stored["proj.weight_scale"][:, 0, :, 0], block_sizes={-1: 128, -2: 128}
+        )
+    else:
+        from compressed_tensors import quantization as ct
+        from compressed_tensors.compressors import ModelCompressor
+        from compressed_tensors.quantization.utils import calculate_qparams
+
+        scheme = ct.preset_name_to_scheme("FP8_BLOCK", ["Linear"])
+        ct.apply_quantization_config(model, ct.QuantizationConfig(config_groups={"group_0": scheme}))
+        blocks = weight.view(2, 128, 2, 128).transpose(1, 2).flatten(2)
+        model.proj.weight_scale.data.copy_(calculate_qparams(*blocks.aminmax(dim=-1), scheme.weights)[0])
+        compressor = ModelCompressor.from_pretrained_model(model)
+        compressor.compress_model(model)
+        stored = {name: each.clone() for name, each in model.state_dict().items()}
+        (folder / "config.json").write_text("{}")
+        compressor.update_config(folder)
+        config = json.loads((folder / "config.json").read_text())["quantization_config"]
+        compressor.decompress_model(model)
+        values = model.proj.weight
+    save_file({name: each.contiguous() for name, each in stored.items()}, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps({"quantization_config": config}, indent=2) + "\n")
+    expect(folder, {"proj.weight": values})
 
 
 def gpt_oss(folder: Path) -> None:
@@ -343,11 +444,19 @@ FIXTURES: dict[str, Callable[[Path], None]] = {
     "ct_fp8": partial(compressed_tensors, "FP8_DYNAMIC"),
     "ct_int4": partial(compressed_tensors, "W4A16"),
     "ct_int4_fp8": partial(compressed_tensors, "W4AFP8"),
+    "ct_uint4": partial(compressed_tensors, "W4A16_ASYM"),
     "ct_rotated": partial(compressed_tensors, "MXFP4A16", is_rotated=True),
     "autoround": partial(auto_round, "auto_round"),
     "autoround_gptq": partial(auto_round, "auto_gptq"),
+    "autoround_asymmetric": partial(auto_round, "auto_round:gptqmodel", is_symmetric=False),
+    "gptq_asymmetric": partial(auto_round, "auto_gptq", is_symmetric=False),
+    "gptq_activation_order": activation_order,
+    "awq": partial(auto_round, "auto_awq", is_symmetric=False),
     "gpt_oss": gpt_oss,
     "fp8_blocks": partial(fp8, (32, 32)),
+    "block_fp8": partial(block_fp8, "transformers"),
+    "block_fp8_ct": partial(block_fp8, "compressed-tensors"),
+    "block_fp8_modelopt": partial(block_fp8, "modelopt"),
     "fp8_tensor": partial(fp8, None),
     "mlx": mlx,
     "comfyui": comfyui,

@@ -120,11 +120,14 @@ def test_nothing_is_unpickled(name, tmp_path):
         ("ct_int4", "weight_shape", lambda t: t * 2, "must be [64, 16]"),
         ("ct_int4", "weight_scale", lambda t: t.float() / 3, "exactly"),
         ("ct_int4", "weight_zero_point", lambda _: torch.ones(4, 2).int(), "asymmetric"),
-        ("ct_int4", "weight_g_idx", lambda _: torch.arange(64) % 2, "reorders"),
+        ("ct_int4", "weight_g_idx", lambda _: torch.arange(64) % 3, "give each group 32 columns"),
         ("ct_int4_fp8", "weight", lambda t: t + 1, "outside -8 to 7"),
         ("autoround", "scales", lambda t: t.T, "must be [2, 32]"),
         ("autoround", "qzeros", lambda t: t + torch.eye(2, 4).int(), "asymmetric"),
-        ("autoround_gptq", "g_idx", lambda t: t.flip(0), "reorders"),
+        ("autoround_gptq", "g_idx", lambda t: t + 1, "give each group 32 columns"),
+        ("ct_uint4", "weight_zero_point", lambda t: t.T, "must be [4, 2]"),
+        ("awq", "qzeros", None, "is missing"),
+        ("awq", "qzeros", lambda t: t[:1], "must be [2, 4]"),
     ],
 )
 def test_a_bad_part(fixture, part, change, words, tmp_path):
@@ -171,7 +174,8 @@ GROUP = "quantization_config config_groups group_0"
         ("ct_int4", "config", f"{GROUP} weights group_size", 64, "groups of 64"),
         ("autoround", "config", "quantization_config bits", 8, "int8"),
         ("autoround", "quantization_config", "group_size", 64, "groups of 64"),
-        ("autoround", "config", "quantization_config sym", False, "asymmetric"),
+        ("autoround", "config", "quantization_config sym", False, "uint4"),
+        ("ct_uint4", "config", f"{GROUP} weights symmetric", True, "zero points are asymmetric"),
         ("gpt_oss", "config", "quantization_config modules_to_not_convert", ["mlp"], "that it is not"),
     ],
 )

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save
 import tl_blockscaled as bs
 from tests.checkpoints.helpers import FIXTURES, copy_of
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*block scales are NaN or Inf")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(block scales are NaN or Inf|are in activation order)")
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 20))
 FOLDERS = sorted(folder.name for folder in FIXTURES.iterdir() if folder.is_dir())

@@ -36,13 +36,20 @@ SOURCES = {
     "autoround": ("int4", 2**-11),
     "autoround_gptq": ("int4", 2**-11),
     "gpt_oss": ("mxfp4", 0),
+    "ct_uint4": ("uint4", 2**-8),
+    "autoround_asymmetric": ("uint4", 2**-11),
+    "gptq_asymmetric": ("uint4", 0),
+    "awq": ("uint4", 0),
+    "block_fp8": ("fp8_block", 0),
+    "block_fp8_ct": ("fp8_block", 0),
+    "block_fp8_modelopt": ("fp8_block", 0),
 }
 
 
 @pytest.mark.parametrize("fixture", SOURCES)
 def test_weights_have_the_tools_own_values(fixture):
     (format, tolerance), tensors, wanted = SOURCES[fixture], bs.load(FIXTURES / fixture), expected(fixture)
-    del wanted["logits"]
+    wanted.pop("logits", None)
     assert {name for name, value in tensors.items() if isinstance(value, bs.QuantizedTensor)} == set(wanted)
     for name, rows in wanted.items():
         assert tensors[name].format.name == format
@@ -66,7 +73,9 @@ def test_gguf_has_ggufs_own_values():
         assert torch.equal(values[..., ::9, :], wanted[name]), name
 
 
-@pytest.mark.parametrize("fixture", [name for name in SOURCES if name != "ct_int4_fp8"])
+@pytest.mark.parametrize(
+    "fixture", [name for name in SOURCES if name != "ct_int4_fp8" and "asymmetric" not in name]
+)
 def test_a_file_needs_no_config(fixture, tmp_path):
     stored = {k: v for file in (FIXTURES / fixture).glob("*.safetensors") for k, v in load_file(file).items()}
     save_file(stored, tmp_path / "alone.safetensors")

@@ -23,7 +23,18 @@ from tl_blockscaled.cli import main
 
 ACTIVATIONS = {"modelopt_nvfp4": "nvfp4", "modelopt_mxfp4": "fp8", "ct_nvfp4": "nvfp4", "ct_mxfp8": "mxfp8"}
 ROUNDED_BY_THE_TOOL = {"ct_nvfp4": 1e-2, "ct_fp8": 1e-2, "ct_int4": 1e-2, "autoround": 1e-3}
-OTHERS = ("ct_mxfp6", "ct_rotated", "modelopt_awq", "fp8_blocks", "fp8_tensor", "mlx")
+ROUNDED_BY_THE_TOOL["ct_uint4"] = 1e-2
+OTHERS = (
+    "ct_mxfp6",
+    "ct_rotated",
+    "modelopt_awq",
+    "fp8_blocks",
+    "fp8_tensor",
+    "mlx",
+    "awq",
+    "gptq_asymmetric",
+    "gptq_activation_order",
+)
 STACKED = ("gpt_oss", "modelopt_experts")
 
 

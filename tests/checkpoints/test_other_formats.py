@@ -160,7 +160,7 @@ def words(*shape, dtype=torch.int32):
     return torch.ones(shape, dtype=dtype)
 
 
-FLOAT_BLOCKS = {"a.weight": e4m3(256, 256), "a.weight_scale_inv": torch.full((2, 2), 0.3)}
+FLOAT_BLOCKS = {"a.weight": e4m3(128, 128), "a.weight_scale_inv": torch.full((2, 2), 0.3)}
 AWQ = {"a.qweight": words(128, 4), "a.qzeros": words(1, 4), "a.scales": torch.ones(1, 32).half()}
 MLX_AFFINE = {
     "a.weight": words(8, 8, dtype=torch.uint32),
@@ -174,15 +174,11 @@ INT8 = {"a.weight": words(8, 32, dtype=torch.int8), "a.weight_scale": torch.ones
 @pytest.mark.parametrize(
     ("tensors", "config", "name"),
     [
-        (FLOAT_BLOCKS, {"quant_method": "fp8", "weight_block_size": [128, 128]}, "block FP8"),
-        (FLOAT_BLOCKS, None, "block FP8"),
-        (
-            {"a.weight": e4m3(256, 256), "a.weight_scale": torch.full((2, 1, 2, 1), 0.3)},
-            {"quant_algo": "FP8_PB_WO"},
-            "block FP8",
-        ),
-        (AWQ, {"quant_method": "awq", "bits": 4}, "awq"),
-        (AWQ, None, "AWQ"),
+        (FLOAT_BLOCKS, {"quant_method": "fp8", "weight_block_size": [64, 64]}, "block FP8 of 64 x 64"),
+        (FLOAT_BLOCKS, None, "block FP8 of 64 x 64"),
+        (AWQ, {"quant_method": "awq", "bits": 4, "version": "GEMV"}, "AWQ with the version 'gemv'"),
+        (AWQ, {"quant_method": "awq", "bits": 8}, "asymmetric int8"),
+        (AWQ | {"a.scales": torch.ones(1, 16).half()}, None, "AWQ with 8-bit"),
         (MLX_AFFINE, {"bits": 4, "group_size": 64}, "MLX's affine"),
         (MLX_AFFINE, None, "MLX's affine"),
         (NF4, {"quant_method": "bitsandbytes"}, "bitsandbytes"),

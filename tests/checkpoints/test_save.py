@@ -34,13 +34,13 @@ def with_dequantized_weights(model):
     return model
 
 
-@pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "mxfp6_e2m3", "mxfp8", "fp8", "int4", "mixed"])
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "mxfp6_e2m3", "mxfp8", "fp8", "int4", "uint4", "mixed"])
 def test_transformers_loads_it_and_gives_our_logits(format, tmp_path):
     model = tiny_llama(tie_word_embeddings=True)
     if format == "mixed":
         bs.quantize_model(bs.quantize_model(model, "mxfp8", filter="*.q_proj"), "mxfp4", filter="*.mlp.*")
     else:
-        bs.quantize_model(model, format, group_size=64 if format == "int4" else None, share_scales=True)
+        bs.quantize_model(model, format, group_size=64 if "int4" in format else None, share_scales=True)
     bs.save(model, tmp_path, shard_bytes=30_000)
     theirs, report = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
     assert not any(report.values())

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..formats import FP8, INT4, NVFP4, Format, get_format
+from ..formats import FP8, NVFP4, Format, get_format
 from ..nn.batches import Batch
 from ..nn.calibration import borrowed_largest, largest_inputs
 from ..nn.model import input_scale_for, quantize_layers
@@ -37,7 +37,15 @@ class Calibration:
             if (scale := plain.shared_scale(name)) is not None
         }
         steps = quantize_layers(
-            self._model, list(self.names), self._format(), activations, plain.rule, None, shared, batches
+            self._model,
+            list(self.names),
+            self._format(),
+            activations,
+            plain.rule,
+            None,
+            shared,
+            batches,
+            plain.block_rows,
         )
         done: dict[str, Value] = {}
         for layer, most in steps:
@@ -72,7 +80,7 @@ class Calibration:
         return {name: seen[parameter] for name, parameter in others.items() if parameter in seen}
 
     def _format(self) -> Format:
-        """int4's scales follow the type of the file's weights, which the model may hold in another."""
+        """Integers' scales follow the type of the file's weights, which the model may hold in another."""
         format, entries = self._plain.choice.format, self._plain.origin.entries
         is_half = all(entries[name].kind == torch.float16 for name in self.names.values())
-        return get_format(format, scale_dtype=torch.float16 if is_half and format.name == INT4.name else None)
+        return get_format(format, scale_dtype=torch.float16 if is_half and format.has_variants else None)

@@ -11,7 +11,7 @@ import torch
 from ..formats import FORMATS
 from .claims import QUANTIZATION_KEYS, read_claims, read_configs
 from .contents import list_entries
-from .entry import Entry, Value
+from .entry import Entry, Value, input_order_of
 from .errors import fault
 from .files import CONFIG, INDEX, QUANTIZATION_CONFIGS, Source, Stamp, companions, find, locate
 from .gguf_file import is_gguf, list_gguf_entries
@@ -112,8 +112,10 @@ def load(source: Source, device: Device = "cpu", *, revision: str | None = None)
     The codes and scales of a quantized weight become one `QuantizedTensor` [..., N, K], named as the
     unquantized weight would be. A layer's `input_scale` multiplies, whichever way its file has it.
     Each tensor goes to `device` before the next is read.
+
+    A weight in GPTQ's activation order has its columns sorted by group, and multiplies `x[..., input_order]`.
     """
-    return Loaded(Checkpoint(read_origin(source, revision), device))
+    return Loaded(Checkpoint(_warning_of_order(read_origin(source, revision)), device))
 
 
 def open_checkpoint(
@@ -123,8 +125,19 @@ def open_checkpoint(
 
     Once it has been used, a tensor whose file has been changed or replaced is a `CheckpointError`.
     """
-    origin = read_origin(source, revision)
+    origin = _warning_of_order(read_origin(source, revision))
     return Checkpoint(origin, device, origin.folder or origin.files[0])
+
+
+def _warning_of_order(origin: Origin) -> Origin:
+    """Whoever multiplies such a weight by the input as it is gets a wrong result, and no error."""
+    if names := [name for name, entry in origin.entries.items() if entry.input_order]:
+        warnings.warn(
+            f"{len(names)} weights, such as {names[0]!r}, are in activation order: their columns are sorted, "
+            f"so give Linear {input_order_of(names[0])!r} as its input_order, as load_model does",
+            stacklevel=3,
+        )
+    return origin
 
 
 def read_origin(source: Source, revision: str | None = None) -> Origin:

@@ -7,13 +7,14 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from ..formats import FORMATS, GroupSize
+from ..formats import FORMATS, FP8_BLOCK, MXFP8, GroupSize
 from .entry import layer_of
 from .errors import fault
 from .files import CONFIG, MODELOPT_CONFIG, QUANTIZATION_CONFIGS, find
 from .mlx import MLX_FORMATS, is_mlx_weight
 from .patterns import Patterns
 from .schemes import (
+    AWQ,
     COMPRESSED_TENSORS,
     DEEPSEEK,
     GPT_OSS,
@@ -23,6 +24,7 @@ from .schemes import (
     MODELOPT_ALGORITHMS,
     PACKINGS,
     Scheme,
+    ZeroPoints,
     quantization_arguments,
 )
 from .settings import Settings
@@ -97,6 +99,8 @@ def _parse(config: Settings, layers: Container[str], is_mlx: bool) -> Claims | N
         return _compressed_tensors(config, layers)
     if not method and config.raw("bits") and (is_mlx or config.raw("mode")):
         return _mlx(config)
+    if method == AWQ or (not method and config.raw("zero_point") is not None):
+        return _awq(config, layers)
     if method in (GPTQ, "auto-round", "intel/auto-round") or (not method and config.raw("bits")):
         return _gptq(config)
     if method == "mxfp4":
@@ -109,7 +113,7 @@ def _parse(config: Settings, layers: Container[str], is_mlx: bool) -> Claims | N
     raise fault(
         config.file,
         f"quant_method {method!r} is not supported; these are: compressed-tensors, modelopt, gptq, "
-        "auto-round, fp8, mxfp8, mxfp4. Start from the unquantized model",
+        "auto-round, awq, fp8, mxfp8, mxfp4. Start from the unquantized model",
     )
 
 
@@ -128,7 +132,8 @@ def _mlx(config: Settings) -> Claims:
 def _fp8(config: Settings, layers: Container[str]) -> Claims:
     block = _block(config, "weight_block_size")
     is_blocked = block or config.word("quant_method") == "mxfp8"
-    scheme = Scheme.of_fp8_blocks(block, True) if is_blocked else Scheme("fp8", None, "fp8")
+    tokens = FP8_BLOCK if block and block[1] % FP8_BLOCK.block_size == 0 else MXFP8
+    scheme = Scheme.of_fp8_blocks(block, tokens.name) if is_blocked else Scheme("fp8", None, "fp8")
     excluded = config.names("modules_to_not_convert") + config.names("ignored_layers")
     return Claims(config.file, DEEPSEEK, [*_excluded(excluded, layers), (_anything, scheme)])
 
@@ -144,7 +149,7 @@ def _modelopt(config: Settings, layers: Container[str]) -> Claims | None:
     def scheme(settings: Settings) -> Scheme:
         algorithm = settings.word("quant_algo").upper()
         if algorithm == "FP8_PB_WO":
-            return Scheme.of_fp8_blocks((128, 128), False)
+            return Scheme.of_fp8_blocks((128, 128), None)
         weights, activations = MODELOPT_ALGORITHMS.get(algorithm, (f"quant_algo {algorithm!r}", None))
         return Scheme(
             weights, None if weights == "fp8" else settings.get("group_size", 0) or None, activations
@@ -213,24 +218,27 @@ def _check_rotations(transforms: Settings) -> None:
 def _group_scheme(group: Settings, usual_packing: str) -> Scheme:
     weights, activations = group.section("weights"), group.section("input_activations")
     name = _format_name(weights)
+    tokens = _format_name(activations) if activations else None
+    if name == FP8_BLOCK.name:
+        return Scheme.of_fp8_blocks((1, FP8_BLOCK.block_size), tokens)
     if name == "fp8" and weights.word("strategy") == "block":
-        return Scheme.of_fp8_blocks(_block(weights, "block_structure"), bool(activations))
+        known = tokens if tokens in (None, *FORMATS) else MXFP8.name
+        return Scheme.of_fp8_blocks(_block(weights, "block_structure"), known)
     for packing in (group.word("format"), usual_packing):
         if name in PACKINGS and packing not in (PACKINGS[name], *_LOOSE_PACKINGS):
             name = f"{name} in the format {packing!r}"
-    return Scheme(name, _group_size(weights), _format_name(activations) if activations else None)
+    return Scheme(name, _group_size(weights), tokens)
 
 
 def _format_name(arguments: Settings) -> str:
     kind, bits = arguments.word("type", "int"), arguments.get("num_bits", 8)
-    if not arguments.get("symmetric", True):
-        return f"asymmetric {bits}-bit {kind!r}"
+    is_symmetric = arguments.get("symmetric", True)
     for name in PACKINGS:
         ours = quantization_arguments(FORMATS[name], of_activations=False)
         sized = kind == "int" or FORMATS[name].group_size == _group_size(arguments)
-        if (ours["type"], ours["num_bits"]) == (kind, bits) and sized:
+        if (ours["type"], ours["num_bits"], ours["symmetric"]) == (kind, bits, is_symmetric) and sized:
             return name
-    return f"{bits}-bit {kind!r}"
+    return f"{'' if is_symmetric else 'asymmetric '}{bits}-bit {kind!r}"
 
 
 def _group_size(arguments: Settings) -> GroupSize:
@@ -238,9 +246,30 @@ def _group_size(arguments: Settings) -> GroupSize:
     return size if size > 0 else "row"
 
 
+def _awq(config: Settings, layers: Container[str]) -> Claims:
+    """The first of AWQ's tools had other names for the bits and the group size."""
+    for key, known in (("version", "gemm"), ("backend", "autoawq")):
+        if (packing := config.word(key)) in ("gemv", "gemv_fast", "llm-awq") or (key, packing) == (
+            "version",
+            "marlin",
+        ):
+            raise fault(config.file, f"AWQ with the {key} {packing!r} is not supported; only {known!r} is")
+    bits, size = (
+        config.get("bits", config.get("w_bit", 4)),
+        config.get("group_size", config.get("q_group_size", 0)),
+    )
+    name = _integer_name(f"int{bits}", not config.get("zero_point", True))
+    scheme = Scheme(name, "row" if size < 0 else size or None)
+    return Claims(
+        config.file, AWQ, [*_excluded(config.names("modules_to_not_convert"), layers), (_anything, scheme)]
+    )
+
+
 def _gptq(config: Settings) -> Claims:
-    packing = " ".join(config.word(key) for key in ("packing_format", "checkpoint_format", "backend"))
-    if other := re.search("awq|marlin|bitblas", packing):
+    packing = " ".join(
+        config.word(key) for key in ("packing_format", "checkpoint_format", "format", "backend")
+    )
+    if other := re.search("marlin|bitblas|gemv", packing):
         raise fault(config.file, f"weights packed for {other[0]} are not supported; export them for GPTQ")
 
     def scheme(overrides: Settings) -> Scheme | None:
@@ -249,7 +278,8 @@ def _gptq(config: Settings) -> Claims:
             return None
         size = None if layer.raw("group_size") is None else _group_size(layer)
         activations = _auto_round_name(layer.word("act_data_type", "int"), layer.get("act_bits", 16))
-        return Scheme(weights if layer.get("sym", True) else f"asymmetric {weights}", size, activations)
+        name = _integer_name(weights, layer.get("sym", True))
+        return Scheme(name, size, activations, zero_points=_zero_points(config, packing))
 
     def overridden() -> Iterator[Rule]:
         patterns = Patterns(config.file)
@@ -261,7 +291,25 @@ def _gptq(config: Settings) -> Claims:
                 None if name[:2] == "-:" else scheme(overrides),
             )
 
-    return Claims(config.file, GPTQ, [*overridden(), (_anything, scheme(Settings(config.file, {})))])
+    flavor = AWQ if AWQ in packing else GPTQ
+    return Claims(config.file, flavor, [*overridden(), (_anything, scheme(Settings(config.file, {})))])
+
+
+def _integer_name(symmetric_name: str, is_symmetric: bool) -> str:
+    if is_symmetric:
+        return symmetric_name
+    return "uint4" if symmetric_name == "int4" else f"asymmetric {symmetric_name}"
+
+
+def _zero_points(config: Settings, packing: str) -> ZeroPoints | None:
+    """GPTQ's second version and AutoRound's own packing keep them as they are."""
+    is_auto_rounds = "auto_round" in packing and ("gptq" not in packing or "gptqmodel" in packing)
+    if "gptq_v2" in packing or is_auto_rounds:
+        return "as they are"
+    meta = config.raw("meta")
+    if isinstance(meta, dict) and "gptqmodel" in str(meta.get("quantizer")).lower():
+        return "less one in words"
+    return "less one" if "gptq" in packing else None
 
 
 def _auto_round_name(kind: str, bits: int) -> str | None:

@@ -7,12 +7,12 @@ from functools import partial
 
 import torch
 
-from ..formats import FORMATS, NVFP4, Format
+from ..formats import FORMATS, NVFP4, UINT4, Format
 from ..layouts import KMAJOR_CHUNK
 from ..ops.operands import FLOAT_DTYPES
 from .claims import Claims
 from .comfyui import Markers
-from .entry import PRE_QUANT_SCALE, Entry, input_scale_of, layer_of, pre_quant_scale_of
+from .entry import PRE_QUANT_SCALE, Entry, input_order_of, input_scale_of, layer_of, pre_quant_scale_of
 from .errors import fault, where
 from .files import SHARD
 from .parts import CODE_DTYPES, Parts, read_tensor_scale
@@ -46,10 +46,16 @@ def list_entries(
             name, stem, reader = found
             schemes = [_scheme_of(each, codes, name) for each in claims]
             parts = Parts(stored, codes, stem, metadata)
-            entry = reader(parts, schemes[0] if schemes else None)
+            entry = reader(parts, _joined(schemes, codes))
             for each, scheme in zip(claims, schemes, strict=True):
                 entry = _checked(entry, codes, each, scheme, schemes[0])
             add(name, entry, codes)
+            if entry.input_order:
+                add(
+                    input_order_of(name),
+                    Entry(entry.file, entry.shape[-1:], torch.int64, 0, entry.input_order),
+                    codes,
+                )
             taken.update(parts.taken)
     plain = [tensor for tensor in stored.values() if tensor not in taken]
     for tensor in plain:
@@ -72,6 +78,14 @@ def _scheme_of(claims: Claims, codes: Stored, name: str) -> Scheme:
     return scheme
 
 
+def _joined(schemes: list[Scheme], codes: Stored) -> Scheme | None:
+    """The first, with what any of them says of zero points."""
+    said = {scheme.zero_points: scheme.said_by for scheme in schemes if scheme.zero_points}
+    if "as they are" in said and len(said) > 1 and schemes[0].weights == UINT4.name:
+        raise codes.fault(f"{' and '.join(said.values())} differ on how its zero points are stored; mend one")
+    return replace(schemes[0], zero_points=max(said, key=len, default=None)) if schemes else None
+
+
 def _checked(entry: Entry, codes: Stored, claims: Claims, scheme: Scheme, first: Scheme) -> Entry:
     assert isinstance(entry.kind, Format)
     # AutoRound stores floats as compressed-tensors does.
@@ -84,7 +98,7 @@ def _checked(entry: Entry, codes: Stored, claims: Claims, scheme: Scheme, first:
             f"it is {entry.flavors[0]} {Scheme(entry.kind.name, entry.kind.group_size)}, and "
             f"{claims.file.name} says {claims.flavor} {scheme}; mend the config"
         )
-    return replace(entry, flavors=tuple(flavors), activations=scheme.activations)
+    return replace(entry, flavors=tuple(flavors), activations=scheme.activations_for(entry.kind))
 
 
 def _check_plain(tensor: Stored, claims: list[Claims]) -> None:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from ..formats import FP8, INT4, MXFP4, MXFP6_E2M3, MXFP8, NVFP4
+from ..formats import FP8, FP8_BLOCK, INT4, MXFP4, MXFP6_E2M3, MXFP8, NVFP4, UINT4
 from ..nn.roles import Why, fused_groups, is_whole_group
 from .architecture import conv1d_weights
 from .entry import layer_of
@@ -20,6 +20,8 @@ _VLLM_ACTIVATIONS = {
     MXFP8.name: (MXFP8.name,),
     FP8.name: (None, FP8.name),
     INT4.name: (None, FP8.name, INT4.name),
+    FP8_BLOCK.name: (None, FP8_BLOCK.name),
+    UINT4.name: (None,),
 }
 """For compressed-tensors. With any others it refuses the weights, or for MX goes by the weights alone."""
 _NO_EXPERTS_IN_VLLM = ((MXFP6_E2M3.name, None), (MXFP6_E2M3.name, MXFP8.name), (FP8.name, None))
@@ -66,6 +68,12 @@ def _of_formats(written: Written) -> Iterator[str]:
         if problem := _of_pair(written, pair, is_expert):
             said[problem] = name
     yield from (f"{_VLLM} {problem}, as {name!r} has" for problem, name in said.items())
+    blocked = (name for name, pair in written.pairs.items() if pair[0] == FP8_BLOCK)
+    if by_rows := [name for name in blocked if name not in written.in_squares]:
+        yield (
+            f"{_VLLM} expects block FP8 in squares of 128, and {by_rows[0]!r} has scales for each row; "
+            "quantize with block_rows=128"
+        )
     if written.smoothed:
         yield f"{_VLLM} refuses NVFP4_AWQ, whose layers have a pre_quant_scale"
 
@@ -129,19 +137,44 @@ def _of_transformers(written: Written) -> Iterator[str]:
         return
     converted = [name for name in written.pairs if _is_converted(name, written)]
     joined = [name for name in converted if _EXPERT.search(name)]
-    # These formats store a tensor scale or a shape, which does not split with the rows.
-    unsplittable = (name for name in converted if written.pairs[name][0].name in (NVFP4.name, INT4.name))
+    # These formats store a tensor scale, a shape or blocks of rows, none of which splits with the rows.
+    whole = (NVFP4.name, INT4.name, UINT4.name)
+    unsplittable = (
+        name for name in converted if written.pairs[name][0].name in whole or name in written.in_squares
+    )
     if split := [layer_of(name) for name in unsplittable if not _EXPERT.search(name)]:
         yield (
             f"{_TRANSFORMERS} splits layers such as {split[0]!r} as it loads them, which fails or gives "
-            "wrong weights for nvfp4 and int4; use load_model, or quantize to mxfp4 or fp8"
+            "wrong weights for nvfp4, int4, uint4 and fp8_block; use load_model, or quantize to mxfp4 or fp8"
         )
-    if experts := [layer_of(name) for name in joined if written.pairs[name][0] == MXFP8]:
-        yield f"{_TRANSFORMERS} cannot join mxfp8 experts such as {experts[0]!r}; use load_model, or fp8"
+    for format, instead in ((MXFP8, FP8), (FP8_BLOCK, FP8), (UINT4, INT4)):
+        # It spreads FP8's scales by broadcasting, which serves a weight of one block.
+        least = FP8_BLOCK.block_size if format == FP8_BLOCK else 0
+        large = (name for name in joined if max(written.shapes[name]) > least)
+        if experts := [layer_of(name) for name in large if written.pairs[name][0].name == format.name]:
+            yield (
+                f"{_TRANSFORMERS} cannot join {format} experts such as {experts[0]!r}; use load_model, or "
+                f"{instead}"
+            )
     if experts := [layer_of(name) for name in joined if name in written.tensor_scales]:
         yield (
             f"{_TRANSFORMERS} drops the tensor scales of NVFP4 experts such as {experts[0]!r}, and gives "
             "wrong logits; load them with load_model, or quantize to mxfp4 or int4"
+        )
+    if written.reordered:
+        yield (
+            f"{_TRANSFORMERS} refuses weights in activation order, such as {min(written.reordered)!r}, with "
+            "compressed-tensors 0.21; use load_model"
+        )
+    runs = {
+        name: tokens.block_size
+        for name, (_, tokens) in written.pairs.items()
+        if tokens and not tokens.per_row
+    }
+    if ragged := [layer_of(name) for name, run in runs.items() if written.shapes[name][-1] % run]:
+        yield (
+            f"{_TRANSFORMERS} cannot quantize the activations of {ragged[0]!r}, whose K is no whole number "
+            "of their blocks; use load_model, or save with activations=None"
         )
     packed = [name for name, (weights, _) in written.pairs.items() if weights.element.bits < 8]
     # Conv1D layers have a warning of their own.

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from ..formats import Format
-from ..nn.state import INPUT_SCALE, PRE_QUANT_SCALE
+from ..nn.state import INPUT_ORDER, INPUT_SCALE, PRE_QUANT_SCALE
 from ..tensor import QuantizedTensor
 
 Value = torch.Tensor | QuantizedTensor
@@ -24,6 +25,8 @@ class Entry:
     flavors: tuple[str, ...] = ()
     """The tools that store a quantized tensor in this way."""
     activations: str | None = None
+    input_order: Callable[[], Any] | None = None
+    """For a weight whose columns are sorted as they are read, this gives the column that each one was."""
 
 
 def layer_of(name: str) -> str:
@@ -36,3 +39,12 @@ def input_scale_of(name: str) -> str:
 
 def pre_quant_scale_of(name: str) -> str:
     return f"{layer_of(name)}.{PRE_QUANT_SCALE}"
+
+
+def input_order_of(name: str) -> str:
+    return f"{layer_of(name)}.{INPUT_ORDER}"
+
+
+def inputs_of(name: str) -> tuple[str, ...]:
+    """Names all that may say how the input of that weight's layer is treated."""
+    return input_scale_of(name), pre_quant_scale_of(name), input_order_of(name)

@@ -2,8 +2,9 @@
 
 import torch
 
-from ..formats import FORMATS, INT4, FloatScale, Format
+from ..formats import FORMATS, FP8_BLOCK, I4, FloatScale, Format, pack_codes, unpack_codes
 from ..formats.format import checked_name
+from ..nn.state import INPUT_ORDER, checked_order
 from ..tensor import QuantizedTensor
 from .entry import INPUT_SCALE, layer_of
 from .schemes import (
@@ -19,6 +20,8 @@ Pair = tuple[Format, Format | None]
 """The formats of a layer's weights and activations."""
 
 _WORD_BITS = 32
+SQUARE_ROWS = 128
+"""Engines expect this many rows of fp8_block to share a scale."""
 
 
 def check_flavor(flavor: str) -> str:
@@ -45,18 +48,37 @@ def needs_input_scale(flavor: str, activations: Format | None, weights: Format) 
 
 def fills_blocks(format: Format, k: int) -> bool:
     """Other tools take K from the codes' shape, or refuse a block that is part padding."""
-    return k == format.padded(k) and (format.name != INT4.name or k * INT4.element.bits % _WORD_BITS == 0)
+    if format == FP8_BLOCK:
+        return True
+    return k == format.padded(k) and (not format.has_variants or k * I4.bits % _WORD_BITS == 0)
+
+
+def block_rows_of(w: QuantizedTensor) -> int:
+    """Counts the rows that share each scale in a file."""
+    if w.format != FP8_BLOCK or w.ndim < 2:
+        return 1
+    bits = w.scale_bytes().view(torch.int32)
+    firsts = torch.arange(w.shape[-2], device=w.device) // SQUARE_ROWS * SQUARE_ROWS
+    return SQUARE_ROWS if torch.equal(bits, bits[..., firsts, :]) else 1
 
 
 def weight_parts(
     flavor: str, name: str, w: QuantizedTensor, metadata: dict[str, str]
 ) -> dict[str, torch.Tensor]:
-    format, codes, scales = w.format, w.codes.cpu().contiguous(), w.scale_bytes().cpu()
+    format, codes, scales = w.format, w.codes.cpu().contiguous(), w._portable_scales().cpu()
     if 0 in w.shape or not fills_blocks(format, w.shape[-1]):
         raise ValueError(
             f"its shape {list(w.shape)} does not fill whole {format} blocks, and {flavor} cannot say so; "
             "save it unquantized"
         )
+    if format == FP8_BLOCK:
+        if w.ndim < 2:
+            raise ValueError(f"{flavor} has blocks only for a matrix, not for the shape {list(w.shape)}")
+        codes, scales = (
+            codes[..., : w.shape[-1]].contiguous(),
+            scales[..., :: block_rows_of(w), :].contiguous(),
+        )
+        metadata[f"{name}_scale"] = format.name
     if format.element.bits == 8:
         # vLLM's loader for ModelOpt asserts that a row's scale has no axis of its own.
         scales = scales[..., 0] if format.per_row and flavor == MODELOPT else scales
@@ -65,11 +87,28 @@ def weight_parts(
     if isinstance(format.scale, FloatScale):
         words = codes.clone().view(torch.int32)
         parts |= {f"{name}_packed": words, f"{name}_shape": torch.tensor(w.shape, device="cpu")}
+    if (zero_points := w.zero_points()) is not None:
+        if w.ndim < 2:
+            raise ValueError(f"{flavor} packs zero points along N, which the shape {list(w.shape)} lacks")
+        along_n = torch.nn.functional.pad(zero_points.cpu().mT, (0, -w.shape[-2] % (_WORD_BITS // I4.bits)))
+        parts[f"{name}_zero_point"] = (
+            pack_codes(along_n, I4.bits).contiguous().view(torch.int32).mT.contiguous()
+        )
     if format.has_tensor_scale:
         parts[f"{name}_scale"] = scales.view(torch.float8_e4m3fn)
         suffix = "_global_scale" if flavor == COMPRESSED_TENSORS else "_scale_2"
         parts |= _tensor_scale(flavor, name + suffix, one_tensor_scale(w), metadata)
     return parts
+
+
+def in_activation_order(name: str, w: QuantizedTensor, order: torch.Tensor) -> dict[str, torch.Tensor]:
+    """Gives the codes with each column back in its place, and the group that each belongs to."""
+    if not w.format.has_variants:
+        raise ValueError(f"it has an {INPUT_ORDER}, which a file holds only for int4 and uint4")
+    places = checked_order(order, w.shape[-1]).cpu().argsort()
+    codes = pack_codes(unpack_codes(w.codes.cpu(), I4.bits)[..., places], I4.bits)
+    groups = places // (w.format.block_size or len(places))
+    return {f"{name}_packed": codes.contiguous().view(torch.int32), f"{name}_g_idx": groups.int()}
 
 
 def input_scale_parts(

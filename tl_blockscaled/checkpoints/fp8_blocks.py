@@ -1,4 +1,4 @@
-"""Reads FP8 with a scale for each block of rows and columns. Where those are powers of two, it is mxfp8."""
+"""Reads FP8 with a scale for each block of rows and columns. As powers of two, they make mxfp8."""
 
 import math
 from collections.abc import Mapping
@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from ..formats import FP8, MXFP4, MXFP8, UE8M0, Format
+from ..formats import FP8, FP8_BLOCK, MXFP4, MXFP8, UE8M0, Format
 from ..integers import ceil_div
 from ..ops.operands import FLOAT_DTYPES
 from ..tensor import QuantizedTensor
@@ -42,7 +42,10 @@ def has_blocks(codes: Stored, scales: Stored, scheme: Scheme | None) -> bool:
         return False
     if scheme is not None:
         return scheme.block is not None
-    return _grid(codes.shape, _USUAL_BLOCKS[0]) == _scale_shape(codes, scales) and math.prod(scales.shape) > 1
+    grid = _scale_shape(codes, scales)
+    if grid == _grid(codes.shape, (1, FP8_BLOCK.block_size)) and scales.dtype in FLOAT_DTYPES:
+        return grid[-1] > 1
+    return grid == _grid(codes.shape, _USUAL_BLOCKS[0]) and math.prod(scales.shape) > 1
 
 
 def entry(parts: Parts, scales: Stored, scheme: Scheme | None, *flavors: str) -> Entry:
@@ -57,16 +60,15 @@ def entry(parts: Parts, scales: Stored, scheme: Scheme | None, *flavors: str) ->
     *rows, k = shape = (*codes.shape[:-1], codes.shape[-1] * 8 // element.element.bits)
     height, width = _block(shape, _scale_shape(codes, scales), scales, None if element == MXFP4 else scheme)
     grid = _grid(shape, (height, width))
-    is_by_rows = element == MXFP8 and width >= k and scales.dtype in FLOAT_DTYPES
-    is_declared_mx = scheme is not None and scheme.weights == MXFP8.name
-    format = FP8 if is_by_rows and not (is_declared_mx and _are_powers_of_two(scales)) else element
-    if format != FP8:
-        _check_is_mx(scales, format, (height, width), k)
+    # `save` marks its own, which stay fp8_block even where all their scales are powers of two.
+    is_marked = parts.metadata.get(scales.name) == FP8_BLOCK.name
+    format = _format(scales, element, (height, width), k, scheme, is_marked)
 
     def read() -> QuantizedTensor:
         values = scales.read().reshape(grid)
-        if format != FP8:
+        if format.scale == UE8M0:
             values = values.view(torch.uint8) if scales.dtype in BYTE_SCALES else UE8M0.encode(values.float())
+        if format != FP8:
             values = values[..., torch.arange(format.blocks(k), device="cpu") * format.block_size // width]
         data = torch.nn.functional.pad(
             codes.read().view(torch.uint8), (0, format.code_bytes(k) - codes.shape[-1])
@@ -115,16 +117,27 @@ def _block(
     )
 
 
-def _check_is_mx(scales: Stored, format: Format, block: tuple[int, int], k: int) -> None:
-    if block[1] % format.block_size and block[1] < k:
+def _format(
+    scales: Stored, mx: Format, block: tuple[int, int], k: int, scheme: Scheme | None, is_marked: bool
+) -> Format:
+    """Gives the format that holds these values exactly. `mx` is the one that has their elements."""
+    has_floats, is_one_block = scales.dtype in FLOAT_DTYPES, block[1] >= k
+    is_declared = scheme is not None and scheme.weights == MXFP8.name
+    fits_ours = has_floats and block[1] % FP8_BLOCK.block_size == 0
+    if has_floats and is_one_block and not is_declared:
+        return FP8
+    if not (is_marked and fits_ours) and _are_powers_of_two(scales):
+        if is_one_block or block[1] % mx.block_size == 0:
+            return mx
         raise scales.fault(
             f"FP8 in blocks of {list(block)} is not supported; their width must be a multiple of 32"
         )
-    if not _are_powers_of_two(scales):
-        raise scales.fault(
-            f"block FP8, here {block[0]} x {block[1]}, is not supported unless its scales are powers of two "
-            "(scale_fmt ue8m0); start from the unquantized model"
-        )
+    if fits_ours or is_one_block:
+        return FP8_BLOCK if fits_ours else FP8
+    raise scales.fault(
+        f"block FP8 of {block[0]} x {block[1]} is not supported: the width must be a multiple of 128, or "
+        "else the scales powers of two (scale_fmt ue8m0)"
+    )
 
 
 def _are_powers_of_two(scales: Stored) -> bool:

@@ -14,10 +14,11 @@ from ..ops.quantize import dequantize
 from ..tensor import QuantizedTensor
 from .architecture import TRANSPOSED_EXPERTS, Architecture, class_and_config, conv1d_weights
 from .checkpoint import Checkpoint, Device, Origin, read_origin
-from .entry import input_scale_of, layer_of, pre_quant_scale_of
+from .entry import input_order_of, input_scale_of, inputs_of, layer_of, pre_quant_scale_of
 from .errors import fault, require
 from .files import CONFIG, GENERATION_CONFIG, Source, find
 from .saving import AUTO, Activations
+from .schemes import AWQ
 from .settings import Settings
 
 _KV_CACHE_PARTS = (".k_scale", ".v_scale", ".q_scale", ".k_bias", ".v_bias")
@@ -65,9 +66,11 @@ def build_model(origin: Origin, device: Device, dtype: torch.dtype | None, activ
         is_fixed = format == NVFP4 and origin.entries[name].activations in (None, NVFP4.name)
         scale: Any = tensors.get(input_scale_of(name)) if is_fixed else None
         smoothing: Any = tensors.get(pre_quant_scale_of(name))
+        order: Any = tensors.get(input_order_of(name))
         if old.bias is not None:
             old.bias.data = old.bias.data.to(device)
-        layer = take_over(Linear(weight.to(device), old.bias, format, scale, pre_quant_scale=smoothing), old)
+        new = Linear(weight.to(device), old.bias, format, scale, pre_quant_scale=smoothing, input_order=order)
+        layer = take_over(new, old)
         for path in paths:
             model.set_submodule(path, layer)
     if model.can_generate() and generation is not None:
@@ -104,7 +107,7 @@ class _Builder:
         """
         entries = self._origin.entries
         stand_ins = {name: torch.zeros((), dtype=self.dtype).expand(entries[name].shape) for name in kept}
-        of_inputs = {scale(name) for name in self.quantized for scale in (input_scale_of, pre_quant_scale_of)}
+        of_inputs = {each for name in self.quantized for each in inputs_of(name)}
         state = {}
         for name in entries:
             if name in stand_ins:
@@ -142,6 +145,8 @@ class _Builder:
             values = (dequantize(value) * scale).to(self.dtype)
         else:
             values = dequantize(value, self.dtype)
+        if order := entries[name].input_order:
+            values = values[..., order().argsort()]
         return values.mT.contiguous() if name in self._turned else values
 
     def _turned_among(self, names: Iterable[str]) -> set[str]:
@@ -174,7 +179,10 @@ def _check_report(report: dict[str, Any], origin: Origin) -> None:
     for name in sorted(report["missing_keys"]):
         raise fault(origin.config.file, "the model has this tensor, and the checkpoint does not", name)
     quantized = {layer_of(name) for name, entry in origin.entries.items() if entry.flavors}
+    is_awq = any(AWQ in entry.flavors for entry in origin.entries.values())
     for name in sorted(report["unexpected_keys"]):
+        if is_awq and name in origin.entries and name.endswith(".scales"):
+            raise fault(origin.entries[name].file, "AWQ's scales on an activation are not supported", name)
         if name in origin.entries and origin.entries[name].flavors:
             raise fault(origin.entries[name].file, f"the model in {CONFIG} has no such layer", name)
         # Such as a rotation or a low-rank branch, without which the layer is wrong.

@@ -4,7 +4,6 @@ import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -92,10 +91,13 @@ def assemble(
     format: Format,
     tensor_scale: torch.Tensor | None = None,
     k: int | None = None,
+    zero_points: torch.Tensor | None = None,
 ) -> QuantizedTensor:
     shape = None if k is None else (*codes.shape[:-1], k)
     try:
-        q = QuantizedTensor.from_parts(codes, scales, format, tensor_scale, shape, format.group_size)
+        q = QuantizedTensor.from_parts(
+            codes, scales, format, tensor_scale, shape, format.group_size, zero_points
+        )
     except (TypeError, ValueError) as error:
         raise stored_scales.fault(str(error)) from None
     warn_of_bad_scales(q, stored_scales.file, stored_scales.name)
@@ -104,8 +106,8 @@ def assemble(
 
 def warn_of_bad_scales(q: QuantizedTensor, file: Path, name: str) -> None:
     """It is no error: `quantize` gives such a scale to a block that holds NaN or Inf, and `save` keeps it."""
-    scales = q.scales
-    bad: Any = ~scales.isfinite() if scales.is_floating_point() else scales == q.format.scale.nan_code
+    kind, scales = q.format.scale, q.scales
+    bad = scales.eq(kind.nan_code or 0) if scales.dtype == torch.uint8 else ~kind.decode(scales).isfinite()
     if count := int(bad.count_nonzero()):
         warnings.warn(
             f"{where(file, name)}: {count:,} of its block scales are NaN or Inf, and so is every output that "

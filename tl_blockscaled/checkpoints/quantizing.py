@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 
 import torch
 
-from ..formats import GROUP_SIZES, INT4, Format, GroupSize, get_format
+from ..formats import GROUP_SIZES, Format, GroupSize, get_format
 from ..nn.roles import Why, describe, fused_groups, is_stacked
 from ..ops.operands import FLOAT_DTYPES
 from ..ops.quantize import quantize
@@ -92,8 +92,8 @@ def _example(matrices: list[str]) -> str:
 
 
 def _fitting_format(format: Format, group_size: GroupSize, widths: set[int]) -> Format:
-    """Unless told, int4 takes the largest groups that every row is a whole number of."""
-    if format.name == INT4.name and group_size is None:
+    """Unless told, integers take the largest groups that every row is a whole number of."""
+    if format.has_variants and group_size is None:
         sizes = [get_format(format, size) for size in GROUP_SIZES if size != "row"]
         return next((each for each in sizes if all(fills_blocks(each, k) for k in widths)), sizes[-1])
     return get_format(format, group_size)
@@ -102,8 +102,16 @@ def _fitting_format(format: Format, group_size: GroupSize, widths: set[int]) -> 
 class Quantizing(Mapping[str, Value]):
     """The tensors of `origin`, with the chosen ones quantized on `device` each time they are looked up."""
 
-    def __init__(self, origin: Origin, choice: Choice, rule: str, share_scales: bool, device: Device) -> None:
-        self.origin, self.choice, self.rule = origin, choice, rule
+    def __init__(
+        self,
+        origin: Origin,
+        choice: Choice,
+        rule: str,
+        share_scales: bool,
+        device: Device,
+        block_rows: int = 1,
+    ) -> None:
+        self.origin, self.choice, self.rule, self.block_rows = origin, choice, rule, block_rows
         self._entries, self._names, self._device = origin.entries, set(choice.names), device
         weights = {layer_of(name): name for name in choice.names}
         groups = fused_groups(weights) if share_scales and choice.format.has_tensor_scale else []
@@ -118,7 +126,8 @@ class Quantizing(Mapping[str, Value]):
         tensor_scale, weight = self.shared_scale(name), self._read(name)
         if not all(bound.isfinite() for bound in weight.aminmax()):
             raise fault(self._entries[name].file, "it holds NaN or Inf; mend it, or exclude it", name)
-        return quantize(weight.to(self._device), self.choice.format, self.rule, tensor_scale).cpu()
+        weight, format = weight.to(self._device), self.choice.format
+        return quantize(weight, format, self.rule, tensor_scale, block_rows=self.block_rows).cpu()
 
     def __contains__(self, name: object) -> bool:
         return name in self._entries

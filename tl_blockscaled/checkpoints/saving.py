@@ -14,7 +14,7 @@ import torch
 
 from ..formats import NVFP4, Format
 from ..nn.linear import Linear, activation_format
-from ..nn.state import INPUT_SCALE, PRE_QUANT_SCALE, WEIGHT_KEYS
+from ..nn.state import INPUT_ORDER, INPUT_SCALE, PRE_QUANT_SCALE, WEIGHT_KEYS
 from ..tensor import QuantizedTensor, as_tensor_scale
 from . import flavors
 from .architecture import Architecture
@@ -22,7 +22,7 @@ from .atomic import staged
 from .checkpoint import Origin, origin_of, read_origin
 from .claims import QUANTIZATION_KEYS, without_quantization
 from .engines import known_problems
-from .entry import Value, input_scale_of, pre_quant_scale_of
+from .entry import Value, input_order_of, input_scale_of, inputs_of, pre_quant_scale_of
 from .errors import CheckpointError
 from .files import (
     CONFIG,
@@ -161,7 +161,7 @@ class _Writer:
         self._dropped_scales: list[str] = []
 
     def add(self, name: str) -> None:
-        if name.rpartition(".")[2] in (INPUT_SCALE, PRE_QUANT_SCALE):
+        if name.rpartition(".")[2] in (INPUT_SCALE, PRE_QUANT_SCALE, INPUT_ORDER):
             self._of_inputs.append(name)
             return
         value = self._model.tensors[name]
@@ -211,6 +211,11 @@ class _Writer:
                 )
             parts[pre_quant_scale_of(name)] = smoothing
             written.smoothed.add(name)
+        if isinstance(order := tensors.get(input_order_of(name)), torch.Tensor):
+            parts |= flavors.in_activation_order(name, w, order)
+            written.reordered.add(name)
+        if flavors.block_rows_of(w) > 1:
+            written.in_squares.add(name)
         if w.format.has_tensor_scale:
             written.tensor_scales[name] = flavors.one_tensor_scale(w)
         if written.is_turned_stack(name, w.shape):
@@ -220,7 +225,7 @@ class _Writer:
     def finish(self, folder: Path) -> list[UserWarning]:
         """Gives what the user should know."""
         written = self._written
-        of_weights = {scale(name) for name in written.pairs for scale in (input_scale_of, pre_quant_scale_of)}
+        of_weights = {each for name in written.pairs for each in inputs_of(name)}
         for name in sorted(set(self._of_inputs) - of_weights):
             self._add_plain(name, self._model.tensors[name])
         quantization = {QUANTIZATION_KEYS[0]: written.quantization_config()} if written.pairs else {}

@@ -1,13 +1,15 @@
 """The words that compressed-tensors and ModelOpt have for each format, for reading and for writing."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
-from ..formats import INT4, Format, GroupSize
+from ..formats import FP8_BLOCK, MXFP8, UE8M0, Format, GroupSize
 
 COMPRESSED_TENSORS, MODELOPT = "compressed-tensors", "modelopt"
-GPTQ, GPT_OSS, GGUF, COMFYUI, MLX, DEEPSEEK = "gptq", "gpt-oss", "gguf", "comfyui", "mlx", "fp8"
+GPTQ, AWQ, GPT_OSS, GGUF, COMFYUI, MLX, DEEPSEEK = "gptq", "awq", "gpt-oss", "gguf", "comfyui", "mlx", "fp8"
 """Those that are only read. The last is `quant_method: fp8`."""
+
+ZeroPoints = Literal["as they are", "less one", "less one in words"]
 
 
 @dataclass(frozen=True)
@@ -24,20 +26,26 @@ class Scheme:
     """Formats that the same words may also mean. The tensors tell which."""
     block: tuple[int, int] | None = None
     """The rows and columns that share a scale, for FP8 in blocks."""
+    zero_points: ZeroPoints | None = None
+    """How GPTQ's are stored, where the config says. Otherwise they are stored less one."""
 
     @staticmethod
-    def of_fp8_blocks(block: tuple[int, int] | None, has_activations: bool) -> "Scheme":
-        """Activations are scaled in runs along K, which mxfp8's blocks only make finer."""
-        activations = "mxfp8" if has_activations else None
-        return Scheme("mxfp8", None, activations, others=("fp8", "mxfp4"), block=block)
+    def of_fp8_blocks(block: tuple[int, int] | None, activations: str | None) -> "Scheme":
+        return Scheme("mxfp8", None, activations, others=("fp8", "fp8_block", "mxfp4"), block=block)
+
+    def activations_for(self, weights: Format) -> str | None:
+        """Beside block FP8 that turns out to be MX, mxfp8's blocks only make the activations' runs finer."""
+        is_mx = self.block is not None and weights.scale == UE8M0
+        return MXFP8.name if is_mx and self.activations == FP8_BLOCK.name else self.activations
 
     def describes(self, format: Format) -> bool:
-        # An int4 layer is read with the group size of its scheme, and its scales' shape is checked then.
-        sized = format.name == INT4.name or self.group_size in (None, format.group_size)
+        # Integers are read with the group size of their scheme, and their scales' shape is checked then.
+        sized = format.has_variants or self.group_size in (None, format.group_size)
         return (self.weights == format.name and sized) or format.name in self.others
 
     def __str__(self) -> str:
-        return self.weights + (f" in groups of {self.group_size}" if isinstance(self.group_size, int) else "")
+        name = f"FP8 in blocks of {list(self.block)}" if self.block else self.weights
+        return name + (f" in groups of {self.group_size}" if isinstance(self.group_size, int) else "")
 
 
 AWQ_ALGORITHM = "NVFP4_AWQ"
@@ -60,16 +68,20 @@ PACKINGS = {
     "mxfp6_e2m3": "mxfp6-pack-quantized",
     "mxfp8": "mxfp8-quantized",
     "fp8": "float-quantized",
+    "fp8_block": "float-quantized",
     "int4": "pack-quantized",
+    "uint4": "pack-quantized",
 }
 """compressed-tensors' `format`. It has none for the other element types of 6 and 8 bits."""
 
 
 def quantization_arguments(format: Format, of_activations: bool) -> dict[str, Any]:
     """A format as compressed-tensors spells it."""
-    kind = "int" if format.name == INT4.name else "float"
-    arguments: dict[str, Any] = {"num_bits": format.element.bits, "type": kind, "symmetric": True}
-    arguments["dynamic"] = of_activations
+    kind = "int" if format.has_variants else "float"
+    arguments: dict[str, Any] = {"num_bits": format.element.bits, "type": kind}
+    arguments |= {"symmetric": not format.has_zero_points, "dynamic": of_activations}
+    if format == FP8_BLOCK and not of_activations:
+        return arguments | {"strategy": "block", "block_structure": [1, format.block_size]}
     if format.per_row:
         return arguments | {"strategy": "token" if of_activations else "channel"}
     arguments |= {"strategy": "group", "group_size": format.block_size}
@@ -80,4 +92,4 @@ def quantization_arguments(format: Format, of_activations: bool) -> dict[str, An
             "scale_dtype": "torch.float8_e4m3fn",
             "dynamic": dynamic,
         }
-    return arguments if kind == "int" else arguments | {"scale_dtype": "torch.uint8"}
+    return arguments | {"scale_dtype": "torch.uint8"} if format.scale == UE8M0 else arguments

@@ -10,7 +10,7 @@ from typing import Any
 from ..nn.roles import Why, guess_from_name, is_stacked, left_by_name
 from .architecture import TRANSPOSED_EXPERTS, Architecture
 from .entry import layer_of
-from .flavors import Pair, modelopt_algorithm
+from .flavors import SQUARE_ROWS, Pair, modelopt_algorithm
 from .kv_cache import KvCache
 from .schemes import AWQ_ALGORITHM, MODELOPT, PACKINGS, quantization_arguments
 
@@ -36,6 +36,10 @@ class Written:
     tensor_scales: dict[str, float] = field(default_factory=dict)
     smoothed: set[str] = field(default_factory=set)
     """Those with a pre_quant_scale."""
+    reordered: set[str] = field(default_factory=set)
+    """Those with an input_order."""
+    in_squares: set[str] = field(default_factory=set)
+    """Those in fp8_block whose rows share their scales."""
 
     @cached_property
     def plain_matrices(self) -> list[str]:
@@ -59,16 +63,18 @@ class Written:
         """For config.json."""
         weights = defaultdict(list)
         for name, pair in self.pairs.items():
-            weights[pair].append(name)
+            weights[*pair, name in self.in_squares, name in self.reordered].append(name)
         by_class = len(weights) == 1 and all(map(self._is_linear, self.pairs))
         groups = {
             f"group_{index}": {
                 "targets": ["Linear"] if by_class else self._layers_of(names),
-                "weights": quantization_arguments(format, of_activations=False),
+                "weights": quantization_arguments(format, of_activations=False)
+                | ({"block_structure": [SQUARE_ROWS, format.block_size]} if is_square else {})
+                | ({"actorder": "group"} if is_reordered else {}),
                 "input_activations": activations and quantization_arguments(activations, of_activations=True),
                 "format": PACKINGS[format.name],
             }
-            for index, ((format, activations), names) in enumerate(weights.items())
+            for index, ((format, activations, is_square, is_reordered), names) in enumerate(weights.items())
         }
         config: dict[str, Any] = {
             "quant_method": self.flavor,
@@ -81,7 +87,7 @@ class Written:
             for group in groups.values():
                 del group["format"]
             return config | self._modelopt_algorithms() | {"producer": _PRODUCER}
-        packings = {PACKINGS[format.name] for format, _ in weights}
+        packings = {PACKINGS[format.name] for format, *_ in weights}
         packing = packings.pop() if len(packings) == 1 else "mixed-precision"
         return config | {"format": packing, "quantization_status": "compressed"}
 

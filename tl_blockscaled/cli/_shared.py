@@ -17,7 +17,7 @@ from ..checkpoints.flavors import FLAVORS
 from ..checkpoints.output import Output, Replace
 from ..checkpoints.saving import Model, write
 from ..checkpoints.shards import SHARD_BYTES
-from ..formats import INT4, Format, GroupSize
+from ..formats import Format, GroupSize
 from ..specs.operands import dtype_name
 
 Report = dict[str, Any]
@@ -140,4 +140,4 @@ def size_text(nbytes: int) -> str:
 def kind_name(entry: Entry) -> str:
     if not isinstance(entry.kind, Format):
         return dtype_name(entry.kind)
-    return entry.kind.name + (f"/{entry.kind.group_size}" if entry.kind.name == INT4.name else "")
+    return entry.kind.name + (f"/{entry.kind.group_size}" if entry.kind.has_variants else "")

@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--gpu", "--arch", help=f"{', '.join(GPUS)}, or ARCH:SMS as in sm_120a:170 (default: this machine's)")
     add("--output", "-o", type=Path, metavar="FOLDER", help="a bundle to make or add to (default: the cache)")
     add("--weights", type=str.lower, choices=FORMATS, help="for an unquantized model (default: nvfp4)")
-    add("--group-size", type=group_size, metavar="{32,64,128,row}", help="int4's")
+    add("--group-size", type=group_size, metavar="{32,64,128,row}", help="of int4 and uint4")
     add("--rule", type=str.lower, help="as quantize_model will get it")
     add("--filter", action="append", metavar="PATTERN", help="as quantize_model will get it")
     add(

@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--k", type=positive, required=True, help="their columns")
     add("--m", type=positive, help="tokens (default: one kernel for any number)")
     add("--weights", type=str.lower, choices=FORMATS, default="nvfp4", help="(default: %(default)s)")
-    add("--group-size", type=group_size, metavar="{32,64,128,row}", help="int4's")
+    add("--group-size", type=group_size, metavar="{32,64,128,row}", help="of int4 and uint4")
     add(
         "--activations", default="nvfp4", metavar="KIND", help="bf16, fp16 or a format (default: %(default)s)"
     )

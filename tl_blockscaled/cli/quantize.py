@@ -14,13 +14,15 @@ from ..checkpoints.checkpoint import Origin
 from ..checkpoints.engines import UnsharedScales
 from ..checkpoints.entry import Value, layer_of
 from ..checkpoints.errors import first_line, require
-from ..checkpoints.flavors import check_pair, needs_input_scale
+from ..checkpoints.flavors import SQUARE_ROWS, check_pair, needs_input_scale
 from ..checkpoints.model import build_model
 from ..checkpoints.quantizing import Quantizing, choose_weights
 from ..checkpoints.saving import Model
 from ..checkpoints.schemes import PACKINGS
-from ..formats import Format, get_format
+from ..formats import FP8_BLOCK, Format, Quantizer, get_format
+from ..formats.quantizer import BLOCK_ROWS
 from ..nn.batches import Batch
+from ..nn.feedback import best_rule
 from ..nn.linear import activation_format
 from ..nn.model import calibrated_rule
 from ..nn.roles import Why, describe
@@ -44,7 +46,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--group-size",
         type=_shared.group_size,
         metavar="{32,64,128,row}",
-        help="int4's (default: the largest that fits)",
+        help="of int4 and uint4 (default: the largest that fits)",
+    )
+    add(
+        "--block-rows",
+        type=int,
+        choices=BLOCK_ROWS,
+        help="rows that share each scale (default: 128 for fp8_block, as engines expect, and otherwise 1)",
     )
     add("--include", action="append", default=[], metavar="PATTERN", help="only such layers, as in '*.mlp.*'")
     add("--exclude", action="append", default=[], metavar="PATTERN", help="leave such layers unquantized")
@@ -66,9 +74,11 @@ def run(arguments: argparse.Namespace) -> None:
         _shared.usable_device(arguments.device),
     )
     activations = None if arguments.activations == "none" else arguments.activations
-    rule = format.resolve_rule(arguments.rule or ("search" if "search" in format.rules else None))
+    block_rows = arguments.block_rows or (SQUARE_ROWS if format == FP8_BLOCK else 1)
+    rule = format.resolve_rule(arguments.rule or best_rule(format, block_rows))
     if arguments.calibrate:
-        rule = calibrated_rule(format, arguments.rule)
+        rule = calibrated_rule(format, arguments.rule, block_rows)
+    rule = Quantizer(format, rule, block_rows=block_rows).rule
     tokens = activation_format(activations)
     check_pair(arguments.flavor, (format, tokens))
     is_fixed = needs_input_scale(arguments.flavor, tokens, format)
@@ -81,7 +91,7 @@ def run(arguments: argparse.Namespace) -> None:
     choice = choose_weights(
         origin, architecture, format, arguments.group_size, arguments.include, arguments.exclude
     )
-    tensors: Any = Quantizing(origin, choice, rule, not arguments.separate_scales, device)
+    tensors: Any = Quantizing(origin, choice, rule, not arguments.separate_scales, device, block_rows)
     if arguments.calibrate:
         tensors = ChainMap(_calibrated(tensors, architecture, tokens, is_fixed, device, arguments), tensors)
     model = Model.from_origin(tensors, origin)
