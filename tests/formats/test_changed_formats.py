@@ -8,7 +8,7 @@ import torch
 
 import tl_blockscaled as bs
 from tests.formats.cases import assert_same_bytes
-from tl_blockscaled.atoms import find_atom
+from tl_blockscaled.atoms import find_atom, find_atoms
 from tl_blockscaled.formats import E2M1, E4M3, E5M2, I4, UE8M0
 from tl_blockscaled.interop import to_scaled_mm
 
@@ -66,14 +66,15 @@ def test_its_name_never_stands_for_it(format, tmp_path):
     torch.testing.assert_close(layer(TOKENS), TOKENS @ bs.dequantize(w).T)
     assert torch.equal(torch.compile(bs.dequantize, backend="eager")(w), bs.dequantize(w))
     for call in (
-        lambda: find_atom("sm_120a", format, format),
-        lambda: find_atom("gfx950", "bf16", format),
+        lambda: find_atoms("sm_120a", format, format),
         layer.state_dict,
         lambda: bs.save({"layer.weight": w}, tmp_path / "saved"),
         lambda: to_scaled_mm(w),
     ):
         with pytest.raises(ValueError, match="only a built-in format"):
             call()
+    for atom in (find_atom("sm_120a", format, format), find_atom("gfx950", "bf16", format)):
+        assert (atom.b.decoded, atom.b.scaling) == (format, None)
     with pytest.raises(ValueError, match="use built-in formats"):
         bs.linear(X.bfloat16(), w, emulate="gfx950")
 

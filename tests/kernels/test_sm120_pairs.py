@@ -84,7 +84,8 @@ def test_the_product_is_exact_and_the_source_follows_the_contract(case):
     sm120.check_issues(issues, tile.shape)
     assert f"kind::{kind}." in issues[0].instruction
     tma = k == EVEN_K or "mxfp6" not in a + w
-    assert ("tl::tma_load" in source) == ("tl::cp_async_gs" not in source) == config.uses_tma == tma
+    assert ("bs_copy_async<8>(" not in source) == config.uses_tma == tma
+    assert "tl::tma_load" in source or not tma
 
 
 @pytest.mark.parametrize(
