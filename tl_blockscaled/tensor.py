@@ -14,11 +14,18 @@ from .formats.format import format_key, format_of_key
 from .formats.parts import as_codes, as_scales, check_shapes, with_fitting_group, zero_padding
 from .formats.slicing import columns_of, split_index
 from .layouts import KMAJOR_CHUNK, Digit, Layout
+from .toolchain.targets import VECTOR_BYTES
 
 TensorScale = torch.Tensor | float | None
 
 _SCALE_DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 _ROW_MAJOR = Layout("row_major", axes=("row", "col"), digits=(Digit("row"), Digit("col")))
+
+
+def aligned(x: torch.Tensor) -> torch.Tensor:
+    if x.is_contiguous() and x.data_ptr() % VECTOR_BYTES == 0:
+        return x
+    return x.detach().clone(memory_format=torch.contiguous_format)
 
 
 def scale_layout(format: Format) -> Layout:

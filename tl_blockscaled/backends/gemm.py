@@ -14,7 +14,7 @@ from ..specs.epilogue import Epilogue
 from ..specs.gemm import GemmSpec
 from ..specs.operands import check_extents
 from ..specs.quantize import QuantizeSpec
-from ..tensor import QuantizedTensor
+from ..tensor import QuantizedTensor, aligned
 from ..tiling.decoding import Decoding
 from ..tiling.walk import PIECE
 from . import terms
@@ -27,7 +27,7 @@ from .operands import Operand, add_matrix
 from .plan import Plan
 from .quantize import add_quantize, empty_scales, with_leading_axes
 from .sm120 import BlockScaledBackend
-from .tensors import aligned, tensor_scale_arguments
+from .tensors import tensor_scale_arguments
 
 _SM120 = (BlockScaledBackend, DecodingBackend, DenseBackend)
 BACKENDS: dict[str, Sequence[type[Backend]]] = {

@@ -9,10 +9,10 @@ import torch
 from ..formats import FP8, FP8_BLOCK, FloatScale, Format
 from ..specs.gemm import GemmSpec
 from ..specs.operands import ActivationKind, dtype_name
-from ..tensor import QuantizedTensor
+from ..tensor import QuantizedTensor, aligned
 from .plan import Plan, Slot
 from .quantize import add_dequantize
-from .tensors import aligned, as_matrix, flat
+from .tensors import as_matrix, flat
 
 
 class Operand(NamedTuple):

@@ -15,6 +15,7 @@ from ..runtime import Target
 from ..specs.epilogue import STAGED_ROWS, staging_bytes
 from ..specs.gemm import GemmSpec
 from ..tiling import Tile
+from ..tiling.tile import MOST_STAGES
 from .backend import used_experts
 from .block import BlockBackend, BlockConfig
 from .persistent import PersistentTile, config_of
@@ -23,7 +24,7 @@ from .tuning import NARROW_TOKENS, WIDE_TOKENS, size_class
 _ARCH = "sm_120a"
 _MOST_PLANNED_TOKENS = 8192
 _TOKENS_PER_EXPERT = (512, 128, 64, 32, 16, 4)
-_MOST_STAGES, _MOST_STAGES_PER_TILE = 8, 4
+_MOST_STAGES_PER_TILE = 4
 
 _LEAST_BUSY, _IDLE_PENALTY = 0.8, 1e6
 """A tile that keeps less of the SMs busy is chosen only if every candidate does."""
@@ -61,7 +62,7 @@ def persistent_tiles(a: Format, w: Format, blocks: int) -> tuple[PersistentTile,
         for split_k in (False, True)
         for (shape, swapped), warps in grids.items()
     )
-    return tuple(replace(tile, stages=min(tile.most_stages, _MOST_STAGES)) for tile in tiles)
+    return tuple(replace(tile, stages=min(tile.most_stages, MOST_STAGES)) for tile in tiles)
 
 
 class BlockScaledBackend(BlockBackend):

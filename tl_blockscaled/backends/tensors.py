@@ -5,7 +5,7 @@ from functools import lru_cache
 import torch
 
 from ..formats import MIN_TENSOR_SCALE
-from ..tensor import TensorScale, as_tensor_scale
+from ..tensor import TensorScale, aligned, as_tensor_scale
 from ..tiling.walk import PIECE
 from ..toolchain.targets import VECTOR_BYTES
 
@@ -13,12 +13,6 @@ from ..toolchain.targets import VECTOR_BYTES
 def is_aligned(x: torch.Tensor) -> bool:
     """Tells whether vector loads and TMA can read `x` in place."""
     return x.is_contiguous() and x.data_ptr() % VECTOR_BYTES == 0
-
-
-def aligned(x: torch.Tensor) -> torch.Tensor:
-    if x.is_contiguous() and x.data_ptr() % VECTOR_BYTES == 0:
-        return x
-    return x.detach().clone(memory_format=torch.contiguous_format)
 
 
 def as_matrix(x: torch.Tensor, least_width: int = 0, fill: int = 0) -> torch.Tensor:

@@ -16,7 +16,7 @@ from .bits import variable
 from .buffers import multiple_of, simplified
 from .pieces import StoredMatrix
 
-Batch = Index | Sequence[Index]
+Axes = Index | Sequence[Index]
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Loads(ABC):
         block: Index,
         k_tile: Index,
         *,
-        batch: Batch = (),
+        batch: Axes = (),
         first_row: Index = 0,
         rows: Index = None,
         k: Index = None,
@@ -117,7 +117,7 @@ class Loads(ABC):
         row_of: Callable[[Index], Index],
         k_tile: Index,
         *,
-        batch: Batch = (),
+        batch: Axes = (),
         k: Index = None,
     ) -> None:
         """Gathers row `row_of(i)` as the tile's row i. A row that is negative or too large gives zeros."""
@@ -143,7 +143,7 @@ class Loads(ABC):
         k_tile: Index,
         *,
         rows: Index,
-        batch: Batch = (),
+        batch: Axes = (),
         k: Index = None,
     ) -> None:
         """Stages a tile of a sequence of `rows`, whose nth page is `page_of(n)` of [pages, ..., rows, k].
@@ -152,7 +152,7 @@ class Loads(ABC):
         if there are no rows. A page that is negative or too large gives zeros.
         """
         _check_function("page_of", page_of, "lambda n: Table[sequence, n]")
-        matrix, between = self.operand.matrix_of(codes, scales), _as_tuple(batch)
+        matrix, between = self.operand.matrix_of(codes, scales), axes_of(batch)
         if len(axes := self.operand.stored_axes(codes)) != len(between) + 2:
             raise ValueError(
                 f"{codes.name} has {len(axes) + 1} axes, and needs one for pages, {len(between)} for batch, "
@@ -183,10 +183,10 @@ class Loader(Loads):
 
 
 def _one_matrix(
-    codes: Any, axes: Sequence[Index], batch: Batch, matrix: StoredMatrix
+    codes: Any, axes: Sequence[Index], batch: Axes, matrix: StoredMatrix
 ) -> tuple[tuple[Index, ...], Index, Index]:
     """Gives the index of the matrix, its first row and its rows. With no index, leading axes are joined."""
-    index = _as_tuple(batch)
+    index = axes_of(batch)
     if not index:
         return (), 0, matrix.rows
     if len(index) != len(axes) - 1:
@@ -197,8 +197,8 @@ def _one_matrix(
     return index, _flat((*index, 0), axes), simplified(axes[-1])
 
 
-def _as_tuple(batch: Batch) -> tuple[Index, ...]:
-    return tuple(batch) if isinstance(batch, tuple | list) else (batch,)
+def axes_of(given: Axes) -> tuple[Index, ...]:
+    return tuple(given) if isinstance(given, tuple | list) else (given,)
 
 
 def _flat(index: Sequence[Index], shape: Sequence[Index]) -> Index:

@@ -15,7 +15,7 @@ from ..atoms.operand import REGISTER_BYTES
 from ..formats import Quantizer
 from ..integers import ceil_div
 from ..layouts import Index
-from ..tensor import QuantizedTensor
+from ..tensor import QuantizedTensor, aligned
 from ..tiling import Tile, TileOperand
 from ..toolchain.targets import VECTOR_BYTES
 from . import codes as codecs
@@ -23,14 +23,12 @@ from . import held, roles
 from .bits import bits_of, elements_of
 from .buffers import check_buffer, describe, is_like, named, simplified
 from .fragments import BlockScales, TensorScale, for_each_piece, quantize_tile, tile_shape
-from .loads import Loads, Window
+from .loads import Axes, Loads, Window, axes_of
 from .pieces import StoredMatrix
 from .source import importing
 from .stochastic import Seed
 from .storage import Storage
 from .team import current_team
-
-Rows = Index | Sequence[Index]
 
 
 @dataclass(frozen=True)
@@ -45,7 +43,7 @@ class Operand:
     _declared: list[StoredMatrix] = field(default_factory=list, compare=False, repr=False)
     """The shape of column-major codes does not tell how many rows they have."""
 
-    def codes(self, rows: Rows, k: Index) -> Any:
+    def codes(self, rows: Axes, k: Index) -> Any:
         """Gives the type of the parameter that takes `QuantizedTensor.codes`, or a plain matrix.
 
         `rows` may be a tuple with leading axes, such as (batch, heads, tokens). Any size may be dynamic.
@@ -58,7 +56,7 @@ class Operand:
         self._declared.append(matrix)
         return T.Tensor(matrix.codes_shape, matrix.codes_dtype)
 
-    def scales(self, rows: Rows, k: Index) -> Any:
+    def scales(self, rows: Axes, k: Index) -> Any:
         """Gives the type of the parameter that takes `QuantizedTensor.scales`, or with no blocks None."""
         return self._matrix(rows, k).scales_type()
 
@@ -67,8 +65,8 @@ class Operand:
         self._check_kind(x)
         if isinstance(x, QuantizedTensor):
             scales = self.storage.scales_of(x) if self.tile.has_scales else None
-            return _dense(self.storage.codes_of(x)), scales
-        return _dense(x if self.storage.order == "row_major" else x.T), None
+            return aligned(self.storage.codes_of(x)), scales
+        return aligned(x if self.storage.order == "row_major" else x.T).detach(), None
 
     def alloc_shared(self) -> "SharedOperand":
         return self.alloc_stages()
@@ -143,7 +141,7 @@ class Operand:
             raise ValueError(f"rows of {codes.name} must be whole {format} blocks, not {items} bytes")
         return [self._matrix(rows, simplified(items * 8 // self.tile.stored_bits) if format else items)]
 
-    def _matrix(self, rows: Rows, k: Index) -> StoredMatrix:
+    def _matrix(self, rows: Axes, k: Index) -> StoredMatrix:
         if not isinstance(k, PrimExpr) and (not isinstance(k, int) or k <= 0):
             raise ValueError(f"k must be a positive int or a dynamic size, not {k!r}")
         format, count = self.tile.format, math.prod(axes_of(rows))
@@ -316,21 +314,12 @@ class SharedOperand(Loads):
 class StagedCodes:
     """Indexes the stage that a tile had selected, as if it were a matrix of its own."""
 
-    def __init__(self, shared: SharedOperand, buffer: Any = None) -> None:
-        self._buffer, self._stage = shared.codes if buffer is None else buffer, shared.stage
+    def __init__(self, shared: SharedOperand) -> None:
+        self._buffer, self._stage = shared.codes, shared.stage
         self.dtype = self._buffer.dtype
 
     def __getitem__(self, index: tuple[Index, Index]) -> Any:
         return self._buffer[*self._stage, *index]
-
-
-def axes_of(rows: Rows) -> tuple[Index, ...]:
-    return tuple(rows) if isinstance(rows, tuple | list) else (rows,)
-
-
-def _dense(x: torch.Tensor) -> torch.Tensor:
-    is_ready = x.is_contiguous() and x.data_ptr() % VECTOR_BYTES == 0
-    return x.detach() if is_ready else x.detach().clone(memory_format=torch.contiguous_format)
 
 
 def _are_scales_of(matrix: StoredMatrix, scales: Any) -> bool:

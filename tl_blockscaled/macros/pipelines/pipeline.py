@@ -1,6 +1,6 @@
 """Offers the pipeline to authors, who say only what to load, multiply and finish."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import tilelang.language as T
@@ -15,6 +15,7 @@ from ...tiling.checks import check_choice, check_sizes
 from ...tiling.schedule import Schedule, Work
 from ..block_mma import BlockMma
 from ..jobs import Job, Jobs
+from ..loads import Axes, axes_of
 from ..operand import Operand
 from ..team import traces_bodies
 from ..waves.operand import SharedWaveOperand
@@ -41,7 +42,7 @@ class Pipeline:
         shape: tuple[Index, Index, Index],
         *,
         experts: int | None = None,
-        batch: Index | Sequence[Index] = (),
+        batch: Axes = (),
         operands: Mapping[str, Operand] | None = None,
         accumulators: int = 1,
         steps: Callable[[Job], Index] | None = None,
@@ -55,7 +56,7 @@ class Pipeline:
                 raise TypeError(f"{name} must be a {kind.__name__}, not {value!r}")
         if not isinstance(shape, tuple | list) or len(shape) != 3:
             raise ValueError(f"shape must be (M, N, K), not {shape!r}")
-        batch = tuple(batch) if isinstance(batch, tuple | list) else (batch,)
+        batch = axes_of(batch)
         sizes = dict(zip("MNK", shape, strict=True)) | {f"batch[{n}]": size for n, size in enumerate(batch)}
         check_sizes(**{name: size for name, size in sizes.items() if not hasattr(size, "dtype")})
         check_sizes(experts=1 if experts is None else experts)

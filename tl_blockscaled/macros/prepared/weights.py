@@ -13,8 +13,8 @@ from ...reference.strips import strips_of
 from ...tensor import QuantizedTensor
 from ...tiling.prepared import StripOperand
 from ..buffers import check_buffer, describe, multiple_of, named, simplified
-from ..loads import Window
-from ..operand import Operand, Rows, SharedOperand, axes_of
+from ..loads import Axes, Window, axes_of
+from ..operand import Operand, SharedOperand
 from ..pieces import StoredMatrix
 from ..storage import Storage
 from ..swizzled import start_box
@@ -25,7 +25,7 @@ class PreparedWeights(Operand):
 
     tile: StripOperand
 
-    def codes(self, rows: Rows, k: Index) -> Any:
+    def codes(self, rows: Axes, k: Index) -> Any:
         *leading, last = axes_of(rows)
         if self.storage != Storage():
             raise ValueError("prepared weights lie in strips; leave the Storage out, or `prepared`")
@@ -35,7 +35,7 @@ class PreparedWeights(Operand):
         strips, records, words = self.tile.decoding.strips.shape(last, k)
         return T.Tensor((*leading, simplified(strips), simplified(records), words), "uint32")
 
-    def scales(self, rows: Rows, k: Index) -> Any:
+    def scales(self, rows: Axes, k: Index) -> Any:
         return T.Tensor((1,), "uint8")
 
     def arguments(self, x: QuantizedTensor | torch.Tensor) -> tuple[torch.Tensor, None]:
