@@ -12,6 +12,11 @@ from tl_blockscaled.toolchain import arch_of_device
 # Tests must not depend on what `autotune` has remembered for whoever runs them.
 os.environ["TL_BLOCKSCALED_TUNING"] = os.path.join(os.path.dirname(__file__), "no_such_tuning.json")
 
+# PyTorch lists once the functions that follow a default device. It must not do so while a test has replaced
+# `torch.empty`, or the real one would ignore `torch.device("meta")` in every later test.
+with torch.device("meta"):
+    torch.empty(0)
+
 
 @cache
 def why_no_gpu():
