@@ -248,11 +248,9 @@ def _group_size(arguments: Settings) -> GroupSize:
 
 def _awq(config: Settings, layers: Container[str]) -> Claims:
     """The first of AWQ's tools had other names for the bits and the group size."""
-    for key, known in (("version", "gemm"), ("backend", "autoawq")):
-        if (packing := config.word(key)) in ("gemv", "gemv_fast", "llm-awq") or (key, packing) == (
-            "version",
-            "marlin",
-        ):
+    others = ("gemv", "gemv_fast", "llm-awq")
+    for key, known, refused in (("version", "gemm", (*others, "marlin")), ("backend", "autoawq", others)):
+        if (packing := config.word(key)) in refused:
             raise fault(config.file, f"AWQ with the {key} {packing!r} is not supported; only {known!r} is")
     bits, size = (
         config.get("bits", config.get("w_bit", 4)),

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..formats import Format
-from ..nn.state import INPUT_ORDER, INPUT_SCALE, PRE_QUANT_SCALE
+from ..nn.state import INPUT_KEYS, INPUT_ORDER, INPUT_SCALE, PRE_QUANT_SCALE
 from ..tensor import QuantizedTensor
 
 Value = torch.Tensor | QuantizedTensor
@@ -47,4 +47,4 @@ def input_order_of(name: str) -> str:
 
 def inputs_of(name: str) -> tuple[str, ...]:
     """Names all that may say how the input of that weight's layer is treated."""
-    return input_scale_of(name), pre_quant_scale_of(name), input_order_of(name)
+    return tuple(f"{layer_of(name)}.{key}" for key in INPUT_KEYS)

@@ -44,8 +44,7 @@ def unpacked(parts: Parts, scheme: Scheme | None) -> Entry:
     k = values.shape[-1]
 
     def read() -> torch.Tensor:
-        codes = _from_signed(values, f", and {scheme.said_by} says {scheme}")
-        return pack_codes(torch.nn.functional.pad(codes, (0, k % 2)), I4.bits)
+        return _paired(_from_signed(values, f", and {scheme.said_by} says {scheme}"))
 
     return _of_compressed_tensors(
         parts, scheme, read, scales, values.shape, _group_size(values, k, (), scheme)
@@ -76,9 +75,7 @@ def gptq(parts: Parts, scheme: Scheme | None) -> Entry:
     zeros.expect((ceil_div(k, size), ceil_div(n, _CODES_PER_WORD)), f"for 4-bit weights of shape {[n, k]}")
 
     def codes() -> torch.Tensor:
-        if not is_awq:
-            return _as_bytes(words.read().T)
-        return pack_codes(torch.nn.functional.pad(_from_awq(words.read()).T, (0, k % 2)), I4.bits)
+        return _paired(_from_awq(words.read()).T) if is_awq else _as_bytes(words.read().T)
 
     def zero_points() -> torch.Tensor:
         return (_from_awq(zeros.read()) if is_awq else _from_gptq(zeros.read(), scheme))[:, :n].T
@@ -143,8 +140,7 @@ def _entry(
     def read() -> QuantizedTensor:
         data = codes()
         if order is not None:
-            ordered = unpack_codes(data, I4.bits)[..., order()]
-            data = pack_codes(torch.nn.functional.pad(ordered, (0, k % 2)), I4.bits)
+            data = _paired(unpack_codes(data, I4.bits)[..., order()])
         data = torch.nn.functional.pad(data, (0, format.code_bytes(k) - data.shape[-1]))
         zeros = None if zero_points is None else in_our_groups(zero_points())
         return assemble(scales, data, in_our_groups(scales.read()), format, k=k, zero_points=zeros)
@@ -231,6 +227,11 @@ def _from_signed(values: Stored, context: str = "") -> torch.Tensor:
     if (codes >> I4.bits).any():
         raise values.fault(f"it holds values outside -8 to 7{context}")
     return codes
+
+
+def _paired(codes: torch.Tensor) -> torch.Tensor:
+    """Packs two codes to a byte, and pads a row of odd length."""
+    return pack_codes(torch.nn.functional.pad(codes, (0, codes.shape[-1] % 2)), I4.bits)
 
 
 def _nibbles(words: torch.Tensor) -> torch.Tensor:

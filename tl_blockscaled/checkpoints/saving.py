@@ -14,7 +14,7 @@ import torch
 
 from ..formats import NVFP4, Format
 from ..nn.linear import Linear, activation_format
-from ..nn.state import INPUT_ORDER, INPUT_SCALE, PRE_QUANT_SCALE, WEIGHT_KEYS
+from ..nn.state import INPUT_KEYS, INPUT_SCALE, PRE_QUANT_SCALE, WEIGHT_KEYS
 from ..tensor import QuantizedTensor, as_tensor_scale
 from . import flavors
 from .architecture import Architecture
@@ -161,7 +161,7 @@ class _Writer:
         self._dropped_scales: list[str] = []
 
     def add(self, name: str) -> None:
-        if name.rpartition(".")[2] in (INPUT_SCALE, PRE_QUANT_SCALE, INPUT_ORDER):
+        if name.rpartition(".")[2] in INPUT_KEYS:
             self._of_inputs.append(name)
             return
         value = self._model.tensors[name]

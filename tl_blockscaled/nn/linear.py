@@ -21,6 +21,7 @@ from ..specs.operands import ActivationKind
 from ..tensor import QuantizedTensor, TensorScale, as_tensor_scale
 from .replacing import matrix_of, take_over
 from .state import (
+    INPUT_KEYS,
     INPUT_ORDER,
     INPUT_SCALE,
     PRE_QUANT_SCALE,
@@ -31,7 +32,6 @@ from .state import (
     weight_state,
 )
 
-_INPUT_KEYS = (INPUT_SCALE, PRE_QUANT_SCALE, INPUT_ORDER)
 _NOTHING_FUSED = tuple(GemmArguments._field_defaults.values())
 
 
@@ -208,7 +208,7 @@ class Linear(torch.nn.Linear):
         LAYERS.add(self)
 
     def _input_state(self) -> dict[str, torch.Tensor]:
-        return {key: scale for key in _INPUT_KEYS if (scale := getattr(self, key)) is not None}
+        return {key: scale for key in INPUT_KEYS if (scale := getattr(self, key)) is not None}
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         _warn_if_for_save_pretrained()
@@ -228,7 +228,7 @@ class Linear(torch.nn.Linear):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        ours = {k: state_dict[prefix + k] for k in (*WEIGHT_KEYS, *_INPUT_KEYS) if prefix + k in state_dict}
+        ours = {k: state_dict[prefix + k] for k in (*WEIGHT_KEYS, *INPUT_KEYS) if prefix + k in state_dict}
         rest = {key: value for key, value in state_dict.items() if key.removeprefix(prefix) not in ours}
         super()._load_from_state_dict(
             rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs

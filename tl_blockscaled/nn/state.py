@@ -19,6 +19,7 @@ from ..formats.parts import padding_code
 from ..tensor import QuantizedTensor
 
 INPUT_SCALE, PRE_QUANT_SCALE, INPUT_ORDER = "input_scale", "pre_quant_scale", "input_order"
+INPUT_KEYS = (INPUT_SCALE, PRE_QUANT_SCALE, INPUT_ORDER)
 
 _SCALES, _ZERO_POINTS, _TENSOR_SCALE = "weight_scales", "weight_zero_points", "weight_tensor_scale"
 

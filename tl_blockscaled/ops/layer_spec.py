@@ -47,8 +47,9 @@ class LayerSpec(NamedTuple):
         """Lists the kernels for `m` tokens, or else those for every number."""
         if format := self._input_format:
             yield from quantizer_recipes(target, self._input, format, format.rules[0], self.has_input_scale)
-        for config in [None] if m else configs_for_all_m(backend_for(self.gemm, target)):
-            yield from plan_gemm(target, self.gemm, (m or 1,), config).recipes
+        gemm = self.gemm
+        for config in [None] if m else configs_for_all_m(backend_for(gemm, target)):
+            yield from plan_gemm(target, gemm, (m or 1,), config).recipes
 
     @property
     def _input(self) -> torch.Tensor:
