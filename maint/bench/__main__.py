@@ -83,7 +83,7 @@ def main() -> None:
     names, card, found = args.contenders, torch.cuda.get_device_name(), versions(args.contenders)
 
     # An autotuner would take the others' kernels for noise of its own, so GemLite warms up alone.
-    compiled = [name for name in names if name not in ("cublas", "gemlite")]
+    compiled = [name for name in names if name not in ("cublas", "scaled_mm", "gemlite")]
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
         for name, case, (n, k) in itertools.product(compiled, args.cases, args.shapes):
             pool.submit(fill_caches, name, case, n, k, args.m)

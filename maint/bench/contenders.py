@@ -5,11 +5,13 @@ import importlib.util
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 
 import tl_blockscaled as bs
-from tl_blockscaled.cli._cases import Case, values
+from tl_blockscaled.cli._cases import SHARED_ROWS, Case, values
+from tl_blockscaled.formats import FloatScale, pack_codes
 from tl_blockscaled.ops import timing
 from tl_blockscaled.ops.arguments import GemmArguments
 from tl_blockscaled.ops.call import Pin, run_gemm
@@ -22,12 +24,19 @@ Bind = Callable[[Activations], timing.Call]
 Contender = Callable[[Case, bs.QuantizedTensor, Sequence[int]], Bind | None]
 """Does its once-per-weight work, knowing which M will come. None if it has no kernel for the case."""
 
-_HUMMING_WEIGHTS = {
+_MX = {"group_size": 32, "scale_dtype": "float8e8m0"}
+_HUMMING_WEIGHTS: dict[str, dict[str, Any]] = {
     "nvfp4": {"dtype": "float4e2m1", "group_size": 16, "scale_dtype": "float8e4m3", "scale_2_type": "tensor"},
-    "mxfp4": {"dtype": "float4e2m1", "group_size": 32, "scale_dtype": "float8e8m0"},
+    "mxfp4": {"dtype": "float4e2m1", **_MX},
+    "mxfp6_e2m3": {"dtype": "float6e2m3", **_MX},
+    "mxfp6_e3m2": {"dtype": "float6e3m2", **_MX},
+    "mxfp8": {"dtype": "float8e4m3", **_MX},
+    "mxfp8_e5m2": {"dtype": "float8e5m2", **_MX},
+    "fp8": {"dtype": "float8e4m3"},
+    "fp8_block": {"dtype": "float8e4m3", "group_size": 128, "group_size_n": SHARED_ROWS},
     "int4": {"dtype": "int4", "group_size": 128},
+    "uint4": {"dtype": "uint4", "group_size": 128, "has_zero_point": True},
 }
-_HUMMING_SCALES = {"nvfp4": torch.float8_e4m3fn, "mxfp4": torch.float8_e8m0fnu, "int4": torch.bfloat16}
 _HUMMING_INPUTS = {"bf16": "bfloat16", "fp8": "float8e4m3"}
 
 
@@ -72,6 +81,41 @@ def cublas(case: Case, w: bs.QuantizedTensor, ms: Sequence[int]) -> Bind:
     return bind
 
 
+def scaled_mm(case: Case, w: bs.QuantizedTensor, ms: Sequence[int]) -> Bind | None:
+    """PyTorch's FP8 matmul, with a scale for each row, or for each block. Its scales are laid out beforehand."""
+    if case.weights != case.activations or w.format not in (bs.FP8, bs.FP8_BLOCK):
+        return None
+    weights = [clone.codes.view(torch.float8_e4m3fn).T for clone in timing.clones(w)]
+    w_scales = w.scale_values()[:: 1 if w.format.per_row else SHARED_ROWS].contiguous().T
+    options: dict[str, Any] = {"out_dtype": torch.bfloat16, "use_fast_accum": case.fast_accumulation}
+
+    def bind(a: Activations) -> timing.Call:
+        assert isinstance(a, bs.QuantizedTensor)
+        # With block scales it takes whole fours of rows.
+        rows = (0, 0, 0, 0 if w.format.per_row else -a.rows % 4)
+        x = torch.nn.functional.pad(a.codes, rows).view(torch.float8_e4m3fn)
+        scales = torch.nn.functional.pad(a.scale_values(), rows)
+        scales = scales if w.format.per_row else scales.T.contiguous().T
+        return lambda n: torch._scaled_mm(x, weights[n % len(weights)], scales, w_scales, **options)[: a.rows]
+
+    return bind
+
+
+def _as_humming_stores(w: bs.QuantizedTensor) -> dict[str, torch.Tensor]:
+    if w.format == bs.FP8_BLOCK:
+        scales = w.scale_values()[::SHARED_ROWS]
+    elif isinstance(w.format.scale, FloatScale):
+        scales = w.scale_values().bfloat16()
+    else:
+        scales = w.scale_bytes().view(torch.float8_e4m3fn if w.format == bs.NVFP4 else torch.float8_e8m0fnu)
+    stored = {"weight": w.codes.view(torch.int32), "weight_scale": scales}
+    if w.tensor_scale is not None:
+        stored["weight_scale_2"] = w.tensor_scale.view(1)
+    if (zero_points := w.zero_points()) is not None:
+        stored["zero_point"] = pack_codes(zero_points.T, 4).contiguous().view(torch.int32).T.contiguous()
+    return stored
+
+
 def humming(case: Case, w: bs.QuantizedTensor, ms: Sequence[int]) -> Bind | None:
     if case.weights not in _HUMMING_WEIGHTS or case.activations not in _HUMMING_INPUTS or case.round_weights:
         return None
@@ -89,13 +133,7 @@ def humming(case: Case, w: bs.QuantizedTensor, ms: Sequence[int]) -> Bind | None
         pad_n_to_multiple=256,
         pad_k_to_multiple=128,
     ).cuda()
-    stored = {
-        "weight": w.codes.view(torch.int32),
-        "weight_scale": w.scale_bytes().view(_HUMMING_SCALES[case.weights]),
-    }
-    if w.tensor_scale is not None:
-        stored["weight_scale_2"] = w.tensor_scale.view(1)
-    layer.load_from_tensors({name: part.clone() for name, part in stored.items()})
+    layer.load_from_tensors({name: part.clone() for name, part in _as_humming_stores(w).items()})
     layer.transform()
     # It compiles every row of its table, so leave out the ranges of M that are not timed.
     table = [
@@ -131,11 +169,12 @@ def gemlite(case: Case, w: bs.QuantizedTensor, ms: Sequence[int]) -> Bind | None
 
 
 OURS: dict[str, Contender] = {each.__name__: each for each in (ours, serial, unprepared)}
-CONTENDERS = OURS | {each.__name__: each for each in (cublas, humming, gemlite)}
+CONTENDERS = OURS | {each.__name__: each for each in (cublas, scaled_mm, humming, gemlite)}
 
 
 def installed() -> list[str]:
-    return ["ours", "cublas", *(name for name in ("humming", "gemlite") if importlib.util.find_spec(name))]
+    peers = (name for name in ("humming", "gemlite") if importlib.util.find_spec(name))
+    return ["ours", "cublas", "scaled_mm", *peers]
 
 
 def fill_caches(name: str, case: Case, n: int, k: int, ms: Sequence[int]) -> None:

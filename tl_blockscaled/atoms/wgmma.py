@@ -7,7 +7,7 @@ atom is one warp's share of the narrowest instruction, and has the lane maps of 
 from dataclasses import replace
 from itertools import product
 
-from ..formats import E2M1, FORMATS, FP8, I4, MXFP4, FloatScale, Format
+from ..formats import E4M3, FORMATS, FP8, I4, UE8M0, FloatScale, Format
 from ..layouts import Digit
 from . import nvidia
 from .atom import Atom
@@ -42,11 +42,11 @@ def _decoding(a: Format | None, b: Format) -> Atom:
 
 def prepared_atom(arch: str, a: Format | str, b: Format | str) -> Atom | None:
     """The atom that takes `b` repacked into strips, if strips serve these two exactly."""
-    if arch != "sm_90a" or isinstance(b, str) or not b.is_built_in or b.element not in (E2M1, I4):
+    if arch != "sm_90a" or isinstance(b, str) or not b.is_built_in:
         return None
-    if a == FP8 and b.element == I4:
+    if a == FP8 and b.element in (I4, E4M3) and isinstance(b.scale, FloatScale):
         type = FP8_TYPES[0]
-    elif a == "f16" and b != MXFP4:
+    elif a == "f16" and b.scale != UE8M0:
         type = HALF_TYPES[0]
     elif a == "bf16" or a in _FORMATS:
         type = HALF_TYPES[1]

@@ -11,7 +11,6 @@ from ..runtime import Target
 from ..specs.epilogue import STAGED_ROWS, staging_bytes
 from ..specs.gemm import GemmSpec
 from ..specs.operands import dtype_name
-from ..tiling.decoding import Decoding
 from ..tiling.schedule import Schedule, Work
 from ..toolchain import get_arch
 from .backend import Backend, Config
@@ -69,8 +68,7 @@ class DenseBackend(Backend):
 
     def operands(self, plan: Plan, config: DenseConfig, a: Operand, w: Operand) -> list[Any]:
         spec, tokens = self.spec, as_tokens(plan, a, self.spec)
-        way_out = "; prepare(w) avoids that" * (self.target.has_wgmma and Decoding.exists_for(spec.w))
-        plan.notes.append(f"weights are expanded exactly to {dtype_name(spec.a)} on every call{way_out}")
+        plan.notes.append(f"weights are expanded exactly to {dtype_name(spec.a)} on every call")
         scales = plan.call(bare_scales, w.value) if scales_groups(spec.w) else None
         return [tokens, expanded(plan, w, spec), scales, row_scales(plan, a), row_scales(plan, w)]
 

@@ -15,7 +15,6 @@ from ..specs.gemm import GemmSpec
 from ..specs.operands import check_extents
 from ..specs.quantize import QuantizeSpec
 from ..tensor import QuantizedTensor, aligned
-from ..tiling.decoding import Decoding
 from ..tiling.walk import PIECE
 from . import terms
 from .amd import AmdBackend
@@ -53,7 +52,7 @@ def backend_for(spec: GemmSpec, target: Target) -> Backend:
 
 def repacks(format: Format, target: Target) -> bool:
     """Tells whether the kernels of this GPU are faster on such weights once they are in strips."""
-    return target.has_wgmma and Decoding.exists_for(format)
+    return target.has_wgmma and format.is_built_in
 
 
 def why_quantized_apart(spec: GemmSpec) -> str | None:

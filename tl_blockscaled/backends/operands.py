@@ -40,10 +40,11 @@ def as_tokens(plan: Plan, a: Operand, spec: GemmSpec) -> Slot:
     if a.kind != spec.a:
         plan.notes.append(f"activations are expanded exactly to {dtype_name(spec.a)} first")
         return expanded(plan, a, spec)
-    if spec.k != spec.token_k:
+    if spec.stored_k != spec.token_k:
         plan.notes.append(f"activations are copied, to pad K = {spec.k} to {spec.token_k}")
     matrix = plan.call(attrgetter("codes"), a.value) if isinstance(a.kind, Format) else a.value
-    return add_matrix(plan, matrix) if spec.k == spec.token_k else plan.call(as_matrix, matrix, spec.token_k)
+    is_whole = spec.stored_k == spec.token_k
+    return add_matrix(plan, matrix) if is_whole else plan.call(as_matrix, matrix, spec.token_k)
 
 
 def expanded(plan: Plan, x: Operand, spec: GemmSpec) -> Slot:

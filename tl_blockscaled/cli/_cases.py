@@ -11,6 +11,9 @@ from ..tensor import QuantizedTensor
 SHAPES = ((8192, 8192), (6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
 TOKENS = (1, 16, 64, 256, 1024, 4096)
 
+SHARED_ROWS = 128
+"""In checkpoints of block FP8, this many rows of weights share their scales."""
+
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -43,7 +46,8 @@ class Case:
 
     def random_weights(self, n: int, k: int, device: str = "cuda") -> QuantizedTensor:
         torch.manual_seed(0)
-        return quantize((torch.randn(n, k, device=device) * 0.02).bfloat16(), self.weights)
+        rows = SHARED_ROWS if self.weights == "fp8_block" else 1
+        return quantize((torch.randn(n, k, device=device) * 0.02).bfloat16(), self.weights, block_rows=rows)
 
     def random_activations(self, m: int, k: int, device: str = "cuda") -> torch.Tensor | QuantizedTensor:
         x = torch.randn(m, k, device=device, dtype=_DTYPES.get(self.activations, torch.bfloat16))

@@ -1,8 +1,8 @@
-"""4-bit weights in the order that kernels which decode in registers read them: strips of 16 rows.
+"""Weights in the order that kernels which decode in registers read them: strips of 16 rows.
 
-A strip is a run of records along K. A record is 16 rows x 64 elements: 512 bytes of codes, then its scales.
-A lane holds an MMA tile's rows g and g + 8. They stand for the adjacent rows 2g and 2g + 1 of the strip, so
-that the lane's results are adjacent too.
+A strip is a run of records along K. A record is 16 rows x 64 elements, as 128 octets of eight codes: a word
+of each octet, then what wider codes need beyond that, and then the scales. A lane holds an MMA tile's rows
+g and g + 8. They stand for the adjacent rows 2g and 2g + 1 of the strip, so its results are adjacent too.
 """
 
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from ..integers import round_up
 from .layout import Digit, Index, Layout
 
 STRIP_ROWS, RECORD_K = 16, 64
-RECORD_CODE_WORDS = STRIP_ROWS * RECORD_K // 8
+RECORD_OCTETS = STRIP_ROWS * RECORD_K // 8
 
 FOLDED_TOP = 30
 """The folded byte of a row's largest MX scale: a float16's top exponent. Zero blocks have byte 0."""
@@ -32,7 +32,7 @@ PAIR_CODES = Layout(
         _OWN_ROWS,
     ),
 )
-"""For 16-bit MMAs. Each word is one lane's A fragment of a 16x16 tile, and each 32 words are a whole tile."""
+"""For 16-bit MMAs. Each octet is one lane's A fragment of a 16x16 tile, and each 32 are a whole tile."""
 
 QUAD_CODES = Layout(
     "quad_codes",
@@ -47,19 +47,33 @@ QUAD_CODES = Layout(
         Digit("k", 1, 4),
     ),
 )
-"""For 8-bit MMAs. Each word is what a lane holds of one row of a 16x32 tile."""
+"""For 8-bit MMAs. Each octet is what a lane holds of one row of a 16x32 tile."""
 
 CodeBits = tuple[tuple[int, ...], ...]
-"""For each of the eight codes in a word, where its four bits lie, lowest first."""
+"""For each code of an octet, where its bits lie, lowest first. From 32 on they are in its second word."""
 
 NIBBLES: CodeBits = tuple(tuple(range(4 * code, 4 * code + 4)) for code in range(8))
 
-INTERLEAVED: CodeBits = tuple(
-    tuple(half + bit for bit in bits)
-    for half in (0, 16)
-    for bits in ((6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (13, 14, 10, 11))
-)
+BYTES: CodeBits = tuple(tuple(range(8 * code, 8 * code + 8)) for code in range(8))
+
+BYTE_PAIRS: CodeBits = (*BYTES[0::2], *BYTES[1::2])
+"""The two codes of a 16-bit MMA's register are adjacent, as a conversion takes them."""
+
+
+def _in_both_halves(*codes: tuple[int, ...]) -> CodeBits:
+    return tuple(tuple(half + bit for bit in bits) for half in (0, 16) for bits in codes)
+
+
+INTERLEAVED = _in_both_halves((6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (13, 14, 10, 11))
 """In each half, three e2m1 codes lie one shift from their place in a bfloat16. The fourth takes the rest."""
+
+E3M2_INTERLEAVED = _in_both_halves(
+    (5, 6, 7, 8, 9, 15), (0, 1, 2, 3, 4, 10), (33, 34, 35, 36, 37, 38), (11, 12, 13, 14, 39, 32)
+)
+E2M3_INTERLEAVED = _in_both_halves(
+    (4, 5, 6, 7, 8, 15), (0, 1, 2, 3, 32, 11), (33, 34, 35, 36, 37, 38), (9, 10, 12, 13, 14, 39)
+)
+"""Six-bit codes likewise lie few shifts from their places. They take the second word's bytes 0 and 2."""
 
 SIGNS_BY_BYTE: CodeBits = tuple(
     (*bits[:3], 8 * (code % 4) + (7 if code < 4 else 3)) for code, bits in enumerate(NIBBLES)
@@ -79,6 +93,15 @@ class Strips:
     """Bytes in a scale."""
 
     @property
+    def code_bits(self) -> int:
+        return len(self.bits[0])
+
+    @property
+    def code_words(self) -> int:
+        """Of one record."""
+        return RECORD_OCTETS * self.code_bits // 4
+
+    @property
     def span(self) -> int:
         """Records that share scales, and hold an equal part of them each."""
         return max(1, self.block // RECORD_K)
@@ -94,7 +117,7 @@ class Strips:
 
     @property
     def record_words(self) -> int:
-        return RECORD_CODE_WORDS + STRIP_ROWS * self.row_scale_bytes // 4 // self.span
+        return self.code_words + STRIP_ROWS * self.row_scale_bytes // 4 // self.span
 
     @property
     def scales(self) -> Layout:
@@ -108,10 +131,23 @@ class Strips:
         strips, records = self.codes.tiles((n, k))
         return strips, round_up(records, self.span), self.record_words
 
+    def second_word(self, octet: Index) -> tuple[Index, Index]:
+        """The word that holds the rest of an octet of wide codes, and by how many bits that lies higher.
+
+        Two octets of 6-bit codes, which are one lane's in adjacent tiles, share a word.
+        """
+        if self.code_bits == 8:
+            return RECORD_OCTETS + octet, 0
+        return RECORD_OCTETS + octet // 64 * 32 + octet % 32, octet // 32 % 2 * 8
+
     def scale_word(self, record: Index, row: Index) -> tuple[Index, Index]:
         """The record and word at which the scales of `row` in `record` start. Those of `row + 1` follow."""
         word = self.scales.offset((row, 0), self.scales.tile) // 4
         if self.span == 1:
-            return record, RECORD_CODE_WORDS + word
-        each = self.record_words - RECORD_CODE_WORDS
-        return record - record % self.span + word // each, RECORD_CODE_WORDS + word % each
+            return record, self.code_words + word
+        each = self.record_words - self.code_words
+        return record - record % self.span + word // each, self.code_words + word % each
+
+    def scale_byte(self, row: int, k: int) -> tuple[int, int]:
+        """Which of a lane's scale words, and which byte of it, start the scale at `k` of its row 0 or 1."""
+        return divmod(row * self.row_scale_bytes + k // self.block * self.scale_size, 4)

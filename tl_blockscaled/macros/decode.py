@@ -1,8 +1,9 @@
-"""Decodes 4-bit codes exactly to pairs of 16-bit floats in registers, for tensor cores with no block scales.
+"""Decodes codes exactly to pairs of 16-bit floats in registers, for tensor cores with no block scales.
 
-An e2m1 code's bits, dropped into the low end of a wider exponent, are already that float's encoding of the
+A 4-bit or 6-bit float, dropped into the low end of a wider exponent, is already that float's encoding of the
 same value times a power of two, subnormals included. The block scale is decoded alike, carries most of the
-missing power, and one multiply joins the two. The rest, `Decoding.unit`, is left to the epilogue.
+missing power, and one multiply joins the two. The rest, `Decoding.unit`, is left to the epilogue. Eight-bit
+floats may be NaN or infinite, so the hardware converts them.
 """
 
 import math
@@ -16,9 +17,11 @@ from typing import Any
 import tilelang.language as T
 import torch
 
-from ..formats import E2M1, NVFP4, UE4M3
+from ..formats import E2M1, NVFP4, UE4M3, Minifloat
 from ..layouts.strips import FOLDED_TOP
 from ..tiling.decoding import Decoding
+from .bits import WORD_BITS, as_bits
+from .codes import widen, widen_bytes
 from .instructions import fma_pairs, mask_or, max_pairs, multiply_pairs, permute_bytes
 
 
@@ -46,29 +49,65 @@ class PairDecoder:
             return self._minifloat_scales(sign_extended, same_row)
         exponents = sign_extended << self.mantissa_bits
         if self.decoding.folded:
-            return exponents + self._power(self.bias - FOLDED_TOP)
+            factors = exponents + self._power(self.bias - FOLDED_TOP)
+            return self.times(factors, 2.0 ** (self._missing_exponent - self.bias) / self.decoding.unit)
         # As exponents, ue8m0's least value and its NaN would be zero and infinity.
         exponents &= _in_both_halves(0xFF << self.mantissa_bits)
         at_least = max_pairs(exponents, _in_both_halves(1 << self.mantissa_bits - 1), self.decoding.operand)
         return fma_pairs(exponents, T.uint32(0), at_least, self.decoding.operand)
 
-    def weights(self, word: Any, bits: Sequence[int], scales: Any, is_alone: bool = False) -> Any:
-        """Gives the e2m1 code at `bits` of each half of `word`, times its block scale, over the unit."""
-        lowest = self.mantissa_bits - E2M1.mantissa_bits
-        elements = move_bits(word, bits, (lowest, lowest + 1, lowest + 2, 15), is_alone)
+    def elements(self, words: Any, bits: Sequence[int], factor: Any = None) -> Any:
+        """Decodes the codes at `bits` of `words` to a pair.
+
+        `factor` is from `scales`, or with zero points from `zero_points`. Float scales are left out.
+        """
+        if self.decoding.is_integer:
+            return self.integers(_listed(words)[0], bits, factor)
+        if self.decoding.has_float_scales:
+            return self._converted(words, bits)
+        return self.weights(words, bits, factor)
+
+    def weights(self, words: Any, bits: Sequence[int], scales: Any, is_alone: bool = False) -> Any:
+        """Gives the float at `bits` of each half of `words`, times its block scale, over the unit."""
+        if self._missing_exponent == 0:
+            return multiply_pairs(self._converted(words, bits), scales, self.decoding.operand)
+        lowest = self.mantissa_bits - self._element.mantissa_bits
+        elements = move_bits(words, bits, (*range(lowest, lowest + len(bits) - 1), 15), is_alone)
         if self.decoding.format != NVFP4 and not self.decoding.folded:
             # Such a scale may take all of the exponent's range, which leaves none for the missing power.
-            elements = self._times_power(elements, self.bias - E2M1.bias)
+            elements = self._times_power(elements, self._missing_exponent)
         return multiply_pairs(elements, scales, self.decoding.operand)
 
-    def integers(self, word: Any, bits: Sequence[int]) -> Any:
-        """Decodes the int4 at `bits` of each half of `word`. From 2^mantissa_bits, a mantissa counts ones."""
+    def zero_points(self, word: Any) -> Any:
+        """Turns a word with a scale and a zero point into the `offset` of `integers`."""
+        return permute_bytes(word, self._power(self.mantissa_bits) | _in_both_halves(0x8000), 0x5050)
+
+    def integers(self, word: Any, bits: Sequence[int], offset: Any = None) -> Any:
+        """Decodes the integer at `bits` of each half of `word`. From 2^mantissa_bits, a mantissa counts ones."""
         base = self._power(self.mantissa_bits)
         raised = mask_or(_shift(word, -bits[0]), 0x000F000F, base)
-        return fma_pairs(raised, self._power(0), base | _in_both_halves(0x8008), self.decoding.operand)
+        offset = base | _in_both_halves(0x8008) if offset is None else offset
+        return fma_pairs(raised, self._power(0), offset, self.decoding.operand)
 
     def times(self, pair: Any, power_of_two: float) -> Any:
         return self._times_power(pair, round(math.log2(power_of_two)))
+
+    @property
+    def _element(self) -> Minifloat:
+        assert isinstance(self.decoding.format.element, Minifloat)
+        return self.decoding.format.element
+
+    @property
+    def _missing_exponent(self) -> int:
+        """An element comes out smaller by two to this power."""
+        return 0 if self._element.bits == 8 else self.bias - self._element.bias
+
+    def _converted(self, words: Any, bits: Sequence[int]) -> Any:
+        """Converts the byte at `bits` and the next."""
+        halves = widen_bytes(self._element, _listed(words)[bits[0] // WORD_BITS], bits[0] // 16 % 2)
+        if self.decoding.operand == torch.float16:
+            return halves
+        return permute_bytes(*map(as_bits, widen("float16", halves)), 0x7632)
 
     def _minifloat_scales(self, sign_extended: Any, same_row: bool) -> Any:
         shift = self.mantissa_bits - UE4M3.mantissa_bits
@@ -80,7 +119,7 @@ class PairDecoder:
 
     def _times_power(self, pair: Any, exponent: int) -> Any:
         while exponent:
-            step = min(exponent, self.bias)
+            step = max(min(exponent, self.bias), 1 - self.bias)
             pair, exponent = multiply_pairs(pair, self._power(step), self.decoding.operand), exponent - step
         return pair
 
@@ -93,13 +132,26 @@ def mark_nan_scales(word: Any) -> Any:
     return word | (word + T.uint32(0x01010101)) & T.uint32(0x80808080)
 
 
-def move_bits(word: Any, sources: Sequence[int], targets: Sequence[int], is_alone: bool = False) -> Any:
-    """Moves bit `sources[i]` of each 16-bit half of `word` to `targets[i]`, and clears all other bits.
+def move_bits(words: Any, sources: Sequence[int], targets: Sequence[int], is_alone: bool = False) -> Any:
+    """Moves bit `sources[i]` of each 16-bit half to `targets[i]` of one word, and clears all other bits.
 
-    It saves an instruction if the word is known to hold those bits alone.
+    `words` is a word, or a list whose second has the sources from 32 on. It saves an instruction if they are
+    known to hold those bits alone.
     """
-    by_shift: dict[int, int] = defaultdict(int)
+    by_word: dict[int, list[tuple[int, int]]] = defaultdict(list)
     for source, target in zip(sources, targets, strict=True):
+        by_word[source // WORD_BITS].append((source % WORD_BITS, target))
+    return reduce(operator.or_, (_moved(_listed(words)[n], moves, is_alone) for n, moves in by_word.items()))
+
+
+def _listed(words: Any) -> Sequence[Any]:
+    return words if isinstance(words, list | tuple) else [words]
+
+
+def _moved(word: Any, moves: list[tuple[int, int]], is_alone: bool) -> Any:
+    sources = [source for source, _ in moves]
+    by_shift: dict[int, int] = defaultdict(int)
+    for source, target in moves:
         by_shift[target - source] |= 1 << target
     # One multiply does several left shifts at once, if the shifted copies do not meet.
     drop = min(sources) // 8 * 8

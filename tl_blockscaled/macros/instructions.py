@@ -88,10 +88,19 @@ __device__ __forceinline__ void bs_copy_async(const void* to, const void* from, 
     asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;"
         : : "r"(address), "l"(from), "n"(size), "r"(valid));
 }
-__device__ __forceinline__ void bs_load_cluster(const void* base, unsigned offset, unsigned rank, float* v) {
+__device__ __forceinline__ unsigned bs_in_block(const void* own, unsigned rank) {
   unsigned address;
   asm("mapa.shared::cluster.u32 %0, %1, %2;"
-      : "=r"(address) : "r"((unsigned)__cvta_generic_to_shared(base)), "r"(rank));
+      : "=r"(address) : "r"((unsigned)__cvta_generic_to_shared(own)), "r"(rank));
+  return address;
+}
+__device__ __forceinline__ float bs_load_cluster_float(const void* own, unsigned rank) {
+  float v;
+  asm volatile("ld.shared::cluster.f32 %0, [%1];" : "=f"(v) : "r"(bs_in_block(own, rank)) : "memory");
+  return v;
+}
+__device__ __forceinline__ void bs_load_cluster(const void* base, unsigned offset, unsigned rank, float* v) {
+  const unsigned address = bs_in_block(base, rank);
   asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
       : "=f"(v[0]), "=f"(v[1]), "=f"(v[2]), "=f"(v[3]) : "r"(address + offset) : "memory");
 }
@@ -193,6 +202,11 @@ def copy_async(target: Any, source: Any, size: int, valid: Any) -> Any:
     """Starts `valid` bytes from a global element on their way to a shared one, and zeros up to `size`."""
     places = T.access_ptr(target, "r"), T.access_ptr(source, "r")
     return T.call_extern("handle", f"bs_copy_async<{size}>", *places, valid)
+
+
+def load_cluster_float(own: Any, rank: Any) -> Any:
+    """Loads the shared float32 of block `rank` of this cluster that lies where `own` does in this block."""
+    return T.call_extern("float32", "bs_load_cluster_float", T.access_ptr(own, "r"), rank)
 
 
 def load_cluster(buffer: Any, offset: Any, rank: Any, values: Any) -> Any:

@@ -8,10 +8,12 @@ import torch
 from ..backends.choose import choose, reason_for_choice
 from ..backends.gemm import backend_for, kernel_rows, plan_gemm, repacks
 from ..backends.tensors import is_aligned
-from ..formats import FP8, NVFP4, Format, get_format
+from ..formats import NVFP4, Format, get_format
 from ..runtime import target_of, typical_target
 from ..specs.gemm import GemmSpec
+from ..specs.operands import ActivationKind
 from ..tensor import QuantizedTensor, TensorScale
+from ..tiling.decoding import FP8_TOKENS, Decoding
 from .arguments import Gate, GemmArguments, counts_beside, formula_of
 from .operands import Activations
 from .repacked import RepackedTensor
@@ -78,8 +80,8 @@ def explain(
     config = choose(backend, m)
     kernel, reasons = backend.describe(config, m)
     steps = [*plan_gemm(target, spec, a.shape[:-1]).notes, *_copies(a, w)]
-    if spec.a == FP8 and repacks(spec.w, target):
-        steps += _precision_notes(backend.spec, w)
+    if spec.a in FP8_TOKENS and repacks(spec.w, target) and Decoding.has_fp8_form(spec.w):
+        steps += _precision_notes(backend.spec, spec.a, w)
     reason = "; ".join([*reasons, reason_for_choice(backend, m)])
     return Explanation(target.arch, kernel, config.geometry, reason, tuple(steps))
 
@@ -92,15 +94,15 @@ def _copies(a: Activations, w: QuantizedTensor) -> Iterator[str]:
         yield "the weights' codes are copied on every call, as they do not start on a 16-byte boundary"
 
 
-def _precision_notes(spec: GemmSpec, w: QuantizedTensor) -> Iterator[str]:
+def _precision_notes(spec: GemmSpec, kind: ActivationKind, w: QuantizedTensor) -> Iterator[str]:
     """Says whether FP8 activations reach the FP8 tensor cores, and at what price."""
     if spec.storage and spec.storage.is_fp8:
         if w.format == NVFP4:
             yield "weights are rounded to e4m3, as prepare was asked to"
         if spec.storage.fast_accumulation:
             yield "sums keep about 13 bits, as fast_accumulation allows"
-    elif isinstance(w, RepackedTensor) and w.suits(FP8, round_weights=True):
+    elif isinstance(w, RepackedTensor) and w.suits(kind, round_weights=True):
         yield "the FP8 tensor cores are not used: a row's scales lie too far apart for e4m3, or one is NaN"
     else:
         rounding = ", round_weights=True" if w.format == NVFP4 else ""
-        yield f"prepare(w, 'fp8'{rounding}) would use the FP8 tensor cores"
+        yield f"prepare(w, '{kind}'{rounding}) would use the FP8 tensor cores"

@@ -7,28 +7,28 @@ from typing import Any
 import torch
 
 from ..backends.tensors import flat
-from ..formats import FP8, MXFP4, NVFP4, Format
+from ..formats import NVFP4, UE8M0, Format
 from ..formats.format import format_key, format_of_key
 from ..reference.folding import fold_scales, unfold_scales
 from ..reference.strips import STRIP_NAN, strip_codes, strip_scale_bytes, strips_of
 from ..specs.operands import ActivationKind, dtype_name
 from ..tensor import QuantizedTensor, register_pytree
-from ..tiling.decoding import FP8_OPERAND, Decoding
+from ..tiling.decoding import FP8_OPERAND, FP8_TOKENS, Decoding
 
 
 def best_decoding(format: Format, kind: ActivationKind, round_weights: bool, span: int = 0) -> Decoding:
     """Says what to repack for, where the exponents of a row's MX scales differ by `span`."""
-    wanted = [FP8_OPERAND] if kind == FP8 and (format != NVFP4 or round_weights) else []
-    for operand in (*wanted, torch.bfloat16):
-        decoding = Decoding(format, operand, folded=format == MXFP4)
-        if span <= decoding.widest_fold:
+    takes_fp8 = kind in FP8_TOKENS and Decoding.has_fp8_form(format) and (format != NVFP4 or round_weights)
+    for operand in (*[FP8_OPERAND] * takes_fp8, torch.bfloat16):
+        decoding = Decoding(format, operand, folded=format.scale == UE8M0)
+        if not decoding.folded or span <= decoding.widest_fold:
             return decoding
     return Decoding(format)
 
 
 def possible_decodings(format: Format, kind: ActivationKind) -> set[Decoding]:
     """Lists what a layer's weights may be repacked for, whatever their values."""
-    spans = range(256 if format == MXFP4 else 1)
+    spans = range(256 if format.scale == UE8M0 else 1)
     return {best_decoding(format, kind, False, span) for span in spans}
 
 
@@ -48,7 +48,7 @@ class RepackedTensor(QuantizedTensor):
     ) -> None:
         """It takes the decoding `like`, in place of the best, if that can hold these weights."""
         format, scales = w.format, w.scale_bytes()
-        folded = fold_scales(w) if format == MXFP4 else None
+        folded = fold_scales(w) if format.scale == UE8M0 else None
         span = folded.span if folded else 0
         self.decoding = best_decoding(format, kind, round_weights, span)
         if like and like.format == format and (not like.folded or span <= like.widest_fold):
@@ -104,7 +104,7 @@ class RepackedTensor(QuantizedTensor):
 
     def _scales_by_row(self) -> torch.Tensor:
         format, layout = self.format, self.decoding.strips
-        if self.row_scales is not None and format.per_row:
+        if self.row_scales is not None and not layout.block:
             return format.scale.encode(self.row_scales[:, None])
         stored = strip_scale_bytes(
             layout, self.strips, self.rows, format.blocks(self.shape[-1]) * layout.scale_size
@@ -116,7 +116,7 @@ class RepackedTensor(QuantizedTensor):
     def suits(self, kind: ActivationKind, round_weights: bool) -> bool:
         if self.decoding == best_decoding(self.format, kind, round_weights):
             return True
-        span = fold_scales(self).span if self.format == MXFP4 else 0
+        span = fold_scales(self).span if self.format.scale == UE8M0 else 0
         return self.decoding == best_decoding(self.format, kind, round_weights, span)
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> QuantizedTensor:

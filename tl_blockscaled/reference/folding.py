@@ -1,14 +1,12 @@
-"""MXFP4 scales made relative to their row's largest, so that a narrow operand type can hold the weights."""
+"""MX scales made relative to their row's largest, so that a narrow operand type can hold the weights."""
 
 from dataclasses import dataclass
 
 import torch
 
-from ..formats import E2M1, UE8M0
+from ..formats import UE8M0, pack_codes
 from ..layouts.strips import FOLDED_TOP
 from ..tensor import QuantizedTensor
-
-_MAGNITUDES = 0x11 * E2M1.max_code
 
 
 @dataclass(frozen=True)
@@ -22,8 +20,9 @@ class Folded:
 
 def fold_scales(w: QuantizedTensor) -> Folded:
     """Waits for the GPU."""
-    scales = w.scale_bytes()
-    is_zero = (scales == 0) & ((w.codes.reshape(*scales.shape, -1) & _MAGNITUDES).amax(-1) == 0)
+    scales, bits = w.scale_bytes(), w.format.element.bits
+    magnitudes = pack_codes(scales.new_full((w.format.block_size,), (1 << bits - 1) - 1), bits)
+    is_zero = (scales == 0) & ((w.codes.reshape(*scales.shape, -1) & magnitudes).amax(-1) == 0)
     largest = scales.amax(-1)
     below = (largest[..., None] - scales).masked_fill_(is_zero, 0)
     span = below.masked_fill(scales == UE8M0.nan_code, UE8M0.nan_code).max()

@@ -1,16 +1,18 @@
 """Row-major codes and scales to strips and back, in plain PyTorch on any device."""
 
+from functools import cache
+
 import torch
 
 from ..formats import NVFP4, UE4M3, pack_codes, unpack_codes
-from ..layouts.strips import RECORD_CODE_WORDS, RECORD_K, STRIP_ROWS, Strips
+from ..integers import ceil_div
+from ..layouts.strips import RECORD_K, RECORD_OCTETS, STRIP_ROWS, Strips
 from ..tensor import QuantizedTensor
 from .chunks import row_chunks
 
 STRIP_NAN = 0xFF
 """Strips for 16-bit MMAs hold NVFP4's NaN scale as this, whose top bit fills a wider exponent."""
 
-_CODE_BITS = 4
 _CHUNK_ELEMENTS = 1 << 22
 
 
@@ -18,27 +20,29 @@ def strips_of(
     w: QuantizedTensor, layout: Strips, is_fp8: bool, scales: torch.Tensor | None = None
 ) -> torch.Tensor:
     """Repacks weights for 8-bit or 16-bit MMAs, with their own scale bytes unless others are given."""
-    scales = w.scale_bytes() if scales is None else scales
+    scales = (w.scale_bytes() if scales is None else scales).flatten(0, -2)
     if w.format == NVFP4 and not is_fp8:
         scales = scales.masked_fill(scales > UE4M3.max_code, STRIP_NAN)
-    stored = None if w.format.per_row else scales.flatten(0, -2).view(torch.uint8)
-    return pack_strips(layout, w.codes.flatten(0, -2), stored)
+    if w.format.per_row and layout.block:
+        scales = scales.repeat(1, ceil_div(w.shape[-1], layout.block))
+    return pack_strips(layout, w.codes.flatten(0, -2), scales.view(torch.uint8) if layout.block else None)
 
 
 def pack_strips(layout: Strips, codes: torch.Tensor, scales: torch.Tensor | None) -> torch.Tensor:
-    """From uint8 codes [n, k / 2] and, if the layout holds any, scale bytes [n, ...]."""
-    n, k = len(codes), 2 * codes.shape[1]
+    """From packed uint8 codes [n, ...] and, if the layout holds any, scale bytes [n, ...]."""
+    n, k = len(codes), 8 * codes.shape[1] // layout.code_bits
     strips = torch.zeros(layout.shape(n, k), dtype=torch.int32, device=codes.device)
-    positions = torch.tensor(layout.bits, dtype=torch.int32, device=codes.device)
+    places, records = _places(layout), layout.codes.tiles((n, k))[1]
     for chunk in row_chunks(len(strips), STRIP_ROWS * k, _CHUNK_ELEMENTS):
         rows = codes[chunk.start * STRIP_ROWS : chunk.stop * STRIP_ROWS]
-        ordered = layout.codes.pack(unpack_codes(rows, _CODE_BITS)).view(-1, len(positions)).int()
-        placed = [(ordered >> bit & 1) << positions[:, bit] for bit in range(_CODE_BITS)]
-        words = torch.stack(placed).sum((0, 2), dtype=torch.int32)
-        records = layout.codes.tiles((n, k))[1]
-        strips[chunk, :records, :RECORD_CODE_WORDS] = words.view(-1, records, RECORD_CODE_WORDS)
+        ordered = layout.codes.pack(unpack_codes(rows, layout.code_bits))
+        words = _move_bits(ordered, places).view(torch.int32).view(-1, records, RECORD_OCTETS, 2)
+        strips[chunk, :records, :RECORD_OCTETS] = words[..., 0]
+        if layout.code_words > RECORD_OCTETS:
+            word, shift = layout.second_word(torch.arange(RECORD_OCTETS, dtype=torch.int32, device=codes.device))
+            strips[chunk, :records].index_add_(2, word, words[..., 1] << shift)
     if scales is not None:
-        stored = strips[:, :, RECORD_CODE_WORDS:]
+        stored = strips[:, :, layout.code_words :]
         stored.copy_(layout.scales.pack(scales).view(torch.int32).view(stored.shape))
     return strips.view(torch.uint32)
 
@@ -46,17 +50,42 @@ def pack_strips(layout: Strips, codes: torch.Tensor, scales: torch.Tensor | None
 def strip_codes(layout: Strips, strips: torch.Tensor, n: int, width: int) -> torch.Tensor:
     """uint8 [n, width]."""
     codes = torch.empty((n, width), dtype=torch.uint8, device=strips.device)
-    positions = torch.tensor(layout.bits, dtype=torch.int32, device=strips.device)
-    k = strips.shape[1] * RECORD_K
+    places, k = tuple((place, bit) for bit, place in _places(layout)), strips.shape[1] * RECORD_K
     for chunk in row_chunks(len(strips), STRIP_ROWS * k, _CHUNK_ELEMENTS):
         rows = codes[chunk.start * STRIP_ROWS : chunk.stop * STRIP_ROWS]
-        words = strips.view(torch.int32)[chunk, :, :RECORD_CODE_WORDS, None]
-        taken = [(words >> positions[:, bit] & 1) << bit for bit in range(_CODE_BITS)]
-        ordered = torch.stack(taken).sum(0, dtype=torch.uint8)
-        rows.copy_(pack_codes(layout.codes.unpack(ordered, (len(rows), k)), _CODE_BITS)[:, :width])
+        records = strips.view(torch.int32)[chunk]
+        first = second = records[..., :RECORD_OCTETS]
+        if layout.code_words > RECORD_OCTETS:
+            word, shift = layout.second_word(torch.arange(RECORD_OCTETS, dtype=torch.int32, device=codes.device))
+            second = records[..., word] >> shift
+        ordered = _move_bits(torch.stack((first, second), -1).view(torch.uint8), places)
+        rows.copy_(pack_codes(layout.codes.unpack(ordered, (len(rows), k)), layout.code_bits)[:, :width])
     return codes
 
 
 def strip_scale_bytes(layout: Strips, strips: torch.Tensor, n: int, width: int) -> torch.Tensor:
     """uint8 [n, width]."""
-    return layout.scales.unpack(strips.view(torch.uint8)[:, :, 4 * RECORD_CODE_WORDS :], (n, width))
+    stored = strips.view(torch.uint8)[:, :, 4 * layout.code_words :]
+    whole = strips.shape[1] // layout.span * layout.row_scale_bytes
+    return layout.scales.unpack(stored, (n, whole))[:, :width].contiguous()
+
+
+def _places(layout: Strips) -> tuple[tuple[int, int], ...]:
+    """Pairs each bit of an octet whose codes have a byte each with its place in the strips."""
+    return tuple((8 * code + bit, at) for code, bits in enumerate(layout.bits) for bit, at in enumerate(bits))
+
+
+def _move_bits(octets: torch.Tensor, places: tuple[tuple[int, int], ...]) -> torch.Tensor:
+    """Moves bits within each eight bytes, and clears those that have no place."""
+    table, by_byte = _table(places).to(octets.device), octets.reshape(-1, 8)
+    starts = torch.arange(0, len(table), 256, dtype=torch.int32, device=octets.device)
+    return table[by_byte + starts].sum(1).view(torch.uint8)
+
+
+@cache
+def _table(places: tuple[tuple[int, int], ...]) -> torch.Tensor:
+    """Gives, for each value of each of eight bytes, the int64 with its bits in their places."""
+    table, values = torch.zeros((8, 256), dtype=torch.int64, device="cpu"), torch.arange(256, device="cpu")
+    for source, target in places:
+        table[source // 8] |= (values >> source % 8 & 1) << target
+    return table.view(-1)

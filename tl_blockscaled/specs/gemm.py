@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from ..formats import MXFP4, NVFP4, Format
+from ..formats import Format
 from ..integers import round_up
 from ..tiling.decoding import Decoding
 from ..toolchain.targets import VECTOR_BYTES
@@ -37,8 +37,13 @@ class GemmSpec:
 
     @property
     def token_k(self) -> int:
-        """Plain activations are padded to this many columns, so that vectors and TMA can load any row."""
-        return round_up(self.k, VECTOR_BYTES)
+        """Activations are padded to this many columns, so that vectors and TMA can load any row."""
+        return round_up(self.stored_k, VECTOR_BYTES)
+
+    @property
+    def stored_k(self) -> int:
+        """Counts the columns of the activations as they are given, in whole blocks."""
+        return self.a.padded(self.k) if isinstance(self.a, Format) else self.k
 
     @property
     def is_fused(self) -> bool:
@@ -48,7 +53,7 @@ class GemmSpec:
     @property
     def decoding(self) -> Decoding | None:
         """Says how a kernel would decode these weights on the way, if one can."""
-        can_read_rows = self.w in (NVFP4, MXFP4) and isinstance(self.a, torch.dtype)
+        can_read_rows = self.w.is_built_in and isinstance(self.a, torch.dtype)
         return self.storage or (Decoding(self.w, self.a) if can_read_rows else None)  # type: ignore[arg-type]
 
     def suits(self, channels: int) -> bool:

@@ -1,18 +1,27 @@
-"""Describes how 4-bit weights become the register operand of a tensor core that knows no block scales."""
+"""Describes how weights become the register operand of a tensor core that knows no block scales."""
 
+import math
 from dataclasses import dataclass
 
 import torch
 
-from ..formats import E2M1, E4M3, I4, MXFP4, NVFP4, UE4M3, Format
-from ..layouts.strips import FOLDED_TOP, INTERLEAVED, NIBBLES, PAIR_CODES, QUAD_CODES, SIGNS_BY_BYTE, Strips
+from ..formats import E2M1, E2M3, E3M2, E4M3, FP8, FP8_BLOCK, I4, NVFP4, UE4M3, FloatScale, Format, Integer, Minifloat
+from ..layouts import strips
+from ..layouts.strips import FOLDED_TOP, Strips
 
 FP8_OPERAND = torch.float8_e4m3fn
+FP8_TOKENS = (FP8, FP8_BLOCK)
+"""The FP8 tensor cores take these activations as they are."""
 
 PROMOTION_K = 128
 """FP8 tensor cores keep about 13 bits of a sum, so it moves to float32 after this many products."""
 
 _MMA_K_BYTES = 32
+_HALF_TOP, _HALF_LEAST = 15, -24
+"""These are the exponents of float16's largest and least powers of two."""
+
+_PAIR_BITS = {E2M1: strips.INTERLEAVED, E2M3: strips.E2M3_INTERLEAVED, E3M2: strips.E3M2_INTERLEAVED}
+_QUAD_BITS = {E2M1: strips.SIGNS_BY_BYTE, I4: strips.NIBBLES, E4M3: strips.BYTES}
 
 
 @dataclass(frozen=True)
@@ -24,13 +33,16 @@ class Decoding:
     folded: bool = False
     """MX scales are relative to their row's largest, which multiplies the row's sums instead."""
     fast_accumulation: bool = False
+    token_format: Format | None = None
+    """FP8 tokens have this format if they have block scales, which then go on the sums."""
 
     def __str__(self) -> str:
         return f"{self.format} to {str(self.operand).removeprefix('torch.')}"
 
     @staticmethod
-    def exists_for(format: Format) -> bool:
-        return format.is_built_in and format.element in (E2M1, I4)
+    def has_fp8_form(format: Format) -> bool:
+        """Tells whether such weights can go to the FP8 tensor cores."""
+        return format.element in _QUAD_BITS and (format.element == E2M1 or isinstance(format.scale, FloatScale))
 
     @property
     def is_fp8(self) -> bool:
@@ -38,14 +50,21 @@ class Decoding:
 
     @property
     def is_integer(self) -> bool:
-        return self.format.element == I4
+        return isinstance(self.format.element, Integer)
+
+    @property
+    def has_float_scales(self) -> bool:
+        return isinstance(self.format.scale, FloatScale)
 
     @property
     def strips(self) -> Strips:
-        codes = QUAD_CODES if self.is_fp8 else PAIR_CODES
-        if self.is_integer:
-            return Strips(codes, NIBBLES, self.format.block_size, scale_size=2)
-        return Strips(codes, SIGNS_BY_BYTE if self.is_fp8 else INTERLEAVED, self.format.block_size)
+        format, element = self.format, self.format.element
+        # Only the strips bring a zero point to the main loop, so there a whole row's is repeated.
+        scales = format.block_size or PROMOTION_K * format.has_zero_points, format.scale.dtype.itemsize
+        if self.is_fp8:
+            return Strips(strips.QUAD_CODES, _QUAD_BITS[element], *scales)  # type: ignore[index]
+        whole = strips.NIBBLES if self.is_integer else strips.BYTE_PAIRS
+        return Strips(strips.PAIR_CODES, _PAIR_BITS.get(element, whole), *scales)  # type: ignore[arg-type]
 
     @property
     def mma_k(self) -> int:
@@ -53,19 +72,24 @@ class Decoding:
 
     @property
     def scales_sums(self) -> bool:
-        """int4 times its scale fits no operand type, so the scale goes on each group's sum."""
-        return self.is_integer and not self.format.per_row
+        """An element times a float fits no operand type, so such a scale goes on its group's sum."""
+        return self.has_float_scales and not self.format.per_row
 
     @property
     def promotion_k(self) -> int | None:
         """Gives the most products that the tensor cores may add before their sum moves on, or None."""
-        if self.scales_sums:
-            return self.format.block_size
-        return PROMOTION_K if self.is_fp8 and not self.fast_accumulation else None
+        limits = [self.format.block_size] * self.scales_sums
+        limits += [self.token_format.block_size] if self.token_format else []
+        limits += [PROMOTION_K] * (self.is_fp8 and not self.fast_accumulation)
+        return min(limits, default=None)
 
     @property
     def uses_table(self) -> bool:
-        return self.is_fp8 and not self.is_integer
+        return self.is_fp8 and self.format.element == E2M1
+
+    @property
+    def looks_up_integers(self) -> bool:
+        return self.is_fp8 and self.is_integer
 
     @property
     def table_entries(self) -> int:
@@ -84,14 +108,15 @@ class Decoding:
 
         Both 16-bit types get float16's limit, so that they share their strips.
         """
-        return 14 if self.is_fp8 else 24
+        return 14 if self.is_fp8 else round(math.log2(self.format.element.values[1] / self.unit)) - _HALF_LEAST
 
     @property
     def unit(self) -> float:
         """Gives the factor that is left out of a decoded weight, to keep it within the operand's range."""
+        element = self.format.element
         if self.format == NVFP4:
             # Dividing by 6 leaves the codes 1.5, 3 and 6 exact in FP8, and they carry most of the energy.
             return E2M1.max if self.is_fp8 else 2.0**7
-        if self.format == MXFP4 and self.folded:
-            return 2.0**-6 if self.is_fp8 else 2.0**-1
+        if self.folded and isinstance(element, Minifloat):
+            return 2.0**-6 if self.is_fp8 else 2.0 ** -min(element.bias, _HALF_TOP - element.max_exponent)
         return 1.0

@@ -1,1 +1,1 @@
-"""This backend decodes 4-bit weights on their way to tensor cores that know no block scales."""
+"""This backend decodes weights on their way to tensor cores that know no block scales."""

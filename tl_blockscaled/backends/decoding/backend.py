@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
-from ...formats import FP8
+from ...formats import FP8, FP8_BLOCK
 from ...runtime import Target
 from ...specs.gemm import GemmSpec
-from ...tiling.decoding import Decoding
+from ...tensor import QuantizedTensor
+from ...tiling.decoding import FP8_TOKENS, Decoding
 from ..backend import Backend
 from ..operands import Operand, as_stored, as_tokens, row_scales, sixteen_bits
 from ..plan import Plan
@@ -23,15 +24,20 @@ ANCHORS = (1, 16, 64, 128, 256, 1024, 4096)
 _BETWEEN_ANCHORS = (32, 96, 192, 320, 384, 512, 640, 768, 1536, 2048, 3072)
 
 
+def _block_scales(a: QuantizedTensor) -> torch.Tensor:
+    return a.scales.view(a.rows, -1)
+
+
 class DecodingBackend(Backend):
     nearly_as_fast = 1.03
 
     @staticmethod
     def lower(spec: GemmSpec, target: Target) -> GemmSpec | None:
         stored = spec.storage if target.has_wgmma else None
-        if stored and stored.is_fp8 and spec.a == FP8:
-            is_fast = spec.fast_accumulation and not stored.scales_sums
-            return replace(spec, storage=replace(stored, fast_accumulation=is_fast))
+        if stored and stored.is_fp8 and spec.a in FP8_TOKENS:
+            blocks = None if spec.a == FP8 else FP8_BLOCK
+            is_fast = spec.fast_accumulation and not (stored.scales_sums or blocks)
+            return replace(spec, storage=replace(stored, fast_accumulation=is_fast, token_format=blocks))
         if stored and not stored.is_fp8:
             operand = sixteen_bits(spec, stored.folded)
             return replace(spec, a=operand, storage=replace(stored, operand=operand))
@@ -62,8 +68,11 @@ class DecodingBackend(Backend):
         spec, tokens = self.spec, as_tokens(plan, a, self.spec)
         if spec.storage:
             *weights, w_scale = plan.unpack(3, attrgetter("strips", "table", "row_scales"), w.value)
-            return [tokens, *weights, row_scales(plan, a), w_scale]
+            blocks = [plan.call(_block_scales, a.value)] if spec.storage.token_format else []
+            return [tokens, *weights, *blocks, row_scales(plan, a), w_scale]
         weights = as_stored(plan, w)
+        if spec.w.has_zero_points and spec.w.per_row:
+            weights[1] = plan.call(attrgetter("scales"), w.value)
         if isinstance(config, WgmmaConfig):
             plan.notes.append("weights are repacked on every call; prepare(w) does that once")
             shape = spec.weight_rows, spec.k

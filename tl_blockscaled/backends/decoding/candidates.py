@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
 
-from ...formats import E2M1
 from ...layouts.strips import RECORD_K
 from ...runtime import Target
 from ...specs.gemm import GemmSpec
@@ -54,20 +53,22 @@ def candidates(spec: GemmSpec, target: Target) -> tuple[DecodingConfig, ...]:
 
 def _small_m_tiles(decoding: Decoding) -> tuple[SmallMConfig, ...]:
     if not decoding.is_fp8:
-        return _SMALL_M_TILES if decoding.format.element == E2M1 else ()
+        return _SMALL_M_TILES
     # An MMA mixes a whole step of K, and a step has twice the registers.
     return _SMALL_M_FP8_TILES if decoding.promotion_k in (None, PROMOTION_K) else ()
 
 
 def _wgmma_tiles(spec: GemmSpec, decoding: Decoding) -> Iterator[WgmmaConfig]:
     spare = _SPARE_REGISTERS + _FINISH_REGISTERS * spec.is_fused + _EXPERT_REGISTERS * bool(spec.experts)
+    spare += 8 * bool(decoding.token_format)
     for tokens, (consumers, fragments), split_k, blocks in itertools.product(
         (16, 32, 64, 96, 128, 176, 192, 256), ((1, 1), (2, 1), (3, 1), (2, 2)), (1, 2, 3), (1, 2)
     ):
         tile = _pipelined(decoding, tokens, consumers, fragments, split_k, blocks)
         tile = replace(tile, output_in_shared=spec.is_fused)
         partial_sums = 0 if decoding.promotion_k is None else tile.accumulators // tile.passes
-        fits = tile.accumulators + partial_sums + tile.operand_registers + spare <= tile.consumer_registers
+        wide_codes = (decoding.strips.code_bits - 4) * tile.records * fragments
+        fits = tile.accumulators + partial_sums + tile.operand_registers + wide_codes + spare <= tile.consumer_registers(decoding)
         # ptxas refuses an instruction with more registers than a thread has at launch.
         fits &= tokens // 2 + _SPARE_REGISTERS <= tile.launch_registers
         fits &= blocks == 1 or (consumers * fragments <= 2 and tokens <= 128 and split_k <= 2)

@@ -19,11 +19,21 @@ _SHARED_BYTES_RESERVED = 4096
 _REGISTERS_PER_SM = 64 * 1024
 
 
+def small_m_step(decoding: Decoding) -> int:
+    """Gives the K that a warp of the small-M kernel takes at a time."""
+    return RECORD_K * (2 if decoding.is_fp8 else 1)
+
+
 class _SharingAnSm(Config):
     blocks_per_sm: int
+    split_k: int
 
     def __str__(self) -> str:
         return f"{self.geometry}, {self.blocks_per_sm} per SM"
+
+    @property
+    def _split(self) -> str:
+        return f", K split {self.split_k} ways" if self.split_k > 1 else ""
 
 
 @dataclass(frozen=True)
@@ -37,6 +47,8 @@ class SmallMConfig(_SharingAnSm):
     prefetch_steps: int = 32
     """This many records of each strip are asked into L2 before the previous kernel has ended."""
     blocks_per_sm: int = 1
+    split_k: int = 1
+    """A cluster of this many blocks shares the K of each tile."""
 
     factory = "gemm.small_m.gemm:small_m_gemm"
 
@@ -50,12 +62,18 @@ class SmallMConfig(_SharingAnSm):
         return self.strips * STRIP_ROWS
 
     @property
+    def threads(self) -> int:
+        return 32 * self.warps
+
+    @property
     def geometry(self) -> str:
-        return f"{self.tokens} tokens x {self.channels} channels, K shared among {self.warps} warps"
+        return f"{self.tokens} tokens x {self.channels} channels, K shared among {self.warps} warps{self._split}"
 
     def work(self, spec: GemmSpec, target: Target, m: Index) -> Work:
-        tile = self.tokens, self.channels, RECORD_K
-        return Work(Schedule(), m, spec.n, spec.k, *tile, spec.experts, alignment=(1, STRIP_ROWS))
+        assert spec.decoding is not None
+        tile = self.tokens, self.channels, small_m_step(spec.decoding)
+        schedule = Schedule("cluster", self.split_k) if self.split_k > 1 else Schedule()
+        return Work(schedule, m, spec.n, spec.k, *tile, spec.experts, alignment=(1, STRIP_ROWS))
 
 
 @dataclass(frozen=True)
@@ -76,8 +94,7 @@ class WgmmaConfig(StripLoop, _SharingAnSm):
 
     @property
     def geometry(self) -> str:
-        split = f", K split {self.split_k} ways" if self.split_k > 1 else ""
-        return f"{self.tokens} tokens x {self.channels} channels x {self.k}{split}"
+        return f"{self.tokens} tokens x {self.channels} channels x {self.k}{self._split}"
 
     @property
     def threads(self) -> int:
@@ -88,13 +105,11 @@ class WgmmaConfig(StripLoop, _SharingAnSm):
     def launch_registers(self) -> int:
         return min(_REGISTERS_PER_SM // (self.threads * self.blocks_per_sm), 255) // 8 * 8
 
-    @property
-    def producer_registers(self) -> int:
-        return 32 if self.output_in_shared else 24
+    def producer_registers(self, decoding: Decoding) -> int:
+        return 32 if self.output_in_shared or decoding.token_format else 24
 
-    @property
-    def consumer_registers(self) -> int:
-        pool = self.launch_registers * (self.consumers + 1) - self.producer_registers
+    def consumer_registers(self, decoding: Decoding) -> int:
+        pool = self.launch_registers * (self.consumers + 1) - self.producer_registers(decoding)
         return min(pool // self.consumers // 8 * 8, 248)
 
     @property
@@ -107,12 +122,17 @@ class WgmmaConfig(StripLoop, _SharingAnSm):
     def staged_tokens(self) -> int:
         return min(self.tokens, 64 if self.channels <= 128 else 32) if self.output_in_shared else 0
 
+    def token_chunks(self, decoding: Decoding) -> int:
+        """Counts the block scales of one token in a stage."""
+        return decoding.token_format.blocks(self.k) if decoding.token_format else 0
+
     def stages(self, decoding: Decoding) -> int:
         room = _SHARED_BYTES_PER_SM // self.blocks_per_sm - _SHARED_BYTES_RESERVED
         room -= self.consumers * staging_bytes(self.staged_tokens, self.channels // self.consumers)
+        words = self.records * self.strips * decoding.strips.record_words
+        words += self.token_chunks(decoding) * self.tokens
         for stages in range(MOST_STAGES, 0, -1):
-            weights = stages * self.records * self.strips * decoding.strips.record_words * 4
-            if weights + self.slabs(decoding, stages) * self.slab_bytes <= room:
+            if 4 * stages * words + self.slabs(decoding, stages) * self.slab_bytes <= room:
                 return stages
         return 0
 
@@ -129,7 +149,7 @@ class WgmmaConfig(StripLoop, _SharingAnSm):
             raise ValueError(f"{self} cuts through a slab of tokens or a group of scales of {decoding}")
         if (decoding.promotion_k or batch_k) % batch_k:
             raise ValueError(f"{decoding} needs batches that divide {decoding.promotion_k}, not {batch_k}")
-        if self.tokens % (8 * self.passes) or (self.passes > 1 and decoding.promotion_k is None):
+        if self.tokens % ((16 if decoding.token_format else 8) * self.passes) or (self.passes > 1 and decoding.promotion_k is None):
             raise ValueError(f"{self} cannot take its tokens in {self.passes} passes for {decoding}")
         if self.stages(decoding) < 2:
             raise ValueError(f"{self} leaves shared memory for fewer than two stages")

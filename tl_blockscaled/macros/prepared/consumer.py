@@ -10,9 +10,11 @@ from ...layouts.strips import RECORD_K
 from ...tiling.decoding import Decoding
 from ...tiling.prepared import SLAB_ROW_BYTES, StripLoop
 from ...tiling.tile import WARPGROUP_THREADS
+from ..bits import as_float
 from ..instructions import barrier_arrive, barrier_sync, store_shared
 from .decoding import MMA_TYPES
 from .records import RecordReader
+from .token_scales import TokenScales
 
 _SWIZZLE_128B = 1
 _DESCRIPTOR_UNIT = 16
@@ -54,9 +56,14 @@ class Consumer:
     """The consumer multiplies this many of the tile's tokens."""
     frees_early: bool = False
     """Few tokens wait for memory, which should not wait for the decoding of promoted sums."""
+    token_scales: TokenScales | None = None
+    token_chunk: Any = None
+    """This register says which of the staged token scales go with `partial`."""
 
     @staticmethod
-    def alloc(tile: StripLoop, decoding: Decoding, frees_early: bool = False) -> "Consumer":
+    def alloc(
+        tile: StripLoop, decoding: Decoding, frees_early: bool = False, token_scales: TokenScales | None = None
+    ) -> "Consumer":
         acc = T.alloc_local((tile.fragments, tile.tokens // 8, 4), "float32")
         run_shape = (tile.fragments, tile.run_tokens // 8, 4)
         return Consumer(
@@ -69,6 +76,8 @@ class Consumer:
             descriptor=T.alloc_wgmma_desc(),
             width=tile.tokens,
             frees_early=frees_early and decoding.promotion_k is not None,
+            token_scales=token_scales,
+            token_chunk=token_scales and T.alloc_local((1,), "int32"),
         )
 
     @property
@@ -93,8 +102,11 @@ class Consumer:
             self._await_turn()
 
     @T.inline
-    def clear(self) -> None:
+    def clear(self, first_stage: Any = None) -> None:
         T.clear(self.acc)
+        if self.token_scales is not None:
+            # The zeros in `partial` need factors that are no stale NaN.
+            self.token_chunk[0] = self.token_scales.chunk(first_stage, 0)
         if self.promotes:
             T.clear(self.partial)
             T.clear(self.group_scales)
@@ -130,6 +142,8 @@ class Consumer:
                 for fragment in tuple(range(tile.fragments)):
                     for row in (0, 1):
                         self.group_scales[fragment, row] = reader.group_scale(held[record][fragment], row, k)
+            if self.token_scales is not None:
+                self.token_chunk[0] = self.token_scales.chunk(stage.number, mmas[0][1])
             if batch == 0:
                 # The reads have landed by now, so the fence that lets TMA refill the stage does not wait.
                 T.fence_proxy_async()
@@ -221,14 +235,19 @@ class Consumer:
 
     @T.inline
     def _retire(self, run: range) -> None:
-        first = run.start // 8
         T.warpgroup_wait(0)
         T.warpgroup_fence_operand(self.partial)
         if self.promotes:
-            for fragment in T.unroll(self.tile.fragments):
-                for quad in T.unroll(len(run) // 8):
-                    for i in (0, 1, 2, 3):
-                        factor = self.group_scales[fragment, i // 2] if self.decoding.scales_sums else 1
-                        self.acc[fragment, first + quad, i] += self.partial[fragment, quad, i] * factor
+            self._promote(run)
             # Unfenced, those sums could sink below the next wgmma, which would have to wait for them.
             T.warpgroup_fence_operand(self.acc, num_regs=self.tile.accumulators)
+
+    @T.inline
+    def _promote(self, run: range) -> None:
+        by_token = None if self.token_scales is None else self.token_scales.read(self.token_chunk[0], run)
+        for fragment in T.unroll(self.tile.fragments):
+            for quad in T.unroll(len(run) // 8):
+                for i in (0, 1, 2, 3):
+                    factor = self.group_scales[fragment, i // 2] if self.decoding.scales_sums else 1
+                    both = factor if self.token_scales is None else factor * as_float(by_token[2 * quad + i % 2])
+                    self.acc[fragment, run.start // 8 + quad, i] += self.partial[fragment, quad, i] * both

@@ -4,15 +4,20 @@ from typing import Any
 
 import tilelang.language as T
 import torch
+from tvm.tirx.script.builder import arg
 
-from ...formats import BFLOAT16
+from ...formats import FloatScale
 from ...tiling.decoding import FP8_OPERAND, Decoding
+from ..bits import WORD_BITS
+from ..codes import decode_scale, widen
 from ..instructions import byte_times
+from ..pieces import span
 
 MMA_TYPES = {torch.bfloat16: "bf16", torch.float16: "fp16", FP8_OPERAND: "e4m3"}
 TOKEN_TYPES = {torch.bfloat16: "bfloat16", torch.float16: "float16", FP8_OPERAND: "uint8"}
 
 _ENTRY_BYTES = 8
+_LONGEST_BOX = 256
 
 
 def table_param(decoding: Decoding) -> Any:
@@ -20,6 +25,12 @@ def table_param(decoding: Decoding) -> Any:
     return (
         T.Tensor((decoding.table_entries, 2), "uint32") if decoding.uses_table else T.Tensor((1,), "float32")
     )
+
+
+def declare_token_scales(decoding: Decoding, m: Any, k: int) -> Any:
+    """Appends the parameter for the tokens' block scales, if they have any."""
+    format = decoding.token_format
+    return format and arg("SFA", T.Tensor((m, format.blocks(k)), "float32"))
 
 
 @T.macro
@@ -38,7 +49,19 @@ def table_entry(staged: Any, word: Any, byte: Any) -> Any:
 
 
 def float_scale(decoding: Decoding, word: Any, byte: int) -> Any:
-    """Gives the float32 scale of an int4 group, which starts at byte `byte` of `word`."""
-    if decoding.format.scale == BFLOAT16:
-        return T.reinterpret(word & T.uint32(0xFFFF0000) if byte else word << 16, "float32")
-    return T.cast(T.reinterpret(T.cast(word >> 8 * byte, "uint16"), "float16"), "float32")
+    """Gives as a float32 the float scale that starts at byte `byte` of `word`."""
+    scale = decoding.format.scale
+    assert isinstance(scale, FloatScale)
+    return widen(scale.name, word)[byte // 2] if scale.bits == 16 else decode_scale(scale, word)
+
+
+def load_words(kind: str, first: Any, into: Any, at: list[Any], count: int, inside: Any = None) -> None:
+    """Loads 1, 2 or 4 words by "ldg" or "lds", from the element `first` on. Unless `inside`, they are zero."""
+    loaded = getattr(T, f"{kind}{count * WORD_BITS}")(first, *([] if inside is None else [inside]))
+    T.buffer_store(into, loaded, [*at[:-1], span(at[-1], count)])
+
+
+def in_boxes(strips: Any) -> Any:
+    """Views [..., records, words] as TMA can take it: its boxes are at most 256 long."""
+    *leading, records, words = strips.shape
+    return strips if words <= _LONGEST_BOX else T.view(strips, (*leading, 2 * records, words // 2))

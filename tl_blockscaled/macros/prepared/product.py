@@ -20,7 +20,7 @@ class PreparedAccumulator(Accumulator):
     def __init__(self, tile: PreparedTile) -> None:
         super().__init__(tile)
         self.consumer = Consumer.alloc(tile.loop, tile.decoding)
-        self.constants = hold_int4_constants() if tile.decoding.is_fp8 else None
+        self.constants = hold_int4_constants() if tile.decoding.looks_up_integers else None
 
     def clear(self) -> None:
         self.consumer.clear()

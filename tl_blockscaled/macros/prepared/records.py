@@ -1,6 +1,6 @@
 """Turns a record in shared memory into wgmma's register operand.
 
-A lane reads four words of codes and the scales of its two rows. Register r of an instruction is row r % 2.
+A lane reads four octets of codes and the scales of its two rows. Register r of an instruction is row r % 2.
 """
 
 from dataclasses import dataclass
@@ -10,10 +10,11 @@ import tilelang.language as T
 
 from ...layouts.strips import RECORD_K
 from ...tiling.decoding import Decoding
+from ..bits import WARP_LANES
 from ..decode import PairDecoder
 from ..instructions import spread_half
 from ..lookup import e2m1_to_e4m3, int4_to_e4m3
-from .decoding import float_scale, table_entry
+from .decoding import float_scale, load_words, table_entry
 
 
 @dataclass(frozen=True)
@@ -22,23 +23,20 @@ class RecordReader:
 
     def alloc(self) -> tuple[Any, Any]:
         """Allocates registers for one record's codes and scales."""
-        return T.alloc_local((4,), "uint32"), T.alloc_local((2,), "uint32")
+        strips = self.decoding.strips
+        counts = strips.code_words // WARP_LANES, max(strips.lane_scale_words, 1)
+        return T.alloc_local((counts[0],), "uint32"), T.alloc_local((counts[1],), "uint32")
 
-    @T.inline
     def read(self, weights: Any, stage: Any, strip: Any, record: int, lane: Any, held: Any) -> None:
         (codes, scales), strips = held, self.decoding.strips
-        T.ptx_ldmatrix(
-            T.bool(False),
-            4,
-            T.access_ptr(weights[stage, strip, record, 4 * lane], "r", extent=4),
-            T.access_ptr(codes[0], "w", extent=4),
-        )
+        for first in range(0, strips.code_bits, 4):
+            count = min(strips.code_bits - first, 4)
+            word = first * WARP_LANES + 4 * (lane if count == 4 else lane % (8 * count))
+            source = T.access_ptr(weights[stage, strip, record, word], "r", extent=4)
+            T.evaluate(T.ptx_ldmatrix(T.bool(False), count, source, T.access_ptr(codes[first], "w", count)))
         if strips.block:
             home, word = strips.scale_word(record, 2 * (lane // 4))
-            if strips.lane_scale_words == 2:
-                scales[0:2] = T.lds64(weights[stage, strip, home, word])
-            else:
-                scales[0] = weights[stage, strip, home, word]
+            load_words("lds", weights[stage, strip, home, word], scales, [0], strips.lane_scale_words)
 
     @T.inline
     def decode(self, held: Any, k: int, table: Any, a: Any, slot: int) -> None:
@@ -49,32 +47,37 @@ class RecordReader:
                 word, byte = self._scale(held, register % 2, k + 16 * (register // 2))
                 entry[0:2] = table_entry(table, word, byte)
                 a[slot, register] = e2m1_to_e4m3(
-                    self._codes(held, k, register), register // 2, entry[0], entry[1]
+                    self._octet(held, k, register)[0], register // 2, entry[0], entry[1]
                 )
             else:
                 a[slot, register] = self._register(held, k, table, register)
 
     def group_scale(self, held: Any, row: int, k: int) -> Any:
-        """Gives the float32 scale of an int4 group."""
+        """Gives a group's float scale as a float32."""
         return float_scale(self.decoding, *self._scale(held, row, k))
 
     def _register(self, held: Any, k: int, table: Any, register: int) -> Any:
-        codes = self._codes(held, k, register)
-        if self.decoding.is_fp8:
-            return int4_to_e4m3(codes, table)[register // 2]
-        decoder, bits = PairDecoder(self.decoding), self.decoding.strips.bits[register]
-        if self.decoding.is_integer:
-            return decoder.integers(codes, bits)
-        # Neighbouring blocks ask for the same pair of factors, which the compiler then makes once.
-        word, byte = self._scale(held, register % 2, k)
-        factors = decoder.scales(word, word, byte & 2, byte | 1, same_row=True)
-        return decoder.weights(codes, bits, spread_half(factors, byte % 2))
+        decoding, words = self.decoding, self._octet(held, k, register)
+        if decoding.is_fp8:
+            return (int4_to_e4m3(words[0], table) if decoding.is_integer else words)[register // 2]
+        decoder, factor = PairDecoder(decoding), None
+        if decoding.format.has_zero_points:
+            factor = decoder.zero_points(self._scale(held, register % 2, k)[0])
+        elif not decoding.has_float_scales:
+            # Neighbouring blocks ask for the same pair of factors, which the compiler then makes once.
+            word, byte = self._scale(held, register % 2, k)
+            factor = spread_half(decoder.scales(word, word, byte & 2, byte | 1, same_row=True), byte % 2)
+        return decoder.elements(words, decoding.strips.bits[register], factor)
 
-    def _codes(self, held: Any, k: int, register: int) -> Any:
-        return held[0][4 * k // RECORD_K + (register % 2 if self.decoding.is_fp8 else 0)]
+    def _octet(self, held: Any, k: int, register: int) -> list[Any]:
+        """Gives the words of the octet that holds that register's codes."""
+        strips, number = self.decoding.strips, 4 * k // RECORD_K + (register % 2 if self.decoding.is_fp8 else 0)
+        if strips.code_bits == 4:
+            return [held[0][number]]
+        word, shift = strips.second_word(number * WARP_LANES)
+        return [held[0][number], held[0][word // WARP_LANES] >> shift]
 
     def _scale(self, held: Any, row: int, k: int) -> tuple[Any, int]:
         """Gives the word that holds a scale, and the scale's first byte in it."""
-        strips = self.decoding.strips
-        word, byte = divmod(row * strips.row_scale_bytes + k // strips.block * strips.scale_size, 4)
+        word, byte = self.decoding.strips.scale_byte(row, k)
         return held[1][word], byte

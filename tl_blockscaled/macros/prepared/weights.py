@@ -18,6 +18,7 @@ from ..operand import Operand, SharedOperand
 from ..pieces import StoredMatrix
 from ..storage import Storage
 from ..swizzled import start_box
+from .decoding import in_boxes
 
 
 class PreparedWeights(Operand):
@@ -82,8 +83,9 @@ class SharedStrips(SharedOperand):
         (*batch, row), codes = window.corner, window.codes
         if not batch and len(codes.shape) > 3:
             codes = T.Tensor((math.prod(codes.shape[:-2]), *codes.shape[-2:]), "uint32", codes.data)
-        first = codes[*batch, row // STRIP_ROWS, window.k_tile * self.codes.shape[-2], 0]
-        start_box(barrier, first, self.codes, self.stage)
+        staged = in_boxes(self.codes)
+        first = in_boxes(codes)[*batch, row // STRIP_ROWS, window.k_tile * staged.shape[-2], 0]
+        start_box(barrier, first, staged, self.stage)
 
     def _store(
         self, row: Index, k: Index, words: Sequence[Any], scales: Sequence[Any], kept: Any = True

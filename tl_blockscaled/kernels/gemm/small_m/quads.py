@@ -3,6 +3,7 @@
 Hopper's `mma.sync` has no FP8 of its own, and widening both operands here is cheaper than ptxas's stand-in.
 """
 
+import operator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,16 +13,16 @@ import torch
 from ....backends.decoding.configs import SmallMConfig
 from ....formats import E4M3
 from ....macros import codes
+from ....macros.bits import fold
 from ....macros.decode import PairDecoder
 from ....macros.instructions import permute_bytes
 from ....macros.lookup import e2m1_to_e4m3
-from ....macros.prepared.decoding import float_scale, stage_table, table_entry
+from ....macros.prepared.decoding import float_scale, load_words, stage_table, table_entry
 from ....tiling.decoding import Decoding
-from .step import Held, mma
+from .step import BOTH, Held, mma, words_of
 from .weights import StripWeights
 
 _LANE_K = 32
-_BOTH = ((0, 0), (0, 1), (1, 0), (1, 1))
 
 
 @dataclass(frozen=True)
@@ -31,9 +32,11 @@ class QuadStep:
     weights: StripWeights
 
     k = 4 * _LANE_K
-    code_words = 8
 
-    @T.inline
+    @property
+    def code_words(self) -> int:
+        return 2 * self.decoding.strips.code_bits
+
     def load_weights(
         self, W: Any, SFW: Any, strip: Any, step: Any, g: Any, q: Any, held: Held, at: Any
     ) -> None:
@@ -41,14 +44,14 @@ class QuadStep:
         record = 2 * step + q // 2
         inside = record < records if records % 2 else None
         for row in (0, 1):
-            word = layout.codes.offset((2 * g + row, _LANE_K * (q % 2)), layout.codes.tile) // 8
-            held.codes[at, 4 * row : 4 * row + 4] = T.ldg128(W[strip, record, word], inside)
+            octet = layout.codes.offset((2 * g + row, _LANE_K * (q % 2)), layout.codes.tile) // 8
+            load_words("ldg", W[strip, record, octet], held.codes, [at, 4 * row], 4, inside)
+            if layout.code_bits == 8:
+                second = W[strip, record, layout.second_word(octet)[0]]
+                load_words("ldg", second, held.codes, [at, 8 + 4 * row], 4, inside)
         if layout.block:
-            home, word = layout.scale_word(2 * step if layout.span == 2 else record, 2 * g)
-            if layout.lane_scale_words == 2:
-                held.scales[at, 0:2] = T.ldg64(W[strip, home, word], inside)
-            else:
-                held.scales[at, 0] = T.ldg32(W[strip, home, word], inside)
+            first = W[strip, *layout.scale_word(2 * step if layout.span == 2 else record, 2 * g)]
+            load_words("ldg", first, held.scales, [at, 0], layout.lane_scale_words, inside)
 
     @T.inline
     def alloc_lookup(self, table: Any) -> Any:
@@ -66,31 +69,45 @@ class QuadStep:
         for strip in T.unroll(tile.strips):
             at = slot * tile.strips + strip
             if decoding.uses_table:
-                for row, half in _BOTH:
+                for row, half in BOTH:
                     entries[row, half, 0:2] = table_entry(lookup, *self._scale(held, at, q, row, half))
             T.clear(partial)
             for word in (0, 1, 2, 3):
                 for half in (0, 1):
-                    for row, pair in _BOTH:
-                        a[2 * pair + row] = self._weights(
-                            held.codes[at, 4 * row + word], entries, row, half, pair
-                        )
+                    for row, pair in BOTH:
+                        octet = words_of(held.codes, at)[4 * row + word :: 8]
+                        a[2 * pair + row] = self._weights(octet, entries, row, half, pair)
                     for group in T.unroll(tile.groups):
                         quads = [held.tokens[slot * tile.groups + group, word + i] for i in (0, 4)]
                         for pair in (0, 1):
                             b[pair] = self._tokens(quads, half, pair)
-                        if decoding.scales_sums:
+                        if self._has_factors:
                             mma(torch.float16, a, b, partial, group * 4)
                         else:
                             mma(torch.float16, a, b, acc, (strip * tile.groups + group) * 4)
-            if decoding.scales_sums:
+            if self._has_factors:
                 for group in T.unroll(tile.groups):
-                    for row, token in _BOTH:
-                        scale = float_scale(decoding, held.scales[at, 0], 2 * row)
+                    for row, token in BOTH:
+                        scale = self._factor(held, at, slot * tile.groups + group, row, token)
                         acc[strip, group, 2 * row + token] += partial[group, 2 * row + token] * scale
 
-    def _weights(self, word: Any, entries: Any, row: int, half: int, pair: int) -> Any:
-        """Decodes two of a word's codes. A table gives adjacent ones, and a mask one from each quad."""
+    @property
+    def _has_factors(self) -> bool:
+        return self.decoding.scales_sums or self.decoding.token_format is not None
+
+    def _factor(self, held: Held, at: Any, group: Any, row: int, token: int) -> Any:
+        """Gives what multiplies one sum of a step."""
+        factors = [held.token_scales[group, token]] if self.decoding.token_format else []
+        if self.decoding.scales_sums:
+            scale = self.weights.group_scale(words_of(held.scales, at), row, 0)
+            factors.append(float_scale(self.decoding, *scale))
+        return fold(operator.mul, factors)
+
+    def _weights(self, octet: list[Any], entries: Any, row: int, half: int, pair: int) -> Any:
+        """Decodes two codes of an octet. They are adjacent, but for integers one is from each quad."""
+        word = octet[0]
+        if len(octet) == 2:
+            return codes.widen_bytes(E4M3, octet[half], pair)
         if self.decoding.uses_table:
             quad = e2m1_to_e4m3(word, half, entries[row, half, 0], entries[row, half, 1])
             return codes.widen_bytes(E4M3, quad, pair)
@@ -99,11 +116,7 @@ class QuadStep:
 
     def _tokens(self, quads: list[Any], half: int, pair: int) -> Any:
         """Gives the two elements of a token that match the codes of `_weights`."""
-        quad = (
-            quads[half]
-            if self.decoding.uses_table
-            else permute_bytes(quads[0], quads[1], 0x5140 + 0x2222 * half)
-        )
+        quad = permute_bytes(*quads, 0x5140 + 0x2222 * half) if self.decoding.is_integer else quads[half]
         return codes.widen_bytes(E4M3, quad, pair)
 
     def _scale(self, held: Held, at: Any, q: Any, row: int, half: int) -> tuple[Any, Any]:

@@ -7,6 +7,8 @@ import torch
 
 from ....macros.prepared.decoding import MMA_TYPES
 
+BOTH = ((0, 0), (0, 1), (1, 0), (1, 1))
+
 
 class Held(NamedTuple):
     """Holds a lane's registers for the steps in flight, with a row per step and strip or token group."""
@@ -14,6 +16,11 @@ class Held(NamedTuple):
     codes: Any
     scales: Any
     tokens: Any
+    token_scales: Any
+
+
+def words_of(held: Any, row: Any) -> list[Any]:
+    return [held[row, word] for word in range(int(held.shape[1]))]
 
 
 def mma(operand: torch.dtype, a: Any, b: Any, acc: Any, first: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Multiplies 16-bit or FP8 activations by 4-bit weights on Hopper's wgmma.
+"""Multiplies 16-bit or FP8 activations by quantized weights on Hopper's wgmma.
 
 The operands are swapped: weights are decoded into the register operand, and tokens are the instruction's N.
 One warp feeds a ring of stages by TMA. Blocks are persistent, or else a cluster of them shares one tile's K.
@@ -10,13 +10,12 @@ from typing import Any
 import tilelang.language as T
 
 from ....backends.decoding.configs import WgmmaConfig
-from ....macros import instructions
+from ....macros import codes, instructions
 from ....macros.jobs import Jobs, wait_for_inputs
 from ....macros.lookup import hold_int4_constants
 from ....macros.output import OutputParameters
 from ....macros.prepared.consumer import Consumer
-from ....macros.prepared.decoding import TOKEN_TYPES, stage_table, table_param
-from ....macros.ring import Crew, Registers
+from ....macros.prepared.decoding import TOKEN_TYPES, declare_token_scales, stage_table, table_param
 from ....macros.roles import OWN_SYNCHRONISATION
 from ....runtime import Target
 from ....specs.gemm import GemmSpec
@@ -42,8 +41,8 @@ def wgmma_gemm(spec: GemmSpec, tile: WgmmaConfig, target: Target, static_m: int 
         table = stage_table(decoding, Table) if decoding.uses_table else None
         if decoding.uses_table:
             sync_consumers(tile)
-        lookup = hold_int4_constants() if decoding.is_fp8 and decoding.is_integer else table
-        consumer = Consumer.alloc(tile, decoding, frees_early=cluster is not None)
+        lookup = hold_int4_constants() if decoding.looks_up_integers else table
+        consumer = Consumer.alloc(tile, decoding, cluster is not None, stages.token_scales)
         loop = MainLoop(consumer, stages, lookup)
         consumer.point_at(stages.tokens)
         consumer.start_turns()
@@ -72,14 +71,14 @@ def wgmma_gemm(spec: GemmSpec, tile: WgmmaConfig, target: Target, static_m: int 
         Table: table_param(decoding),  # type: ignore[valid-type]
     ) -> None:
         T.annotate_pass_configs(OWN_SYNCHRONISATION)
+        SFA = declare_token_scales(decoding, m, spec.k)
         output, jobs = OutputParameters.of(spec, m, target.arch), Jobs(work)
         with T.Kernel(jobs.blocks, threads=tile.threads, cluster_dims=cluster) as block:
-            T.import_source(instructions.SOURCE)
+            T.import_source(instructions.SOURCE + codes.SOURCE)
             T.annotate_min_blocks_per_sm(tile.blocks_per_sm)
             stages = alloc_stages(tile, decoding)
             wait_for_inputs(target.dependent_launch)
-            registers = Registers(tile.producer_registers, tile.consumer_registers)
-            roles = partial(stages.fill, A, W), partial(consume, stages, jobs, Table, output)
-            stages.ring.run(jobs, block, Crew(tile.consumer_threads, registers), *roles)
+            roles = partial(stages.fill, A, SFA, W), partial(consume, stages, jobs, Table, output)
+            stages.ring.run(jobs, block, stages.crew, *roles)
 
     return wgmma

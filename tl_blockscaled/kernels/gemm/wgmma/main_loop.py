@@ -29,7 +29,7 @@ class MainLoop:
     def multiply(self, first_step: Any, last_step: Any) -> None:
         """Leaves one tile's sums in the consumer. The caller must release the last stage."""
         stages, ring = self.stages, self.stages.ring
-        self.consumer.clear()
+        self.consumer.clear(ring.cursor[0])
         for step in T.serial(first_step, last_step):
             release = partial(self._release_unless, step == first_step)
             full = stages.tokens, stages.weights, ring.wait_until_full(), release, self.table

@@ -7,13 +7,16 @@ import tilelang.language as T
 from tilelang.layout import make_swizzled_layout
 
 from ....backends.decoding.configs import WgmmaConfig
-from ....layouts.strips import RECORD_K, STRIP_ROWS
+from ....layouts.strips import STRIP_ROWS
 from ....macros.bits import WARP_LANES
 from ....macros.jobs import Job
-from ....macros.prepared.decoding import TOKEN_TYPES
-from ....macros.ring import Ring, alloc_ring
+from ....macros.prepared.decoding import TOKEN_TYPES, in_boxes
+from ....macros.prepared.token_scales import TokenScales
+from ....macros.ring import Crew, Registers, Ring, alloc_ring
+from ....macros.swizzled import start_box
 from ....tiling.decoding import Decoding
 from ....tiling.prepared import SLAB_ROW_BYTES
+from ....tiling.tile import WARPGROUP_THREADS
 
 
 @dataclass(frozen=True)
@@ -24,26 +27,25 @@ class Stages:
     """A stage holds this many slabs."""
     tokens: Any
     weights: Any
+    token_scales: TokenScales | None
+    crew: Crew
 
     @T.inline
-    def fill(self, A: Any, W: Any, stage: Any, job: Job, step: Any) -> None:
-        """One whole warp calls this. TMA reads zeros beyond either tensor."""
-        tile, slab_k = self.tile, self.tile.k // self.slabs
-        strip, record = job.channel // STRIP_ROWS, step * tile.records
-        T.tma_copy(
-            W[strip : strip + tile.strips, record : record + tile.records, :],
-            self.weights[stage, :, :, :],
-            barrier=self.ring.full[stage],
-            leader_scope_threads=WARP_LANES,
-        )
-        for slab in T.unroll(self.slabs):
-            k = record * RECORD_K + slab * slab_k
-            T.tma_copy(
-                A[job.token : job.token + tile.tokens, k : k + slab_k],
-                self.tokens[stage * self.slabs + slab, :, :],
-                barrier=self.ring.full[stage],
-                leader_scope_threads=WARP_LANES,
-            )
+    def fill(self, A: Any, SFA: Any, W: Any, stage: Any, job: Job, step: Any) -> None:
+        """All producers call this."""
+        thread = T.get_thread_binding() - self.crew.first_producer
+        if self.token_scales is None or thread < WARP_LANES:
+            self._start_boxes(A, in_boxes(W), stage, job, step)
+        if self.token_scales is not None:
+            self.token_scales.fill(SFA, stage, job.token, step, thread)
+
+    def _start_boxes(self, A: Any, W: Any, stage: Any, job: Job, step: Any) -> None:
+        """TMA reads zeros beyond either tensor."""
+        full, weights, slab_k = self.ring.full[stage], in_boxes(self.weights), self.tile.k // self.slabs
+        start_box(full, W[job.channel // STRIP_ROWS, step * weights.shape[-2], 0], weights, (stage,))
+        for slab in range(self.slabs):
+            first = A[job.token, step * self.tile.k + slab * slab_k]
+            start_box(full, first, self.tokens, (stage * self.slabs + slab,))
 
 
 @T.macro
@@ -52,6 +54,9 @@ def alloc_stages(tile: WgmmaConfig, decoding: Decoding) -> Stages:
     tokens = T.alloc_shared((tile.slabs(decoding, count), tile.tokens, slab_k), TOKEN_TYPES[decoding.operand])
     weights = T.alloc_shared((count, tile.strips, tile.records, decoding.strips.record_words), "uint32")
     T.annotate_layout({tokens: make_swizzled_layout(tokens)})
-    return Stages(
-        alloc_ring(count, releases=4 * tile.consumers), tile, tile.stage_slabs(decoding), tokens, weights
-    )
+    chunks = tile.token_chunks(decoding)
+    scales = TokenScales(T.alloc_shared((count * chunks, tile.tokens), "uint32"), chunks) if chunks else None
+    registers = Registers(tile.producer_registers(decoding), tile.consumer_registers(decoding))
+    crew = Crew(tile.consumer_threads, registers, WARPGROUP_THREADS if chunks else WARP_LANES)
+    ring = alloc_ring(count, 4 * tile.consumers, crew)
+    return Stages(ring, tile, tile.stage_slabs(decoding), tokens, weights, scales, crew)
