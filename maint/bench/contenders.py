@@ -10,13 +10,14 @@ from typing import Any
 import torch
 
 import tl_blockscaled as bs
-from tl_blockscaled.cli._cases import SHARED_ROWS, Case, values
+from tl_blockscaled.cli._cases import Case, values
 from tl_blockscaled.formats import FloatScale, pack_codes
 from tl_blockscaled.ops import timing
 from tl_blockscaled.ops.arguments import GemmArguments
 from tl_blockscaled.ops.call import Pin, run_gemm
 from tl_blockscaled.ops.operands import Activations
 from tl_blockscaled.runtime import target_of
+from tl_blockscaled.tiling.decoding import SHARED_ROWS
 
 Bind = Callable[[Activations], timing.Call]
 """From activations, their product with the nth copy of the weights."""

@@ -7,12 +7,10 @@ import torch
 
 from ..ops.quantize import dequantize, quantize
 from ..tensor import QuantizedTensor
+from ..tiling.decoding import SHARED_ROWS
 
 SHAPES = ((8192, 8192), (6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
 TOKENS = (1, 16, 64, 256, 1024, 4096)
-
-SHARED_ROWS = 128
-"""In checkpoints of block FP8, this many rows of weights share their scales."""
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 

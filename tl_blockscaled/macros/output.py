@@ -159,9 +159,12 @@ class OutputParameters:
         role = self._join(job)
         if isinstance(acc, Accumulator):
             acc = Sums.of_accumulator(acc.tile, acc.values, role.team, role.swapped)
-        job = job.in_stacked_rows()
-        self._scale_registers(acc, job)
-        self._store(acc, job, {})
+        self.store_sums(acc, job.in_stacked_rows())
+
+    def store_sums(self, sums: Sums, job: Job) -> None:
+        """Applies the whole epilogue to a thread's registers, inside a pipeline or not."""
+        self._scale_registers(sums, job)
+        self._store(sums, job, {})
 
     def scaled(self, total: Any, row: Any, channel: Any) -> Any:
         """Applies the tensor scales and the bias to one sum, which may lie past an edge."""

@@ -1,19 +1,20 @@
 """Holds weights that are repacked into strips, for the kernels that decode them in registers."""
 
 from collections.abc import Callable, Hashable, Iterable
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
 import torch
 
 from ..backends.tensors import flat
-from ..formats import NVFP4, UE8M0, Format
+from ..formats import FP8_BLOCK, NVFP4, UE8M0, Format
 from ..formats.format import format_key, format_of_key
 from ..reference.folding import fold_scales, unfold_scales
 from ..reference.strips import STRIP_NAN, strip_codes, strip_scale_bytes, strips_of
 from ..specs.operands import ActivationKind, dtype_name
 from ..tensor import QuantizedTensor, register_pytree
-from ..tiling.decoding import FP8_OPERAND, FP8_TOKENS, Decoding
+from ..tiling.decoding import FP8_OPERAND, FP8_TOKENS, SHARED_ROWS, Decoding
 
 
 def best_decoding(format: Format, kind: ActivationKind, round_weights: bool, span: int = 0) -> Decoding:
@@ -29,7 +30,8 @@ def best_decoding(format: Format, kind: ActivationKind, round_weights: bool, spa
 def possible_decodings(format: Format, kind: ActivationKind) -> set[Decoding]:
     """Lists what a layer's weights may be repacked for, whatever their values."""
     spans = range(256 if format.scale == UE8M0 else 1)
-    return {best_decoding(format, kind, False, span) for span in spans}
+    found = {best_decoding(format, kind, False, span) for span in spans}
+    return found | {replace(each, shares_scales=True) for each in found if format == FP8_BLOCK and each.is_fp8}
 
 
 class RepackedTensor(QuantizedTensor):
@@ -53,6 +55,9 @@ class RepackedTensor(QuantizedTensor):
         self.decoding = best_decoding(format, kind, round_weights, span)
         if like and like.format == format and (not like.folded or span <= like.widest_fold):
             self.decoding = like
+        if format == FP8_BLOCK and self.decoding.is_fp8:
+            may_share = not like or like.shares_scales
+            self.decoding = replace(self.decoding, shares_scales=may_share and _shares_scales(scales))
         self.row_scales = flat(w.tensor_scale)
         """A kernel multiplies each row's sums by these."""
         if folded and self.decoding.folded:
@@ -63,7 +68,8 @@ class RepackedTensor(QuantizedTensor):
         self.table = self.decoding.table().to(w.device) if self.decoding.uses_table else None
         super().__init__(self.strips, self.strips, format, w.shape, w.tensor_scale)
         # Made now, it is one constant for torch.compile to guard.
-        words = (format_key(format), *w.shape, dtype_name(self.decoding.operand), int(self.decoding.folded))
+        traits = dtype_name(self.decoding.operand), int(self.decoding.folded), int(self.decoding.shares_scales)
+        words = (format_key(format), *w.shape, *traits)
         self._form = " ".join(map(str, (self.FORM, *words)))
 
     def _with_parts(self, change: Callable[[torch.Tensor], torch.Tensor]) -> QuantizedTensor:
@@ -114,10 +120,11 @@ class RepackedTensor(QuantizedTensor):
         return stored & STRIP_NAN >> 1 if format == NVFP4 else stored.view(format.scale.dtype)
 
     def suits(self, kind: ActivationKind, round_weights: bool) -> bool:
-        if self.decoding == best_decoding(self.format, kind, round_weights):
+        own = replace(self.decoding, shares_scales=False)
+        if own == best_decoding(self.format, kind, round_weights):
             return True
         span = fold_scales(self).span if self.format.scale == UE8M0 else 0
-        return self.decoding == best_decoding(self.format, kind, round_weights, span)
+        return own == best_decoding(self.format, kind, round_weights, span)
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> QuantizedTensor:
         """Gives this tensor if it is there already, and otherwise the portable form, to be prepared again."""
@@ -131,5 +138,12 @@ register_pytree(RepackedTensor)
 
 @cache
 def _read_form(form: str) -> tuple[Decoding, tuple[int, ...]]:
-    _, key, *shape, operand, folded = form.split()
-    return Decoding(format_of_key(key), getattr(torch, operand), folded == "1"), tuple(map(int, shape))
+    _, key, *shape, operand, folded, shares = form.split()
+    decoding = Decoding(format_of_key(key), getattr(torch, operand), folded == "1", shares_scales=shares == "1")
+    return decoding, tuple(map(int, shape))
+
+
+def _shares_scales(scales: torch.Tensor) -> bool:
+    """Waits for the GPU."""
+    rows = scales.flatten(0, -2).view(torch.int32)
+    return torch.equal(rows, rows[::SHARED_ROWS].repeat_interleave(SHARED_ROWS, 0)[: len(rows)])

@@ -16,6 +16,9 @@ FP8_TOKENS = (FP8, FP8_BLOCK)
 PROMOTION_K = 128
 """FP8 tensor cores keep about 13 bits of a sum, so it moves to float32 after this many products."""
 
+SHARED_ROWS = 128
+"""In checkpoints of block FP8, this many rows of weights share their scales."""
+
 _MMA_K_BYTES = 32
 _HALF_TOP, _HALF_LEAST = 15, -24
 """These are the exponents of float16's largest and least powers of two."""
@@ -33,6 +36,8 @@ class Decoding:
     folded: bool = False
     """MX scales are relative to their row's largest, which multiplies the row's sums instead."""
     fast_accumulation: bool = False
+    shares_scales: bool = False
+    """Each `SHARED_ROWS` rows have the same scales."""
     token_format: Format | None = None
     """FP8 tokens have this format if they have block scales, which then go on the sums."""
 

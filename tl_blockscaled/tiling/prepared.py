@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
+from typing import NamedTuple
 
 import torch
 
@@ -27,6 +29,14 @@ _OPERANDS = {"bf16": torch.bfloat16, "f16": torch.float16, "e4m3": FP8_OPERAND}
 _MOST_SUMS_BESIDE_PARTIAL = 64
 
 
+class Run(NamedTuple):
+    """These instructions are issued together, and later waited for together."""
+
+    tokens: range
+    fragments: dict[int, int]
+    """This maps each fragment to its place among the partial sums."""
+
+
 @dataclass(frozen=True)
 class StripLoop:
     """Says how the consumers of a main loop share a tile, and in what batches they decode and multiply."""
@@ -47,6 +57,10 @@ class StripLoop:
     """Consumers issue in turn. Left alone they keep in step, and all leave the tensor cores idle at once."""
     passes: int = 1
     """Where sums are promoted, the tokens go in this many runs, which share registers for partial sums."""
+    alternates: bool = False
+    """Each fragment has runs of its own, and one run's sums are promoted while the next is multiplied."""
+    transposed: bool = False
+    """Each consumer holds 64 tokens in registers, and takes every channel from shared memory."""
 
     @property
     def k(self) -> int:
@@ -72,9 +86,36 @@ class StripLoop:
     def run_tokens(self) -> int:
         return self.tokens // self.passes
 
-    def runs(self, tokens: int) -> list[range]:
+    @property
+    def partial_shape(self) -> tuple[int, int, int]:
+        """Gives the shape of the sums that the tensor cores write, where those are promoted."""
+        return 2 if self.alternates else self.fragments, self.run_tokens // 8, 4
+
+    def runs(self, tokens: int) -> list[Run]:
         """Lists the runs that cover the first `tokens`."""
-        return [range(tokens)[first : first + self.run_tokens] for first in range(0, tokens, self.run_tokens)]
+        parts = [range(tokens)[first : first + self.run_tokens] for first in range(0, tokens, self.run_tokens)]
+        if not self.alternates:
+            return [Run(part, {each: each for each in range(self.fragments)}) for part in parts]
+        pairs = product(range(self.fragments), parts)
+        return [Run(part, {fragment: turn % 2}) for turn, (fragment, part) in enumerate(pairs)]
+
+    @property
+    def operand_fragments(self) -> int:
+        """Counts a consumer's register operands for one instruction's K."""
+        return 1 if self.transposed else self.fragments
+
+    def reads_late(self, decoding: Decoding) -> bool:
+        """Tells whether codes are read as each batch needs them, and not all at the start of the stage.
+
+        Bytes for FP8 need no decoding, so an earlier read would land in the registers of a wgmma in flight.
+        """
+        return decoding.strips.code_bits == 8 and (decoding.is_fp8 or self.passes > 1)
+
+    def held_registers(self, decoding: Decoding) -> int:
+        """Counts a consumer's sums and operands, and what codes take beyond four bits."""
+        partial = 0 if decoding.promotion_k is None else math.prod(self.partial_shape)
+        codes = 0 if self.reads_late(decoding) else (decoding.strips.code_bits - 4) * self.records * self.fragments
+        return self.accumulators + partial + self.operand_registers + codes
 
     @property
     def operand_buffers(self) -> int:
@@ -82,7 +123,7 @@ class StripLoop:
 
     @property
     def operand_registers(self) -> int:
-        return 4 * self.operand_buffers * self.batch * self.fragments
+        return 4 * self.operand_buffers * self.batch * self.operand_fragments
 
     @property
     def slab_bytes(self) -> int:
@@ -175,5 +216,4 @@ class PreparedTile(WarpgroupTile, family="prepared"):
                 f"the warps that decode {self.atom.a.name} leave registers for an M of at most "
                 f"{_MOST_CONVERTED_TOKENS}, not {self.m}; use a smaller M and a larger N"
             )
-        partial = 0 if self.decoding.promotion_k is None else self.accumulators // self.loop.passes
-        self._refuse_registers(self.accumulators + partial + self.loop.operand_registers, OPERAND_REGISTERS)
+        self._refuse_registers(self.loop.held_registers(self.decoding), OPERAND_REGISTERS)

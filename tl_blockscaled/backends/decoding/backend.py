@@ -8,10 +8,9 @@ from typing import Any
 
 import torch
 
-from ...formats import FP8, FP8_BLOCK
+from ...formats import FP8, MXFP8
 from ...runtime import Target
 from ...specs.gemm import GemmSpec
-from ...tensor import QuantizedTensor
 from ...tiling.decoding import FP8_TOKENS, Decoding
 from ..backend import Backend
 from ..operands import Operand, as_stored, as_tokens, row_scales, sixteen_bits
@@ -24,18 +23,14 @@ ANCHORS = (1, 16, 64, 128, 256, 1024, 4096)
 _BETWEEN_ANCHORS = (32, 96, 192, 320, 384, 512, 640, 768, 1536, 2048, 3072)
 
 
-def _block_scales(a: QuantizedTensor) -> torch.Tensor:
-    return a.scales.view(a.rows, -1)
-
-
 class DecodingBackend(Backend):
     nearly_as_fast = 1.03
 
     @staticmethod
     def lower(spec: GemmSpec, target: Target) -> GemmSpec | None:
         stored = spec.storage if target.has_wgmma else None
-        if stored and stored.is_fp8 and spec.a in FP8_TOKENS:
-            blocks = None if spec.a == FP8 else FP8_BLOCK
+        if stored and stored.is_fp8 and spec.a in (*FP8_TOKENS, MXFP8):
+            blocks: Any = None if spec.a == FP8 else spec.a
             is_fast = spec.fast_accumulation and not (stored.scales_sums or blocks)
             return replace(spec, storage=replace(stored, fast_accumulation=is_fast, token_format=blocks))
         if stored and not stored.is_fp8:
@@ -68,7 +63,7 @@ class DecodingBackend(Backend):
         spec, tokens = self.spec, as_tokens(plan, a, self.spec)
         if spec.storage:
             *weights, w_scale = plan.unpack(3, attrgetter("strips", "table", "row_scales"), w.value)
-            blocks = [plan.call(_block_scales, a.value)] if spec.storage.token_format else []
+            blocks = [plan.call(attrgetter("scales"), a.value)] if spec.storage.token_format else []
             return [tokens, *weights, *blocks, row_scales(plan, a), w_scale]
         weights = as_stored(plan, w)
         if spec.w.has_zero_points and spec.w.per_row:

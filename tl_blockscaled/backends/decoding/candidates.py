@@ -66,9 +66,7 @@ def _wgmma_tiles(spec: GemmSpec, decoding: Decoding) -> Iterator[WgmmaConfig]:
     ):
         tile = _pipelined(decoding, tokens, consumers, fragments, split_k, blocks)
         tile = replace(tile, output_in_shared=spec.is_fused)
-        partial_sums = 0 if decoding.promotion_k is None else tile.accumulators // tile.passes
-        wide_codes = (decoding.strips.code_bits - 4) * tile.records * fragments
-        fits = tile.accumulators + partial_sums + tile.operand_registers + wide_codes + spare <= tile.consumer_registers(decoding)
+        fits = tile.held_registers(decoding) + spare <= tile.consumer_registers(decoding)
         # ptxas refuses an instruction with more registers than a thread has at launch.
         fits &= tokens // 2 + _SPARE_REGISTERS <= tile.launch_registers
         fits &= blocks == 1 or (consumers * fragments <= 2 and tokens <= 128 and split_k <= 2)

@@ -7,7 +7,7 @@ from ...layouts.strips import RECORD_K, STRIP_ROWS
 from ...runtime import Target
 from ...specs.epilogue import staging_bytes
 from ...specs.gemm import GemmSpec
-from ...tiling.decoding import Decoding
+from ...tiling.decoding import PROMOTION_K, Decoding
 from ...tiling.prepared import SLAB_ROW_BYTES, StripLoop
 from ...tiling.schedule import Schedule, Work
 from ...tiling.tile import MOST_STAGES, WARPGROUP_THREADS
@@ -124,7 +124,7 @@ class WgmmaConfig(StripLoop, _SharingAnSm):
 
     def token_chunks(self, decoding: Decoding) -> int:
         """Counts the block scales of one token in a stage."""
-        return decoding.token_format.blocks(self.k) if decoding.token_format else 0
+        return self.k // PROMOTION_K if decoding.token_format else 0
 
     def stages(self, decoding: Decoding) -> int:
         room = _SHARED_BYTES_PER_SM // self.blocks_per_sm - _SHARED_BYTES_RESERVED
@@ -149,7 +149,7 @@ class WgmmaConfig(StripLoop, _SharingAnSm):
             raise ValueError(f"{self} cuts through a slab of tokens or a group of scales of {decoding}")
         if (decoding.promotion_k or batch_k) % batch_k:
             raise ValueError(f"{decoding} needs batches that divide {decoding.promotion_k}, not {batch_k}")
-        if self.tokens % ((16 if decoding.token_format else 8) * self.passes) or (self.passes > 1 and decoding.promotion_k is None):
+        if self.tokens % ((16 if decoding.token_format else 8) * self.passes) or ((self.passes > 1 or self.alternates) and decoding.promotion_k is None):
             raise ValueError(f"{self} cannot take its tokens in {self.passes} passes for {decoding}")
         if self.stages(decoding) < 2:
             raise ValueError(f"{self} leaves shared memory for fewer than two stages")

@@ -40,7 +40,7 @@ def multiply_prepared(tile: PreparedTile, a: SharedTokens, b: SharedStrips, acc:
             "for any other product, use an atom that is found without prepared=True"
         )
     tokens = a.codes if a.decoded is None else a.decoded
-    acc.consumer.point_at(tokens)
+    acc.consumer.point_at(tokens, b.codes)
     acc.consumer.consume(
         FullStage(tokens, b.codes, b.stage[0], b.release_previous, acc.constants, None, a.decoded_at)
     )

@@ -8,13 +8,13 @@ from typing import Any
 
 import tilelang.language as T
 
-from ...layouts.strips import RECORD_K
+from ...layouts.strips import RECORD_K, RECORD_OCTETS
 from ...tiling.decoding import Decoding
 from ..bits import WARP_LANES
 from ..decode import PairDecoder
 from ..instructions import spread_half
 from ..lookup import e2m1_to_e4m3, int4_to_e4m3
-from .decoding import float_scale, load_words, table_entry
+from .decoding import float_scale, load_matrices, load_words, table_entry
 
 
 @dataclass(frozen=True)
@@ -27,16 +27,23 @@ class RecordReader:
         counts = strips.code_words // WARP_LANES, max(strips.lane_scale_words, 1)
         return T.alloc_local((counts[0],), "uint32"), T.alloc_local((counts[1],), "uint32")
 
-    def read(self, weights: Any, stage: Any, strip: Any, record: int, lane: Any, held: Any) -> None:
-        (codes, scales), strips = held, self.decoding.strips
-        for first in range(0, strips.code_bits, 4):
-            count = min(strips.code_bits - first, 4)
+    def read_codes(self, weights: Any, stage: Any, strip: Any, record: int, held: Any) -> None:
+        bits, lane = self.decoding.strips.code_bits, T.get_thread_binding() % WARP_LANES
+        for first in range(0, bits, 4):
+            count = min(bits - first, 4)
             word = first * WARP_LANES + 4 * (lane if count == 4 else lane % (8 * count))
-            source = T.access_ptr(weights[stage, strip, record, word], "r", extent=4)
-            T.evaluate(T.ptx_ldmatrix(T.bool(False), count, source, T.access_ptr(codes[first], "w", count)))
-        if strips.block:
-            home, word = strips.scale_word(record, 2 * (lane // 4))
-            load_words("lds", weights[stage, strip, home, word], scales, [0], strips.lane_scale_words)
+            load_matrices(weights[stage, strip, record, word], held[0][first], count)
+
+    def read_scales(self, weights: Any, stage: Any, strip: Any, record: int, held: Any) -> None:
+        if (strips := self.decoding.strips).block:
+            home, word = strips.scale_word(record, T.get_thread_binding() % WARP_LANES // 4 * 2)
+            load_words("lds", weights[stage, strip, home, word], held[1], [0], strips.lane_scale_words)
+
+    def read_operand(self, weights: Any, stage: Any, strip: Any, record: int, k: int, into: Any) -> None:
+        """Reads e4m3 weights as the operand of the instruction that starts at element `k` of the record."""
+        lane = T.get_thread_binding() % WARP_LANES
+        octet = k * RECORD_OCTETS // RECORD_K + lane % 16 * 4
+        load_matrices(weights[stage, strip, record, lane // 16 * RECORD_OCTETS + octet], into, 4)
 
     @T.inline
     def decode(self, held: Any, k: int, table: Any, a: Any, slot: int) -> None:
@@ -59,7 +66,7 @@ class RecordReader:
     def _register(self, held: Any, k: int, table: Any, register: int) -> Any:
         decoding, words = self.decoding, self._octet(held, k, register)
         if decoding.is_fp8:
-            return (int4_to_e4m3(words[0], table) if decoding.is_integer else words)[register // 2]
+            return int4_to_e4m3(words[0], table)[register // 2]
         decoder, factor = PairDecoder(decoding), None
         if decoding.format.has_zero_points:
             factor = decoder.zero_points(self._scale(held, register % 2, k)[0])

@@ -6,13 +6,16 @@ from typing import Any
 import tilelang.language as T
 
 from ...atoms.operand import REGISTER_BYTES
+from ...formats import Format
 from ...integers import ceil_div
 from ...layouts import Digit, Layout
+from ...tensor import scale_layout
 from ...tiling.decoding import PROMOTION_K
 from ...tiling.tile import WARPGROUP_THREADS
-from ..buffers import alloc_words
+from ..bits import as_float
+from ..buffers import alloc_words, named, show_write
+from ..codes import decode_scale
 from ..instructions import copy_async
-from .decoding import load_words
 
 _BY_LANE = Layout(
     "token_scales",
@@ -25,33 +28,54 @@ _BY_LANE = Layout(
 @dataclass(frozen=True)
 class TokenScales:
     staged: Any
-    """This is uint32 [stages x chunks, tokens]. A chunk is the 128 elements of K that share a scale."""
+    """This is uint32 [stages x chunks, tokens]. A chunk is 128 elements of K, and its scales are a word."""
     chunks: int
     """A stage has this many."""
+    format: Format
 
     @T.inline
-    def fill(self, scales: Any, stage: Any, first_token: Any, step: Any, thread: Any) -> None:
-        """A warpgroup starts the copies from the float32 [M, blocks], and of zeros beyond it."""
-        (m, blocks), tokens = scales.shape, int(self.staged.shape[1])
+    def fill(self, scales: Any, shape: Any, stage: Any, first_token: Any, step: Any, thread: Any) -> None:
+        """A warpgroup starts the copies from the scales of tokens of that shape, and of zeros beyond them."""
+        m, blocks, tokens = shape[0], self.format.blocks(int(shape[1])), int(self.staged.shape[1])
+        layout, last = scale_layout(self.format), (int(shape[1]) - 1) // PROMOTION_K
         for first in tuple(range(0, tokens, WARPGROUP_THREADS)):
             token = first + thread
             if token < tokens:
                 for chunk in tuple(range(self.chunks)):
-                    row, block = first_token + token, step * self.chunks + chunk
+                    row, own = first_token + token, step * self.chunks + chunk
+                    block = T.min(own, last) * self.format.blocks(PROMOTION_K)
                     copy_async(
                         self.staged[stage * self.chunks + chunk, _BY_LANE.offset((token,), (tokens,))],
-                        scales[T.int64(T.min(row, m - 1)), T.min(block, blocks - 1)],
+                        scales[layout.offset((T.int64(T.min(row, m - 1)), block), (m, blocks))],
                         REGISTER_BYTES,
-                        T.Select(T.And(row < m, block < blocks), REGISTER_BYTES, 0),
+                        T.Select(T.And(row < m, own <= last), REGISTER_BYTES, 0),
                     )
 
     def chunk(self, stage: Any, k: int) -> Any:
         return stage * self.chunks + k // PROMOTION_K
 
-    def read(self, chunk: Any, tokens: range) -> Any:
-        """Gives registers with the bits of the scales of the lane's own among `tokens`, in order."""
-        words = alloc_words("token_scales_local", 4 * ceil_div(len(tokens), 16))
-        for first in tokens[::16]:
-            source = self.staged[chunk % self.staged.shape[0], first + T.get_thread_binding() % 4 * 4]
-            load_words("lds", source, words, [(first - tokens.start) // 4], 4)
-        return words
+    def of_token(self, stage: Any, k: int, token: Any) -> Any:
+        return as_float(self.staged[self.chunk(stage, k), _BY_LANE.offset((token,), self.staged.shape[1:])])
+
+    @T.inline
+    def read(self, chunk: Any, k: int, tokens: range) -> Any:
+        """Gives registers with the scales at `k` of the lane's own among `tokens`, in order."""
+        count, shift = 4 * ceil_div(len(tokens), 16), k % PROMOTION_K // self.format.block_size * 8
+        words, values = alloc_words("token_scales_local", count), T.alloc_local((count,), "float32")
+        number = chunk[0]
+        T.assume(number >= 0 and number < self.staged.shape[0])
+        for first in tuple(tokens[::16]):
+            at, column = first - tokens.start, first + T.get_thread_binding() % 4 * 4
+            words[at // 4 : at // 4 + 4] = T.lds128(self.staged[number, column])
+        # One lane will release the stage for all.
+        T.sync_warp()
+        for i in T.unroll(count):
+            code = words[i] >> shift & T.uint32((1 << self.format.scale.bits) - 1)
+            values[i] = decode_scale(self.format.scale, code)
+        return values
+
+
+def alloc_token_scales(format: Format, stages: int, chunks: int, tokens: int) -> TokenScales:
+    staged = named("token_scales_shared", T.alloc_shared((stages * chunks, tokens), "uint32"))
+    show_write(staged)
+    return TokenScales(staged, chunks, format)

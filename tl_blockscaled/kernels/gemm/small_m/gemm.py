@@ -59,7 +59,7 @@ def small_m_gemm(spec: GemmSpec, tile: SmallMConfig, target: Target, static_m: i
             if SFA is not None:
                 for own in (0, 1):
                     row = T.int64(T.min(first_token + 8 * group + 2 * q + own, m - 1))
-                    held.token_scales[slot * groups + group, own] = SFA[row, step]
+                    held.token_scales[slot * groups + group, own] = SFA[row * steps + step]
 
     @T.prim_func
     def small_m(

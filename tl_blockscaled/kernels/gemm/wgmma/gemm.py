@@ -16,11 +16,13 @@ from ....macros.lookup import hold_int4_constants
 from ....macros.output import OutputParameters
 from ....macros.prepared.consumer import Consumer
 from ....macros.prepared.decoding import TOKEN_TYPES, declare_token_scales, stage_table, table_param
+from ....macros.prepared.transposed import TransposedConsumer
 from ....macros.roles import OWN_SYNCHRONISATION
+from ....macros.team import Team
 from ....runtime import Target
 from ....specs.gemm import GemmSpec
 from .cluster import reduce_share
-from .main_loop import MainLoop, sync_consumers
+from .main_loop import FIRST_FREE_BARRIER, MainLoop, sync_consumers
 from .share import Share
 from .stages import Stages, alloc_stages
 
@@ -42,20 +44,25 @@ def wgmma_gemm(spec: GemmSpec, tile: WgmmaConfig, target: Target, static_m: int 
         if decoding.uses_table:
             sync_consumers(tile)
         lookup = hold_int4_constants() if decoding.looks_up_integers else table
-        consumer = Consumer.alloc(tile, decoding, cluster is not None, stages.token_scales)
+        consumer = (TransposedConsumer if tile.transposed else Consumer).alloc(tile, decoding, tile.split_k > 1, stages.token_scales)
         loop = MainLoop(consumer, stages, lookup)
-        consumer.point_at(stages.tokens)
+        consumer.point_at(stages.tokens, stages.weights)
         consumer.start_turns()
         for number in T.serial(jobs.count):
             job = jobs[number]
-            if job.found:
+            if tile.transposed:
+                loop.multiply(job.first_step, job.last_step)
+                stages.ring.release_previous()
+                team = Team(tile.consumer_threads, barrier=FIRST_FREE_BARRIER, staged_rows=tile.staged_tokens)
+                output.store_sums(consumer.sums(team), job)
+            elif job.found:
                 share = Share(tile, job, jobs.block % tile.split_k, output)
                 factors = share.load(decoding.unit)
                 if spec.experts is None:
                     loop.multiply(job.first_step, job.last_step)
                 else:
                     loop.multiply_rows(job.end_row - job.token, work.steps, tile.widths)
-                if cluster is None:
+                if tile.split_k == 1:
                     stages.ring.release_previous()
                     share.store(consumer.acc, factors)
                 else:

@@ -11,7 +11,7 @@ from ....layouts.strips import STRIP_ROWS
 from ....macros.bits import WARP_LANES
 from ....macros.jobs import Job
 from ....macros.prepared.decoding import TOKEN_TYPES, in_boxes
-from ....macros.prepared.token_scales import TokenScales
+from ....macros.prepared.token_scales import TokenScales, alloc_token_scales
 from ....macros.ring import Crew, Registers, Ring, alloc_ring
 from ....macros.swizzled import start_box
 from ....tiling.decoding import Decoding
@@ -37,7 +37,7 @@ class Stages:
         if self.token_scales is None or thread < WARP_LANES:
             self._start_boxes(A, in_boxes(W), stage, job, step)
         if self.token_scales is not None:
-            self.token_scales.fill(SFA, stage, job.token, step, thread)
+            self.token_scales.fill(SFA, A.shape, stage, job.token, step, thread)
 
     def _start_boxes(self, A: Any, W: Any, stage: Any, job: Job, step: Any) -> None:
         """TMA reads zeros beyond either tensor."""
@@ -55,7 +55,7 @@ def alloc_stages(tile: WgmmaConfig, decoding: Decoding) -> Stages:
     weights = T.alloc_shared((count, tile.strips, tile.records, decoding.strips.record_words), "uint32")
     T.annotate_layout({tokens: make_swizzled_layout(tokens)})
     chunks = tile.token_chunks(decoding)
-    scales = TokenScales(T.alloc_shared((count * chunks, tile.tokens), "uint32"), chunks) if chunks else None
+    scales = alloc_token_scales(decoding.token_format, count, chunks, tile.tokens) if chunks else None
     registers = Registers(tile.producer_registers(decoding), tile.consumer_registers(decoding))
     crew = Crew(tile.consumer_threads, registers, WARPGROUP_THREADS if chunks else WARP_LANES)
     ring = alloc_ring(count, 4 * tile.consumers, crew)
