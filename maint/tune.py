@@ -4,7 +4,8 @@ import argparse
 import itertools
 import json
 import sys
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from statistics import geometric_mean
 
@@ -22,7 +23,7 @@ from tl_blockscaled.ops.call import Pin, run_gemm
 from tl_blockscaled.ops.operands import Activations, activation_kind
 from tl_blockscaled.ops.repacked import RepackedTensor
 from tl_blockscaled.ops.timing import Burst, burst_length, clones, race
-from tl_blockscaled.runtime import load_all, target_of
+from tl_blockscaled.runtime import Target, load_all, target_of
 
 CASES = (Case("nvfp4", "bf16"), Case("int4", "fp8"), Case("mxfp4", "fp8", fast_accumulation=True))
 """One for each pipeline in the table. Other formats share their entries."""
@@ -40,6 +41,13 @@ def repacked(case: Case, w: bs.QuantizedTensor) -> RepackedTensor:
 
 def arguments(case: Case, a: Activations, w: bs.QuantizedTensor) -> GemmArguments:
     return GemmArguments(a, w, None, torch.bfloat16, fast_accumulation=case.fast_accumulation)
+
+
+@cache
+def backend_of(case: Case, n: int, k: int, target: Target) -> Backend:
+    """Gives the backend of prepared weights of any size, from a small sample on the CPU."""
+    a, w = case.random_activations(1, 128, "cpu"), repacked(case, case.random_weights(128, 128, "cpu"))
+    return backend_for(replace(arguments(case, a, w).spec(), n=n, k=k), target)
 
 
 def time_tiles(case: Case, backend: Backend, tiles: list[Config]) -> Times:
@@ -84,15 +92,14 @@ def main() -> None:
     parser.add_argument("--cases", nargs="+", type=Case.parse, default=CASES, metavar="WEIGHTS:ACTIVATIONS")
     parser.add_argument("--shapes", nargs="+", type=parse_shape, default=SHAPES, metavar="NxK")
     parser.add_argument("--candidates", type=int, default=4, help="tiles to compile for each M")
-    parser.add_argument("--json", type=Path, help="also write every time there, to refit the cost model")
+    parser.add_argument("--json", type=Path, help="also write every time there, for maint.fit_costs")
     args = parser.parse_args()
     if not (torch.cuda.is_available() and target_of(torch.device("cuda")).has_wgmma):
         sys.exit("tuning needs a Hopper GPU, and a build of PyTorch that sees it")
 
     jobs = []
     for case, (n, k) in itertools.product(args.cases, args.shapes):
-        given = arguments(case, case.random_activations(1, k), repacked(case, case.random_weights(n, k)))
-        backend = backend_for(given.spec(), target_of(given.w.device))
+        backend = backend_of(case, n, k, target_of(torch.device("cuda")))
         tiles = dict.fromkeys(tile for m in ANCHORS for tile in shortlist(backend, m, args.candidates))
         jobs.append((case, backend, list(tiles)))
     load_all(backend.recipe(tile) for _, backend, tiles in jobs for tile in tiles)

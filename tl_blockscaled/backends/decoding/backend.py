@@ -86,10 +86,10 @@ class DecodingBackend(Backend):
         """The shipped table names only the pipeline, so formats that have the same one share its entries."""
         decoding = self._model.decoding
         sums = f"promoted every {decoding.promotion_k}" if decoding.promotion_k else "unpromoted"
-        pipeline = (
-            f"{'fp8' if decoding.is_fp8 else '16-bit'}, {sums}{'' if self.spec.storage else ', unprepared'}"
-        )
-        return super().tuning_key | {"pipeline": pipeline}
+        traits = ["fp8" if decoding.is_fp8 else "16-bit", sums]
+        traits += [f"{decoding.strips.code_bits}-bit weights"] * (decoding.strips.code_bits > 4)
+        traits += ["tokens in blocks"] * bool(decoding.token_format) + ["unprepared"] * (not self.spec.storage)
+        return super().tuning_key | {"pipeline": ", ".join(traits)}
 
     @cached_property
     def _model(self) -> CostModel:

@@ -1,34 +1,25 @@
-"""Lists the configs worth considering. Each gets the pipeline that was fastest for its like on an H100."""
+"""Lists the configs worth considering. Each gets the pipeline that was fastest for its like on Hopper."""
 
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
 
+from ...formats import FP8_BLOCK
+from ...integers import ceil_div
 from ...layouts.strips import RECORD_K
 from ...runtime import Target
 from ...specs.gemm import GemmSpec
-from ...tiling.decoding import PROMOTION_K, Decoding
-from .configs import SmallMConfig, WgmmaConfig
+from ...tiling.decoding import PROMOTION_K, SHARED_ROWS, Decoding
+from .configs import SmallMConfig, WgmmaConfig, small_m_step
 
 DecodingConfig = SmallMConfig | WgmmaConfig
 
-_SMALL_M_TILES = (
-    *(SmallMConfig(tokens, strips) for tokens in (8, 16) for strips in (1, 2, 3, 4)),
-    SmallMConfig(8, 1, prefetch_steps=64, blocks_per_sm=2),
-    SmallMConfig(8, 2, warps=8, depth=4, prefetch_steps=0, blocks_per_sm=2),
-    SmallMConfig(16, 2, warps=8, prefetch_steps=0, blocks_per_sm=2),
-)
+_TOKENS = (16, 32, 48, 64, 96, 128, 144, 160, 176, 192, 208, 224, 256)
+_MOST_TOKENS_IN_ONE_PASS = 192
 
-_SMALL_M_FP8_TILES = (
-    *(SmallMConfig(8, strips, depth=2 if strips < 3 else 1) for strips in (1, 2, 3, 4)),
-    *(SmallMConfig(16, strips, depth=2 if strips < 2 else 1) for strips in (1, 2, 3)),
-    SmallMConfig(8, 1, depth=1, prefetch_steps=64, blocks_per_sm=2),
-    *(SmallMConfig(tokens, 2, warps=8, prefetch_steps=0, blocks_per_sm=2) for tokens in (8, 16)),
-)
-
-_MOST_TOKENS = 256
-
+_SMALL_M_REGISTERS = 100
+"""A thread of the small-M kernel has this many for its codes, tokens and sums."""
 _SPARE_REGISTERS = 28
 """A consumer needs this many registers beside its accumulators and operands."""
 _FINISH_REGISTERS, _EXPERT_REGISTERS = 24, 24
@@ -37,10 +28,11 @@ _FINISH_REGISTERS, _EXPERT_REGISTERS = 24, 24
 
 @cache
 def candidates(spec: GemmSpec, target: Target) -> tuple[DecodingConfig, ...]:
-    assert spec.decoding is not None
+    decoding = spec.decoding
+    assert decoding is not None
     # Its blocks are not persistent, so each would have to walk the experts' counts.
-    small = () if spec.experts and target.has_wgmma else _small_m_tiles(spec.decoding)
-    wgmma = _wgmma_tiles(spec, spec.decoding) if target.has_wgmma else ()
+    small = () if spec.experts and target.has_wgmma else _small_m_tiles(spec, decoding, target)
+    wgmma = (*_wgmma_tiles(spec, decoding), *_transposed_tiles(spec, decoding)) if target.has_wgmma else ()
     return (
         *(tile for tile in small if spec.suits(tile.channels)),
         *(
@@ -51,45 +43,81 @@ def candidates(spec: GemmSpec, target: Target) -> tuple[DecodingConfig, ...]:
     )
 
 
-def _small_m_tiles(decoding: Decoding) -> tuple[SmallMConfig, ...]:
-    if not decoding.is_fp8:
-        return _SMALL_M_TILES
-    # An MMA mixes a whole step of K, and a step has twice the registers.
-    return _SMALL_M_FP8_TILES if decoding.promotion_k in (None, PROMOTION_K) else ()
+def _small_m_tiles(spec: GemmSpec, decoding: Decoding, target: Target) -> Iterator[SmallMConfig]:
+    step_k = small_m_step(decoding)
+    if decoding.is_fp8 and decoding.promotion_k not in (None, step_k):
+        # An MMA mixes a whole step of K.
+        return
+    yield SmallMConfig(8, 1, depth=1 if decoding.is_fp8 else 2, prefetch_steps=64, blocks_per_sm=2)
+    for tokens, strips, (warps, blocks), split_k in itertools.product(
+        (8, 16), (1, 2, 3, 4), ((16, 1), (8, 2)), (1, 2, 4) if target.has_wgmma else (1,)
+    ):
+        tile = SmallMConfig(tokens, strips, warps, blocks_per_sm=blocks, split_k=split_k)
+        depths = [depth for depth in (1, 2) if _small_m_registers(tile, depth, decoding) <= _SMALL_M_REGISTERS]
+        is_one_wave = ceil_div(spec.n, tile.channels) * split_k <= target.sm_count * blocks
+        if depths and (split_k == 1 or (is_one_wave and split_k * warps * step_k <= spec.k)):
+            is_light = (tokens, strips, warps, decoding.strips.code_bits, step_k) == (8, 2, 8, 4, RECORD_K)
+            yield replace(tile, depth=4 if is_light else depths[-1], prefetch_steps=32 * is_one_wave)
+
+
+def _small_m_registers(tile: SmallMConfig, depth: int, decoding: Decoding) -> int:
+    codes = (4 if decoding.strips.code_bits == 4 else 8) * small_m_step(decoding) // RECORD_K
+    step = tile.strips * (codes + decoding.strips.lane_scale_words) + tile.tokens
+    partial = RECORD_K // min(decoding.format.block_size, RECORD_K) if decoding.scales_sums else 0
+    # Widening FP8 takes registers of its own.
+    return depth * step + tile.strips * tile.tokens // 2 * (1 + partial) + 20 * decoding.is_fp8
 
 
 def _wgmma_tiles(spec: GemmSpec, decoding: Decoding) -> Iterator[WgmmaConfig]:
     spare = _SPARE_REGISTERS + _FINISH_REGISTERS * spec.is_fused + _EXPERT_REGISTERS * bool(spec.experts)
-    spare += 8 * bool(decoding.token_format)
     for tokens, (consumers, fragments), split_k, blocks in itertools.product(
-        (16, 32, 64, 96, 128, 176, 192, 256), ((1, 1), (2, 1), (3, 1), (2, 2)), (1, 2, 3), (1, 2)
+        _TOKENS, ((1, 1), (2, 1), (3, 1), (2, 2)), (1, 2, 3, 4), (1, 2)
     ):
-        tile = _pipelined(decoding, tokens, consumers, fragments, split_k, blocks)
-        tile = replace(tile, output_in_shared=spec.is_fused)
-        fits = tile.held_registers(decoding) + spare <= tile.consumer_registers(decoding)
+        if blocks > 1 and (consumers * fragments > 2 or tokens > 128):
+            continue
+        tile = _pipelined(decoding, WgmmaConfig(tokens, consumers, fragments))
+        tile = replace(tile, split_k=split_k, blocks_per_sm=blocks, output_in_shared=spec.is_fused)
+        # Passes decode between their runs, into registers that the sums have just left.
+        needed = tile.held_registers(decoding) + spare - 12 * (tile.passes > 1 and not decoding.is_fp8)
+        fits = needed + 8 * bool(decoding.token_format) <= tile.consumer_registers(decoding)
         # ptxas refuses an instruction with more registers than a thread has at launch.
         fits &= tokens // 2 + _SPARE_REGISTERS <= tile.launch_registers
-        fits &= blocks == 1 or (consumers * fragments <= 2 and tokens <= 128 and split_k <= 2)
-        if fits and tile.stages(decoding) >= 3:
+        if fits and tile.can_run(decoding) and tile.stages(decoding) >= 3:
             yield tile
 
 
-def _pipelined(
-    decoding: Decoding, tokens: int, consumers: int, fragments: int, split_k: int, blocks: int
-) -> WgmmaConfig:
-    stage_k, staggered, passes = 2 * RECORD_K, False, 1
+def _transposed_tiles(spec: GemmSpec, decoding: Decoding) -> Iterator[WgmmaConfig]:
+    if decoding.shares_scales and decoding.token_format == FP8_BLOCK and not spec.experts:
+        for fragments in (1,) if spec.is_fused else (1, 2):
+            tile = WgmmaConfig(SHARED_ROWS, 2, fragments, records=2, batch=4, overlap=False, passes=2)
+            yield replace(tile, alternates=True, transposed=True, output_in_shared=spec.is_fused)
+
+
+def _pipelined(decoding: Decoding, tile: WgmmaConfig) -> WgmmaConfig:
+    tokens, stage_k = tile.tokens, 2 * RECORD_K
     if decoding.promotion_k is not None:
-        batch_k, passes = min(decoding.promotion_k, stage_k), 1 + (tokens == _MOST_TOKENS)
-        # Several consumers hide each other's decoding, and ptxas weaves it into the promotion.
-        staggered, overlap = tokens > 64 and consumers > 1, tokens > 64 and consumers == 1 and decoding.is_fp8
-        stage_k = max(stage_k, 2 * batch_k) if overlap else stage_k
-    elif decoding.is_fp8 and tokens == _MOST_TOKENS and consumers > 1:
-        batch_k, staggered, overlap = stage_k, True, False
+        batch_k, tile = _promoted(decoding, tile)
+    elif decoding.is_fp8 and tokens == _TOKENS[-1] and tile.consumers > 1:
+        batch_k, tile = stage_k, replace(tile, staggered=True, overlap=False)
     else:
-        batch_k = (4 if tokens <= 128 and fragments == 1 else 2) * decoding.mma_k
-        overlap = tokens > 64 or fragments > 1 or not decoding.is_fp8
-        stage_k = 2 * batch_k if overlap and (fragments == 1 or decoding.is_fp8) else stage_k
-    records, batch = stage_k // RECORD_K, batch_k // decoding.mma_k
-    return WgmmaConfig(
-        tokens, consumers, fragments, records, batch, overlap, staggered, passes, split_k, blocks
-    )
+        batch_k = (4 if tokens <= 128 and tile.fragments == 1 else 2) * decoding.mma_k
+        tile = replace(tile, overlap=tokens > 64 or tile.fragments > 1 or not decoding.is_fp8)
+        stage_k = 2 * batch_k if tile.overlap and (tile.fragments == 1 or decoding.is_fp8) else stage_k
+    stage_k = max(stage_k, tile.operand_buffers * batch_k)
+    return replace(tile, records=stage_k // RECORD_K, batch=batch_k // decoding.mma_k)
+
+
+def _promoted(decoding: Decoding, tile: WgmmaConfig) -> tuple[int, WgmmaConfig]:
+    """Gives the K of a batch too."""
+    assert decoding.promotion_k is not None
+    batch_k, is_bytes = min(decoding.promotion_k, PROMOTION_K), decoding.strips.code_bits == 8
+    # Several consumers hide each other's decoding, and ptxas weaves it into the promotion.
+    tile = replace(tile, overlap=False, staggered=tile.tokens > 64 and tile.consumers > 1)
+    if tile.tokens > _MOST_TOKENS_IN_ONE_PASS:
+        if decoding.token_format or tile.tokens % 32:
+            return batch_k, replace(tile, passes=2)
+        has_turns = tile.staggered and not (is_bytes and decoding.is_fp8)
+        return batch_k, replace(tile, passes=4, alternates=True, staggered=has_turns)
+    if 64 < tile.tokens <= 128 and not (decoding.is_fp8 or is_bytes) and batch_k == PROMOTION_K:
+        return batch_k // 2, replace(tile, overlap=True, staggered=False)
+    return batch_k, replace(tile, overlap=decoding.is_fp8 and tile.tokens > 64 and tile.consumers == 1)

@@ -13,6 +13,9 @@ from ...tiling.schedule import Schedule, Work
 from ...tiling.tile import MOST_STAGES, WARPGROUP_THREADS
 from ..backend import Config
 
+BOX_ROWS = 16
+"""The tokens of a tile that they do not fill are loaded in boxes of this many rows."""
+
 _SHARED_BYTES_PER_SM = 228 * 1024
 _SHARED_BYTES_RESERVED = 4096
 """Each block leaves the driver's kilobyte, and room for barriers, a lookup table and their alignment."""
@@ -94,7 +97,8 @@ class WgmmaConfig(StripLoop, _SharingAnSm):
 
     @property
     def geometry(self) -> str:
-        return f"{self.tokens} tokens x {self.channels} channels x {self.k}{self._split}"
+        turned = ", tokens in registers" * self.transposed
+        return f"{self.tokens} tokens x {self.channels} channels x {self.k}{self._split}{turned}"
 
     @property
     def threads(self) -> int:
@@ -141,6 +145,11 @@ class WgmmaConfig(StripLoop, _SharingAnSm):
         partial_sums = self.tokens * self.channels * 4 if self.split_k > 1 else 0
         return max(stages * self.stage_slabs(decoding), partial_sums // self.slab_bytes)
 
+    def can_run(self, decoding: Decoding) -> bool:
+        """Tells whether the tokens divide into these passes, which only promoted sums take."""
+        is_whole = self.tokens % ((16 if decoding.token_format else 8) * self.passes) == 0
+        return is_whole and (decoding.promotion_k is not None or (self.passes == 1 and not self.alternates))
+
     def check(self, decoding: Decoding) -> None:
         batch_k = self.batch * decoding.mma_k
         if self.k % (self.operand_buffers * batch_k):
@@ -149,7 +158,7 @@ class WgmmaConfig(StripLoop, _SharingAnSm):
             raise ValueError(f"{self} cuts through a slab of tokens or a group of scales of {decoding}")
         if (decoding.promotion_k or batch_k) % batch_k:
             raise ValueError(f"{decoding} needs batches that divide {decoding.promotion_k}, not {batch_k}")
-        if self.tokens % ((16 if decoding.token_format else 8) * self.passes) or ((self.passes > 1 or self.alternates) and decoding.promotion_k is None):
+        if not self.can_run(decoding):
             raise ValueError(f"{self} cannot take its tokens in {self.passes} passes for {decoding}")
         if self.stages(decoding) < 2:
             raise ValueError(f"{self} leaves shared memory for fewer than two stages")

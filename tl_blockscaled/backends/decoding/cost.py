@@ -1,22 +1,62 @@
-"""Estimates how long a config takes. The constants are fitted to `maint.tune`'s times on an H100."""
+"""Estimates how long a config takes."""
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from statistics import fmean
+from typing import NamedTuple
 
+import torch
+
+from ...formats import UE8M0
 from ...integers import ceil_div
-from ...layouts.strips import RECORD_K
+from ...layouts.strips import RECORD_K, STRIP_ROWS
 from ...specs.gemm import GemmSpec
 from ...tiling.decoding import Decoding
 from ..backend import used_experts
 from .candidates import DecodingConfig
-from .configs import SmallMConfig, WgmmaConfig
+from .configs import BOX_ROWS, SmallMConfig, WgmmaConfig, small_m_step
 
-_BYTES_PER_US = 3.1e6
-_L2_BYTES_PER_US_AND_SM = 81e3
 _CROWDING = 1.5
+_SMS_IN_LARGE_CLUSTERS = 0.85
+"""A cluster lies within one GPC, and one of more than two blocks leaves some of its SMs over."""
 _SPREADS = (-1.6, -0.6, 0, 0.6, 1.6)
 """Five experts this many standard deviations from the mean count stand for all."""
+
+
+class Rates(NamedTuple):
+    """These are nanoseconds, which `maint.fit_costs` has fitted to times on an H200.
+
+    Those of a main loop are for one record, 64 elements of K, of a strip or of a fragment of four strips.
+    """
+
+    memory_megabyte: float = 232
+    l2_kilobyte: float = 2.81
+    cluster: float = 1080
+    later_cluster: float = 4500
+
+    small_start: float = 2360
+    small_later_start: float = 821
+    small_strip: float = 3.97
+    small_decoding: float = 2.87
+    small_token: float = 0.477
+    small_weights_kilobyte: float = 28.7
+    small_tokens_kilobyte: float = 3.17
+    small_wait: float = 659
+
+    start: float = 2600
+    token_byte: float = 0.524
+    fragment: float = 40.3
+    decoding: float = 7.53
+    promotion: float = 0.43
+    token_scale: float = 0.717
+    hindrance: float = 0.63
+    """Other instructions add this share of their time to the tensor cores', as they share the registers."""
+    wait: float = 2.19
+    overlapped_wait: float = 52
+    zero_row_byte: float = 1.83
+    tile: float = 524
+    stored_sum: float = 0.0215
 
 
 @dataclass(frozen=True)
@@ -24,29 +64,44 @@ class CostModel:
     spec: GemmSpec
     decoding: Decoding
     sm_count: int
+    rates: Rates = Rates()  # noqa: RUF009
 
     def microseconds(self, config: DecodingConfig, m: int) -> float:
-        spec = self.spec
-        one_matrix = 4 * math.prod(self.decoding.strips.shape(spec.n, spec.k)) / _BYTES_PER_US
-        reading = used_experts(spec, m) * one_matrix
+        spec, rates = self.spec, self.rates
+        reading = used_experts(spec, m) * self._reading_one
+        time = rates.cluster * (config.split_k > 1)
         if isinstance(config, SmallMConfig):
-            return 2.2 + (1.0 if spec.storage else 1.2) * _overlapped(reading, self._small_m(config, m))
-        repacking = 0.0 if spec.storage else 2.0 + 2 * one_matrix * (spec.experts or 1)
-        main_loops, stores = self._wgmma(config, m)
+            streaming = _overlapped(reading, self._small_m(config, m))
+            return (time + rates.small_start + (1.0 if spec.storage else 1.2) * streaming) / 1e3
+        time += 0 if spec.storage else rates.start + 2 * self._reading_one * (spec.experts or 1)
+        main_loops, ends = self._wgmma(config, m)
         crowding = _CROWDING if self.may_crowd(config, m) else 1
-        return (
-            repacking
-            + 2.0
-            + 0.6 * (config.split_k > 1)
-            + _overlapped(reading, crowding * main_loops)
-            + stores
-        )
+        return (time + rates.start + _overlapped(reading, crowding * main_loops) + ends) / 1e3
 
     def may_crowd(self, config: DecodingConfig, m: int) -> bool:
         """While another kernel drains, blocks that could each have an SM share the first free ones."""
         if not isinstance(config, WgmmaConfig) or config.blocks_per_sm == 1:
             return False
         return self._tiles(config, m)[0] * config.split_k <= self.sm_count
+
+    @cached_property
+    def _record_kilobytes(self) -> float:
+        return 4e-3 * self.decoding.strips.record_words
+
+    @cached_property
+    def _reading_one(self) -> float:
+        records = ceil_div(self.spec.n, STRIP_ROWS) * ceil_div(self.spec.k, RECORD_K)
+        return records * self._record_kilobytes / 1e3 * self.rates.memory_megabyte
+
+    @cached_property
+    def _instructions(self) -> float:
+        """Counts those that decode two weights, as the SASS has them."""
+        decoding, bits = self.decoding, self.decoding.format.element.bits
+        if decoding.is_fp8:
+            return 0 if bits == 8 else 2.5 if decoding.is_integer else 1.5
+        if bits == 8:
+            return (1 if decoding.operand == torch.float16 else 4) + (decoding.format.scale == UE8M0)
+        return 2.75 if decoding.is_integer else 3.6 if bits == 4 else 4.75
 
     def _tiles(self, config: DecodingConfig, m: int) -> tuple[int, int, float]:
         """Counts all tiles, the tiles of tokens, and the tokens that each one multiplies."""
@@ -58,43 +113,64 @@ class CostModel:
             width = min(config.tokens, m / down + 12)
         return down * ceil_div(self.spec.n, config.channels), down, width
 
+    def _jobs(self, config: DecodingConfig, tiles: int) -> int:
+        """Counts the jobs of the busiest SM."""
+        sms = self.sm_count if config.split_k <= 2 else int(_SMS_IN_LARGE_CLUSTERS * self.sm_count)
+        if config.split_k > 2 and config.blocks_per_sm > 1:
+            return ceil_div(tiles * config.split_k, max(1, sms))
+        return ceil_div(tiles, max(1, sms // config.split_k))
+
     def _small_m(self, config: SmallMConfig, m: int) -> float:
-        tiles, records = (
-            self._tiles(config, m)[0],
-            ceil_div(self.spec.k, RECORD_K * config.warps) * config.warps,
-        )
-        loading_tokens = 0.00014 * min(m, config.tokens) * self.decoding.operand.itemsize
-        record = config.strips * (0.012 + 0.0012 * config.tokens) + loading_tokens
-        later_waves = ceil_div(tiles, self.sm_count * config.blocks_per_sm) - 1
+        rates, step_k = self.rates, small_m_step(self.decoding)
+        jobs = self._jobs(config, self._tiles(config, m)[0])
+        turns = ceil_div(self.spec.k, step_k * config.warps * config.split_k)
+        strip = rates.small_strip + rates.small_token * config.tokens
+        strip += rates.small_decoding * (self._instructions + self.decoding.is_fp8)
+        tokens = min(m, config.tokens) * RECORD_K * self.decoding.operand.itemsize / 1e3
+        loading = config.strips * self._record_kilobytes * rates.small_weights_kilobyte
+        record = _overlapped(config.strips * strip, loading) + tokens * rates.small_tokens_kilobyte
+        waves = ceil_div(jobs, config.blocks_per_sm)
+        busy = jobs * turns * config.warps * step_k // RECORD_K * record
         # Each block walks the experts' counts anew.
-        start = 1.6 + 0.03 * (self.spec.experts or 0)
-        return (
-            ceil_div(tiles, self.sm_count) * records * record + later_waves * start / config.blocks_per_sm**2
-        )
+        start = rates.small_later_start + 30 * (self.spec.experts or 0)
+        waiting = waves * turns / config.depth * rates.small_wait
+        return _overlapped(busy, waiting, 2) + (waves - 1) * start / config.blocks_per_sm**2
 
     def _wgmma(self, config: WgmmaConfig, m: int) -> tuple[float, float]:
-        """Estimates the busiest SM's main loops, and its stores."""
-        decoding, size = self.decoding, self.decoding.operand.itemsize
+        """Estimates the busiest SM's main loops, and what lies between and after them."""
+        rates, size = self.rates, self.decoding.operand.itemsize
         tiles, token_tiles, width = self._tiles(config, m)
-        # A cluster lies within one GPC, and larger ones leave some of its SMs over.
-        sms = self.sm_count if config.split_k <= 2 else int(0.85 * self.sm_count)
-        jobs = ceil_div(tiles, max(1, sms // config.split_k))
+        jobs = self._jobs(config, tiles)
 
-        promoting = 0.01 + 0.00012 * width if decoding.promotion_k else 0
-        fragment = _overlapped(0.08 if decoding.is_fp8 else 0.098, 0.00056 * size * width + promoting)
-        multiplying = config.consumers * config.fragments * fragment + 0.045 / min(jobs, config.blocks_per_sm)
-
-        busy = tiles * config.split_k / (self.sm_count * jobs)
-        loading = busy * RECORD_K * (config.tokens * size + 0.56 * config.channels) / _L2_BYTES_PER_US_AND_SM
-        # TMA takes longer to fill a row with zeros than to load one.
-        loading += 0.00095 * size * (-m % config.tokens) / min(jobs, token_tiles)
+        rows = width if self.spec.experts else m / token_tiles
+        loading = (rows * size * RECORD_K / 1e3 + config.strips * self._record_kilobytes) * rates.l2_kilobyte
+        loading += rates.zero_row_byte * size * (-m % BOX_ROWS) / min(jobs, token_tiles)
+        record = _overlapped(self._multiplying(config, width, min(jobs, config.blocks_per_sm)), loading)
 
         records = ceil_div(self.spec.k, config.k * config.split_k) * config.records
-        later_waves = (ceil_div(jobs, config.blocks_per_sm) - 1) * (3.7 if config.split_k > 1 else 0)
-        stores = 1e-4 * jobs * width * config.channels
-        return jobs * records * _overlapped(multiplying, loading) + later_waves, stores
+        later_waves = (ceil_div(jobs, config.blocks_per_sm) - 1) * (config.split_k > 1) * rates.later_cluster
+        ends = jobs * (rates.tile + rates.stored_sum * width * config.channels)
+        return jobs * records * record + later_waves, ends
+
+    def _multiplying(self, config: WgmmaConfig, width: float, blocks: int) -> float:
+        """Estimates one block's record. The tensor cores, the other pipes or one warp's waits set the pace."""
+        rates, decoding = self.rates, self.decoding
+        tensor = rates.token_byte * decoding.operand.itemsize * width
+        decodes = rates.fragment + rates.decoding * self._instructions
+        promotes = 0.0
+        if decoding.promotion_k:
+            by_token = rates.token_scale * bool(decoding.token_format and not config.transposed)
+            promotes = (rates.promotion + by_token) * width * RECORD_K / decoding.promotion_k
+        others = decodes + promotes
+        shared = config.consumers * config.fragments * _overlapped(tensor + rates.hindrance * others, others)
+        if config.overlap:
+            alone = config.fragments * (_overlapped(tensor, decodes) + promotes) + rates.overlapped_wait
+        else:
+            hidden = promotes * (1 - 1 / config.passes) if config.alternates else 0
+            alone = config.fragments * (tensor + others - hidden) + rates.wait
+        return _overlapped(shared, alone / blocks)
 
 
-def _overlapped(first: float, second: float) -> float:
+def _overlapped(first: float, second: float, power: int = 8) -> float:
     """Two things at once take a little longer than the slower."""
-    return (first**8 + second**8) ** (1 / 8)
+    return (first**power + second**power) ** (1 / power)

@@ -9,7 +9,6 @@ from tvm.tirx.script.builder import arg
 from ...formats import FloatScale
 from ...tensor import scale_layout
 from ...tiling.decoding import FP8_OPERAND, Decoding
-from ...toolchain.targets import VECTOR_BYTES
 from ..bits import WORD_BITS
 from ..codes import decode_scale, widen
 from ..instructions import byte_times
@@ -64,12 +63,6 @@ def load_words(kind: str, first: Any, into: Any, at: list[Any], count: int, insi
     """Loads 1, 2 or 4 words by "ldg" or "lds", from the element `first` on. Unless `inside`, they are zero."""
     loaded = getattr(T, f"{kind}{count * WORD_BITS}")(first, *([] if inside is None else [inside]))
     T.buffer_store(into, loaded, [*at[:-1], span(at[-1], count)])
-
-
-def load_matrices(row: Any, into: Any, count: int) -> None:
-    """Emits ldmatrix, for the 16 bytes from the shared element `row` on and the registers from `into` on."""
-    source = T.access_ptr(row, "r", VECTOR_BYTES * 8 // row.dtype.bits)
-    T.evaluate(T.ptx_ldmatrix(T.bool(False), count, source, T.access_ptr(into, "w", count)))
 
 
 def in_boxes(strips: Any) -> Any:

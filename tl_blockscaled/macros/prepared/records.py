@@ -10,11 +10,12 @@ import tilelang.language as T
 
 from ...layouts.strips import RECORD_K, RECORD_OCTETS
 from ...tiling.decoding import Decoding
+from ..assembly import emit_ldmatrix
 from ..bits import WARP_LANES
 from ..decode import PairDecoder
 from ..instructions import spread_half
 from ..lookup import e2m1_to_e4m3, int4_to_e4m3
-from .decoding import float_scale, load_matrices, load_words, table_entry
+from .decoding import float_scale, load_words, table_entry
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class RecordReader:
         for first in range(0, bits, 4):
             count = min(bits - first, 4)
             word = first * WARP_LANES + 4 * (lane if count == 4 else lane % (8 * count))
-            load_matrices(weights[stage, strip, record, word], held[0][first], count)
+            emit_ldmatrix(weights[stage, strip, record, word], held[0][first], count)
 
     def read_scales(self, weights: Any, stage: Any, strip: Any, record: int, held: Any) -> None:
         if (strips := self.decoding.strips).block:
@@ -43,7 +44,7 @@ class RecordReader:
         """Reads e4m3 weights as the operand of the instruction that starts at element `k` of the record."""
         lane = T.get_thread_binding() % WARP_LANES
         octet = k * RECORD_OCTETS // RECORD_K + lane % 16 * 4
-        load_matrices(weights[stage, strip, record, lane // 16 * RECORD_OCTETS + octet], into, 4)
+        emit_ldmatrix(weights[stage, strip, record, lane // 16 * RECORD_OCTETS + octet], into, 4)
 
     @T.inline
     def decode(self, held: Any, k: int, table: Any, a: Any, slot: int) -> None:

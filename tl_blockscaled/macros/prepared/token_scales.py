@@ -12,10 +12,10 @@ from ...layouts import Digit, Layout
 from ...tensor import scale_layout
 from ...tiling.decoding import PROMOTION_K
 from ...tiling.tile import WARPGROUP_THREADS
-from ..bits import as_float
+from ..bits import as_float, variable
 from ..buffers import alloc_words, named, show_write
 from ..codes import decode_scale
-from ..instructions import copy_async
+from ..instructions import copy_async, load_word
 
 _BY_LANE = Layout(
     "token_scales",
@@ -23,6 +23,10 @@ _BY_LANE = Layout(
     digits=(Digit("token", 16), Digit("token", 2, 4), Digit("token", 8, 2), Digit("token", 1, 2)),
 )
 """A lane's four tokens of every sixteen lie side by side."""
+
+
+def place_of(token: Any) -> Any:
+    return _BY_LANE.offset((token,), _BY_LANE.tile)
 
 
 @dataclass(frozen=True)
@@ -45,7 +49,7 @@ class TokenScales:
                     row, own = first_token + token, step * self.chunks + chunk
                     block = T.min(own, last) * self.format.blocks(PROMOTION_K)
                     copy_async(
-                        self.staged[stage * self.chunks + chunk, _BY_LANE.offset((token,), (tokens,))],
+                        self.staged[stage * self.chunks + chunk, place_of(token)],
                         scales[layout.offset((T.int64(T.min(row, m - 1)), block), (m, blocks))],
                         REGISTER_BYTES,
                         T.Select(T.And(row < m, own <= last), REGISTER_BYTES, 0),
@@ -54,8 +58,10 @@ class TokenScales:
     def chunk(self, stage: Any, k: int) -> Any:
         return stage * self.chunks + k // PROMOTION_K
 
-    def of_token(self, stage: Any, k: int, token: Any) -> Any:
-        return as_float(self.staged[self.chunk(stage, k), _BY_LANE.offset((token,), self.staged.shape[1:])])
+    def at(self, stage: Any, k: int, place: Any) -> Any:
+        """Gives the float32 scale at `k` of the token with that `place_of`."""
+        word = self.chunk(stage, k) * int(self.staged.shape[1]) + place
+        return as_float(variable(load_word(self.staged, word * REGISTER_BYTES)))
 
     @T.inline
     def read(self, chunk: Any, k: int, tokens: range) -> Any:

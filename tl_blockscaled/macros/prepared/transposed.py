@@ -7,7 +7,7 @@ Eight rows of a strip by 16 bytes are one of wgmma's unswizzled matrices. So a r
 rows of eight strips, and of each strip a lane ends up with four adjacent channels.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import tilelang.language as T
@@ -15,11 +15,13 @@ import tilelang.language as T
 from ...layouts.strips import RECORD_K, RECORD_OCTETS, STRIP_ROWS
 from ...tiling.decoding import SHARED_ROWS
 from ...tiling.prepared import SLAB_ROW_BYTES, Run
+from ...toolchain.targets import VECTOR_BYTES
+from ..assembly import emit_ldmatrix
 from ..bits import WARP_LANES, as_float
 from ..sums import Sums
 from ..team import Team
 from .consumer import DESCRIPTOR_UNIT, Consumer, FullStage
-from .decoding import load_matrices
+from .token_scales import place_of
 
 _NO_SWIZZLE = 0
 _RUN_STRIPS = SHARED_ROWS // STRIP_ROWS
@@ -34,7 +36,15 @@ def _first_token() -> Any:
 class TransposedConsumer(Consumer):
     """A fragment is 128 channels, and its two runs are their even and odd rows."""
 
+    places: Any = field(default_factory=lambda: T.alloc_local((2,), "int32"))
+    """These say where the lane's row starts in a slab of tokens, and where its scales are in a chunk."""
+
     def point_at(self, tokens: Any, weights: Any) -> None:
+        lane = T.get_thread_binding() % WARP_LANES
+        row = (_first_token() + lane % 16) * SLAB_ROW_BYTES + (lane // 16 ^ lane % 8) * VECTOR_BYTES
+        for item, place in enumerate((row, place_of(_first_token() + lane // 4))):
+            # But for the shuffle, ptxas would compute these anew in every step.
+            T.buffer_store(self.places, T.shfl_sync(place, lane), [item])
         steps = RECORD_OCTETS // _UNIT_WORDS, self._strip_words // _UNIT_WORDS
         T.initialize_wgmma_descriptor(self.descriptor, weights.access_ptr("r"), _NO_SWIZZLE, *steps)
 
@@ -64,17 +74,16 @@ class TransposedConsumer(Consumer):
             for fragment in range(tile.fragments):
                 shared = stage.weights[stage.number, fragment * _RUN_STRIPS, *strips.scale_word(k // RECORD_K, 0)]
                 for row in (0, 1):
-                    token = _first_token() + T.get_thread_binding() % WARP_LANES // 4 + 8 * row
-                    own = self.token_scales.of_token(stage.number, k, token)
+                    own = self.token_scales.at(stage.number, k, self.places[1] + place_of(8 * row))
                     T.buffer_store(factors, as_float(shared) * own, [k // strips.block, fragment, row])
         return factors
 
     def _decode(self, stage: FullStage, held: Any, mmas: Any) -> None:
-        lane = T.get_thread_binding() % WARP_LANES
         for slot, k in mmas:
-            slab = stage.number * self.tile.stage_slabs(self.decoding) + k // SLAB_ROW_BYTES
-            row = stage.tokens[slab, _first_token() + lane % 16, k % SLAB_ROW_BYTES + lane // 16 * 16]
-            load_matrices(row, self.a[slot, 0], 4)
+            slab, byte = divmod(k, SLAB_ROW_BYTES)
+            start = (stage.number * self.tile.stage_slabs(self.decoding) + slab) * self.tile.slab_bytes
+            # The swizzle exchanges a row's vectors by the low bits of its number.
+            emit_ldmatrix(stage.tokens[0, 0, 0], self.a[slot, 0], 4, skip=start + (self.places[0] ^ byte))
 
     def _note_scales(self, stage: FullStage, held: Any, k: int) -> None:
         for fragment in range(self.tile.fragments):

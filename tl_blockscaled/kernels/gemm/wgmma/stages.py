@@ -6,7 +6,7 @@ from typing import Any
 import tilelang.language as T
 from tilelang.layout import make_swizzled_layout
 
-from ....backends.decoding.configs import WgmmaConfig
+from ....backends.decoding.configs import BOX_ROWS, WgmmaConfig
 from ....layouts.strips import STRIP_ROWS
 from ....macros.bits import WARP_LANES
 from ....macros.jobs import Job
@@ -36,16 +36,33 @@ class Stages:
         thread = T.get_thread_binding() - self.crew.first_producer
         if self.token_scales is None or thread < WARP_LANES:
             self._start_boxes(A, in_boxes(W), stage, job, step)
-        if self.token_scales is not None:
+        if self.token_scales is not None and self.tile.late < 2:
             self.token_scales.fill(SFA, A.shape, stage, job.token, step, thread)
 
+    @T.inline
     def _start_boxes(self, A: Any, W: Any, stage: Any, job: Job, step: Any) -> None:
-        """TMA reads zeros beyond either tensor."""
-        full, weights, slab_k = self.ring.full[stage], in_boxes(self.weights), self.tile.k // self.slabs
-        start_box(full, W[job.channel // STRIP_ROWS, step * weights.shape[-2], 0], weights, (stage,))
-        for slab in range(self.slabs):
-            first = A[job.token, step * self.tile.k + slab * slab_k]
-            start_box(full, first, self.tokens, (stage * self.slabs + slab,))
+        """TMA reads zeros beyond either tensor. It is slow at that, so few rows go in small boxes."""
+        tokens, weights, rows = self.tile.tokens, in_boxes(self.weights), job.end_row - job.token
+        strip, record = job.channel // STRIP_ROWS, step * weights.shape[-2]
+        start_box(self.ring.full[stage], W[strip, record, 0], weights, (stage,))
+        if tokens <= BOX_ROWS or rows > tokens - BOX_ROWS:
+            self._start_rows(A, stage, job, step, 0, tokens)
+        else:
+            for box in T.unroll(T.ceildiv(rows, BOX_ROWS), unroll_factor=1):
+                T.assume(box < tokens // BOX_ROWS)
+                self._start_rows(A, stage, job, step, box * BOX_ROWS, BOX_ROWS)
+
+    @T.inline
+    def _start_rows(self, A: Any, stage: Any, job: Job, step: Any, first: Any, count: int) -> None:
+        slab_k = self.tile.k // self.slabs
+        for slab in T.unroll(self.slabs):
+            row, k = job.token + first, step * self.tile.k + slab * slab_k
+            T.tma_copy(
+                A[row : row + count, k : k + slab_k],
+                self.tokens[stage * self.slabs + slab, first : first + count, :],
+                barrier=self.ring.full[stage],
+                leader_scope_threads=WARP_LANES,
+            )
 
 
 @T.macro
