@@ -6,12 +6,12 @@ import pytest
 import torch
 
 import tl_blockscaled as bs
-from tests.formats.cases import assert_same_bytes, normal
+from tests.formats.cases import NAMES, assert_same_bytes, normal
 from tl_blockscaled.formats import get_format
 from tl_blockscaled.ops.repacked import RepackedTensor
 from tl_blockscaled.runtime import Recipe, load, target_of
 
-FORMATS = [bs.NVFP4, bs.MXFP4, *(get_format("int4", size) for size in (32, 64, 128, "row"))]
+FORMATS = [*map(get_format, NAMES), *(get_format(name, size) for name in ("int4", "uint4") for size in (32, 64, "row"))]
 
 
 @pytest.mark.parametrize("kind", [torch.bfloat16, bs.FP8], ids=str)
@@ -30,18 +30,23 @@ def test_a_repack_is_undone_and_never_saved(format, kind, hard):
 
 
 @pytest.mark.parametrize("kind", [torch.bfloat16, bs.FP8], ids=str)
-@pytest.mark.parametrize("format", [bs.NVFP4, bs.MXFP4, bs.INT4], ids=repr)
+@pytest.mark.parametrize("format", NAMES)
 def test_a_repack_is_as_small_as_the_weights(format, kind):
     w = bs.quantize(normal(128, 4096), format)
     assert RepackedTensor(w, kind, round_weights=True).nbytes <= 1.02 * w.nbytes
 
 
-@pytest.mark.parametrize("format", [bs.NVFP4, bs.MXFP4], ids=repr)
+@pytest.mark.parametrize(
+    "format",
+    [bs.NVFP4, bs.MXFP4, bs.MXFP6_E2M3, bs.MXFP8, bs.FP8, bs.UINT4, get_format("int4", 32), get_format("uint4", "row")],
+    ids=repr,
+)
 def test_the_repacking_kernel_agrees_with_pytorch(format):
-    x = normal(48, 480)
+    x = normal(48, 474)
     x[7, 9] = torch.nan
     w = bs.quantize(x, format)
     expected = RepackedTensor(w, torch.bfloat16).strips
-    kernel = load(Recipe("repack:repack_kernel", (format, 48, 480), target_of(w.device, "sm_90a")))
-    kernel(w.codes, w.scales, strips := torch.zeros_like(expected))
+    kernel = load(Recipe("repack:repack_kernel", (format, 48, 474), target_of(w.device, "sm_90a")))
+    scales = None if format == bs.FP8 else w.scales
+    kernel(w.codes, scales, strips := torch.zeros_like(expected))
     assert torch.equal(strips, expected)
