@@ -1,14 +1,15 @@
 """Plain instructions that serve any formats, because a tile decodes its operands on the way to them."""
 
+import math
 from dataclasses import replace
 
 import torch
 
-from ..formats import E4M3, I4, UE8M0, FloatScale, Format
+from ..formats import E4M3, I4, U4, UE8M0, FloatScale, Format
 from ..formats.format import check_for_kernels
 from . import amd, nvidia
 from .atom import Atom
-from .operand import FP8_TYPES, HALF_TYPES, OperandType
+from .operand import FP8_TYPES, HALF_TYPES, AtomOperand, OperandType
 
 KIND = "decoding"
 PIECE = 32
@@ -33,14 +34,10 @@ def find(arch: str, a: Kind, b: Kind, transpose_b: bool = False, always: bool = 
     formats = [kind for kind in (a, b) if isinstance(kind, Format)]
     for format in formats:
         check_for_kernels(format)
-        if format.has_zero_points:
-            raise ValueError(f"no tile takes the zero points of {format}; use int4, or call linear")
     if arch in amd.ARCHS and isinstance(b, Format) and not (transpose_b or always):
         atom = amd.decoding_atom(arch, a, b)
     else:
-        are_bytes = (
-            len(formats) == 2 and all(map(_fits_e4m3, formats)) and not transpose_b and arch in _NVIDIA
-        )
+        are_bytes = fits_e4m3(a) and fits_e4m3(b) and not transpose_b and arch in _NVIDIA
         type = FP8_TYPES[0] if are_bytes else _HALVES["f16" if "f16" in (a, b) else "bf16"]
         atom = amd.sixteen_bit_atom(arch, type.name) if arch in amd.ARCHS else nvidia.plain(type, type)
         left, right = (kind if isinstance(kind, Format) else None for kind in (a, b))
@@ -48,7 +45,7 @@ def find(arch: str, a: Kind, b: Kind, transpose_b: bool = False, always: bool = 
         atom = replace(atom, kind=KIND, archs=(arch,), a=sides[0], b=sides[1])
     for side in (atom.a, atom.b):
         if side.decoded:
-            _check_blocks(side.decoded, side.type, side.transposed)
+            _check_blocks(side)
     return atom
 
 
@@ -59,18 +56,29 @@ def holds_product(type: OperandType, format: Format) -> bool:
     return type.name == "bf16" or (format.scale != UE8M0 and format.max <= torch.finfo(torch.float16).max)
 
 
-def _fits_e4m3(format: Format) -> bool:
-    return isinstance(format.scale, FloatScale) and format.element in (E4M3, I4)
+def fits_e4m3(kind: object) -> bool:
+    """Tells whether NVIDIA's FP8 instruction takes `kind`. e4m3 has every difference of two 4-bit codes."""
+    if not isinstance(kind, Format) or not isinstance(kind.scale, FloatScale):
+        return False
+    return kind.element in (E4M3, I4, U4) and kind.block_size % PIECE == 0
 
 
-def _check_blocks(format: Format, type: OperandType, is_transposed: bool) -> None:
-    if is_transposed and not holds_product(type, format):
+def scale_run(format: Format) -> int:
+    """Counts the elements of a piece that are sure to lie in one block."""
+    return math.gcd(PIECE, format.block_size)
+
+
+def _check_blocks(side: AtomOperand) -> None:
+    format, type = side.format, side.type
+    if holds_product(type, format):
+        return
+    if side.transposed:
         raise ValueError(
             f"the scales of a transposed {format!r} differ along K, so they must go on its elements, and "
             f"{type.name} cannot hold those products; use nvfp4, or an MX format with bf16"
         )
-    if format.block_size % PIECE and (PIECE % format.block_size or not holds_product(type, format)):
+    if format.block_size % side.k:
         raise ValueError(
-            f"a thread stages {PIECE} elements at a time, so {format!r} as {type.name} needs blocks that are "
-            f"a multiple of that{', or divide it' * holds_product(type, format)}, not {format.block_size}"
+            f"the scales of {format!r} go on sums of {side.k} products as {type.name}, so its blocks must be "
+            f"a multiple of that, not {format.block_size}"
         )

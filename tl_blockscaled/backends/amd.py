@@ -7,7 +7,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import torch
 
@@ -18,10 +17,8 @@ from ..layouts import Index
 from ..runtime import Target
 from ..specs.gemm import GemmSpec
 from ..tiling.schedule import Schedule
-from ..tiling.waves import WaveOperand, WaveTile
-from .block import BlockBackend, BlockConfig
-from .operands import Operand, as_signed, without_zero_points
-from .plan import Plan
+from ..tiling.waves import WaveTile
+from .block import BlockBackend, BlockConfig, treatments
 
 _PLAIN_NAMES = {torch.bfloat16: "bf16", torch.float16: "f16"}
 _NARROW_TOKENS = 32
@@ -45,15 +42,7 @@ class AmdBackend(BlockBackend):
     def lower(spec: GemmSpec, target: Target) -> GemmSpec | None:
         if not all(kind.is_built_in for kind in (spec.a, spec.w) if isinstance(kind, Format)):
             return None
-        a = torch.bfloat16 if spec.a is torch.float32 else spec.a
-        if isinstance(a, Format) and a.has_zero_points:
-            a = without_zero_points(a) if a.per_row else torch.bfloat16
-        return replace(spec, a=a, w=without_zero_points(spec.w), storage=None)
-
-    def operands(self, plan: Plan, config: BlockConfig, a: Operand, w: Operand) -> list[Any]:
-        return super().operands(
-            plan, config, as_signed(plan, a, "activations"), as_signed(plan, w, "weights")
-        )
+        return replace(spec, a=torch.bfloat16 if spec.a is torch.float32 else spec.a, storage=None)
 
     def candidates(self, m: int) -> Sequence[WaveConfig]:
         return self._configs
@@ -74,8 +63,7 @@ class AmdBackend(BlockBackend):
         return [m * (self.spec.experts or 1) for m in (1, *range(128, _MOST_PLANNED_TOKENS, 128))]
 
     def describe(self, config: WaveConfig, m: int) -> tuple[str, list[str]]:
-        tile: Any = config.tile
-        reasons = [f"activations {_treatment(tile.a)}", f"weights {_treatment(tile.b)}"]
+        tile, reasons = config.tile, treatments(config.tile)
         if config.schedule.is_stream_k:
             tiles = self.expected_work(config, m).tiles
             busy = tiles / (tiles + -tiles % self.target.sm_count)
@@ -92,10 +80,3 @@ class AmdBackend(BlockBackend):
         few = min(sms, max(tiles, tiles * ceil_div(spec.k, wide.k) // _LEAST_SHARE))
         shared = WaveConfig(narrow, Schedule("stream_k", few)), WaveConfig(wide, Schedule("stream_k", sms))
         return WaveConfig(wide), *shared
-
-
-def _treatment(side: WaveOperand) -> str:
-    type, decoded = side.atom.type, side.atom.decoded
-    is_decoded = decoded is not None and decoded.element.name != type.name
-    how = f"are decoded exactly to {type.name}" if is_decoded else "go in as they are"
-    return f"{how}, with their scales on the {side.scales_on}" if side.scales_on else how

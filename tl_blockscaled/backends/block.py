@@ -10,6 +10,7 @@ from ..runtime import Target
 from ..specs.gemm import GemmSpec
 from ..tiling import Tile
 from ..tiling.schedule import Schedule, Work
+from ..tiling.waves import WaveOperand
 from .backend import Backend, Config
 from .operands import Operand, as_stored, row_scales
 from .plan import Plan
@@ -64,3 +65,15 @@ class BlockConfig(Config):
 class BlockBackend(Backend):
     def operands(self, plan: Plan, config: BlockConfig, a: Operand, w: Operand) -> list[Any]:
         return [*as_stored(plan, a), *as_stored(plan, w), row_scales(plan, a), row_scales(plan, w)]
+
+
+def treatments(tile: Any) -> list[str]:
+    """Says what a `WaveTile` does to each operand on its way to the tensor cores."""
+    return [f"activations {_treatment(tile.a)}", f"weights {_treatment(tile.b)}"]
+
+
+def _treatment(side: WaveOperand) -> str:
+    type, decoded = side.atom.type, side.atom.decoded
+    is_decoded = decoded is not None and decoded.element.name != type.name
+    how = f"are decoded exactly to {type.name}" if is_decoded else "go in as they are"
+    return f"{how}, with their scales on the {side.scales_on}" if side.scales_on else how

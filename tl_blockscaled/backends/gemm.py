@@ -22,16 +22,16 @@ from .amd import AmdBackend
 from .backend import Backend, Config
 from .choose import choose
 from .decoding.backend import DecodingBackend
-from .dense import DenseBackend
+from .mma_sync import MmaSyncBackend
 from .operands import Operand, add_matrix
 from .plan import Plan
 from .quantize import add_quantize, empty_scales, with_leading_axes
 from .sm120 import BlockScaledBackend
 from .tensors import tensor_scale_arguments
 
-_SM120 = (BlockScaledBackend, DecodingBackend, DenseBackend)
+_SM120 = (BlockScaledBackend, MmaSyncBackend)
 BACKENDS: dict[str, Sequence[type[Backend]]] = {
-    "sm_90a": (DecodingBackend, DenseBackend),
+    "sm_90a": (DecodingBackend, MmaSyncBackend),
     "sm_120a": _SM120,
     "sm_121a": _SM120,
     "gfx950": (AmdBackend,),

@@ -5,11 +5,10 @@ from typing import Any
 
 import torch
 
-from ..formats import FLOAT32, Format
+from ..formats import FLOAT32, FloatScale, Format
 from ..reference.finish import finish, with_bias
 from ..specs.gemm import GemmSpec
 from ..specs.operands import ActivationKind
-from .dense import scales_groups
 from .operands import Operand
 from .plan import Plan, Slot
 from .quantize import add_dequantize
@@ -17,7 +16,9 @@ from .quantize import add_dequantize
 
 def count(kind: ActivationKind, operand: ActivationKind) -> int:
     """Counts the terms, of 8 significant bits each, that `kind` needs where a kernel takes `operand`."""
-    if kind == operand or (isinstance(kind, Format) and not scales_groups(kind)):
+    # No 16-bit type holds an element times a float, but a row's scale can wait for the epilogue.
+    expands = isinstance(kind, Format) and (kind.per_row or not isinstance(kind.scale, FloatScale))
+    if kind == operand or expands:
         return 1
     return 3 if kind is torch.float32 or getattr(kind, "scale", None) == FLOAT32 else 2
 

@@ -64,7 +64,7 @@ class Operand:
         """Gives the values of those two parameters, on the host. Keep those of weights, as it may repack."""
         self._check_kind(x)
         if isinstance(x, QuantizedTensor):
-            scales = self.storage.scales_of(x) if self.tile.has_scales else None
+            scales = self.storage.scales_of(x) if self.tile.reads_scales else None
             return aligned(self.storage.codes_of(x)), scales
         return aligned(x if self.storage.order == "row_major" else x.T).detach(), None
 
@@ -97,7 +97,7 @@ class Operand:
         if not fitting:
             raise TypeError(f"declare {codes.name} as mma.{self.name}.codes(rows, k), not {describe(codes)}")
         for matrix in fitting:
-            if not self.tile.has_scales or _are_scales_of(matrix, scales):
+            if not self.tile.reads_scales or _are_scales_of(matrix, scales):
                 return matrix
         raise TypeError(
             f"declare {scales.name} as mma.{self.name}.scales(rows, k) with the rows and k of {codes.name}, "

@@ -172,15 +172,6 @@ class OutputParameters:
     def scaled_inside(self, total: Any, row: Any, channel: Any) -> Any:
         return with_scales_and_bias(self.epilogue, total, row, channel, self.a_scale, self.w_scale, self.bias)
 
-    @T.inline
-    def store_fragment(self, sums: Any, job: Job, threads: int) -> None:
-        """Finishes a whole tile of [tokens, channels] that TileLang has laid out, outside any pipeline."""
-        self._scale_fragment(sums, job)
-        if self.staging is None:
-            T.copy(sums, self.out[job.token, job.channel])
-        else:
-            self.staging.store_fragment(sums, job, threads)
-
     def clear_rest(self, jobs: Jobs, threads: int) -> None:
         """Zeroes what no tile stores. Each block's first `threads` call it after their last job."""
         if self.staging is not None:

@@ -9,17 +9,18 @@ from typing import Any
 import tilelang.language as T
 
 from ..atoms import AtomOperand
-from ..atoms.decoding import PIECE, holds_product
+from ..atoms.decoding import PIECE, holds_product, scale_run
 from ..atoms.operand import REGISTER_BITS
 from ..formats import E2M1, E4M3, I4, Format
 from ..formats.packing import codes_per_group
+from ..formats.scales import ZERO_POINT_MASK
 from ..integers import ceil_div
 from ..layouts import Index, Layout
 from ..tiling import TileOperand
 from ..toolchain.targets import VECTOR_BYTES, get_arch
 from .bits import as_bits, bits_of, fold, read_code, variable
 from .buffers import multiple_of, simplified
-from .codes import decode_scale, decode_words, encode_words, repeated
+from .codes import decode_scale, decode_words, decode_zero_point, encode_words, repeated
 from .cooperative import Order
 from .lookup import e2m1_to_e4m3_amd, int4_to_e4m3_amd, permute_bytes_amd
 from .stores import scale_code, scale_dtype
@@ -54,7 +55,7 @@ class StoredMatrix:
         return self.rows, simplified(self.tile.atom.format.blocks(self.k))
 
     def scales_type(self) -> Any:
-        if not self.tile.has_scales or self.scale_layout is None:
+        if not self.tile.reads_scales or self.scale_layout is None:
             return T.Tensor((1,), "uint8")
         return T.Tensor((self.scale_layout.size(self.scales_shape),), scale_dtype(self.tile.atom.format))
 
@@ -74,6 +75,8 @@ class StoredMatrix:
     def fetch(self, codes: Any, scales: Any, row: Index, k: Index, held: Any, first: Index) -> None:
         """Starts to load a piece's words, then its scales, into `held`. Past an edge it reads the edge."""
         row, words = T.cast(T.min(row, self.rows - 1), "int64"), self.tile.piece_words
+        if self._has_whole_pieces:
+            k = T.min(k // PIECE, self.k // PIECE - 1) * PIECE
         if self._load_words:
             self._fetch_vectors(codes, row, k, held, first)
         else:
@@ -81,7 +84,8 @@ class StoredMatrix:
         for n in range(self.tile.piece_scales):
             format = self.tile.atom.format
             assert self.scale_layout is not None
-            block = T.min(k // format.block_size + n, self.scales_shape[1] - 1)
+            block = 0 if format.per_row else (k + n * scale_run(format)) // format.block_size
+            block = block if self._has_whole_pieces else T.min(block, self.scales_shape[1] - 1)
             stored = scales[self.scale_layout.offset((row, block), self.scales_shape)]
             T.buffer_store(held, scale_code(format, stored), [first + words + n])
 
@@ -98,15 +102,29 @@ class StoredMatrix:
             inside += [] if kept is None else [kept]
             return variable(T.Select(fold(operator.and_, inside), value, otherwise)) if inside else value
 
-        codes = [masked(held[first + n], n * PIECE // words, self._zeros) for n in range(words)]
-        if end is not None:
-            codes = [
-                self._cut(word, (end - k) * tile.stored_bits - n * REGISTER_BITS)
-                for n, word in enumerate(codes)
-            ]
         # A zero code times the scale at the edge might be NaN.
         blocks = range(0, PIECE, PIECE // tile.piece_scales) if tile.piece_scales else ()
-        return codes, [masked(held[first + words + n], along, T.uint32(0)) for n, along in enumerate(blocks)]
+        scales = [masked(held[first + words + n], along, T.uint32(0)) for n, along in enumerate(blocks)]
+        zeros, last = [self._zeros] * words, end
+        if tile.format and tile.format.has_zero_points:
+            zeros = [
+                (each & ZERO_POINT_MASK) * repeated(1, tile.stored_bits) for each in spread(scales, words)
+            ]
+            # `fetch` knows no zero point to fill the last word of a row with.
+            if not self._load_words:
+                last = self.k if end is None else T.min(end, self.k)
+        codes = [masked(held[first + n], n * PIECE // words, zeros[n]) for n in range(words)]
+        if last is not None:
+            codes = [
+                _cut(word, (last - k) * tile.stored_bits - n * REGISTER_BITS, zeros[n])
+                for n, word in enumerate(codes)
+            ]
+        return codes, scales
+
+    @property
+    def _has_whole_pieces(self) -> bool:
+        """Tells whether a piece is inside K or else all past it, so that its loads can share one address."""
+        return self._load_words > 0 and multiple_of(self.k) % PIECE == 0
 
     @property
     def _load_words(self) -> int:
@@ -120,18 +138,13 @@ class StoredMatrix:
         format = self.tile.format
         return repeated(format.element.zero_code if format else 0, self.tile.stored_bits)
 
-    def _cut(self, word: Any, bits: Index) -> Any:
-        """Keeps the low `bits` of a word of codes, which may be none or all."""
-        above = ~T.uint32(0) << T.cast(T.max(bits, 0) % REGISTER_BITS, "uint32")
-        dropped = T.Select(bits < REGISTER_BITS, above, T.uint32(0))
-        return variable(word & ~dropped | self._zeros & dropped)
-
     def _fetch_vectors(self, codes: Any, row: Index, k: Index, held: Any, first: Index) -> None:
         width, item_bits = self._load_words, codes.dtype.bits
         items, last = width * REGISTER_BITS // item_bits, self.k * self.tile.stored_bits // item_bits
         for n in range(self.tile.piece_words // width):
             start = k // PIECE * (self.tile.piece_words // width) + n
-            loaded = getattr(T, f"ldg{width * REGISTER_BITS}")(codes[row, T.min(start * items, last - items)])
+            column = start * items if self._has_whole_pieces else T.min(start * items, last - items)
+            loaded = getattr(T, f"ldg{width * REGISTER_BITS}")(codes[row, column])
             T.buffer_store(held, loaded, [span(first + n * width, width)])
 
     def _fetch_elements(self, codes: Any, row: Index, k: Index, held: Any, first: Index) -> None:
@@ -141,7 +154,8 @@ class StoredMatrix:
         with T.unroll(PIECE) as element:
             along = T.cast(T.min(k + element, self.k - 1), "int64")
             index = (row, along) if self.order == "row_major" else (along, row)
-            code = read_code(codes, *index, bits)
+            # Within the choice below, TileLang would drop the clamp and yet load whichever way it falls.
+            code = variable(read_code(codes, *index, bits))
             code = variable(T.Select(k + element < self.k, code, self._zeros & (1 << bits) - 1))
             shift, word = T.cast(element * bits % REGISTER_BITS, "uint32"), element * bits // REGISTER_BITS
             T.buffer_store(held, held[first + word] | code << shift, [first + word])
@@ -155,6 +169,11 @@ def span(first: Index, count: int) -> Any:
     return T.Ramp(first, 1, count) if count > 1 else first
 
 
+def spread(values: Sequence[Any], count: int) -> list[Any]:
+    """Gives each of `count` equal parts of a piece the value of the block that it lies in."""
+    return [values[n * len(values) // count] for n in range(count)]
+
+
 def operand_words(side: AtomOperand, arch: str, words: Sequence[Any], scales: Sequence[Any]) -> Sequence[Any]:
     """Converts packed codes exactly to the instruction's type, with any scales that go on elements."""
     format, type, on_amd = side.decoded, side.type, get_arch(arch).is_amd
@@ -163,11 +182,14 @@ def operand_words(side: AtomOperand, arch: str, words: Sequence[Any], scales: Se
     if type.bits == 8 and format.element in (I4, E2M1) and on_amd:
         return [half for word in words for half in _looked_up(format, word)]
     values = decode_words(format.element, words, len(words) * REGISTER_BITS // format.element.bits)
+    if format.has_zero_points:
+        points = spread([variable(decode_zero_point(scale)) for scale in scales], len(values))
+        values = list(map(operator.sub, values, points))
     if type.bits == 8:
         return encode_words(E4M3, values, arch)
     if holds_product(type, format):
-        factors = [variable(decode_scale(format.scale, scale)) for scale in scales]
-        values = [value * factors[n // format.block_size] for n, value in enumerate(values)]
+        factors = spread([variable(decode_scale(format.scale, scale)) for scale in scales], len(values))
+        values = list(map(operator.mul, values, factors))
     return [pack_pair(type.dtype, values[n], values[n + 1], on_amd) for n in range(0, len(values), 2)]
 
 
@@ -179,6 +201,13 @@ def pack_pair(dtype: str, low: Any, high: Any, on_amd: bool = True) -> Any:
         return permute_bytes_amd(as_bits(low), as_bits(high), T.uint32(0x07060302))
     halves = [bits_of(T.cast(each, dtype)) for each in (low, high)]
     return halves[0] | halves[1] << 16
+
+
+def _cut(word: Any, bits: Index, zeros: Any) -> Any:
+    """Keeps the low `bits` of a word of codes, which may be none or all."""
+    above = ~T.uint32(0) << T.cast(T.max(bits, 0) % REGISTER_BITS, "uint32")
+    dropped = T.Select(bits < REGISTER_BITS, above, T.uint32(0))
+    return variable(word & ~dropped | zeros & dropped)
 
 
 def _looked_up(format: Format, word: Any) -> list[Any]:

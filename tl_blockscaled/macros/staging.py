@@ -14,7 +14,7 @@ from tvm.tirx.script.builder import arg
 
 from ..formats import Quantizer
 from ..layouts import KMAJOR_CHUNK
-from ..specs.epilogue import ROW_PADDING, STAGED_ROWS, Epilogue
+from ..specs.epilogue import ROW_PADDING, Epilogue
 from ..toolchain.targets import VECTOR_BYTES
 from .bits import variable
 from .formula import apply_formula
@@ -150,21 +150,6 @@ class Staging:
                 )
             elif piece.inside:
                 self._store_plain(values, T.int64(piece.row), piece.column)
-
-    @T.inline
-    def store_fragment(self, values: Any, job: Job, threads: int) -> None:
-        """Takes a fragment of [tokens, channels] a few rows at a time."""
-        tokens, channels = map(int, values.shape)
-        rows = min(tokens, STAGED_ROWS)
-        staged = T.alloc_shared((rows, channels + ROW_PADDING), "float32")
-        for chunk in T.serial(tokens // rows):
-            for i, j in T.Parallel(tokens, channels):
-                if i // rows == chunk:
-                    staged[i % rows, j] = values[i, j]
-            row_of = partial(add, job.token + chunk * rows)
-            self.finish(
-                staged, 0, self.begin(staged, rows, rows, row_of, job, T.get_thread_binding(), threads)
-            )
 
     @T.inline
     def clear_rest(self, jobs: Jobs, threads: int) -> None:

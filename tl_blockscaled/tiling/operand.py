@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from ..atoms import AtomOperand
-from ..atoms.decoding import PIECE
+from ..atoms.decoding import PIECE, scale_run
 from ..atoms.operand import MATRIX_ROW_BYTES, REGISTER_BITS
 from ..formats import Format
 from ..layouts import STAGED_CHUNK, Digit, Index
@@ -37,6 +37,11 @@ class TileOperand:
         return self.format is not None and not self.format.per_row
 
     @property
+    def reads_scales(self) -> bool:
+        """Tells whether a tile loads scales. A row's zero point comes with its scale."""
+        return self.has_scales or (self.format is not None and self.format.has_zero_points)
+
+    @property
     def stored_bits(self) -> int:
         return self.format.element.bits if self.format else self.atom.type.bits
 
@@ -60,7 +65,7 @@ class TileOperand:
 
     @property
     def piece_scales(self) -> int:
-        return self.atom.format.blocks(PIECE) if self.has_scales else 0
+        return PIECE // scale_run(self.atom.format) if self.reads_scales else 0
 
     @property
     def warp_rows(self) -> int:

@@ -14,7 +14,7 @@ import torch
 
 from ..atoms import Atom, AtomOperand
 from ..atoms.amd import CDNA4, RDNA4
-from ..atoms.decoding import PIECE, holds_product
+from ..atoms.decoding import PIECE, holds_product, scale_run
 from ..atoms.operand import REGISTER_BITS, REGISTER_BYTES
 from ..integers import ceil_div
 from ..layouts import MFMA_GROUP, Digit, Index
@@ -55,9 +55,9 @@ class WaveOperand(TileOperand):
 
     @property
     def scales_shape(self) -> tuple[int, ...]:
-        """Gives room for a scale per piece: floats for the sums, or bytes in whole `MFMA_GROUP`s per wave."""
+        """Gives room for the scales: floats for the sums, or bytes in whole `MFMA_GROUP`s per wave."""
         if not self.atom.scaling:
-            return self.pieces_shape
+            return self.pieces_shape[0], self.pieces_shape[1] * self.piece_scales
         rows, blocks = MFMA_GROUP.padded_shape((self.warp_rows, self.pieces_shape[1]))
         return self.rows // self.warp_rows * rows, blocks
 
@@ -93,12 +93,12 @@ class WaveOperand(TileOperand):
             runs_before * self._run_registers + word
         ) * REGISTER_BYTES
 
-    def matrix_position(self, thread: Index, step: int, index: int) -> tuple[Index, Index]:
-        """Gives the staged row and byte that `thread` hands to the ldmatrix of atom number `index`."""
+    def matrix_position(self, thread: Index, step: int, index: int, atoms: int) -> tuple[Index, Index]:
+        """Gives the staged row and byte that `thread` hands to the ldmatrix of `atoms` from `index` on."""
         atom, lane = self.atom, thread % self.atom.codes.lanes
         reader, matrix = atom.matrix_reader(lane)
         row, k = atom.position(reader, matrix % atom.registers * atom.elements_per_register)
-        top, k = self.first_row(thread, index), step * atom.k + k
+        top, k = self.first_row(thread, index + matrix // atom.registers % atoms), step * atom.k + k
         # Transposed, the eight lanes of a matrix step along K instead of along the rows.
         line, item = (k + row, top) if atom.transposed else (top + row, k)
         return line, item * (atom.type.bits // 8)
@@ -112,7 +112,7 @@ class WaveOperand(TileOperand):
     def scale_index(self, row: Index, k: Index) -> Index:
         """Says where the scale of element [row, k] is staged."""
         if not self.atom.scaling:
-            return k // PIECE * self.rows + row
+            return k // scale_run(self.atom.format) * self.rows + row
         return self._in_groups(row // self.warp_rows, row % self.warp_rows, k // PIECE)
 
     def first_row(self, thread: Index, index: Index = 0) -> Index:

@@ -11,16 +11,17 @@ from ...atoms.operand import REGISTER_BITS, REGISTER_BYTES
 from ...formats import FORMATS
 from ...layouts import Index
 from ...tiling.waves import WaveOperand
-from ...toolchain.targets import VECTOR_BYTES
+from ...toolchain.targets import VECTOR_BYTES, get_arch
 from .. import codes as codecs
 from .. import roles
-from ..bits import read_code, variable
-from ..buffers import STORE_SOURCE, named, store_shared_if
+from ..bits import elements_of, read_code, variable
+from ..buffers import STORE_SOURCE, alloc_words, named, store_shared_if
 from ..loads import Window
 from ..operand import Operand, SharedOperand, StagedCodes
 from ..pieces import operand_words, span
 from ..source import importing
 from ..team import current_role
+from . import pairs
 
 _ELEMENTS = {format.element.name: format.element for format in FORMATS.values()}
 
@@ -104,21 +105,26 @@ class SharedWaveOperand(SharedOperand):
         self, row: Index, k: Index, words: Sequence[Any], scales: Sequence[Any], kept: Any = True
     ) -> None:
         tile, count = self.tile, len(words) * REGISTER_BITS // self.tile.stored_bits
-        words = operand_words(tile.atom, self.operand.arch, words, scales)
+        words = elements_of(ready := self._decoded(words, scales))
         width = math.gcd(len(words), VECTOR_BYTES // REGISTER_BYTES)
-        ready = named("ready", T.alloc_local((len(words),), "uint32"))
-        for n, word in enumerate(words):
-            T.buffer_store(ready, word, [n])
         for n in range(0, len(words), width):
             self._put(self.codes, (row,), k // count * len(words) + n, ready[span(n, width)], width)
-        if self.scales is not None:
+        for n, code in enumerate(scales if self.scales is not None else ()):
             on_sums = tile.scales_on == "sums"
-            scale = (
-                codecs.decode_scale(tile.atom.format.scale, scales[0])
-                if on_sums
-                else T.cast(scales[0], "uint8")
-            )
-            self._put(self.scales, (), tile.scale_index(row, k), scale, 1)
+            scale = codecs.decode_scale(tile.atom.format.scale, code) if on_sums else T.cast(code, "uint8")
+            self._put(self.scales, (), tile.scale_index(row, k + n * count // len(scales)), scale, 1)
+
+    def _decoded(self, words: Sequence[Any], scales: Sequence[Any]) -> Any:
+        """Gives a local with the words that the instruction takes."""
+        side, arch = self.tile.atom, self.operand.arch
+        ready = alloc_words("ready", len(words) * side.type.bits // self.tile.stored_bits)
+        decode, source = (
+            (operand_words, "") if get_arch(arch).is_amd else (pairs.decode_in_pairs, pairs.SOURCE)
+        )
+        with importing(codecs.SOURCE, source):
+            for n, word in enumerate(decode(side, arch, words, scales)):
+                T.buffer_store(ready, word, [n])
+        return ready
 
     def _put(self, buffer: Any, rows: tuple[Index, ...], first: Index, value: Any, count: int) -> None:
         """A pipeline places the barriers of its own stages, and TileLang would take long to check them."""

@@ -1,5 +1,6 @@
 """Emits one pass of a `WaveTile`'s main loop, from shared memory to the accumulator."""
 
+import math
 from typing import Any
 
 import tilelang.language as T
@@ -15,6 +16,9 @@ from ..held import HeldOperand
 from ..pieces import span
 from ..roles import Release
 from ..source import by_vendor, guarded, importing
+
+_MOST_MATRICES = 4
+"""One ldmatrix fills this many registers."""
 
 _ADD_SCALED = guarded(
     "bs_add_scaled",
@@ -64,9 +68,14 @@ class _Held:
         tile, shared, thread = self._tile, self._shared, T.get_thread_binding()
         if isinstance(shared, HeldOperand):
             return
+        is_by_lanes = is_amd(shared.operand.whole_tile.atom)
+        count = 1 if is_by_lanes else math.gcd(len(atoms), _MOST_MATRICES // tile.atom.registers)
         for index in atoms:
-            for step in steps:
-                self._load_codes(index, step)
+            for step in steps if index % count == 0 else ():
+                if is_by_lanes:
+                    self._load_words(index, step)
+                else:
+                    self._load_matrices(index, step, count)
             for n, row in enumerate(self._sum_rows if tile.scales_on == "sums" else ()):
                 scale = shared.scale_of_sums(tile.first_row(thread, index) + row, steps[0] * tile.atom.k)
                 T.buffer_store(self._scales, scale, [self._sum_slot(index, n)])
@@ -77,18 +86,15 @@ class _Held:
                         self._scales, shared.scale_register(tile.scale_offset(thread, step, word)), [word]
                     )
 
-    def _load_codes(self, index: int, step: int) -> None:
-        tile, shared, thread, first = (
-            self._tile,
-            self._shared,
-            T.get_thread_binding(),
-            self.codes(index, step).first,
-        )
-        if not is_amd(shared.operand.whole_tile.atom):
-            row, byte = tile.matrix_position(thread, step, index)
-            place = shared.codes[*shared.stage, row, byte // REGISTER_BYTES]
-            assembly.emit_ldmatrix(place, self._codes[first], tile.atom.registers, tile.atom.transposed)
-            return
+    def _load_matrices(self, index: int, step: int, atoms: int) -> None:
+        atom, shared = self._tile.atom, self._shared
+        row, byte = self._tile.matrix_position(T.get_thread_binding(), step, index, atoms)
+        place, into = shared.codes[*shared.stage, row, byte // REGISTER_BYTES], self.codes(index, step).first
+        assembly.emit_ldmatrix(place, self._codes[into], atoms * atom.registers, atom.transposed)
+
+    def _load_words(self, index: int, step: int) -> None:
+        tile, shared, thread = self._tile, self._shared, T.get_thread_binding()
+        first = self.codes(index, step).first
         for register in range(0, tile.atom.registers, width := tile.load_registers):
             place = tile.code_position(thread, step, index * tile.atom.registers + register)
             T.buffer_store(self._codes, shared.words_at(*place, width), [span(first + register, width)])
@@ -96,7 +102,7 @@ class _Held:
     def codes(self, index: int, step: int) -> Registers:
         if isinstance(self._shared, HeldOperand):
             return Registers(self._shared.codes(step), index * self._tile.atom.registers)
-        slot = index % self._atoms * self._steps + step % self._steps
+        slot = step % self._steps * self._atoms + index % self._atoms
         return Registers(self._codes, slot * self._tile.atom.registers)
 
     def scale_words(self, index: int, step: int) -> list[ScaleWord]:

@@ -1,0 +1,102 @@
+"""Serves any two operands on NVIDIA's plain `mma.sync`, with the weights read as they are stored.
+
+Few tokens take the small-M GEMM where it has the formats, and all else the block GEMM on decoding tiles. The
+tiles' costs only rank them. They follow from an RTX 5090's rated speeds and from guesses, not from timings.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from ..atoms import decoding, find_atom
+from ..formats.format import check_for_kernels
+from ..runtime import Target
+from ..specs.gemm import GemmSpec
+from ..tiling import Tile
+from ..tiling.schedule import Schedule
+from .backend import Config, used_experts
+from .block import BlockBackend, BlockConfig, treatments
+from .decoding.backend import DecodingBackend
+from .operands import Operand, as_stored, expanded, row_scales, sixteen_bits
+from .plan import Plan
+
+_TILE_TOKENS = (16, 32, 64, 128)
+_MOST_SMALL_M_TOKENS = 32
+"""The small-M GEMM reads and decodes all weights again for every 16 tokens."""
+_ANCHORS = (*range(8192, 1024, -512), *range(1024, 64, -64), 64, 32, 16, 1)
+
+_LAUNCH_US, _SECOND_KERNEL_US, _COUNT_US = 2.2, 1.5, 0.015
+_ATOM_US, _PIECE_US, _STEP_US = 0.0033, 0.0004, 0.1
+_L2_BYTES_PER_US, _MEMORY_BYTES_PER_US = 40e3, 10e3
+"""Both rates are for each SM."""
+
+
+class MmaSyncBackend(BlockBackend):
+    nearly_as_fast = 1.1
+
+    @staticmethod
+    def lower(spec: GemmSpec, target: Target) -> GemmSpec:
+        check_for_kernels(spec.w)
+        spec = replace(spec, storage=None)
+        if decoding.fits_e4m3(spec.a) and decoding.fits_e4m3(spec.w):
+            return spec
+        return DecodingBackend.lower(spec, target) or replace(spec, a=sixteen_bits(spec))
+
+    def candidates(self, m: int) -> Sequence[Config]:
+        return *(self._small_m.candidates(m) if self._small_m else ()), *self._tiles
+
+    def cost(self, config: Any, m: int) -> float:
+        """Estimates microseconds."""
+        if isinstance(config, BlockConfig):
+            return self._tile_cost(config, m)
+        assert self._small_m is not None
+        is_few = m <= _MOST_SMALL_M_TOKENS * (self.spec.experts or 1)
+        return self._small_m.cost(config, m) if is_few else math.inf
+
+    @property
+    def anchors(self) -> Sequence[int]:
+        return 1, *(m * (self.spec.experts or 1) for m in _ANCHORS)
+
+    def operands(self, plan: Plan, config: Any, a: Operand, w: Operand) -> list[Any]:
+        if self._small_m and not isinstance(config, BlockConfig):
+            return self._small_m.operands(plan, config, a, w)
+        if a.kind == self.spec.a:
+            return super().operands(plan, config, a, w)
+        tokens = expanded(plan, a, self.spec, self.spec.k)
+        return [tokens, None, *as_stored(plan, w), row_scales(plan, a), row_scales(plan, w)]
+
+    def describe(self, config: Any, m: int) -> tuple[str, list[str]]:
+        if self._small_m and not isinstance(config, BlockConfig):
+            reason = "no block-scaled MMA takes these operands exactly, and the tokens are few"
+            return self._small_m.describe(config, m)[0], [reason]
+        schedule, type = config.schedule, config.tile.atom.a.type.name
+        busy = f"it keeps {self.expected_work(config, m).busy:.0%} of {schedule.blocks} SMs busy"
+        kernel = f"{type} mma.sync GEMM on decoding tiles{', split K' * schedule.is_stream_k}"
+        return kernel, [*treatments(config.tile), busy]
+
+    @cached_property
+    def _small_m(self) -> DecodingBackend | None:
+        lowered = DecodingBackend.lower(self.spec, self.target)
+        return DecodingBackend(self.spec, self.target) if lowered and lowered.a == self.spec.a else None
+
+    @cached_property
+    def _tiles(self) -> list[BlockConfig]:
+        atom = find_atom(self.target.arch, self.spec.a, self.spec.w, kind=decoding.KIND)
+        schedules = Schedule.persistent(self.target.sm_count), Schedule.stream_k(self.target.sm_count)
+        return [BlockConfig(Tile.default(atom, m), schedule) for schedule in schedules for m in _TILE_TOKENS]
+
+    def _tile_cost(self, config: BlockConfig, m: int) -> float:
+        spec, tile, work = self.spec, config.tile, self.expected_work(config, m)
+        blocks, atoms = config.schedule.blocks, math.prod(tile.shape) // math.prod(tile.atom.shape)
+        # The same warps stage a step and then multiply it.
+        step = _STEP_US + (tile.a.pieces + tile.b.pieces) * _PIECE_US + atoms * _ATOM_US
+        weight_bytes = used_experts(spec, m) * spec.n * (spec.w.code_bytes(spec.k) + spec.w.blocks(spec.k))
+        time = _LAUNCH_US + max(weight_bytes / (_MEMORY_BYTES_PER_US * blocks), work.longest * step)
+        if config.schedule.is_stream_k:
+            pieces = work.cut_tiles + min(work.cut_tiles * work.steps, blocks)
+            time += _SECOND_KERNEL_US + 2 * 4 * pieces * tile.m * tile.n / (_L2_BYTES_PER_US * blocks)
+            # Both kernels add up the counts before they start.
+            time += 2 * _COUNT_US * (spec.experts or 0)
+        return time
