@@ -27,6 +27,8 @@ from tl_blockscaled.ops.repacked import RepackedTensor
 from tl_blockscaled.runtime import target_of
 
 SM120, HOPPER = "sm_120a", "sm_90a"
+OWN_FORMAT = replace(bs.FP8, block_size=64)
+"""On Hopper, only a format that is not built in takes the decoding tiles."""
 PLANTED_REPORTS = {"memcheck": "Invalid __global__ write", "racecheck": "Race reported"}
 
 
@@ -54,7 +56,7 @@ def quantizer(format: str, k: int, arch: str, device: str) -> None:
 
 def hopper_gemm(
     tokens: str,
-    weights: str,
+    weights: str | bs.Format,
     m: int,
     family: str,
     device: str,
@@ -122,7 +124,7 @@ GROUPS: list[dict[str, Case]] = [
     },
     {
         "small-m": partial(hopper_gemm, "bf16", "nvfp4", 5, "SmallMConfig"),
-        "dequantize-and-dense": partial(hopper_gemm, "bf16", "mxfp8", 70, "DenseConfig", prepared=False),
+        "decoding-tiles": partial(hopper_gemm, "bf16", OWN_FORMAT, 70, "BlockConfig", prepared=False),
     },
     {
         "repack-and-wgmma": partial(hopper_gemm, "bf16", "nvfp4", 70, "WgmmaConfig", prepared=False),

@@ -42,7 +42,6 @@ def operands(kind, weights, m, prepared=True):
         (torch.float16, "int4", 37, True, "wgmma"),
         ("fp8", "mxfp4", 300, True, "wgmma"),
         ("fp8", "int4", 11, True, "small-M"),
-        (torch.bfloat16, "mxfp8", 130, False, "dense"),
     ],
     ids=str,
 )

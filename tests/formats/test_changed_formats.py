@@ -21,6 +21,7 @@ TAKEN = {
     "another element under the same name": replace(bs.NVFP4, element=E4M3),
     "another scale under the same name": replace(bs.NVFP4, scale=UE8M0, rules=("floor",)),
     "blocks with a float scale": replace(bs.FP8, block_size=64),
+    "blocks that a piece cuts through": replace(bs.UINT4, block_size=48),
 }
 REFUSED = {
     "its element type is new": replace(bs.MXFP4, element=replace(E2M1, exponent_bits=1, mantissa_bits=2)),

@@ -223,9 +223,7 @@ def test_the_default_schedule_cuts_k_only_for_few_tiles(arch, m, kind):
 
 @pytest.mark.parametrize("arch", ARCHS)
 def test_every_product_has_a_default_tile_that_covers_the_rows_or_is_full(arch):
-    with pytest.raises(ValueError, match="no tile takes the zero points of uint4"):
-        find_atom(arch, "bf16", "uint4")
-    names = [name for name in FORMATS if name != "uint4"]
+    names = list(FORMATS)
     for a, b, prepared, m in itertools.product(("bf16", "f16", *names), names, (False, True), (1, 40, 999)):
         assert Tile.default(find_atom(arch, a, b, prepared=prepared), m).m == {1: 16, 40: 64, 999: 128}[m]
 

@@ -29,7 +29,7 @@ def test_explain_on_the_cpu():
         (tokens(4, 500), "sm_90a", ["pad K = 500"]),
         (weights(300, 512), "sm_120a", ["block-scaled persistent", "SMs busy"]),
         (weights(300, 464), "sm_121a", ["too odd for TMA"]),
-        (tokens(300, 512), "sm_120a", ["mma.sync", "exact, but slow"]),
+        (tokens(300, 512), "sm_120a", ["bf16 mma.sync GEMM on decoding tiles", "decoded exactly to bf16"]),
         (tokens(0, 512), "sm_120a", ["nothing to multiply"]),
     ],
 )

@@ -52,7 +52,7 @@ NATIVE = {
     "few": Kernel("cuda", None, torch.bfloat16, "nvfp4", 13),
     "many": Kernel("cuda", None, "nvfp4", "nvfp4", 700),
     "fp8": Kernel("cuda", None, "fp8", "int4", 150),
-    "dense": Kernel("cuda", None, torch.bfloat16, "mxfp8", 150),
+    "mxfp8": Kernel("cuda", None, torch.bfloat16, "mxfp8", 150),
 }
 on_every_kernel = pytest.mark.parametrize(
     "kernel",
@@ -96,13 +96,6 @@ def test_bias_then_function_then_residual_then_one_rounding(kernel):
     bias, residual = integers(203), integers(kernel.m, 203)
     out = kernel(bs.linear, a, w, bias, epilogue=lambda x: x.relu() * 0.75, residual=residual)
     assert torch.equal(out, ((a_values @ w_values.T + bias).relu() * 0.75 + residual).bfloat16())
-
-
-def test_the_wide_dense_tile_leaves_sm120_room_for_a_residual():
-    kernel = Kernel("cpu", "sm_120a", torch.bfloat16, "fp8", 70)
-    (a, a_values), (w, w_values), residual = kernel.tokens(), exact_in("fp8", 40, K, seed=0), integers(70, 40)
-    out = kernel(bs.linear, a, w, None, torch.float32, residual=residual)
-    assert torch.equal(out.double(), a_values @ w_values.T + residual)
 
 
 @on_every_kernel

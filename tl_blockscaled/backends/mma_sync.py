@@ -23,6 +23,8 @@ from .operands import Operand, as_stored, expanded, row_scales, sixteen_bits
 from .plan import Plan
 
 _TILE_TOKENS = (16, 32, 64, 128)
+_TILE_STEPS = 4
+"""Where shared memory has room for a deeper tile, registers do not."""
 _MOST_SMALL_M_TOKENS = 32
 """The small-M GEMM reads and decodes all weights again for every 16 tokens."""
 _ANCHORS = (*range(8192, 1024, -512), *range(1024, 64, -64), 64, 32, 16, 1)
@@ -84,8 +86,13 @@ class MmaSyncBackend(BlockBackend):
     @cached_property
     def _tiles(self) -> list[BlockConfig]:
         atom = find_atom(self.target.arch, self.spec.a, self.spec.w, kind=decoding.KIND)
+        defaults = (Tile.default(atom, m) for m in _TILE_TOKENS)
+        tiles = [replace(tile, shape=(tile.m, tile.n, _TILE_STEPS * atom.k)) for tile in defaults]
+        # With new scales for the sums of every instruction, the widest tile would spill.
+        if _scales_every_sum(tiles[-1]):
+            tiles.pop()
         schedules = Schedule.persistent(self.target.sm_count), Schedule.stream_k(self.target.sm_count)
-        return [BlockConfig(Tile.default(atom, m), schedule) for schedule in schedules for m in _TILE_TOKENS]
+        return [BlockConfig(tile, schedule) for schedule in schedules for tile in tiles]
 
     def _tile_cost(self, config: BlockConfig, m: int) -> float:
         spec, tile, work = self.spec, config.tile, self.expected_work(config, m)
@@ -100,3 +107,7 @@ class MmaSyncBackend(BlockBackend):
             # Both kernels add up the counts before they start.
             time += 2 * _COUNT_US * (spec.experts or 0)
         return time
+
+
+def _scales_every_sum(tile: Any) -> bool:
+    return bool(tile.scales_sums and tile.batch_steps == 1)

@@ -115,7 +115,8 @@ def _minifloats(kind: Minifloat, words: Sequence[Any], dtype: torch.dtype, arch:
     if dtype == torch.float16:
         return halves
     # No instruction turns float16 pairs into bfloat16 ones.
-    return [permute_bytes(*map(as_bits, widen("float16", variable(pair))), _UPPER_HALVES) for pair in halves]
+    floats = (widen("float16", variable(pair)) for pair in halves)
+    return [permute_bytes(as_bits(low), as_bits(high), _UPPER_HALVES) for low, high in floats]
 
 
 def _code_pairs(words: Sequence[Any], bits: int) -> list[Any]:
