@@ -1,5 +1,7 @@
 """The quantizing macro as the author of a fused kernel uses it, and the instructions that it becomes."""
 
+from dataclasses import replace
+
 import pytest
 import tilelang.language as T
 import torch
@@ -54,7 +56,9 @@ def test_the_hardware_converts_every_type_that_it_can(arch, types):
     assert {opcode.split(".")[2] for opcode in opcodes if opcode.startswith("F2FP.SATFINITE")} == types
 
 
-@pytest.mark.parametrize(("format", "held"), [(bs.MXFP4, 12), (bs.INT4, 2), (bs.FP8, 16)])
+@pytest.mark.parametrize(
+    ("format", "held"), [(bs.MXFP4, 12), (bs.INT4, 2), (bs.FP8, 16), (replace(bs.MXFP4, block_size=96), 16)]
+)
 def test_a_block_that_does_not_fit_a_warp_is_refused(format, held):
     with pytest.raises(ValueError, match="the lanes of one warp cannot hold a block"):
         one_warp([format], None, "sm_90a", held)

@@ -58,10 +58,10 @@ def quantize_block(
     quantizer.check_inputs(None, noise, block_scale)
     format = quantizer.format
     lanes, rest = divmod(format.block_size, held)
-    if rest or not 1 <= lanes <= WARP_LANES:
+    if rest or not lanes or WARP_LANES % lanes:
         raise ValueError(
             f"the lanes of one warp cannot hold a block of {format!r} at {held} values each; hold a number "
-            "that divides the block, or use peak_of, choose_scale and encode_values"
+            "that divides the block by a power of two, or use peak_of, choose_scale and encode_values"
         )
     if peaks is None and quantizer.block_rows > 1:
         raise ValueError(
