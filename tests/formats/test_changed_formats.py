@@ -21,7 +21,6 @@ TAKEN = {
     "another element under the same name": replace(bs.NVFP4, element=E4M3),
     "another scale under the same name": replace(bs.NVFP4, scale=UE8M0, rules=("floor",)),
     "blocks with a float scale": replace(bs.FP8, block_size=64),
-    "blocks that a piece cuts through": replace(bs.UINT4, block_size=48),
 }
 REFUSED = {
     "its element type is new": replace(bs.MXFP4, element=replace(E2M1, exponent_bits=1, mantissa_bits=2)),
@@ -38,6 +37,13 @@ def test_kernels_give_the_cpus_values(format):
     assert_same_bytes(bs.quantize(X, format, emulate="sm_90a"), w)
     out = bs.linear(TOKENS.bfloat16(), w, out_dtype=torch.float32, emulate="sm_90a")
     torch.testing.assert_close(out, TOKENS @ bs.dequantize(w).T, rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("format", [bs.UINT4, bs.MXFP4], ids=str)
+def test_blocks_may_end_inside_a_threads_piece(format):
+    w = bs.quantize(X * 2.0 ** (torch.arange(128) // 48), replace(format, block_size=48))
+    out = bs.linear(TOKENS.bfloat16(), w, out_dtype=torch.float32, emulate="sm_120a")
+    assert torch.equal(out, TOKENS @ bs.dequantize(w).T)
 
 
 def test_sm120s_block_scaled_instruction_is_not_taken_for_its_name():

@@ -88,14 +88,7 @@ def test_a_format_of_ones_own_is_multiplied(emulate, block):
 @pytest.mark.parametrize(
     ("misuse", "message"),
     [
-        (
-            lambda: find_atom("sm_120a", "bf16", replace(bs.MXFP4, block_size=48)),
-            "multiple of that, or divide it",
-        ),
-        (
-            lambda: find_atom("sm_120a", "f16", replace(bs.MXFP4, block_size=16)),
-            "as f16 needs blocks that are",
-        ),
+        (lambda: find_atom("gfx950", "f16", replace(bs.MXFP4, block_size=16)), "sums of 32 products as f16"),
         (
             lambda: find_atom("gfx950", "bf16", replace(bs.MXFP4, element=bs.INT4.element)),
             "need a float scale",
