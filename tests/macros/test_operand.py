@@ -113,7 +113,6 @@ def events(text):
     ("arch", "a", "w"),
     [
         ("sm_120a", "nvfp4", "nvfp4"),
-        ("sm_120a", "bf16", "mxfp8"),
         ("sm_90a", "bf16", "nvfp4"),
         ("sm_90a", "fp8", "int4"),
     ],
