@@ -172,16 +172,16 @@ def test_it_refuses_by_name_and_writes_nothing(arguments, message, tmp_path, cap
 
 
 def test_a_layer_that_lacks_a_kernel_starts_only_those_that_the_others_need_now(monkeypatch):
-    target, started = target_named("h100"), []
-    monkeypatch.setattr(
-        ahead, "LAYERS", [bs.Linear(bs.quantize(torch.ones(n, 64), "mxfp8")) for n in (8, 24, 8)]
-    )
+    target, started = target_named("rtx-5090"), []
+    layers = [bs.Linear(bs.quantize(torch.ones(n, 64), "mxfp8"), activations="mxfp8") for n in (8, 24, 8)]
+    monkeypatch.setattr(ahead, "LAYERS", layers)
     monkeypatch.setattr(ahead, "start", started.extend)
     ahead.start_other_layers(bs.quantize(torch.ones(40, 64), "mxfp8"), torch.bfloat16, target, 300)
     assert started == []
     ahead.start_other_layers(ahead.LAYERS[0].weight, torch.bfloat16, target, 300)
-    gemms = [(each.arguments[1].tokens, each.arguments[0].n) for each in started if "gemm" in each.factory]
-    assert (sorted(gemms[:2]), sorted(gemms[2:])) == ([(128, 8), (128, 24)], [(16, 8), (16, 24)])
+    gemms = [(each.arguments[1].swapped, each.arguments[0].n) for each in started if "gemm" in each.factory]
+    # Only the tiles for few tokens are swapped.
+    assert (sorted(gemms[:2]), sorted(gemms[2:])) == ([(False, 8), (False, 24)], [(True, 8), (True, 24)])
 
 
 def test_a_layer_that_quantizes_its_input_starts_its_gemm_with_the_quantizer(monkeypatch):
