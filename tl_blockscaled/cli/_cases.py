@@ -7,6 +7,7 @@ import torch
 
 from ..ops.quantize import dequantize, quantize
 from ..tensor import QuantizedTensor
+from ..tiling.decoding import SHARED_ROWS
 
 SHAPES = ((8192, 8192), (6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
 TOKENS = (1, 16, 64, 256, 1024, 4096)
@@ -43,7 +44,8 @@ class Case:
 
     def random_weights(self, n: int, k: int, device: str = "cuda") -> QuantizedTensor:
         torch.manual_seed(0)
-        return quantize((torch.randn(n, k, device=device) * 0.02).bfloat16(), self.weights)
+        rows = SHARED_ROWS if self.weights == "fp8_block" else 1
+        return quantize((torch.randn(n, k, device=device) * 0.02).bfloat16(), self.weights, block_rows=rows)
 
     def random_activations(self, m: int, k: int, device: str = "cuda") -> torch.Tensor | QuantizedTensor:
         x = torch.randn(m, k, device=device, dtype=_DTYPES.get(self.activations, torch.bfloat16))

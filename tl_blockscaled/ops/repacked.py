@@ -1,35 +1,37 @@
 """Holds weights that are repacked into strips, for the kernels that decode them in registers."""
 
 from collections.abc import Callable, Hashable, Iterable
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
 import torch
 
 from ..backends.tensors import flat
-from ..formats import FP8, MXFP4, NVFP4, Format
+from ..formats import FP8_BLOCK, NVFP4, UE8M0, Format
 from ..formats.format import format_key, format_of_key
 from ..reference.folding import fold_scales, unfold_scales
 from ..reference.strips import STRIP_NAN, strip_codes, strip_scale_bytes, strips_of
 from ..specs.operands import ActivationKind, dtype_name
 from ..tensor import QuantizedTensor, register_pytree
-from ..tiling.decoding import FP8_OPERAND, Decoding
+from ..tiling.decoding import FP8_OPERAND, FP8_TOKENS, SHARED_ROWS, Decoding
 
 
 def best_decoding(format: Format, kind: ActivationKind, round_weights: bool, span: int = 0) -> Decoding:
     """Says what to repack for, where the exponents of a row's MX scales differ by `span`."""
-    wanted = [FP8_OPERAND] if kind == FP8 and (format != NVFP4 or round_weights) else []
-    for operand in (*wanted, torch.bfloat16):
-        decoding = Decoding(format, operand, folded=format == MXFP4)
-        if span <= decoding.widest_fold:
+    takes_fp8 = kind in FP8_TOKENS and Decoding.has_fp8_form(format) and (format != NVFP4 or round_weights)
+    for operand in (*[FP8_OPERAND] * takes_fp8, torch.bfloat16):
+        decoding = Decoding(format, operand, folded=format.scale == UE8M0)
+        if not decoding.folded or span <= decoding.widest_fold:
             return decoding
     return Decoding(format)
 
 
 def possible_decodings(format: Format, kind: ActivationKind) -> set[Decoding]:
     """Lists what a layer's weights may be repacked for, whatever their values."""
-    spans = range(256 if format == MXFP4 else 1)
-    return {best_decoding(format, kind, False, span) for span in spans}
+    spans = range(256 if format.scale == UE8M0 else 1)
+    found = {best_decoding(format, kind, False, span) for span in spans}
+    return found | {replace(each, shares_scales=True) for each in found if format == FP8_BLOCK and each.is_fp8}
 
 
 class RepackedTensor(QuantizedTensor):
@@ -48,11 +50,14 @@ class RepackedTensor(QuantizedTensor):
     ) -> None:
         """It takes the decoding `like`, in place of the best, if that can hold these weights."""
         format, scales = w.format, w.scale_bytes()
-        folded = fold_scales(w) if format == MXFP4 else None
+        folded = fold_scales(w) if format.scale == UE8M0 else None
         span = folded.span if folded else 0
         self.decoding = best_decoding(format, kind, round_weights, span)
         if like and like.format == format and (not like.folded or span <= like.widest_fold):
             self.decoding = like
+        if format == FP8_BLOCK and self.decoding.is_fp8:
+            may_share = not like or like.shares_scales
+            self.decoding = replace(self.decoding, shares_scales=may_share and _shares_scales(scales))
         self.row_scales = flat(w.tensor_scale)
         """A kernel multiplies each row's sums by these."""
         if folded and self.decoding.folded:
@@ -63,7 +68,8 @@ class RepackedTensor(QuantizedTensor):
         self.table = self.decoding.table().to(w.device) if self.decoding.uses_table else None
         super().__init__(self.strips, self.strips, format, w.shape, w.tensor_scale)
         # Made now, it is one constant for torch.compile to guard.
-        words = (format_key(format), *w.shape, dtype_name(self.decoding.operand), int(self.decoding.folded))
+        traits = dtype_name(self.decoding.operand), int(self.decoding.folded), int(self.decoding.shares_scales)
+        words = (format_key(format), *w.shape, *traits)
         self._form = " ".join(map(str, (self.FORM, *words)))
 
     def _with_parts(self, change: Callable[[torch.Tensor], torch.Tensor]) -> QuantizedTensor:
@@ -104,7 +110,7 @@ class RepackedTensor(QuantizedTensor):
 
     def _scales_by_row(self) -> torch.Tensor:
         format, layout = self.format, self.decoding.strips
-        if self.row_scales is not None and format.per_row:
+        if self.row_scales is not None and not layout.block:
             return format.scale.encode(self.row_scales[:, None])
         stored = strip_scale_bytes(
             layout, self.strips, self.rows, format.blocks(self.shape[-1]) * layout.scale_size
@@ -114,10 +120,11 @@ class RepackedTensor(QuantizedTensor):
         return stored & STRIP_NAN >> 1 if format == NVFP4 else stored.view(format.scale.dtype)
 
     def suits(self, kind: ActivationKind, round_weights: bool) -> bool:
-        if self.decoding == best_decoding(self.format, kind, round_weights):
+        own = replace(self.decoding, shares_scales=False)
+        if own == best_decoding(self.format, kind, round_weights):
             return True
-        span = fold_scales(self).span if self.format == MXFP4 else 0
-        return self.decoding == best_decoding(self.format, kind, round_weights, span)
+        span = fold_scales(self).span if self.format.scale == UE8M0 else 0
+        return own == best_decoding(self.format, kind, round_weights, span)
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> QuantizedTensor:
         """Gives this tensor if it is there already, and otherwise the portable form, to be prepared again."""
@@ -131,5 +138,12 @@ register_pytree(RepackedTensor)
 
 @cache
 def _read_form(form: str) -> tuple[Decoding, tuple[int, ...]]:
-    _, key, *shape, operand, folded = form.split()
-    return Decoding(format_of_key(key), getattr(torch, operand), folded == "1"), tuple(map(int, shape))
+    _, key, *shape, operand, folded, shares = form.split()
+    decoding = Decoding(format_of_key(key), getattr(torch, operand), folded == "1", shares_scales=shares == "1")
+    return decoding, tuple(map(int, shape))
+
+
+def _shares_scales(scales: torch.Tensor) -> bool:
+    """Waits for the GPU."""
+    rows = scales.flatten(0, -2).view(torch.int32)
+    return torch.equal(rows, rows[::SHARED_ROWS].repeat_interleave(SHARED_ROWS, 0)[: len(rows)])

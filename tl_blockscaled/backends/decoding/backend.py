@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from ...formats import FP8
+from ...formats import FP8, MXFP8
 from ...runtime import Target
 from ...specs.gemm import GemmSpec
-from ...tiling.decoding import Decoding
+from ...tiling.decoding import FP8_TOKENS, Decoding
 from ..backend import Backend
 from ..operands import Operand, as_stored, as_tokens, row_scales, sixteen_bits
 from ..plan import Plan
@@ -29,9 +29,10 @@ class DecodingBackend(Backend):
     @staticmethod
     def lower(spec: GemmSpec, target: Target) -> GemmSpec | None:
         stored = spec.storage if target.has_wgmma else None
-        if stored and stored.is_fp8 and spec.a == FP8:
-            is_fast = spec.fast_accumulation and not stored.scales_sums
-            return replace(spec, storage=replace(stored, fast_accumulation=is_fast))
+        if stored and stored.is_fp8 and spec.a in (*FP8_TOKENS, MXFP8):
+            blocks: Any = None if spec.a == FP8 else spec.a
+            is_fast = spec.fast_accumulation and not (stored.scales_sums or blocks)
+            return replace(spec, storage=replace(stored, fast_accumulation=is_fast, token_format=blocks))
         if stored and not stored.is_fp8:
             operand = sixteen_bits(spec, stored.folded)
             return replace(spec, a=operand, storage=replace(stored, operand=operand))
@@ -62,8 +63,11 @@ class DecodingBackend(Backend):
         spec, tokens = self.spec, as_tokens(plan, a, self.spec)
         if spec.storage:
             *weights, w_scale = plan.unpack(3, attrgetter("strips", "table", "row_scales"), w.value)
-            return [tokens, *weights, row_scales(plan, a), w_scale]
+            blocks = [plan.call(attrgetter("scales"), a.value)] if spec.storage.token_format else []
+            return [tokens, *weights, *blocks, row_scales(plan, a), w_scale]
         weights = as_stored(plan, w)
+        if spec.w.has_zero_points and spec.w.per_row:
+            weights[1] = plan.call(attrgetter("scales"), w.value)
         if isinstance(config, WgmmaConfig):
             plan.notes.append("weights are repacked on every call; prepare(w) does that once")
             shape = spec.weight_rows, spec.k

@@ -20,7 +20,7 @@ class PreparedAccumulator(Accumulator):
     def __init__(self, tile: PreparedTile) -> None:
         super().__init__(tile)
         self.consumer = Consumer.alloc(tile.loop, tile.decoding)
-        self.constants = hold_int4_constants() if tile.decoding.is_fp8 else None
+        self.constants = hold_int4_constants() if tile.decoding.looks_up_integers else None
 
     def clear(self) -> None:
         self.consumer.clear()
@@ -40,7 +40,7 @@ def multiply_prepared(tile: PreparedTile, a: SharedTokens, b: SharedStrips, acc:
             "for any other product, use an atom that is found without prepared=True"
         )
     tokens = a.codes if a.decoded is None else a.decoded
-    acc.consumer.point_at(tokens)
+    acc.consumer.point_at(tokens, b.codes)
     acc.consumer.consume(
         FullStage(tokens, b.codes, b.stage[0], b.release_previous, acc.constants, None, a.decoded_at)
     )
