@@ -11,14 +11,14 @@ import torch
 
 from ...atoms import AtomOperand
 from ...atoms.decoding import holds_product
-from ...formats import E2M1, Format, Integer, Minifloat
-from ...formats.scales import ZERO_POINT_MASK
+from ...formats import E2M1, Integer, Minifloat
+from ...tiling.decoding import Decoding
 from ...toolchain import get_arch
 from .. import instructions
 from ..bits import WORD_BITS, as_bits, variable
-from ..codes import decode_scale, repeated, widen, widen_bytes
-from ..decode import move_bits
-from ..instructions import fma_pairs, mask_or, multiply_pairs, permute_bytes
+from ..codes import decode_scale, widen, widen_bytes
+from ..decode import PairDecoder, move_bits
+from ..instructions import multiply_pairs, permute_bytes
 from ..pieces import pack_pair, spread
 from ..source import guarded
 
@@ -48,12 +48,7 @@ SOURCE = instructions.SOURCE + guarded(
     "bs_pairs", "".join(_FROM_E2M1.replace("BYTE", byte) for byte in _BYTES) + _TO_E4M3
 )
 
-_HALVES = {
-    torch.float16: Minifloat("float16", exponent_bits=5, mantissa_bits=10),
-    torch.bfloat16: Minifloat("bfloat16", exponent_bits=8, mantissa_bits=7),
-}
-_HALF_BITS = 16
-_UPPER_HALVES = 0x7632
+_SIGN_BIT, _UPPER_HALVES = 15, 0x7632
 
 
 def decode_in_pairs(
@@ -62,12 +57,19 @@ def decode_in_pairs(
     format, type = side.decoded, side.type
     if format is None or format.element.name == type.name:
         return words
-    if type.bits == 8:
-        return _integer_bytes(format, words, scales)
-    dtype = getattr(torch, type.dtype)
+    # Integers become e4m3 by way of float16.
+    dtype = getattr(torch, type.dtype) if type.bits == 16 else torch.float16
+    decoder = PairDecoder(Decoding(format, dtype))
     if isinstance(format.element, Integer):
-        return _integers(format, words, scales, dtype)
-    pairs = _minifloats(format.element, words, dtype, arch)
+        codes = _code_pairs(words, format.element.bits)
+        points = [variable(decoder.zero_points(each)) for each in scales if format.has_zero_points]
+        offsets = spread(points or [None], len(codes))
+        pairs = [decoder.integers(pair, [0], offset) for pair, offset in zip(codes, offsets, strict=True)]
+    else:
+        pairs = _minifloats(decoder, format.element, words, arch)
+    if type.bits == 8:
+        fours = zip(pairs[::2], pairs[1::2], strict=True)
+        return [T.call_pure_extern("uint32", "bs_narrow_e4m3x4", *each) for each in fours]
     if not holds_product(type, format):
         return pairs
     values = (variable(decode_scale(format.scale, scale)) for scale in scales)
@@ -75,30 +77,8 @@ def decode_in_pairs(
     return [multiply_pairs(*each, dtype) for each in zip(pairs, spread(factors, len(pairs)), strict=True)]
 
 
-def _integer_bytes(format: Format, words: Sequence[Any], scales: Sequence[Any]) -> list[Any]:
-    pairs = _integers(format, words, scales, torch.float16)
-    return [
-        T.call_pure_extern("uint32", "bs_narrow_e4m3x4", *pairs[n : n + 2]) for n in range(0, len(pairs), 2)
-    ]
-
-
-def _integers(format: Format, words: Sequence[Any], scales: Sequence[Any], dtype: torch.dtype) -> list[Any]:
-    """From 2^mantissa_bits on, a mantissa counts ones. So does that of the zero which is taken away."""
-    bits, base = format.element.bits, _power(_HALVES[dtype].mantissa_bits, dtype)
-    zeros = (
-        [each & ZERO_POINT_MASK for each in scales] if format.has_zero_points else [format.element.zero_code]
-    )
-    offsets = [
-        variable(zero * repeated(1, _HALF_BITS) | base | repeated(0x8000, _HALF_BITS)) for zero in zeros
-    ]
-    raised = [mask_or(pair, ((1 << bits) - 1) * 0x10001, base) for pair in _code_pairs(words, bits)]
-    return [
-        fma_pairs(pair, _power(0, dtype), offset, dtype)
-        for pair, offset in zip(raised, spread(offsets, len(raised)), strict=True)
-    ]
-
-
-def _minifloats(kind: Minifloat, words: Sequence[Any], dtype: torch.dtype, arch: str) -> list[Any]:
+def _minifloats(decoder: PairDecoder, kind: Minifloat, words: Sequence[Any], arch: str) -> list[Any]:
+    """Gives the bare elements. Unlike `PairDecoder.weights`, it leaves no unit to an epilogue."""
     if kind.bits == 8:
         halves = [widen_bytes(kind, word, half) for word in words for half in (0, 1)]
     elif kind == E2M1 and get_arch(arch).converts_e2m1:
@@ -106,13 +86,11 @@ def _minifloats(kind: Minifloat, words: Sequence[Any], dtype: torch.dtype, arch:
             T.call_pure_extern("uint32", f"bs_widen_e2m1x2_{n}", word) for word in words for n in _BYTES
         ]
     else:
-        # At the bottom of a wider exponent, a code is its value times a power of two, subnormals included.
-        wide = _HALVES[dtype]
-        lowest = wide.mantissa_bits - kind.mantissa_bits
-        targets = *range(lowest, lowest + kind.magnitude_bits), _HALF_BITS - 1
+        lowest = decoder.mantissa_bits - kind.mantissa_bits
+        targets = *range(lowest, lowest + kind.magnitude_bits), _SIGN_BIT
         tiny = (move_bits(pair, range(kind.bits), targets) for pair in _code_pairs(words, kind.bits))
-        return [multiply_pairs(pair, _power(wide.bias - kind.bias, dtype), dtype) for pair in tiny]
-    if dtype == torch.float16:
+        return [decoder.times(pair, 2.0 ** (decoder.bias - kind.bias)) for pair in tiny]
+    if decoder.decoding.operand == torch.float16:
         return halves
     # No instruction turns float16 pairs into bfloat16 ones.
     floats = (widen("float16", variable(pair)) for pair in halves)
@@ -137,8 +115,3 @@ def _code_pairs(words: Sequence[Any], bits: int) -> list[Any]:
         variable(permute_bytes(low, high, first | 4 + second << 8))
         for (low, first), (high, second) in zip(places[::2], places[1::2], strict=True)
     ]
-
-
-def _power(exponent: int, dtype: torch.dtype) -> Any:
-    half = _HALVES[dtype]
-    return repeated(half.bias + exponent << half.mantissa_bits, _HALF_BITS)
