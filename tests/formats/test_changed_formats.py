@@ -39,6 +39,13 @@ def test_kernels_give_the_cpus_values(format):
     torch.testing.assert_close(out, TOKENS @ bs.dequantize(w).T, rtol=1e-6, atol=0)
 
 
+@pytest.mark.parametrize("format", [bs.UINT4, bs.MXFP4], ids=str)
+def test_blocks_may_end_inside_a_threads_piece(format):
+    w = bs.quantize(X * 2.0 ** (torch.arange(128) // 48), replace(format, block_size=48))
+    out = bs.linear(TOKENS.bfloat16(), w, out_dtype=torch.float32, emulate="sm_120a")
+    assert torch.equal(out, TOKENS @ bs.dequantize(w).T)
+
+
 def test_sm120s_block_scaled_instruction_is_not_taken_for_its_name():
     a, w = (bs.quantize(x, TAKEN["another scale under the same name"]) for x in (TOKENS, X))
     out = bs.linear(a, w, out_dtype=torch.float32, emulate="sm_120a")

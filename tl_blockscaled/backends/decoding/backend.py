@@ -66,8 +66,6 @@ class DecodingBackend(Backend):
             blocks = [plan.call(attrgetter("scales"), a.value)] if spec.storage.token_format else []
             return [tokens, *weights, *blocks, row_scales(plan, a), w_scale]
         weights = as_stored(plan, w)
-        if spec.w.has_zero_points and spec.w.per_row:
-            weights[1] = plan.call(attrgetter("scales"), w.value)
         if isinstance(config, WgmmaConfig):
             plan.notes.append("weights are repacked on every call; prepare(w) does that once")
             shape = spec.weight_rows, spec.k
@@ -78,8 +76,7 @@ class DecodingBackend(Backend):
 
     def describe(self, config: DecodingConfig, m: int) -> tuple[str, list[str]]:
         name = "wgmma GEMM" if isinstance(config, WgmmaConfig) else "small-M mma.sync GEMM"
-        slow = "block-scaled MMAs would round these activations; this is exact, but slow at large M"
-        return f"{name}, decoding {self.spec.decoding}", [] if self.target.has_wgmma else [slow]
+        return f"{name}, decoding {self.spec.decoding}", []
 
     @property
     def tuning_key(self) -> dict[str, Any]:
