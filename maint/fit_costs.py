@@ -91,7 +91,9 @@ def main() -> None:
         print(f"{name}: float = {float(f'{value:.3g}'):g}")
     for label, rates in (("present", Rates()), ("fitted", fitted)):
         each = regrets(races, rates)
-        print(f"With the {label} rates, choices take {fmean(each):.3f} of the best time, and {max(each):.2f} at most.")
+        print(
+            f"By the {label} rates, choices take {fmean(each):.3f} times the best, at most {max(each):.2f}."
+        )
 
 
 if __name__ == "__main__":

@@ -60,14 +60,13 @@ def hopper_gemm(
     m: int,
     family: str,
     device: str,
-    split_k: bool = False,
-    passes: int = 1,
     prepared: bool = True,
+    **traits: int,
 ) -> None:
-    """By the best tile of the class `family`. Two SMs give each persistent block several tiles."""
-    k = 1440
+    """By the best tile of the class `family` with those traits. Two SMs give each block several tiles."""
+    k, traits = 1440, {"split_k": 1, "passes": 1} | traits
     a = normal(m, k) if tokens == "bf16" else bs.quantize(normal(m, k), tokens)
-    w = bs.quantize(normal(600, k), weights)
+    w = bs.quantize(normal(600, k), weights, block_rows=128 if traits.get("transposed") else 1)
     expected = bs.linear(a, w, out_dtype=torch.float32)
     a, w = a.to(device), w.to(device)
     if prepared:
@@ -79,10 +78,10 @@ def hopper_gemm(
         each
         for each in sorted(backend.candidates(m), key=lambda each: backend.cost(each, m))
         if type(each).__name__ == family
-        and (getattr(each, "split_k", 1) > 1, getattr(each, "passes", 1)) == (split_k, passes)
+        and all(getattr(each, name, 1) == value for name, value in traits.items())
     )
     actual = run_gemm(given, Pin(replace(target, sm_count=2), config)).cpu()
-    assert (actual - expected).norm() < (1e-3 if tokens == "fp8" else 1e-5) * expected.norm()
+    assert (actual - expected).norm() < (1e-5 if tokens == "bf16" else 1e-3) * expected.norm()
 
 
 def gated_experts(device: str) -> None:
@@ -128,13 +127,23 @@ GROUPS: list[dict[str, Case]] = [
     },
     {
         "repack-and-wgmma": partial(hopper_gemm, "bf16", "nvfp4", 70, "WgmmaConfig", prepared=False),
-        "wgmma-split-k": partial(hopper_gemm, "bf16", "nvfp4", 30, "WgmmaConfig", split_k=True),
+        "wgmma-split-k": partial(hopper_gemm, "bf16", "nvfp4", 30, "WgmmaConfig", split_k=2),
     },
     {
         "wgmma-fp8-int4": partial(hopper_gemm, "fp8", "int4", 90, "WgmmaConfig"),
         "wgmma-fp8-mxfp4": partial(hopper_gemm, "fp8", "mxfp4", 30, "WgmmaConfig"),
     },
-    {"wgmma-fp8-two-passes": partial(hopper_gemm, "fp8", "int4", 270, "WgmmaConfig", passes=2)},
+    {"wgmma-fp8-four-passes": partial(hopper_gemm, "fp8", "fp8", 270, "WgmmaConfig", passes=4)},
+    {
+        "wgmma-block-fp8": partial(hopper_gemm, "fp8_block", "fp8_block", 40, "WgmmaConfig"),
+        "wgmma-tokens-in-registers": partial(
+            hopper_gemm, "fp8_block", "fp8_block", 140, "WgmmaConfig", passes=2, transposed=True
+        ),
+    },
+    {
+        "small-m-split-k": partial(hopper_gemm, "bf16", "uint4", 12, "SmallMConfig", split_k=2),
+        "repack-6-bit": partial(hopper_gemm, "bf16", "mxfp6_e3m2", 40, "WgmmaConfig", prepared=False),
+    },
     {
         "small-m-fp8": partial(hopper_gemm, "fp8", "mxfp4", 5, "SmallMConfig"),
         "wgmma-gated-experts": gated_experts,

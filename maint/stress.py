@@ -56,6 +56,10 @@ FAMILIES = (
     Family("linear", "mxfp4", 1344, 264, "fp8", prepared=True),
     Family("linear", "int4", 1344, 264, "fp8", prepared=True),
     Family("linear", "mxfp8", 416, 72),
+    Family("linear", "mxfp6_e2m3", 1344, 264, prepared=True),
+    Family("linear", "uint4", 1300, 264, prepared=True),
+    Family("linear", "fp8", 1344, 264, "fp8", prepared=True),
+    Family("linear", "fp8_block", 1300, 264, "fp8_block", prepared=True),
     Family("gated_linear", "mxfp4", 416, 144, prepared=True),
     Family("grouped_linear", "nvfp4", 416, 144, prepared=True),
 )
@@ -132,7 +136,7 @@ class Case:
             assert (ours - theirs).norm() <= 1e-2 * theirs.norm(), "the values differ from the CPU's"
         else:
             # FP8 tensor cores keep about 13 bits of a sum.
-            share = 2e-3 if self.family.tokens == "fp8" else 5e-5
+            share = 2e-3 if self.family.tokens.startswith("fp8") else 5e-5
             torch.testing.assert_close(
                 actual.cpu(), expected, rtol=0, atol=share * float(expected.abs().max())
             )

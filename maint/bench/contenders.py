@@ -83,7 +83,7 @@ def cublas(case: Case, w: bs.QuantizedTensor, ms: Sequence[int]) -> Bind:
 
 
 def scaled_mm(case: Case, w: bs.QuantizedTensor, ms: Sequence[int]) -> Bind | None:
-    """PyTorch's FP8 matmul, with a scale for each row, or for each block. Its scales are laid out beforehand."""
+    """PyTorch's FP8 matmul, with a scale for each row or block. Its scales are laid out beforehand."""
     if case.weights != case.activations or w.format not in (bs.FP8, bs.FP8_BLOCK):
         return None
     weights = [clone.codes.view(torch.float8_e4m3fn).T for clone in timing.clones(w)]

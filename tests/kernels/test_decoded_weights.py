@@ -51,7 +51,9 @@ def multiplied(arguments, config):
 
 def from_codes(name, codes, scales):
     bits = get_format(name).element.bits
-    packed = np.packbits((codes[..., None] >> np.arange(bits) & 1).reshape(len(codes), -1), -1, bitorder="little")
+    packed = np.packbits(
+        (codes[..., None] >> np.arange(bits) & 1).reshape(len(codes), -1), -1, bitorder="little"
+    )
     q = bs.QuantizedTensor.from_parts(torch.from_numpy(packed), scales, name)
     return q, torch.from_numpy(rules.values_of(q))
 
@@ -101,7 +103,9 @@ def test_float16_holds_the_least_code_up_to_the_widest_span(device, name, widest
 def shared_in_runs(w):
     """Gives each 128 rows the scales of their first."""
     scales = w.scale_bytes()[::128].repeat_interleave(128, 0)[: len(w.codes)]
-    q = bs.QuantizedTensor.from_parts(w.codes, scales * torch.arange(1, 1 + scales.shape[1]), w.format, shape=w.shape)
+    q = bs.QuantizedTensor.from_parts(
+        w.codes, scales * torch.arange(1, 1 + scales.shape[1]), w.format, shape=w.shape
+    )
     return q, torch.from_numpy(rules.values_of(q))
 
 
@@ -141,11 +145,16 @@ def test_any_candidate_is_exact(device, seed):
 @on_hopper
 @pytest.mark.parametrize(("channels", "has_residual"), [(256, False), (128, True)])
 def test_block_fp8_with_shared_scales_is_exact_with_its_tokens_in_registers(device, channels, has_residual):
-    (a, a_values), (w, w_values) = exact_in("fp8_block", 300, 400, 0), shared_in_runs(exact_in("fp8_block", 402, 400, 1)[0])
+    (a, a_values), (w, w_values) = (
+        exact_in("fp8_block", 300, 400, 0),
+        shared_in_runs(exact_in("fp8_block", 402, 400, 1)[0]),
+    )
     residual = torch.randint(9, (300, 402)).float()
     arguments = given(a, w, device, **({"residual": residual.to(device)} if has_residual else {}))
     candidates = backend_for(arguments.spec(), hopper(device)).candidates(300)
-    (config,) = (each for each in candidates if "tokens in registers" in str(each) and each.channels == channels)
+    (config,) = (
+        each for each in candidates if "tokens in registers" in str(each) and each.channels == channels
+    )
     assert_matches(multiplied(arguments, config), a_values @ w_values.T + has_residual * residual)
 
 

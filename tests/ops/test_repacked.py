@@ -11,7 +11,10 @@ from tl_blockscaled.formats import get_format
 from tl_blockscaled.ops.repacked import RepackedTensor
 from tl_blockscaled.runtime import Recipe, load, target_of
 
-FORMATS = [*map(get_format, NAMES), *(get_format(name, size) for name in ("int4", "uint4") for size in (32, 64, "row"))]
+FORMATS = [
+    *map(get_format, NAMES),
+    *(get_format(name, size) for name in ("int4", "uint4") for size in (32, 64, "row")),
+]
 
 
 @pytest.mark.parametrize("kind", [torch.bfloat16, bs.FP8], ids=str)
@@ -38,7 +41,16 @@ def test_a_repack_is_as_small_as_the_weights(format, kind):
 
 @pytest.mark.parametrize(
     "format",
-    [bs.NVFP4, bs.MXFP4, bs.MXFP6_E2M3, bs.MXFP8, bs.FP8, bs.UINT4, get_format("int4", 32), get_format("uint4", "row")],
+    [
+        bs.NVFP4,
+        bs.MXFP4,
+        bs.MXFP6_E2M3,
+        bs.MXFP8,
+        bs.FP8,
+        bs.UINT4,
+        get_format("int4", 32),
+        get_format("uint4", "row"),
+    ],
     ids=repr,
 )
 def test_the_repacking_kernel_agrees_with_pytorch(format):

@@ -76,7 +76,7 @@ class Needs:
         if not repacks(layer.weights, self._target):
             self.layers[layer] = None
             return
-        # How MX weights are repacked depends on their values, so a layer may take more than one set of kernels.
+        # How weights are repacked depends on their values, so a layer may take several sets of kernels.
         for decoding in possible_decodings(layer.weights, layer.activations or torch.bfloat16):
             self.layers[layer._replace(storage=decoding)] = None
 

@@ -39,8 +39,11 @@ def repack_kernel(format: Format, n: int, k: int) -> Any:
                 continue
             pair = variable(instructions.permute_bytes(both, both >> bits, 0x0400))
             for word, found in enumerate(parts):
-                if moves := [(bit, at % WORD_BITS) for bit, at in enumerate(places) if at // WORD_BITS == word]:
-                    found.append(move_bits(pair, *zip(*moves, strict=True)))
+                if moves := [
+                    (bit, at % WORD_BITS) for bit, at in enumerate(places) if at // WORD_BITS == word
+                ]:
+                    sources, targets = zip(*moves, strict=True)
+                    found.append(move_bits(pair, sources, targets))
         return [fold(operator.or_, found) for found in parts if found]
 
     def scale_words(scales: Sequence[Any], record: Any) -> list[Any]:

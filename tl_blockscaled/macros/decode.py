@@ -83,7 +83,7 @@ class PairDecoder:
         return permute_bytes(word, self._power(self.mantissa_bits) | _in_both_halves(0x8000), 0x5050)
 
     def integers(self, word: Any, bits: Sequence[int], offset: Any = None) -> Any:
-        """Decodes the integer at `bits` of each half of `word`. From 2^mantissa_bits, a mantissa counts ones."""
+        """Decodes the code at `bits` of each half of `word`. From 2^mantissa_bits, a float counts ones."""
         base = self._power(self.mantissa_bits)
         raised = mask_or(_shift(word, -bits[0]), 0x000F000F, base)
         offset = base | _in_both_halves(0x8008) if offset is None else offset
@@ -107,7 +107,8 @@ class PairDecoder:
         halves = widen_bytes(self._element, _listed(words)[bits[0] // WORD_BITS], bits[0] // 16 % 2)
         if self.decoding.operand == torch.float16:
             return halves
-        return permute_bytes(*map(as_bits, widen("float16", halves)), 0x7632)
+        low, high = map(as_bits, widen("float16", halves))
+        return permute_bytes(low, high, 0x7632)
 
     def _minifloat_scales(self, sign_extended: Any, same_row: bool) -> Any:
         shift = self.mantissa_bits - UE4M3.mantissa_bits

@@ -31,7 +31,9 @@ def possible_decodings(format: Format, kind: ActivationKind) -> set[Decoding]:
     """Lists what a layer's weights may be repacked for, whatever their values."""
     spans = range(256 if format.scale == UE8M0 else 1)
     found = {best_decoding(format, kind, False, span) for span in spans}
-    return found | {replace(each, shares_scales=True) for each in found if format == FP8_BLOCK and each.is_fp8}
+    return found | {
+        replace(each, shares_scales=True) for each in found if format == FP8_BLOCK and each.is_fp8
+    }
 
 
 class RepackedTensor(QuantizedTensor):
@@ -68,7 +70,11 @@ class RepackedTensor(QuantizedTensor):
         self.table = self.decoding.table().to(w.device) if self.decoding.uses_table else None
         super().__init__(self.strips, self.strips, format, w.shape, w.tensor_scale)
         # Made now, it is one constant for torch.compile to guard.
-        traits = dtype_name(self.decoding.operand), int(self.decoding.folded), int(self.decoding.shares_scales)
+        traits = (
+            dtype_name(self.decoding.operand),
+            int(self.decoding.folded),
+            int(self.decoding.shares_scales),
+        )
         words = (format_key(format), *w.shape, *traits)
         self._form = " ".join(map(str, (self.FORM, *words)))
 
@@ -139,7 +145,9 @@ register_pytree(RepackedTensor)
 @cache
 def _read_form(form: str) -> tuple[Decoding, tuple[int, ...]]:
     _, key, *shape, operand, folded, shares = form.split()
-    decoding = Decoding(format_of_key(key), getattr(torch, operand), folded == "1", shares_scales=shares == "1")
+    decoding = Decoding(
+        format_of_key(key), getattr(torch, operand), folded == "1", shares_scales=shares == "1"
+    )
     return decoding, tuple(map(int, shape))
 
 

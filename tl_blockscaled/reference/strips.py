@@ -1,6 +1,7 @@
 """Row-major codes and scales to strips and back, in plain PyTorch on any device."""
 
 from functools import cache
+from typing import Any
 
 import torch
 
@@ -32,14 +33,14 @@ def pack_strips(layout: Strips, codes: torch.Tensor, scales: torch.Tensor | None
     """From packed uint8 codes [n, ...] and, if the layout holds any, scale bytes [n, ...]."""
     n, k = len(codes), 8 * codes.shape[1] // layout.code_bits
     strips = torch.zeros(layout.shape(n, k), dtype=torch.int32, device=codes.device)
-    places, records = _places(layout), layout.codes.tiles((n, k))[1]
+    table, records = _table(layout, False).to(codes.device), layout.codes.tiles((n, k))[1]
     for chunk in row_chunks(len(strips), STRIP_ROWS * k, _CHUNK_ELEMENTS):
         rows = codes[chunk.start * STRIP_ROWS : chunk.stop * STRIP_ROWS]
         ordered = layout.codes.pack(unpack_codes(rows, layout.code_bits))
-        words = _move_bits(ordered, places).view(torch.int32).view(-1, records, RECORD_OCTETS, 2)
+        words = _move_bits(ordered, table).view(torch.int32).view(-1, records, RECORD_OCTETS, 2)
         strips[chunk, :records, :RECORD_OCTETS] = words[..., 0]
         if layout.code_words > RECORD_OCTETS:
-            word, shift = layout.second_word(torch.arange(RECORD_OCTETS, dtype=torch.int32, device=codes.device))
+            word, shift = _second_words(layout, codes.device)
             strips[chunk, :records].index_add_(2, word, words[..., 1] << shift)
     if scales is not None:
         stored = strips[:, :, layout.code_words :]
@@ -50,15 +51,15 @@ def pack_strips(layout: Strips, codes: torch.Tensor, scales: torch.Tensor | None
 def strip_codes(layout: Strips, strips: torch.Tensor, n: int, width: int) -> torch.Tensor:
     """uint8 [n, width]."""
     codes = torch.empty((n, width), dtype=torch.uint8, device=strips.device)
-    places, k = tuple((place, bit) for bit, place in _places(layout)), strips.shape[1] * RECORD_K
+    table, k = _table(layout, True).to(strips.device), strips.shape[1] * RECORD_K
     for chunk in row_chunks(len(strips), STRIP_ROWS * k, _CHUNK_ELEMENTS):
         rows = codes[chunk.start * STRIP_ROWS : chunk.stop * STRIP_ROWS]
         records = strips.view(torch.int32)[chunk]
         first = second = records[..., :RECORD_OCTETS]
         if layout.code_words > RECORD_OCTETS:
-            word, shift = layout.second_word(torch.arange(RECORD_OCTETS, dtype=torch.int32, device=codes.device))
+            word, shift = _second_words(layout, codes.device)
             second = records[..., word] >> shift
-        ordered = _move_bits(torch.stack((first, second), -1).view(torch.uint8), places)
+        ordered = _move_bits(torch.stack((first, second), -1).view(torch.uint8), table)
         rows.copy_(pack_codes(layout.codes.unpack(ordered, (len(rows), k)), layout.code_bits)[:, :width])
     return codes
 
@@ -70,22 +71,22 @@ def strip_scale_bytes(layout: Strips, strips: torch.Tensor, n: int, width: int) 
     return layout.scales.unpack(stored, (n, whole))[:, :width].contiguous()
 
 
-def _places(layout: Strips) -> tuple[tuple[int, int], ...]:
-    """Pairs each bit of an octet whose codes have a byte each with its place in the strips."""
-    return tuple((8 * code + bit, at) for code, bits in enumerate(layout.bits) for bit, at in enumerate(bits))
+def _second_words(layout: Strips, device: torch.device) -> tuple[Any, Any]:
+    return layout.second_word(torch.arange(RECORD_OCTETS, dtype=torch.int32, device=device))
 
 
-def _move_bits(octets: torch.Tensor, places: tuple[tuple[int, int], ...]) -> torch.Tensor:
+def _move_bits(octets: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
     """Moves bits within each eight bytes, and clears those that have no place."""
-    table, by_byte = _table(places).to(octets.device), octets.reshape(-1, 8)
     starts = torch.arange(0, len(table), 256, dtype=torch.int32, device=octets.device)
-    return table[by_byte + starts].sum(1).view(torch.uint8)
+    return table[octets.reshape(-1, 8) + starts].sum(1).view(torch.uint8)
 
 
 @cache
-def _table(places: tuple[tuple[int, int], ...]) -> torch.Tensor:
-    """Gives, for each value of each of eight bytes, the int64 with its bits in their places."""
+def _table(layout: Strips, unpacks: bool) -> torch.Tensor:
+    """Gives, for each value of each byte of an octet, the int64 with its bits in their other places."""
     table, values = torch.zeros((8, 256), dtype=torch.int64, device="cpu"), torch.arange(256, device="cpu")
-    for source, target in places:
-        table[source // 8] |= (values >> source % 8 & 1) << target
+    for code, places in enumerate(layout.bits):
+        for bit, place in enumerate(places, 8 * code):
+            source, target = (place, bit) if unpacks else (bit, place)
+            table[source // 8] |= (values >> source % 8 & 1) << target
     return table.view(-1)

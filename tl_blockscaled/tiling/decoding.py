@@ -5,7 +5,21 @@ from dataclasses import dataclass
 
 import torch
 
-from ..formats import E2M1, E2M3, E3M2, E4M3, FP8, FP8_BLOCK, I4, NVFP4, UE4M3, FloatScale, Format, Integer, Minifloat
+from ..formats import (
+    E2M1,
+    E2M3,
+    E3M2,
+    E4M3,
+    FP8,
+    FP8_BLOCK,
+    I4,
+    NVFP4,
+    UE4M3,
+    FloatScale,
+    Format,
+    Integer,
+    Minifloat,
+)
 from ..layouts import strips
 from ..layouts.strips import FOLDED_TOP, Strips
 
@@ -47,7 +61,9 @@ class Decoding:
     @staticmethod
     def has_fp8_form(format: Format) -> bool:
         """Tells whether such weights can go to the FP8 tensor cores."""
-        return format.element in _QUAD_BITS and (format.element == E2M1 or isinstance(format.scale, FloatScale))
+        return format.element in _QUAD_BITS and (
+            format.element == E2M1 or isinstance(format.scale, FloatScale)
+        )
 
     @property
     def is_fp8(self) -> bool:
@@ -69,7 +85,7 @@ class Decoding:
         if self.is_fp8:
             return Strips(strips.QUAD_CODES, _QUAD_BITS[element], *scales)  # type: ignore[index]
         whole = strips.NIBBLES if self.is_integer else strips.BYTE_PAIRS
-        return Strips(strips.PAIR_CODES, _PAIR_BITS.get(element, whole), *scales)  # type: ignore[arg-type]
+        return Strips(strips.PAIR_CODES, _PAIR_BITS.get(element, whole), *scales)
 
     @property
     def mma_k(self) -> int:
@@ -113,7 +129,9 @@ class Decoding:
 
         Both 16-bit types get float16's limit, so that they share their strips.
         """
-        return 14 if self.is_fp8 else round(math.log2(self.format.element.values[1] / self.unit)) - _HALF_LEAST
+        return (
+            14 if self.is_fp8 else round(math.log2(self.format.element.values[1] / self.unit)) - _HALF_LEAST
+        )
 
     @property
     def unit(self) -> float:

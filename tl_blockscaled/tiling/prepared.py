@@ -94,7 +94,9 @@ class StripLoop:
 
     def runs(self, tokens: int) -> list[Run]:
         """Lists the runs that cover the first `tokens`."""
-        parts = [range(tokens)[first : first + self.run_tokens] for first in range(0, tokens, self.run_tokens)]
+        parts = [
+            range(tokens)[first : first + self.run_tokens] for first in range(0, tokens, self.run_tokens)
+        ]
         if not self.alternates:
             return [Run(part, {each: each for each in range(self.fragments)}) for part in parts]
         pairs = product(range(self.fragments), parts)
@@ -115,7 +117,11 @@ class StripLoop:
     def held_registers(self, decoding: Decoding) -> int:
         """Counts a consumer's sums and operands, and what codes take beyond four bits."""
         partial = 0 if decoding.promotion_k is None else math.prod(self.partial_shape)
-        codes = 0 if self.reads_late(decoding) else (decoding.strips.code_bits - 4) * self.records * self.fragments
+        codes = (
+            0
+            if self.reads_late(decoding)
+            else (decoding.strips.code_bits - 4) * self.records * self.fragments
+        )
         return self.accumulators + partial + self.operand_registers + codes
 
     @property

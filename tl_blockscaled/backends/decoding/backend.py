@@ -85,7 +85,9 @@ class DecodingBackend(Backend):
         sums = f"promoted every {decoding.promotion_k}" if decoding.promotion_k else "unpromoted"
         traits = ["fp8" if decoding.is_fp8 else "16-bit", sums]
         traits += [f"{decoding.strips.code_bits}-bit weights"] * (decoding.strips.code_bits > 4)
-        traits += ["tokens in blocks"] * bool(decoding.token_format) + ["unprepared"] * (not self.spec.storage)
+        traits += ["tokens in blocks"] * bool(decoding.token_format) + ["unprepared"] * (
+            not self.spec.storage
+        )
         return super().tuning_key | {"pipeline": ", ".join(traits)}
 
     @cached_property

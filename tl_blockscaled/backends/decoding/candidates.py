@@ -53,7 +53,9 @@ def _small_m_tiles(spec: GemmSpec, decoding: Decoding, target: Target) -> Iterat
         (8, 16), (1, 2, 3, 4), ((16, 1), (8, 2)), (1, 2, 4) if target.has_wgmma else (1,)
     ):
         tile = SmallMConfig(tokens, strips, warps, blocks_per_sm=blocks, split_k=split_k)
-        depths = [depth for depth in (1, 2) if _small_m_registers(tile, depth, decoding) <= _SMALL_M_REGISTERS]
+        depths = [
+            depth for depth in (1, 2) if _small_m_registers(tile, depth, decoding) <= _SMALL_M_REGISTERS
+        ]
         is_one_wave = ceil_div(spec.n, tile.channels) * split_k <= target.sm_count * blocks
         if depths and (split_k == 1 or (is_one_wave and split_k * warps * step_k <= spec.k)):
             is_light = (tokens, strips, warps, decoding.strips.code_bits, step_k) == (8, 2, 8, 4, RECORD_K)

@@ -70,7 +70,9 @@ class SmallMConfig(_SharingAnSm):
 
     @property
     def geometry(self) -> str:
-        return f"{self.tokens} tokens x {self.channels} channels, K shared among {self.warps} warps{self._split}"
+        return (
+            f"{self.tokens} tokens x {self.channels} channels, K shared among {self.warps} warps{self._split}"
+        )
 
     def work(self, spec: GemmSpec, target: Target, m: Index) -> Work:
         assert spec.decoding is not None

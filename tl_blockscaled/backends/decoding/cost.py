@@ -153,7 +153,7 @@ class CostModel:
         return jobs * records * record + later_waves, ends
 
     def _multiplying(self, config: WgmmaConfig, width: float, blocks: int) -> float:
-        """Estimates one block's record. The tensor cores, the other pipes or one warp's waits set the pace."""
+        """Estimates one block's record, whose pace the SM's pipes set, or else one warp's waits."""
         rates, decoding = self.rates, self.decoding
         tensor = rates.token_byte * decoding.operand.itemsize * width
         decodes = rates.fragment + rates.decoding * self._instructions

@@ -204,7 +204,9 @@ class Consumer:
         if self.decoding.scales_sums:
             for fragment, row in tuple(product(range(self.tile.fragments), (0, 1))):
                 own = held[k // RECORD_K][fragment]
-                self.group_scales[fragment, row] = RecordReader(self.decoding).group_scale(own, row, k % RECORD_K)
+                self.group_scales[fragment, row] = RecordReader(self.decoding).group_scale(
+                    own, row, k % RECORD_K
+                )
         if self.token_scales is not None:
             self.token_chunk[0] = self.token_scales.chunk(stage.number, k)
 
@@ -224,7 +226,8 @@ class Consumer:
             if turn > 0 and not tile.alternates:
                 self._retire(runs[turn - 1], mmas[0][1])
             T.warpgroup_fence_operand(
-                self.a[mmas[0][0] * tile.operand_fragments, 0], num_regs=tile.batch * tile.operand_fragments * 4
+                self.a[mmas[0][0] * tile.operand_fragments, 0],
+                num_regs=tile.batch * tile.operand_fragments * 4,
             )
             if tile.staggered and (turn == 0 or not tile.alternates):
                 self._await_turn()
@@ -254,8 +257,13 @@ class Consumer:
     def _in_shared(self, stage: FullStage, k: int, fragment: int, first: int) -> Any:
         """Says how far past the descriptor's address an instruction's second operand lies."""
         slab, byte = divmod(k * self.decoding.operand.itemsize, SLAB_ROW_BYTES)
-        slab += (stage.number if stage.tokens_at is None else stage.tokens_at) * self.tile.stage_slabs(self.decoding)
-        return slab * (self.tile.slab_bytes // DESCRIPTOR_UNIT) + (first * SLAB_ROW_BYTES + byte) // DESCRIPTOR_UNIT
+        slab += (stage.number if stage.tokens_at is None else stage.tokens_at) * self.tile.stage_slabs(
+            self.decoding
+        )
+        return (
+            slab * (self.tile.slab_bytes // DESCRIPTOR_UNIT)
+            + (first * SLAB_ROW_BYTES + byte) // DESCRIPTOR_UNIT
+        )
 
     @T.inline
     def _await_turn(self) -> None:

@@ -60,7 +60,7 @@ def float_scale(decoding: Decoding, word: Any, byte: int) -> Any:
 
 
 def load_words(kind: str, first: Any, into: Any, at: list[Any], count: int, inside: Any = None) -> None:
-    """Loads 1, 2 or 4 words by "ldg" or "lds", from the element `first` on. Unless `inside`, they are zero."""
+    """Loads 1, 2 or 4 words by "ldg" or "lds" from the element `first` on, or zeros unless `inside`."""
     loaded = getattr(T, f"{kind}{count * WORD_BITS}")(first, *([] if inside is None else [inside]))
     T.buffer_store(into, loaded, [*at[:-1], span(at[-1], count)])
 

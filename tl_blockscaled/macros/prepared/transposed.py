@@ -72,7 +72,9 @@ class TransposedConsumer(Consumer):
         assert self.token_scales is not None
         for k in range(0, tile.k, strips.block):
             for fragment in range(tile.fragments):
-                shared = stage.weights[stage.number, fragment * _RUN_STRIPS, *strips.scale_word(k // RECORD_K, 0)]
+                shared = stage.weights[
+                    stage.number, fragment * _RUN_STRIPS, *strips.scale_word(k // RECORD_K, 0)
+                ]
                 for row in (0, 1):
                     own = self.token_scales.at(stage.number, k, self.places[1] + place_of(8 * row))
                     T.buffer_store(factors, as_float(shared) * own, [k // strips.block, fragment, row])

@@ -39,7 +39,9 @@ class PairStep:
     def multiply(self, held: Held, slot: int, step: Any, q: Any, lookup: None, acc: Any) -> None:
         tile, decoding, parts = self.tile, self.decoding, self._parts
         a, b = T.alloc_local((4,), "uint32"), T.alloc_local((2,), "uint32")
-        sums = T.alloc_local((parts * tile.strips, tile.groups, 4), "float32") if decoding.scales_sums else acc
+        sums = (
+            T.alloc_local((parts * tile.strips, tile.groups, 4), "float32") if decoding.scales_sums else acc
+        )
         if decoding.scales_sums:
             T.clear(sums)
         for index in tuple(range(LANE_K // 4)):
@@ -74,9 +76,13 @@ class PairStep:
         """The compiler makes each factor once."""
         decoder, factor = PairDecoder(self.decoding), None
         if self.decoding.format.has_zero_points:
-            first, last = (self._group_scale(held, at, register % 2, part)[0] for part in (0, self._parts - 1))
+            first, last = (
+                self._group_scale(held, at, register % 2, part)[0] for part in (0, self._parts - 1)
+            )
             factor = decoder.zero_points(first if self._parts == 1 else T.Select(q < 2, first, last))
         elif not self.decoding.has_float_scales:
             factors = decoder.scales(*self.weights.scales(words_of(held.scales, at), step, q))
             factor = spread_half(factors, register % 2)
-        return decoder.elements(*self.weights.a_register(words_of(held.codes, at), q, index, register), factor)
+        return decoder.elements(
+            *self.weights.a_register(words_of(held.codes, at), q, index, register), factor
+        )

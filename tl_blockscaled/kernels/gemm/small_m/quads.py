@@ -116,7 +116,8 @@ class QuadStep:
 
     def _tokens(self, quads: list[Any], half: int, pair: int) -> Any:
         """Gives the two elements of a token that match the codes of `_weights`."""
-        quad = permute_bytes(*quads, 0x5140 + 0x2222 * half) if self.decoding.is_integer else quads[half]
+        woven = permute_bytes(quads[0], quads[1], 0x5140 + 0x2222 * half)
+        quad = woven if self.decoding.is_integer else quads[half]
         return codes.widen_bytes(E4M3, quad, pair)
 
     def _scale(self, held: Held, at: Any, q: Any, row: int, half: int) -> tuple[Any, Any]:

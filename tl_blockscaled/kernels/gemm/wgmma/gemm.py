@@ -44,13 +44,15 @@ def wgmma_gemm(spec: GemmSpec, tile: WgmmaConfig, target: Target, static_m: int 
         if decoding.uses_table:
             sync_consumers(tile)
         lookup = hold_int4_constants() if decoding.looks_up_integers else table
-        consumer = (TransposedConsumer if tile.transposed else Consumer).alloc(tile, decoding, tile.split_k > 1, stages.token_scales)
+        consumer = (TransposedConsumer if tile.transposed else Consumer).alloc(
+            tile, decoding, tile.split_k > 1, stages.token_scales
+        )
         loop = MainLoop(consumer, stages, lookup)
         consumer.point_at(stages.tokens, stages.weights)
         consumer.start_turns()
         for number in T.serial(jobs.count):
             job = jobs[number]
-            if tile.transposed:
+            if isinstance(consumer, TransposedConsumer):
                 loop.multiply(job.first_step, job.last_step)
                 stages.ring.release_previous()
                 team = Team(tile.consumer_threads, barrier=FIRST_FREE_BARRIER, staged_rows=tile.staged_tokens)

@@ -71,8 +71,8 @@ def alloc_stages(tile: WgmmaConfig, decoding: Decoding) -> Stages:
     tokens = T.alloc_shared((tile.slabs(decoding, count), tile.tokens, slab_k), TOKEN_TYPES[decoding.operand])
     weights = T.alloc_shared((count, tile.strips, tile.records, decoding.strips.record_words), "uint32")
     T.annotate_layout({tokens: make_swizzled_layout(tokens)})
-    chunks = tile.token_chunks(decoding)
-    scales = alloc_token_scales(decoding.token_format, count, chunks, tile.tokens) if chunks else None
+    chunks, format = tile.token_chunks(decoding), decoding.token_format
+    scales = alloc_token_scales(format, count, chunks, tile.tokens) if format is not None else None
     registers = Registers(tile.producer_registers(decoding), tile.consumer_registers(decoding))
     crew = Crew(tile.consumer_threads, registers, WARPGROUP_THREADS if chunks else WARP_LANES)
     ring = alloc_ring(count, 4 * tile.consumers, crew)
