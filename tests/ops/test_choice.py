@@ -39,7 +39,7 @@ def test_a_handful_of_legal_tiles_serves_every_m(decoding, n, k):
     backend = on_h100(n, k, decoding)
     chosen = {choose(backend, m) for m in (*range(1, 300), 700, 5000, 10**6)}
     assert chosen <= set(configs_for_all_m(backend))
-    assert len(configs_for_all_m(backend)) <= 8
+    assert len(configs_for_all_m(backend)) <= 12
     for tile in backend.candidates(1):
         if isinstance(tile, WgmmaConfig):
             tile.check(decoding)

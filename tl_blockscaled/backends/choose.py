@@ -7,8 +7,8 @@ from functools import cache
 from . import tuning
 from .backend import Backend, Config
 
-_MOST_CONFIGS = 8
-_WORTH_A_KERNEL = 1.15
+_MOST_CONFIGS = 12
+_WORTH_A_KERNEL = 1.1
 
 
 def choose(backend: Backend, m: int) -> Config:

@@ -75,6 +75,10 @@ E2M3_INTERLEAVED = _in_both_halves(
 )
 """Six-bit codes likewise lie few shifts from their places. They take the second word's bytes 0 and 2."""
 
+_TWO_E4M3 = (4, 5, 6, 7, 8, 9, 10, 15), (0, 1, 2, 3, 12, 13, 14, 11)
+E4M3_INTERLEAVED = _in_both_halves(*_TWO_E4M3, *(tuple(32 + bit for bit in bits) for bits in _TWO_E4M3))
+"""This serves only codes that are known not to be NaN."""
+
 SIGNS_BY_BYTE: CodeBits = tuple(
     (*bits[:3], 8 * (code % 4) + (7 if code < 4 else 3)) for code, bits in enumerate(NIBBLES)
 )

@@ -1,9 +1,9 @@
 """Decodes codes exactly to pairs of 16-bit floats in registers, for tensor cores with no block scales.
 
-A 4-bit or 6-bit float, dropped into the low end of a wider exponent, is already that float's encoding of the
+A narrow float's code, dropped into the low end of a wider exponent, is already that float's encoding of the
 same value times a power of two, subnormals included. The block scale is decoded alike, carries most of the
-missing power, and one multiply joins the two. The rest, `Decoding.unit`, is left to the epilogue. Eight-bit
-floats may be NaN or infinite, so the hardware converts them.
+missing power, and one multiply joins the two. The rest, `Decoding.unit`, is left to the epilogue. Codes
+that may be NaN or infinite are converted by the hardware.
 """
 
 import math
@@ -69,7 +69,7 @@ class PairDecoder:
 
     def weights(self, words: Any, bits: Sequence[int], scales: Any, is_alone: bool = False) -> Any:
         """Gives the float at `bits` of each half of `words`, times its block scale, over the unit."""
-        if self._missing_exponent == 0:
+        if self.decoding.converts:
             return multiply_pairs(self._converted(words, bits), scales, self.decoding.operand)
         lowest = self.mantissa_bits - self._element.mantissa_bits
         elements = move_bits(words, bits, (*range(lowest, lowest + len(bits) - 1), 15), is_alone)
@@ -100,7 +100,7 @@ class PairDecoder:
     @property
     def _missing_exponent(self) -> int:
         """An element comes out smaller by two to this power."""
-        return 0 if self._element.bits == 8 else self.bias - self._element.bias
+        return 0 if self.decoding.converts else self.bias - self._element.bias
 
     def _converted(self, words: Any, bits: Sequence[int]) -> Any:
         """Converts the byte at `bits` and the next."""

@@ -1,5 +1,6 @@
 """Describes the float32 sums that one thread holds in its registers, together with their places in a tile."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -24,7 +25,7 @@ class Sums:
     offset: Callable[[Any, Any], tuple[Any, Any]]
     """This maps a row and column to their distance from `first`, in tokens and channels."""
     run: int
-    """Each run of this many columns, one or two, is adjacent channels."""
+    """Each run of this many columns, one, two or four, is adjacent channels."""
     tile: tuple[int, int]
     team: Team
 
@@ -53,7 +54,7 @@ class Sums:
     def store(self, matrix: Any, top: Any, left: Any, rows: Any) -> None:
         """Rounds the tile's first `rows` into `matrix` from [top, left] on, up to its last column."""
         n = int(matrix.shape[1])
-        run = 1 if n % 2 else self.run
+        run = math.gcd(n, self.run)
         held = T.alloc_local((run,), matrix.dtype)
         remaining = variable(T.min(rows, self.tile[0]) - self.first[0])
         row, column = variable(T.int64(top) + self.first[0]), variable(T.int64(left + self.first[1]))
@@ -66,7 +67,12 @@ class Sums:
                 if run == 1:
                     if inside:
                         matrix[row + down, column + across] = held[0]
-                elif matrix.dtype == "float32":
-                    T.stg64(matrix[row + down, column + across], T.reinterpret(held[0:2], "uint32x2"), inside)
                 else:
-                    T.stg32(matrix[row + down, column + across], T.reinterpret(held[0:2], "uint32"), inside)
+                    _store_vector(matrix[row + down, column + across], held, inside)
+
+
+def _store_vector(first: Any, values: Any, inside: Any) -> None:
+    count = int(values.shape[0])
+    bits = count * values.dtype.bits
+    words = T.reinterpret(values[T.Ramp(0, 1, count)], "uint32" if bits == 32 else f"uint32x{bits // 32}")
+    T.evaluate(getattr(T, f"stg{bits}")(first, words, inside))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ..formats import UE8M0, pack_codes
+from ..formats import E4M3, UE8M0, pack_codes
 from ..layouts.strips import FOLDED_TOP
 from ..tensor import QuantizedTensor
 
@@ -15,17 +15,19 @@ class Folded:
     row_scales: torch.Tensor
     """float32, one for each row."""
     span: int
-    """The most that the exponents of one row differ by. The bytes mean nothing unless it is below 30."""
+    """The most that the exponents of one row differ by, or 255 beside a NaN. The bytes need it below 30."""
 
 
 def fold_scales(w: QuantizedTensor) -> Folded:
     """Waits for the GPU."""
     scales, bits = w.scale_bytes(), w.format.element.bits
     magnitudes = pack_codes(scales.new_full((w.format.block_size,), (1 << bits - 1) - 1), bits)
-    is_zero = (scales == 0) & ((w.codes.reshape(*scales.shape, -1) & magnitudes).amax(-1) == 0)
+    tops = (w.codes.reshape(*scales.shape, -1) & magnitudes).amax(-1)
+    is_zero = (scales == 0) & (tops == 0)
     largest = scales.amax(-1)
     below = (largest[..., None] - scales).masked_fill_(is_zero, 0)
-    span = below.masked_fill(scales == UE8M0.nan_code, UE8M0.nan_code).max()
+    is_nan = scales == UE8M0.nan_code
+    span = below.masked_fill(is_nan | (tops == E4M3.nan_code) if w.format.element == E4M3 else is_nan, 255).max()
     return Folded((FOLDED_TOP - below).masked_fill_(is_zero, 0), UE8M0.decode(largest), int(span))
 
 

@@ -37,7 +37,7 @@ _MMA_K_BYTES = 32
 _HALF_TOP, _HALF_LEAST = 15, -24
 """These are the exponents of float16's largest and least powers of two."""
 
-_PAIR_BITS = {E2M1: strips.INTERLEAVED, E2M3: strips.E2M3_INTERLEAVED, E3M2: strips.E3M2_INTERLEAVED}
+_PAIR_BITS = {E4M3: strips.E4M3_INTERLEAVED, E2M1: strips.INTERLEAVED, E2M3: strips.E2M3_INTERLEAVED, E3M2: strips.E3M2_INTERLEAVED}
 _QUAD_BITS = {E2M1: strips.SIGNS_BY_BYTE, I4: strips.NIBBLES, E4M3: strips.BYTES}
 
 
@@ -48,7 +48,7 @@ class Decoding:
     format: Format = NVFP4
     operand: torch.dtype = torch.bfloat16
     folded: bool = False
-    """MX scales are relative to their row's largest, which multiplies the row's sums instead."""
+    """MX scales are relative to their row's largest, which multiplies the row's sums. No e4m3 code is NaN."""
     fast_accumulation: bool = False
     shares_scales: bool = False
     """Each `SHARED_ROWS` rows have the same scales."""
@@ -84,8 +84,13 @@ class Decoding:
         scales = format.block_size or PROMOTION_K * format.has_zero_points, format.scale.dtype.itemsize
         if self.is_fp8:
             return Strips(strips.QUAD_CODES, _QUAD_BITS[element], *scales)  # type: ignore[index]
-        whole = strips.NIBBLES if self.is_integer else strips.BYTE_PAIRS
-        return Strips(strips.PAIR_CODES, _PAIR_BITS.get(element, whole), *scales)
+        bits = strips.BYTE_PAIRS if self.converts else _PAIR_BITS.get(element, strips.NIBBLES)
+        return Strips(strips.PAIR_CODES, bits, *scales)
+
+    @property
+    def converts(self) -> bool:
+        """Tells whether the hardware converts the codes. Moving their bits is faster, but loses NaN."""
+        return self.format.element.bits == 8 and not (self.folded and self.format.element == E4M3)
 
     @property
     def mma_k(self) -> int:

@@ -59,7 +59,6 @@ class StripLoop:
     """Where sums are promoted, the tokens go in this many runs, which share registers for partial sums."""
     alternates: bool = False
     """Each fragment has runs of its own, and one run's sums are promoted while the next is multiplied."""
-    late: int = 0
     transposed: bool = False
     """Each consumer holds 64 tokens in registers, and takes every channel from shared memory."""
 

@@ -20,7 +20,7 @@ from .configs import WgmmaConfig
 from .cost import CostModel
 
 ANCHORS = (1, 16, 64, 128, 256, 1024, 4096)
-_BETWEEN_ANCHORS = (32, 96, 192, 320, 384, 512, 640, 768, 1536, 2048, 3072)
+_BETWEEN_ANCHORS = (32, 96, 192, 320, 384, 448, 512, 640, 768, 896, 1280, 1536, 1792, 2048, 2560, 3072)
 
 
 class DecodingBackend(Backend):

@@ -22,7 +22,7 @@ _SMALL_M_REGISTERS = 100
 """A thread of the small-M kernel has this many for its codes, tokens and sums."""
 _SPARE_REGISTERS = 28
 """A consumer needs this many registers beside its accumulators and operands."""
-_FINISH_REGISTERS, _EXPERT_REGISTERS = 24, 24
+_FINISH_REGISTERS, _EXPERT_REGISTERS = 24, 44
 """Fusion and experts each need this many more. With too few, ptxas waits for each wgmma before the next."""
 
 
@@ -50,7 +50,7 @@ def _small_m_tiles(spec: GemmSpec, decoding: Decoding, target: Target) -> Iterat
         return
     yield SmallMConfig(8, 1, depth=1 if decoding.is_fp8 else 2, prefetch_steps=64, blocks_per_sm=2)
     for tokens, strips, (warps, blocks), split_k in itertools.product(
-        (8, 16), (1, 2, 3, 4), ((16, 1), (8, 2)), (1, 2, 4) if target.has_wgmma else (1,)
+        (8, 16), range(1, 8 if target.has_wgmma else 5), ((16, 1), (8, 2)), (1, 2, 4) if target.has_wgmma else (1,)
     ):
         tile = SmallMConfig(tokens, strips, warps, blocks_per_sm=blocks, split_k=split_k)
         depths = [

@@ -31,7 +31,9 @@ class Rates(NamedTuple):
     """
 
     memory_megabyte: float = 232
-    l2_kilobyte: float = 2.81
+    l2_kilobyte: float = 9
+    sm_kilobyte: float = 28
+    """One SM takes this long to read from memory, however idle the others are."""
     cluster: float = 1080
     later_cluster: float = 4500
 
@@ -40,19 +42,19 @@ class Rates(NamedTuple):
     small_strip: float = 3.97
     small_decoding: float = 2.87
     small_token: float = 0.477
-    small_weights_kilobyte: float = 28.7
     small_tokens_kilobyte: float = 3.17
-    small_wait: float = 659
+    small_wait: float = 400
 
     start: float = 2600
-    token_byte: float = 0.524
+    token_byte: float = 0.57
     fragment: float = 40.3
-    decoding: float = 7.53
+    decoding: float = 12
     promotion: float = 0.43
     token_scale: float = 0.717
-    hindrance: float = 0.63
+    hindrance: float = 0.15
     """Other instructions add this share of their time to the tensor cores', as they share the registers."""
-    wait: float = 2.19
+    fp8_hindrance: float = 0.5
+    wait: float = 60
     overlapped_wait: float = 52
     zero_row_byte: float = 1.83
     tile: float = 524
@@ -99,9 +101,9 @@ class CostModel:
         decoding, bits = self.decoding, self.decoding.format.element.bits
         if decoding.is_fp8:
             return 0 if bits == 8 else 2.5 if decoding.is_integer else 1.5
-        if bits == 8:
+        if decoding.converts:
             return (1 if decoding.operand == torch.float16 else 4) + (decoding.format.scale == UE8M0)
-        return 2.75 if decoding.is_integer else 3.6 if bits == 4 else 4.75
+        return 2.75 if decoding.is_integer else 4.75 if bits == 6 else 3.6
 
     def _tiles(self, config: DecodingConfig, m: int) -> tuple[int, int, float]:
         """Counts all tiles, the tiles of tokens, and the tokens that each one multiplies."""
@@ -127,7 +129,7 @@ class CostModel:
         strip = rates.small_strip + rates.small_token * config.tokens
         strip += rates.small_decoding * (self._instructions + self.decoding.is_fp8)
         tokens = min(m, config.tokens) * RECORD_K * self.decoding.operand.itemsize / 1e3
-        loading = config.strips * self._record_kilobytes * rates.small_weights_kilobyte
+        loading = config.strips * self._record_kilobytes * rates.sm_kilobyte
         record = _overlapped(config.strips * strip, loading) + tokens * rates.small_tokens_kilobyte
         waves = ceil_div(jobs, config.blocks_per_sm)
         busy = jobs * turns * config.warps * step_k // RECORD_K * record
@@ -144,6 +146,7 @@ class CostModel:
 
         rows = width if self.spec.experts else m / token_tiles
         loading = (rows * size * RECORD_K / 1e3 + config.strips * self._record_kilobytes) * rates.l2_kilobyte
+        loading = max(loading, config.strips * self._record_kilobytes * rates.sm_kilobyte / token_tiles)
         loading += rates.zero_row_byte * size * (-m % BOX_ROWS) / min(jobs, token_tiles)
         record = _overlapped(self._multiplying(config, width, min(jobs, config.blocks_per_sm)), loading)
 
@@ -162,7 +165,8 @@ class CostModel:
             by_token = rates.token_scale * bool(decoding.token_format and not config.transposed)
             promotes = (rates.promotion + by_token) * width * RECORD_K / decoding.promotion_k
         others = decodes + promotes
-        shared = config.consumers * config.fragments * _overlapped(tensor + rates.hindrance * others, others)
+        hindered = tensor + (rates.fp8_hindrance if decoding.is_fp8 else rates.hindrance) * others
+        shared = config.consumers * config.fragments * _overlapped(hindered, others)
         if config.overlap:
             alone = config.fragments * (_overlapped(tensor, decodes) + promotes) + rates.overlapped_wait
         else:

@@ -147,14 +147,12 @@ class Consumer:
                 self._decode(stage, held, mmas)
             if promotes:
                 self._note_scales(stage, held, batch * batch_k)
-            fences = batch == (tile.k // batch_k - 1 if reads_late else 0)
-            if fences and not tile.late & 1:
+            if batch == (tile.k // batch_k - 1 if reads_late else 0):
                 # The reads have landed by now, so the fence that lets TMA refill the stage does not wait.
                 T.fence_proxy_async()
-            releases = batch == 0 and waits_first and not self.frees_early
-            if releases and not tile.late & 1:
+            if batch == 0 and waits_first and not self.frees_early:
                 stage.release_previous()
-            self._issue_runs(stage, mmas, fences, releases)
+            self._issue_runs(stage, mmas)
             if not waits_first:
                 T.warpgroup_wait(1)
                 if batch == 0:
@@ -219,7 +217,7 @@ class Consumer:
                 store_shared(stage.tokens, 16 * slot, T.view(self.a, dtype="float32")[slot, 0])
 
     @T.inline
-    def _issue_runs(self, stage: FullStage, mmas: Any, fences: bool, releases: bool) -> None:
+    def _issue_runs(self, stage: FullStage, mmas: Any) -> None:
         """Leaves the last run in flight. Runs that alternate keep their turn from the first to the last."""
         tile, runs = self.tile, self.runs
         for turn, run in tuple(enumerate(runs)):
@@ -234,11 +232,6 @@ class Consumer:
             self._issue(stage, mmas, run)
             if tile.staggered and (turn == len(runs) - 1 or not tile.alternates):
                 self._pass_turn()
-            if tile.late & 1 == 1 and turn == min(int(tile.alternates), len(runs) - 1):
-                if fences:
-                    T.fence_proxy_async()
-                if releases:
-                    stage.release_previous()
             if turn > 0 and tile.alternates:
                 self._retire(runs[turn - 1], mmas[0][1], in_flight=1)
 

@@ -1,22 +1,26 @@
 """Stages the block scales of FP8 tokens beside their codes, for the consumers to put on their sums."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import tilelang.language as T
 
 from ...atoms.operand import REGISTER_BYTES
-from ...formats import Format
+from ...formats import FloatScale, Format
 from ...integers import ceil_div
 from ...layouts import Digit, Layout
 from ...tensor import scale_layout
 from ...tiling.decoding import PROMOTION_K
 from ...tiling.tile import WARPGROUP_THREADS
 from ..bits import as_float, variable
-from ..buffers import alloc_words, named, show_write
+from ..buffers import alloc_words, named
 from ..codes import decode_scale
-from ..instructions import copy_async, load_word
+from ..instructions import load_word
+from ..jobs import Job
+from .decoding import load_words
 
+_WIDEST_LOAD = 4
 _BY_LANE = Layout(
     "token_scales",
     axes=("token",),
@@ -29,6 +33,11 @@ def place_of(token: Any) -> Any:
     return _BY_LANE.offset((token,), _BY_LANE.tile)
 
 
+def _chosen(words: list[Any], index: Any) -> Any:
+    """As an index of the registers, it would move them to memory."""
+    return words[0] if len(words) == 1 else T.Select(index == len(words) - 1, words[-1], _chosen(words[:-1], index))
+
+
 @dataclass(frozen=True)
 class TokenScales:
     staged: Any
@@ -36,24 +45,30 @@ class TokenScales:
     chunks: int
     """A stage has this many."""
     format: Format
+    held: Any
+    """A producer keeps here the words of the next few chunks of each of its tokens."""
 
     @T.inline
-    def fill(self, scales: Any, shape: Any, stage: Any, first_token: Any, step: Any, thread: Any) -> None:
-        """A warpgroup starts the copies from the scales of tokens of that shape, and of zeros beyond them."""
+    def fill(self, scales: Any, shape: Any, stage: Any, job: Job, step: Any, thread: Any) -> None:
+        """A warpgroup stages the scales of tokens of that shape. Beyond an edge it repeats the last ones.
+
+        Neighbouring tokens' scales lie far apart, so each load is as wide as their alignment allows.
+        """
         m, blocks, tokens = shape[0], self.format.blocks(int(shape[1])), int(self.staged.shape[1])
-        layout, last = scale_layout(self.format), (int(shape[1]) - 1) // PROMOTION_K
-        for first in tuple(range(0, tokens, WARPGROUP_THREADS)):
-            token = first + thread
-            if token < tokens:
-                for chunk in tuple(range(self.chunks)):
-                    row, own = first_token + token, step * self.chunks + chunk
-                    block = T.min(own, last) * self.format.blocks(PROMOTION_K)
-                    copy_async(
-                        self.staged[stage * self.chunks + chunk, place_of(token)],
-                        scales[layout.offset((T.int64(T.min(row, m - 1)), block), (m, blocks))],
-                        REGISTER_BYTES,
-                        T.Select(T.And(row < m, own <= last), REGISTER_BYTES, 0),
-                    )
+        layout, chunks = scale_layout(self.format), ceil_div(int(shape[1]), PROMOTION_K)
+        width = math.gcd(chunks, _WIDEST_LOAD) if isinstance(self.format.scale, FloatScale) else 1
+        for chunk in tuple(range(self.chunks)):
+            own = variable(T.min(step * self.chunks + chunk, chunks - 1))
+            if own % width == 0 or (chunk == 0 and step == job.first_step):
+                for lap in tuple(range(ceil_div(tokens, WARPGROUP_THREADS))):
+                    row = T.int64(T.min(job.token + lap * WARPGROUP_THREADS + thread, m - 1))
+                    place = layout.offset((row, self.format.blocks((own - own % width) * PROMOTION_K)), (m, blocks))
+                    load_words("ldg", scales[place], self.held, [lap, 0], width)
+            for lap in tuple(range(ceil_div(tokens, WARPGROUP_THREADS))):
+                token = lap * WARPGROUP_THREADS + thread
+                if token < tokens:
+                    word = _chosen([self.held[lap, i] for i in range(width)], own % width)
+                    self.staged[stage * self.chunks + chunk, place_of(token)] = word
 
     def chunk(self, stage: Any, k: int) -> Any:
         return stage * self.chunks + k // PROMOTION_K
@@ -83,5 +98,5 @@ class TokenScales:
 
 def alloc_token_scales(format: Format, stages: int, chunks: int, tokens: int) -> TokenScales:
     staged = named("token_scales_shared", T.alloc_shared((stages * chunks, tokens), "uint32"))
-    show_write(staged)
-    return TokenScales(staged, chunks, format)
+    held = T.alloc_local((ceil_div(tokens, WARPGROUP_THREADS), _WIDEST_LOAD), "uint32")
+    return TokenScales(staged, chunks, format, held)

@@ -56,7 +56,7 @@ class TransposedConsumer(Consumer):
             register=lambda i, j: (j // 32, j % 2 * _RUN_STRIPS + j // 4 % _RUN_STRIPS, 2 * i + j // 2 % 2),
             first=(_first_token() + lane // 4, lane % 4 * 4),
             offset=lambda i, j: (8 * i, j // 4 * STRIP_ROWS + j % 4),
-            run=2,
+            run=4,
             tile=(self.tile.tokens, self.tile.channels),
             team=team,
         )

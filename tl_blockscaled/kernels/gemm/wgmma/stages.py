@@ -36,8 +36,8 @@ class Stages:
         thread = T.get_thread_binding() - self.crew.first_producer
         if self.token_scales is None or thread < WARP_LANES:
             self._start_boxes(A, in_boxes(W), stage, job, step)
-        if self.token_scales is not None and self.tile.late < 2:
-            self.token_scales.fill(SFA, A.shape, stage, job.token, step, thread)
+        if self.token_scales is not None:
+            self.token_scales.fill(SFA, A.shape, stage, job, step, thread)
 
     @T.inline
     def _start_boxes(self, A: Any, W: Any, stage: Any, job: Job, step: Any) -> None:
