@@ -68,9 +68,8 @@ def main() -> None:
         for m in args.m:
             tile = Tile.default(find_atom(place.arch, kind, "nvfp4", prepared=True), m)
             schedule = Schedule.default(tile, (m, n, k), place.sm_count)
-            makers[f"{kind} x nvfp4, M = {m}, {schedule.kind}"] = partial(
-                contest, kind, (m, n, k), tile, schedule
-            )
+            how = schedule.kind + f" clusters of {schedule.per_cluster}" * (schedule.per_cluster > 1)
+            makers[f"{kind} x nvfp4, M = {m}, {how}"] = partial(contest, kind, (m, n, k), tile, schedule)
     run(makers, shortfall, args.json)
 
 

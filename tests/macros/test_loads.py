@@ -30,6 +30,7 @@ PAIRS = [
 ]
 PLACES = ("sm_120a", "sm_90a", "prepared", "sm_120a", "prepared", "gfx950", "gfx1201")
 SCHEDULES = (Schedule.per_tile(), Schedule.persistent(2), Schedule.stream_k(4), Schedule.cluster(2), None)
+PERSISTENT_CLUSTERS = (Schedule.persistent(2, cluster=2),) * 3 + (Schedule.persistent(7, cluster=3),) * 2
 
 
 class Case(NamedTuple):
@@ -49,9 +50,9 @@ class Case(NamedTuple):
         return "-".join((self.arch, self.tile.atom.kind, *self.pair, how, *self.loads, *traits))
 
 
-def draw(seed, places=PLACES):
+def draw(seed, places=PLACES, schedules=SCHEDULES):
     """Takes the places, loads and schedules in turn, and draws the rest."""
-    rng, place, schedule = random.Random(seed), places[seed % len(places)], SCHEDULES[seed % len(SCHEDULES)]
+    rng, place, schedule = random.Random(seed), places[seed % len(places)], schedules[seed % len(schedules)]
     arch = "sm_90a" if place == "prepared" else place
     while True:
         pair = rng.choice(PAIRS)
@@ -59,11 +60,9 @@ def draw(seed, places=PLACES):
         shape = rng.choice((16, 32, 64, 128)), rng.choice((64, 128)), rng.choice((64, 128, 256))
         try:
             tile = Tile(atom, shape, rng.choice(((2, 2), (4, 1), (1, 4), (4, 2))), rng.choice((2, 3)))
-            if (
-                schedule
-                and schedule.kind == "cluster"
-                and (arch.startswith("gfx") or atom.kind == "decoding")
-            ):
+            if schedule and schedule.ranks > 1 and (arch.startswith("gfx") or atom.kind == "decoding"):
+                if schedule.is_persistent:
+                    continue
                 schedule = Schedule.stream_k(3)
             is_roomy = tile.most_stages > tile.stages
         except ValueError:
@@ -148,6 +147,33 @@ def check(case, place):
 @pytest.mark.parametrize("seed", range(210 if RUN_ALL else 14), ids=lambda seed: f"{seed}-{draw(seed)}")
 def test_any_load_gives_the_exact_product(seed):
     check(case := draw(seed), Place(case.arch))
+
+
+def draw_clustered(seed, places=("prepared", "sm_90a", "sm_120a", *["prepared", "sm_90a"] * 2)):
+    return draw(seed, places, PERSISTENT_CLUSTERS)
+
+
+@pytest.mark.parametrize(
+    "seed", range(42 if RUN_ALL else 3), ids=lambda seed: f"{seed}-{draw_clustered(seed)}"
+)
+def test_any_load_gives_the_exact_product_in_persistent_clusters(seed):
+    check(case := draw_clustered(seed), Place(case.arch))
+
+
+@pytest.mark.parametrize("schedule", [Schedule.cluster(3), Schedule.persistent(3, cluster=3)])
+def test_a_cluster_may_have_more_blocks_than_a_tile_has_steps(schedule):
+    pair = "bf16", "mxfp4"
+    tile = Tile(find_atom("sm_90a", *pair, prepared=True), (16, 64, 256))
+    check(Case("sm_90a", pair, tile, schedule, ("tile", "tile"), (21, 80, 512), False, True), Place("sm_90a"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(6))
+def test_any_load_gives_the_exact_product_in_persistent_clusters_on_a_gpu(seed):
+    place = Place.here()
+    if place.arch.startswith("gfx"):
+        pytest.skip("AMD's GPUs have no clusters")
+    check(draw_clustered(seed, (place.arch, *["prepared"] * 4 * (place.arch == "sm_90a"))), place)
 
 
 @pytest.mark.gpu

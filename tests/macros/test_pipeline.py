@@ -1,7 +1,8 @@
 import ast
 import itertools
+import re
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ import tl_blockscaled as bs
 from tests.macros.places import GPU, HOPPER, SM120, place_of, run
 from tests.macros.sources import exact
 from tests.oracles.quantizer import quantized_values
-from tl_blockscaled import macros
+from tl_blockscaled import emulate, macros
 from tl_blockscaled.atoms import find_atom
 from tl_blockscaled.formats import FORMATS
 from tl_blockscaled.macros import BlockMma, Epilogue, Output, Pipeline, QuantizedMatrix, Quantizer, Schedule
@@ -57,7 +58,7 @@ def test_a_stage_holds_gate_and_up_and_a_cluster_adds_both(emulate):
     place = place_of(emulate)
     mma = default_mma(place.arch)
     tile, out = mma.tile, QuantizedMatrix(Quantizer("mxfp8", transposed=True), (M, N), place.arch)
-    schedule = Schedule.cluster(2) if place.arch == "sm_90a" else Schedule.persistent(2)
+    schedule = Schedule.persistent(4, cluster=2) if place.arch == "sm_90a" else Schedule.persistent(2)
     stage = {"x": mma.a, "gate": mma.b, "up": mma.b}
     pipeline = Pipeline(mma, schedule, (M, N, K), operands=stage, accumulators=2)
 
@@ -94,6 +95,37 @@ def test_a_stage_holds_gate_and_up_and_a_cluster_adds_both(emulate):
     run(place, kernel, *arguments, y.codes, y.scales)
     expected = quantized_values(((x @ w[0].T).relu() - x @ w[1].T).float(), out.quantizer)
     np.testing.assert_array_equal(bs.dequantize(y), expected)
+
+
+@cache
+def clustered_kernel():
+    """Two clusters of three blocks, and one block left over, take the tiles of any M."""
+    mma, m = (
+        BlockMma(Tile(find_atom("sm_90a", "bf16", "mxfp4", prepared=True), (16, 64, 128))),
+        T.dynamic("M"),
+    )
+    pipeline, output = Pipeline(mma, Schedule.persistent(7, 3), (m, N, K)), Output(Epilogue("float32"), m, N)
+    func = kernel_of(mma, lambda load: pipeline.run(load, None, output.declare()), m)
+    return mma, output, emulate.build(func, "sm_90a")
+
+
+def check_clustered(m, seed, edit=None):
+    mma, output, kernel = clustered_kernel()
+    (arguments, x, w), y = operands(mma, (m,), a="bf16"), torch.full((m, N), torch.nan)
+    (kernel.edited(edit) if edit else kernel).run(*arguments, *output.arguments(y), seed=seed)
+    assert torch.equal(y.double(), x @ w.T)
+
+
+@pytest.mark.parametrize("m", [1, 40, 100])
+def test_persistent_clusters_take_the_tiles_of_any_m_in_turn(m):
+    check_clustered(m, seed=m)
+
+
+@pytest.mark.parametrize("barrier", ["stored", "taken"])
+def test_the_emulator_sees_that_a_cluster_needs_each_of_its_waits(barrier):
+    wait = rf".*try_wait_in_cluster\(\(&\({barrier}.*"
+    with pytest.raises(emulate.KernelFault, match="race"):
+        check_clustered(100, 0, lambda source: re.sub(wait, "break;", source))
 
 
 @pytest.mark.parametrize("emulate", [HOPPER, "gfx950", GPU])
@@ -169,9 +201,10 @@ def test_swapped_sums_are_read_with_a_row_for_each_token_of_an_expert():
     assert torch.equal(y.double(), torch.cat([expected, torch.zeros(M - 61, N)]))
 
 
-def test_prepared_experts_may_share_strips_and_a_finish_may_scatter():
+@pytest.mark.parametrize("schedule", [Schedule.persistent(2), Schedule.persistent(4, cluster=2)])
+def test_prepared_experts_may_share_strips_and_a_finish_may_scatter(schedule):
     mma, n, counts = default_mma("sm_90a", "bf16"), 72, torch.tensor([30, 0, 40])
-    tile, pipeline = mma.tile, Pipeline(mma, Schedule.persistent(2), (M, n, K), experts=3)
+    tile, pipeline = mma.tile, Pipeline(mma, schedule, (M, n, K), experts=3)
 
     @T.macro
     def finish(Y, job, acc):
@@ -214,11 +247,15 @@ def test_the_resources_count_the_registers_that_consumers_are_given():
 
 
 @pytest.mark.parametrize(
-    ("arch", "m", "kind"),
-    [("sm_90a", 4096, "persistent"), ("sm_90a", 16, "cluster"), ("sm_120a", 16, "stream_k")],
+    ("arch", "m", "schedule"),
+    [
+        ("sm_90a", 4096, Schedule.persistent(132)),
+        ("sm_90a", 16, Schedule.persistent(132, cluster=2)),
+        ("sm_120a", 16, Schedule.stream_k(132)),
+    ],
 )
-def test_the_default_schedule_cuts_k_only_for_few_tiles(arch, m, kind):
-    assert Schedule.default(default_mma(arch, rows=m).tile, (m, 4096, 4096), 132).kind == kind
+def test_the_default_schedule_cuts_k_only_for_few_tiles(arch, m, schedule):
+    assert Schedule.default(default_mma(arch, rows=m).tile, (m, 4096, 4096), 132) == schedule
 
 
 @pytest.mark.parametrize("arch", ARCHS)
@@ -318,6 +355,12 @@ MISUSES = {
         lambda: traced(mma=default_mma("gfx950"), schedule=Schedule.cluster(2)),
         "no cluster schedule",
     ),
+    "persistent clusters on AMD": (
+        lambda: traced(mma=default_mma("gfx950"), schedule=Schedule.persistent(4, cluster=2)),
+        "no cluster schedule",
+    ),
+    "a cluster too large": (lambda: Schedule.persistent(132, cluster=9), "at most 8 blocks"),
+    "too few blocks for a cluster": (lambda: Schedule.persistent(1, cluster=2), "schedule's 1, not 2"),
     "gathered strips": (
         lambda: traced(gathers_weights, mma=PREPARED),
         "prepared weights are loaded in whole",

@@ -95,6 +95,39 @@ __device__ __forceinline__ void bs_load_cluster(const void* base, unsigned offse
   asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
       : "=f"(v[0]), "=f"(v[1]), "=f"(v[2]), "=f"(v[3]) : "r"(address + offset) : "memory");
 }
+__device__ __forceinline__ unsigned bs_in_block(const void* own, unsigned rank) {
+  unsigned address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;"
+      : "=r"(address) : "r"((unsigned)__cvta_generic_to_shared(own)), "r"(rank));
+  return address;
+}
+__device__ __forceinline__ void bs_arrive_in_cluster(const void* barrier, unsigned rank) {
+  asm volatile("mbarrier.arrive.release.cluster.shared::cluster.b64 _, [%0];"
+      : : "r"(bs_in_block(barrier, rank)) : "memory");
+}
+__device__ __forceinline__ unsigned bs_try_wait_in_cluster(const void* barrier, unsigned parity) {
+  unsigned ended;
+  asm volatile("{ .reg .pred p;\n"
+      "mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [%1], %2;\n"
+      "selp.b32 %0, 1, 0, p; }"
+      : "=r"(ended) : "r"((unsigned)__cvta_generic_to_shared(barrier)), "r"(parity) : "memory");
+  return ended;
+}
+__device__ __forceinline__ void bs_send_word(
+    const void* target, unsigned word, const void* barrier, unsigned rank) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];"
+      : : "r"(bs_in_block(target, rank)), "r"(word), "r"(bs_in_block(barrier, rank)) : "memory");
+}
+__device__ __forceinline__ void bs_copy_async_ahead(const void* to, const void* from, int valid) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
+      : : "r"((unsigned)__cvta_generic_to_shared(to)), "l"(from), "r"(valid));
+}
+template <bool is_signed> __device__ __forceinline__ unsigned bs_max_halves(unsigned a, unsigned b) {
+  unsigned d;
+  if constexpr (is_signed) asm("max.s16x2 %0, %1, %2;" : "=r"(d) : "r"(a), "r"(b));
+  else asm("max.u16x2 %0, %1, %2;" : "=r"(d) : "r"(a), "r"(b));
+  return d;
+}
 """
 
 SOURCE = guarded(
@@ -199,3 +232,33 @@ def load_cluster(buffer: Any, offset: Any, rank: Any, values: Any) -> Any:
     """Loads four floats that block `rank` of this cluster wrote with `store_shared`."""
     target = T.access_ptr(values, "w", 4)
     return T.call_extern("handle", "bs_load_cluster", buffer.access_ptr("r"), offset, rank, target)
+
+
+def arrive_in_cluster(barrier: Any, rank: Any) -> Any:
+    """Arrives at block `rank`'s mbarrier. TileLang's own arrival orders memory only within a block."""
+    return T.call_extern("handle", "bs_arrive_in_cluster", T.address_of(barrier), rank)
+
+
+def send_word(target: Any, word: Any, barrier: Any, rank: Any) -> Any:
+    """Starts a word on its way to block `rank`'s element `target`. That block's mbarrier counts its bytes."""
+    return T.call_extern(
+        "handle", "bs_send_word", T.access_ptr(target, "r"), word, T.address_of(barrier), rank
+    )
+
+
+def wait_in_cluster(barrier: Any, parity: Any) -> None:
+    """Waits at this block's mbarrier, and then sees what other blocks wrote or sent before they arrived."""
+    with T.While(T.call_extern("uint32", "bs_try_wait_in_cluster", T.address_of(barrier), parity) == 0):
+        T.evaluate(0)
+
+
+def copy_async_ahead(target: Any, source: Any, valid: Any) -> Any:
+    """Is a `copy_async` of 16 bytes that also brings the 128 around them to L2."""
+    return T.call_extern(
+        "handle", "bs_copy_async_ahead", T.access_ptr(target, "r"), T.access_ptr(source, "r"), valid
+    )
+
+
+def max_halves(a: Any, b: Any, signed: bool) -> Any:
+    """Gives the greater of each of two pairs of 16-bit integers."""
+    return T.call_pure_extern("uint32", f"bs_max_halves<{str(signed).lower()}>", a, b)

@@ -87,6 +87,8 @@ class Jobs:
         work, schedule = self._most, self._most.schedule
         if not schedule.is_persistent:
             return work.tiles * schedule.blocks
+        if schedule.ranks > 1:
+            return T.min(work.tiles, schedule.clusters) * schedule.ranks
         return T.min(
             T.min(work.tiles, schedule.blocks) * (work.steps if schedule.is_stream_k else 1), schedule.blocks
         )
@@ -116,21 +118,16 @@ class Jobs:
             pieces = T.truncdiv(self._end - 1, work.steps) - T.truncdiv(self._start, work.steps) + 1
             self.count = variable(self._whole_jobs + T.Select(self._start < self._end, pieces, 0))
         elif schedule.is_persistent:
-            self.count = T.truncdiv(work.tiles - block + (schedule.blocks - 1), schedule.blocks)
+            left = work.tiles - block // schedule.ranks
+            self.count = T.truncdiv(left + (schedule.clusters - 1), schedule.clusters)
 
     def __getitem__(self, number: Any) -> Job:
         steps, schedule, block = self.work.steps, self.work.schedule, self.block
         if not schedule.is_persistent:
-            job = self._whole(self._tile(block // schedule.blocks))
-            if schedule.blocks == 1:
-                return job
-            first, last = (
-                (block % schedule.blocks + end) * job.last_step // schedule.blocks for end in (0, 1)
-            )
-            return job._replace(first_step=first, last_step=last)
-        whole = block + number * schedule.blocks
+            return self._own_part(self._whole(self._tile(block // schedule.ranks)))
+        whole = block // schedule.ranks + number * schedule.clusters
         if not schedule.is_stream_k:
-            return self._whole(self._tile(variable(whole)))
+            return self._own_part(self._whole(self._tile(variable(whole))))
         is_whole = number < self._whole_jobs
         cut = variable(T.truncdiv(self._start, steps) + number - self._whole_jobs)
         return self._tile(variable(T.Select(is_whole, whole, self._whole_tiles + cut)))._replace(
@@ -152,6 +149,16 @@ class Jobs:
     def used_rows(self) -> Any:
         """Counts the rows that belong to any expert. No job may be asked for after this."""
         return self._walker.walk_to_end()[0]
+
+    def _own_part(self, job: Job) -> Job:
+        """The blocks of a cluster take a tile's steps in the order of their ranks."""
+        if (ranks := self.work.schedule.ranks) == 1:
+            return job
+        first, last = ((self.block % ranks + end) * job.last_step // ranks for end in (0, 1))
+        if isinstance(self.work.steps, int) and self.work.steps <= ranks:
+            # If TileLang sees that a loop has at most one turn, it takes that turn even where there is none.
+            first, last = variable(first), variable(last)
+        return job._replace(first_step=first, last_step=last)
 
     def _whole(self, job: Job) -> Job:
         """A tile that the counts do not ask for has no steps."""

@@ -10,7 +10,7 @@ from ..layouts import Index
 from .checks import check_choice, check_counts, check_sizes
 from .tile import Tile
 
-_MOST_CLUSTER_BLOCKS = 8
+MOST_CLUSTER_BLOCKS = 8
 _LEAST_STEPS_TO_CUT = 4
 
 
@@ -19,33 +19,43 @@ class Schedule:
     """Says in which of four ways the blocks take their tiles.
 
     "per_tile" launches one block for each tile. With "cluster", `blocks` share the K of each tile. With
-    "persistent", `blocks` stay on their SMs and take the tiles in turn. "stream_k" does that too, but cuts
-    the tiles that do not fill a last wave along K, and a second kernel adds up the pieces.
+    "persistent", `blocks` stay on their SMs and take the tiles in turn, alone or in clusters. "stream_k" is
+    persistent too, but cuts the tiles of a last, partial wave along K, and a second kernel adds the pieces.
     """
 
     kind: Literal["per_tile", "cluster", "persistent", "stream_k"] = "per_tile"
     blocks: Index = 1
     in_bands: bool = True
     """Tiles are visited in bands of tokens, so that a wave shares its operands in L2, or else row by row."""
+    per_cluster: int = 1
+    """Persistent blocks form clusters of this many. Any that are left over are not launched."""
 
     def __post_init__(self) -> None:
         check_choice("kind", self.kind, ("per_tile", "cluster", "persistent", "stream_k"))
         # A kernel may also read the number of blocks from a parameter's shape.
         if not hasattr(self.blocks, "dtype"):
             check_sizes(blocks=self.blocks)
-        most = {"per_tile": 1, "cluster": _MOST_CLUSTER_BLOCKS}.get(self.kind)
+        most = {"per_tile": 1, "cluster": MOST_CLUSTER_BLOCKS}.get(self.kind)
         if most is not None and self.blocks > most:
             raise ValueError(f"a {self.kind} schedule gives a tile at most {most} blocks, not {self.blocks}")
+        check_sizes(cluster=self.per_cluster)
+        if self.per_cluster > 1 and self.kind != "persistent":
+            raise ValueError(f"only a persistent schedule takes per_cluster, not a {self.kind} one")
+        if self.per_cluster > 1 and self.per_cluster > min(self.blocks, MOST_CLUSTER_BLOCKS):
+            raise ValueError(
+                f"a cluster has at most {MOST_CLUSTER_BLOCKS} blocks, and no more than the schedule's "
+                f"{self.blocks}, not {self.per_cluster}"
+            )
 
     @staticmethod
     def default(tile: Tile, shape: tuple[int, int, int], sm_count: int) -> "Schedule":
-        """Is persistent, unless an (M, N, K) product has too few tiles for that. Then it cuts K."""
+        """Is persistent, and also cuts K if an (M, N, K) product has too few tiles for the SMs."""
         check_counts("shape", shape, 3)
         work = Work(Schedule.persistent(sm_count), *shape, tile.m, tile.n, tile.k)
         if 2 * work.tiles > sm_count or work.steps < _LEAST_STEPS_TO_CUT:
             return work.schedule
         # A larger cluster of blocks that each fill an SM would leave some SMs unused.
-        return Schedule.cluster(2) if tile.is_transposed else Schedule.stream_k(sm_count)
+        return Schedule.persistent(sm_count, cluster=2) if tile.is_transposed else Schedule.stream_k(sm_count)
 
     @staticmethod
     def per_tile() -> "Schedule":
@@ -53,9 +63,9 @@ class Schedule:
         return Schedule()
 
     @staticmethod
-    def persistent(blocks: int) -> "Schedule":
-        """Keeps `blocks` on their SMs, where each loads its next tile while it finishes the last."""
-        return Schedule("persistent", blocks)
+    def persistent(blocks: int, cluster: int = 1) -> "Schedule":
+        """Keeps `blocks` on their SMs to take tiles in turn. Each `cluster` of them shares a tile's K."""
+        return Schedule("persistent", blocks, per_cluster=cluster)
 
     @staticmethod
     def stream_k(blocks: int) -> "Schedule":
@@ -68,8 +78,18 @@ class Schedule:
         return Schedule("cluster", blocks)
 
     @property
+    def ranks(self) -> int:
+        """Counts the blocks of a cluster, which share each of its tiles."""
+        return self.blocks if self.kind == "cluster" else self.per_cluster
+
+    @property
+    def clusters(self) -> Index:
+        """Counts the tiles that persistent blocks work on at a time."""
+        return self.blocks // self.ranks
+
+    @property
     def cuts_k(self) -> bool:
-        return self.is_stream_k or (self.kind == "cluster" and self.blocks > 1)
+        return self.is_stream_k or self.ranks > 1
 
     @property
     def is_persistent(self) -> bool:
@@ -86,6 +106,7 @@ class Work:
 
     A step is one pass of the main loop. Persistent block b takes tiles b, b + blocks and so on of the
     `whole_tiles`. The steps of the `cut_tiles` after them are laid end to end, and it takes the bth `share`.
+    A persistent cluster takes its tiles as one block would.
     """
 
     schedule: Schedule
@@ -141,7 +162,8 @@ class Work:
     @property
     def longest(self) -> Index:
         """Counts the steps of the persistent block that has most."""
-        return ceil_div(self.whole_tiles, self.schedule.blocks) * self.steps + self.share
+        tiles = ceil_div(self.whole_tiles, self.schedule.clusters)
+        return tiles * ceil_div(self.steps, self.schedule.ranks) + self.share
 
     @property
     def busy(self) -> float:

@@ -72,6 +72,15 @@ def _shift_right(match: Match[str], o: Operands) -> str:
     return f"{o[0]} = int64_t({as_type(match['type'], o[1])}) >> min(uint32_t({o[2]}), 63u);"
 
 
+@model(r"(?P<name>min|max).(?P<type>[su]16)x2")
+def _extreme_halves(match: Match[str], o: Operands) -> str:
+    low, high = (
+        f"emu::Reg(uint16_t({match['name']}(int({a}), int({b}))))"
+        for a, b in ([as_type(match["type"], f"{o[i]} >> {shift}") for i in (1, 2)] for shift in (0, 16))
+    )
+    return f"{o[0]} = {low} | {high} << 16;"
+
+
 @model(r"(?P<name>min|max).(?P<type>[su](?:32|64))")
 def _integer_extreme(match: Match[str], o: Operands) -> str:
     return f"{o[0]} = {match['name']}({as_type(match['type'], o[1])}, {as_type(match['type'], o[2])});"

@@ -58,6 +58,10 @@ def _cp_async(match: Match[str], o: Operands) -> str:
     return f"emu::cp_async({o[0]}, {o[1]}, {o[2]}, {o[len(o) - 1]});"
 
 
+statement(
+    r"st.async(?:.weak)?.shared::cluster.mbarrier::complete_tx::bytes.[subf]32",
+    "emu::store_async({0}, {1}, {2});",
+)
 statement(r"cp.async.commit_group", "emu::cp_async_commit();")
 statement(r"cp.async.wait_group", "emu::cp_async_wait({0});")
 statement(r"cp.async.wait_all", "emu::cp_async_commit(); emu::cp_async_wait(0);")

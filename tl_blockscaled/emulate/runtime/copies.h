@@ -1,5 +1,7 @@
-// cp.async and TMA. A copy poisons its destination when it starts, and lands only once somebody needs it to.
+// cp.async, st.async and TMA. A copy poisons its destination when it starts, and lands only once somebody needs it to.
 #pragma once
+#include <deque>
+
 #include "barriers.h"
 
 namespace emu {
@@ -173,6 +175,21 @@ void bulk_load(Reg to, Reg from, unsigned bytes, Reg mbarrier, Reg ranks) {
 
 void tensor_load(int rank, Reg to, const Reg *box, Reg mbarrier, Reg ranks) {
   start_load(box_pieces(rank, box, shared_place(Space::cluster, to).offset), to, mbarrier, ranks);
+}
+
+// Like a copy, st.async lands late, and its mbarrier vouches for nothing else that its thread did.
+void store_async(Reg to, unsigned word, Reg mbarrier) {
+  const auto [block, offset] = shared_place(Space::cluster, to);
+  const auto [holder, address] = shared_place(Space::cluster, mbarrier);
+  if (&holder != &block) fault("illegal operand", "gives a store an mbarrier in another block than its destination");
+  check_running(block);
+  check_shared_bounds(offset, sizeof word, sizeof word, LOADS, block);
+  write_shared(offset, sizeof word, LOADS, block, COPY_IN_FLIGHT);
+  poison(block.shared + offset, sizeof word);
+  static std::deque<unsigned> sent;
+  const Piece piece{reinterpret_cast<char *>(&sent.emplace_back(word)), offset, sizeof word, sizeof word};
+  use_mbarrier(block, address).copies.push_back({{piece}, self, &block, self->line, 0});
+  note_progress();
 }
 
 void bulk_store(Reg to, Reg from, unsigned bytes) { start_store(bulk_pieces(to, from, bytes)); }

@@ -88,6 +88,7 @@ void cp_async_wait(unsigned groups_left);
 void cp_async_arrive(Reg mbarrier, bool counted);
 // A load with no `ranks` is not multicast.
 void bulk_load(Reg to, Reg from, unsigned bytes, Reg mbarrier, Reg ranks);
+void store_async(Reg to, unsigned word, Reg mbarrier);
 void bulk_store(Reg to, Reg from, unsigned bytes);
 // `box` is a tensor map's address and `rank` coordinates.
 void tensor_load(int rank, Reg to, const Reg *box, Reg mbarrier, Reg ranks);

@@ -1,12 +1,13 @@
 """Adds up the sums of a tile whose K was cut among several blocks, always in the order of K."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import tilelang.language as T
 
 from ..accumulator import Accumulator
-from ..bits import variable
-from ..instructions import load_cluster, store_shared
+from ..bits import WARP_LANES, variable
+from ..instructions import arrive_in_cluster, load_cluster, store_shared, wait_in_cluster
 from ..jobs import Job, Jobs, wait_for_inputs
 from ..sums import Sums
 from ..team import Team, call_in
@@ -80,27 +81,59 @@ def _add_tile(program: Program, job: Job, team: Team, first_slot: Any, end_slot:
     return acc
 
 
-@T.macro
-def add_in_cluster(accumulators: tuple[Accumulator, ...], team: Team, rank: Any, ranks: int) -> None:
-    """Leaves the cluster's sums in its first block. End the kernel with `T.cluster_wait`."""
-    quads = accumulators[0].tile.accumulators // _QUAD
-    scratch = T.alloc_shared((len(accumulators) * quads * team.threads * _QUAD,), "float32")
-    offset = _offset_in_scratch(team)
-    if rank > 0:
-        for n, acc in tuple(enumerate(accumulators)):
-            for quad in T.unroll(quads):
-                store_shared(scratch, offset(n * quads + quad), acc.values[_QUAD * quad])
-    T.cluster_sync()
-    if rank == 0:
-        for source in T.serial(1, ranks):
+@dataclass(frozen=True)
+class Exchange:
+    """Takes a cluster's sums to its first block, tile after tile.
+
+    The cluster's own barrier would also wait for the producers, which are already loading the next tile.
+    """
+
+    rank: Any
+    ranks: int
+    scratch: Any
+    stored: Any
+    """The first block's barrier ends a phase when all others have put a tile's sums in their `scratch`."""
+    taken: Any
+    """Each other block's barrier ends a phase when the first has read those."""
+
+    @T.inline
+    def add_up(self, accumulators: tuple[Accumulator, ...], team: Team, number: Any) -> None:
+        """Every consumer of the cluster calls this for each job, with that job's `number`."""
+        quads, lane = accumulators[0].tile.accumulators // _QUAD, team.thread % WARP_LANES
+        offset = _offset_in_scratch(team)
+        if self.rank > 0:
             for n, acc in tuple(enumerate(accumulators)):
-                part = T.alloc_local((quads * _QUAD,), "float32")
                 for quad in T.unroll(quads):
-                    load_cluster(scratch, offset(n * quads + quad), source, part[_QUAD * quad])
-                for i in T.unroll(quads * _QUAD):
-                    acc.values[i] += part[i]
-    # No block may exit while another still reads its shared memory.
-    T.cluster_arrive()
+                    store_shared(self.scratch, offset(n * quads + quad), acc.values[_QUAD * quad])
+            T.sync_warp()
+            if lane == 0:
+                arrive_in_cluster(self.stored[0], 0)
+            # Until then, this block may neither store the next sums nor exit.
+            wait_in_cluster(self.taken[0], number & 1)
+        else:
+            wait_in_cluster(self.stored[0], number & 1)
+            for source in T.serial(1, self.ranks):
+                for n, acc in tuple(enumerate(accumulators)):
+                    part = T.alloc_local((quads * _QUAD,), "float32")
+                    for quad in T.unroll(quads):
+                        load_cluster(self.scratch, offset(n * quads + quad), source, part[_QUAD * quad])
+                    for i in T.unroll(quads * _QUAD):
+                        acc.values[i] += part[i]
+            T.sync_warp()
+            if lane > 0 and lane < self.ranks:
+                arrive_in_cluster(self.taken[0], lane)
+
+
+@T.macro
+def alloc_exchange(program: Program, block: Any) -> Exchange:
+    tile, ranks = program.tile, program.work.schedule.ranks
+    scratch = T.alloc_shared((program.accumulators * tile.accumulators * tile.threads,), "float32")
+    stored = T.alloc_barrier([(ranks - 1) * tile.threads // WARP_LANES])
+    taken = T.alloc_barrier([tile.threads // WARP_LANES])
+    # All barriers must be ready before any is used. `T.alloc_cluster_barrier` would also fence global memory.
+    T.cluster_arrive_relaxed()
+    T.cluster_wait()
+    return Exchange(block % ranks, ranks, scratch, stored, taken)
 
 
 def _offset_in_scratch(team: Team) -> Any:

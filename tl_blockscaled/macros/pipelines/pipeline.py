@@ -146,7 +146,7 @@ class Pipeline:
         work, schedule = self._work, self._work.schedule
         if work.experts and (work.batch or not isinstance(work.n, int)):
             raise ValueError("with experts there is no batch, and N must be an int")
-        if schedule.kind == "cluster" and self._passes_through_registers:
+        if (schedule.kind == "cluster" or schedule.ranks > 1) and self._passes_through_registers:
             raise ValueError(
                 f"a tile of {self._mma.tile.atom} has no cluster schedule; use Schedule.stream_k"
             )
@@ -163,7 +163,7 @@ class Pipeline:
         if self._work.schedule.cuts_k and (start is not None or not self._accumulators):
             raise ValueError(
                 "a schedule that cuts K can add up only the pipeline's accumulators, and not what `start` "
-                "returns; use Schedule.persistent or per_tile"
+                "returns; use Schedule.per_tile, or Schedule.persistent with no cluster"
             )
 
 

@@ -16,7 +16,7 @@ from ..prepared.weights import SharedStrips
 from ..ring import Crew, OnStep, Registers, Ring, alloc_ring
 from ..source import importing
 from ..team import Role, Team
-from .cuts import add_in_cluster
+from .cuts import Exchange, alloc_exchange
 from .program import Program, State
 
 _TWO_WARPGROUPS = 2 * WARPGROUP_THREADS
@@ -38,8 +38,8 @@ class ProducerPipeline:
     def __init__(self, program: Program) -> None:
         self._program, tile, schedule = program, program.tile, program.work.schedule
         takes_turns = program.is_plain and schedule.is_persistent and not tile.is_transposed
-        self._teams = 2 if takes_turns and tile.threads == WARPGROUP_THREADS else 1
-        self._ranks = schedule.blocks if schedule.kind == "cluster" else 1
+        self._ranks = schedule.ranks
+        self._teams = 2 if takes_turns and tile.threads == WARPGROUP_THREADS and self._ranks == 1 else 1
         # wgmma reads a stage until the next has begun, and only then can it be released.
         self._defers = any(operand.kind is SharedStrips for operand in program.operands.values())
         self._converted: dict[str, Any] = {
@@ -64,13 +64,14 @@ class ProducerPipeline:
             releases = program.tile.threads // (WARP_LANES if self._defers else 1)
             decoded = min(stages, *self._decoded_tiles) if crew.converters > 0 else 0
             ring = alloc_ring(stages, releases, crew, decoded)
+            exchange = alloc_exchange(program, block) if self._ranks > 1 else None
             tiles = {name: operand.alloc_stages(stages) for name, operand in program.operands.items()}
             if crew.producers > WARP_LANES:
                 for tile in tuple(tiles.values()):
                     show_write(tile.codes, tile.scales)
             wait_for_inputs(program.dependent_launch)
             own = ring, crew, tiles
-            fill, consume = partial(self._fill, *own), partial(self._consume, *own, jobs)
+            fill, consume = partial(self._fill, *own), partial(self._consume, *own, jobs, exchange)
             converting = partial(self._start_converting, *own) if crew.converters > 0 else None
             with importing(instructions.SOURCE):
                 ring.run(jobs, block, crew, fill, consume, converting)
@@ -131,7 +132,9 @@ class ProducerPipeline:
         return {name: tile.at(stage) for name, tile in tiles.items()}
 
     @T.inline
-    def _consume(self, ring: Ring, crew: Crew, tiles: Any, jobs: Jobs, warp: Any) -> None:
+    def _consume(
+        self, ring: Ring, crew: Crew, tiles: Any, jobs: Jobs, exchange: Exchange | None, warp: Any
+    ) -> None:
         program, threads, teams = self._program, self._program.tile.threads, self._teams
         index = warp // (threads // WARP_LANES) if teams > 1 else 0
         barrier = _FIRST_TEAM_BARRIER + index if program.is_plain else None
@@ -152,19 +155,13 @@ class ProducerPipeline:
                     acc.settle()
                 if self._defers and job.first_step < job.last_step:
                     ring.release_previous()
-                self._end(role, job, state, jobs.block % self._ranks)
+                if exchange is not None:
+                    exchange.add_up(state.accumulators, role.team, number)
+                if job.found and (exchange is None or exchange.rank == 0):
+                    program.end(role, job, state)
             else:
                 ring.skip(job.last_step - job.first_step)
         program.clear_rest(role, jobs, crew.consumers)
-
-    @T.inline
-    def _end(self, role: Role, job: Job, state: State, rank: Any) -> None:
-        if self._ranks > 1:
-            add_in_cluster(state.accumulators, role.team, rank, self._ranks)
-        if job.found and (self._ranks == 1 or rank == 0):
-            self._program.end(role, job, state)
-        if self._ranks > 1:
-            T.cluster_wait()
 
     def _step(
         self, ring: Ring, crew: Crew, tiles: Any, role: Role, job: Job, step: Any, state: State
