@@ -74,7 +74,9 @@ def cases_of(format: Format, walks: Sequence[Walk] | None) -> list[Case]:
     if walks is not None and not walks:
         walks = [parse_walk(text) for text in (_ROW_WALKS if format.per_row else _BLOCK_WALKS)]
     tried = (Case(format, format.rules[0], walk) for walk in walks or () if not format.variant)
-    options = (Case(format, format.rules[0], None, option) for option in OPTIONS if not format.variant)
+    # Whole rows have a kernel of their own for a transposed view.
+    names = OPTIONS if not format.variant else [TRANSPOSED] * format.per_row
+    options = (Case(format, format.rules[0], None, option) for option in names)
     return [*(Case(format, rule) for rule in format.rules), *tried, *options, Case(format, None)]
 
 
@@ -138,10 +140,7 @@ def shortfalls(results: dict[Case, dict[str, Any]], nbytes: int) -> list[str]:
     found = [f"{case} differs from the CPU" for case, result in results.items() if not result["right"]]
     # What fits in L2 says nothing of bandwidth.
     for case, result in results.items() if nbytes >= ROTATED_BYTES else ():
-        # A scale for a whole row takes a pass of its own over a transposed view.
-        least = {None: LEAST_SHARE, TRANSPOSED: 0 if case.format.per_row else LEAST_TRANSPOSED}.get(
-            case.option, 0
-        )
+        least = {None: LEAST_SHARE, TRANSPOSED: LEAST_TRANSPOSED}.get(case.option, 0)
         least = least if case.rule == case.format.rules[0] else LEAST_OTHER_SHARE
         if case.walk is None and case.rule not in (None, "search") and result["share"] < least:
             found.append(f"{case} moves {result['share']:.3f} of a copy's bytes, below {least}")

@@ -5,7 +5,10 @@ import torch
 
 import tl_blockscaled as bs
 from tests.formats.cases import NAMES, assert_as_the_oracle_says, assert_same_bytes, quantizer_inputs, spread
+from tl_blockscaled.backends.quantize import plan_quantize_tiles
 from tl_blockscaled.formats import get_format
+from tl_blockscaled.runtime import typical_target
+from tl_blockscaled.specs.quantize import QuantizeSpec
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 SAMPLE = [
@@ -44,6 +47,48 @@ def test_transposed_experts_are_read_in_place_with_any_tensor_scale(arch):
     for scale in (None, 0.5, torch.rand(3, 48) + 0.1):
         q = bs.quantize(x if arch else x.cuda(), "nvfp4", tensor_scale=scale, emulate=arch)
         assert_same_bytes(q, bs.quantize(x.contiguous(), "nvfp4", tensor_scale=scale))
+
+
+WHOLE_ROWS = [get_format("fp8"), get_format("int4", "row"), get_format("uint4", "row")]
+PANELS = [
+    (WHOLE_ROWS[0], BF16, (1100, 72)),
+    (WHOLE_ROWS[1], F32, (70, 44)),
+    (WHOLE_ROWS[2], F16, (4100, 40)),
+    (WHOLE_ROWS[1], BF16, (8200, 24)),
+]
+PANELS_ON_A_GPU = [
+    (format, dtype, (k, 136))
+    for format in WHOLE_ROWS
+    for dtype, k in [(F16, 70), (F32, 2100), (BF16, 8192), (BF16, 14_000), (BF16, 20_000), (BF16, 50_000)]
+]
+
+
+@pytest.mark.parametrize(
+    ("format", "dtype", "shape", "arch"),
+    [
+        *((*case, "sm_90a") for case in PANELS),
+        *(pytest.param(*case, None, marks=pytest.mark.gpu) for case in PANELS_ON_A_GPU),
+    ],
+)
+def test_a_cluster_finds_the_scales_of_transposed_rows(format, dtype, shape, arch):
+    (k, rows), quantizer = shape, bs.Quantizer(format, transposed=True)
+    x = torch.randn(2, k, rows, generator=torch.Generator().manual_seed(k)) * 2.0 ** (torch.arange(rows) % 9)
+    x[0, :, 0], x[0, :, 1], x[0, :, 2] = 0, x[0, :, 1].abs(), -x[0, :, 2].abs()
+    x[1, :, 0] *= 2.0**-125
+    # Each of these decides its row, and any block of the cluster may hold it.
+    for row, value in enumerate((torch.nan, -torch.nan, torch.inf, -torch.inf, 6e4, -6e4), 3):
+        x[0, (k - 1) * (row - 3) // 5, row] = x[1, (k - 1) * (8 - row) // 5, row] = value
+    x = x.to(dtype)
+    q = bs.quantize(x if arch else x.cuda(), quantizer, emulate=arch)
+    assert_same_bytes(q, bs.quantize(x, quantizer))
+
+
+@pytest.mark.parametrize(
+    ("arch", "k", "reads"), [("sm_90a", 8192, 1), ("sm_90a", 50_000, 2), ("gfx950", 64, 2)]
+)
+def test_transposed_rows_are_read_once_where_a_cluster_holds_them(arch, k, reads):
+    spec = QuantizeSpec(get_format("fp8"), get_format("fp8").rules[0], by_columns=True)
+    assert len(plan_quantize_tiles(typical_target(arch), spec, (64, k), 1).recipes) == reads
 
 
 @pytest.mark.gpu

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..formats import FloatScale, Format
+from ..formats import GIVEN, FloatScale, Format
 from ..formats.format import check_for_kernels
 from ..formats.parts import padding_code
 from ..formats.rules import peak_count, tensor_scale_target
@@ -15,15 +15,19 @@ from ..integers import ceil_div, round_up
 from ..runtime import Target
 from ..specs.quantize import DequantizeSpec, QuantizeSpec
 from ..tensor import scale_layout
-from ..tiling.walk import PIECE, TILE_ROWS, Walk
+from ..tiling.schedule import MOST_CLUSTER_BLOCKS
+from ..tiling.walk import PIECE, TILE_ROWS, Panel, Walk
 from ..toolchain.targets import VECTOR_BYTES
 from .plan import Plan, Slot
 from .tensors import as_matrix, flat, strided_rows, tensor_scale_arguments
 
 _CHUNK_WALK = Walk(run=8, items=4, threads=128)
 """A warp takes four rows, whose scales share a sector of a K-major chunk."""
-_ROW_MAJOR_SHARE = 64
-"""Where scales are row-major, a thread takes this many elements."""
+_ROW_MAJOR_RUN = 512
+"""Where scales are row-major, adjacent threads take this many elements of a row at a time."""
+_PANEL_WALK = Walk(run=8, items=2, threads=256)
+_PANELS = ((128, 65_536, 3), (64, 65_536, 3), (32, 65_536, 3), (32, 98_304, 2), (32, 196_608, 1))
+"""These are the bytes of a panel's line and of a block's part, and the blocks on an SM, fastest first."""
 _MOST_THREADS = 512
 _LONGEST_ROW = 65_536
 """One block holds this much in registers, where a scale or a norm depends on the whole row."""
@@ -45,6 +49,11 @@ def plan_quantize_tiles(target: Target, spec: QuantizeSpec, shape: Sequence[int]
     scales = empty_scales(plan, format, rows, k)
     if scale_layout(format).size((rows, format.blocks(k))) > rows * format.blocks(k):
         plan.call(torch.Tensor.zero_, scales)
+    if panel := _panel_for(spec, k, target):
+        spec = spec._replace(walk=_PANEL_WALK)
+        plan.launch("quantize.panels:quantize_panels_kernel", (spec, panel, target.arch), x, codes, scales)
+        return plan.returning(_as_stored(plan, codes, format, shape), scales, None)
+
     tensor_scale: list[Any] = [0.0, None, None]
     used = peaks = None
     if format.has_tensor_scale:
@@ -171,7 +180,7 @@ def walk_for(spec: QuantizeSpec, k: int) -> Walk:
         if not isinstance(format.scale, FloatScale):
             return _CHUNK_WALK
         width = _width(spec) if format.has_zero_points else PIECE
-        return Walk(run=32, items=_ROW_MAJOR_SHARE // width, threads=128, width=width)
+        return Walk(run=_ROW_MAJOR_RUN // width, items=4, threads=128, width=width)
     if spec.step is None:
         # These are the fewest threads that hold the row in their registers, at four pieces each.
         run = min(max(pieces // 4, 8), _MOST_THREADS)
@@ -192,6 +201,20 @@ def _tile_walk(spec: QuantizeSpec) -> Walk:
     width = _width(spec)
     run = max(TILE_ROWS, spec.format.block_size) // width
     return Walk(run, items=4, threads=TILE_ROWS // 4 * run, width=width)
+
+
+def _panel_for(spec: QuantizeSpec, k: int, target: Target) -> Panel | None:
+    """Gives the widest panel that a cluster holds. Without one, whole rows take a pass for their peaks."""
+    is_plain = spec.rounding == "nearest" and spec.block_rows == 1 and spec.rule != GIVEN
+    # Only Hopper has both clusters and the shared memory for several such blocks on an SM.
+    if not (spec.format.per_row and spec.by_columns and spec.aligned and is_plain and target.has_wgmma):
+        return None
+    for line_bytes, part_bytes, per_sm in _PANELS:
+        rows, blocks = line_bytes // spec.dtype.itemsize, max(2, ceil_div(k * line_bytes, part_bytes))
+        if blocks <= MOST_CLUSTER_BLOCKS:
+            lines_at_once = _PANEL_WALK.threads * _PANEL_WALK.items // rows * PIECE
+            return Panel(rows, blocks, round_up(ceil_div(k, blocks), lines_at_once), per_sm)
+    return None
 
 
 def _width(spec: QuantizeSpec) -> int:

@@ -49,3 +49,15 @@ class Walk:
         """Gives the size of the grid. It has one axis, because the others end at 65,535."""
         down, across = self.tiles(shape)
         return down * across * self.blocks_per_tile
+
+
+@dataclass(frozen=True)
+class Panel:
+    """A cluster holds a few whole rows of a transposed matrix in shared memory."""
+
+    rows: int
+    blocks: int
+    lines: int
+    """Each block of the cluster holds this many elements of each row."""
+    per_sm: int
+    """An SM is to have room for this many blocks, so that some load while others encode."""

@@ -28,7 +28,7 @@ def quantize_tiles_kernel(spec: QuantizeSpec, arch: str) -> Any:
     `BlockScales` and `Peaks` have a row for each run of rows that share scales. `Peaks` is for formats whose
     block is a whole row. The last five parameters are `quantize_kernel`'s. Any that goes unused may be None.
     """
-    tiles = _Tiles.of(spec)
+    tiles = Tiles.of(spec)
     format, walk, layout = spec.format, tiles.input.walk, scale_layout(spec.format)
     rows, bands, blocks, code_bytes = map(T.dynamic, ("rows", "bands", "blocks", "code_bytes"))
     given_scales, used_scales = T.dynamic("given_scales"), T.dynamic("used_scales")
@@ -100,7 +100,7 @@ def quantize_tiles_kernel(spec: QuantizeSpec, arch: str) -> Any:
 
 def row_peaks_kernel(spec: QuantizeSpec) -> Any:
     """Raises `Peaks`, which starts as zeros, to the peaks of whole rows or of the runs that share a scale."""
-    tiles = _Tiles.of(spec)
+    tiles = Tiles.of(spec)
     walk = tiles.input.walk
 
     @T.prim_func
@@ -124,7 +124,7 @@ def row_peaks_kernel(spec: QuantizeSpec) -> Any:
 
 
 @dataclass(frozen=True)
-class _Tiles:
+class Tiles:
     """Cuts each matrix into tiles of 128 rows by `walk.run` pieces. A thread takes `walk.items` rows."""
 
     spec: QuantizeSpec
@@ -134,8 +134,8 @@ class _Tiles:
     k: Any
 
     @staticmethod
-    def of(spec: QuantizeSpec) -> "_Tiles":
-        tiles = _Tiles(spec, Input.of(spec), *map(T.dynamic, ("batch", "height", "k")))
+    def of(spec: QuantizeSpec) -> "Tiles":
+        tiles = Tiles(spec, Input.of(spec), *map(T.dynamic, ("batch", "height", "k")))
         if (walk := tiles.input.walk).run % tiles.lanes or walk.run > WARP_LANES:
             raise ValueError(f"the lanes of one warp cannot hold a block of {spec.format!r}")
         return tiles
@@ -180,7 +180,7 @@ class _Tiles:
 
 
 @T.macro
-def _place(tiles: _Tiles, block: Any) -> Any:
+def _place(tiles: Tiles, block: Any) -> Any:
     """Gives this thread's matrix, its first row there and its piece. The last two may lie past the edges."""
     walk, thread = tiles.input.walk, T.get_thread_binding()
     tile, down, across = (T.cast(each, "uint32") for each in (block, *tiles.counts))
@@ -191,7 +191,7 @@ def _place(tiles: _Tiles, block: Any) -> Any:
 
 
 @T.macro
-def _load(tiles: _Tiles, X: Any, matrix: Any, top: Any, piece: Any, held: Any) -> None:
+def _load(tiles: Tiles, X: Any, matrix: Any, top: Any, piece: Any, held: Any) -> None:
     """Starts all of a thread's loads, and keeps the elements in the order that memory has them in."""
     input, walk, order = tiles.input, tiles.input.walk, -1 if tiles.spec.by_columns else 1
     (line, start), (lines, length) = (top, piece * walk.width)[::order], (walk.items, walk.width)[::order]
@@ -211,7 +211,7 @@ def _load(tiles: _Tiles, X: Any, matrix: Any, top: Any, piece: Any, held: Any) -
 
 
 @T.macro
-def _shared_peaks(tiles: _Tiles, held: Any, values: Any) -> Any:
+def _shared_peaks(tiles: Tiles, held: Any, values: Any) -> Any:
     """Joins the peaks of a thread's rows, then of its warp's lanes, and then of other warps."""
     format, walk, thread = tiles.spec.format, tiles.input.walk, T.get_thread_binding()
     count, threads = peak_count(format), tiles.spec.block_rows // walk.items * walk.run
