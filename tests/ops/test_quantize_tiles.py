@@ -52,14 +52,14 @@ def test_transposed_experts_are_read_in_place_with_any_tensor_scale(arch):
 WHOLE_ROWS = [get_format("fp8"), get_format("int4", "row"), get_format("uint4", "row")]
 PANELS = [
     (WHOLE_ROWS[0], BF16, (1100, 72)),
-    (WHOLE_ROWS[1], F32, (70, 44)),
+    (WHOLE_ROWS[1], F32, (270, 44)),
     (WHOLE_ROWS[2], F16, (4100, 40)),
     (WHOLE_ROWS[1], BF16, (8200, 24)),
 ]
 PANELS_ON_A_GPU = [
     (format, dtype, (k, 136))
     for format in WHOLE_ROWS
-    for dtype, k in [(F16, 70), (F32, 2100), (BF16, 8192), (BF16, 14_000), (BF16, 20_000), (BF16, 50_000)]
+    for dtype, k in [(F16, 270), (F32, 2100), (BF16, 8192), (BF16, 14_000), (BF16, 20_000), (BF16, 50_000)]
 ]
 
 
@@ -84,7 +84,7 @@ def test_a_cluster_finds_the_scales_of_transposed_rows(format, dtype, shape, arc
 
 
 @pytest.mark.parametrize(
-    ("arch", "k", "reads"), [("sm_90a", 8192, 1), ("sm_90a", 50_000, 2), ("gfx950", 64, 2)]
+    ("arch", "k", "reads"), [("sm_90a", 8192, 1), ("sm_90a", 50_000, 2), ("gfx950", 8192, 2)]
 )
 def test_transposed_rows_are_read_once_where_a_cluster_holds_them(arch, k, reads):
     spec = QuantizeSpec(get_format("fp8"), get_format("fp8").rules[0], by_columns=True)

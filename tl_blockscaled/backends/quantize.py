@@ -28,6 +28,8 @@ _ROW_MAJOR_RUN = 512
 _PANEL_WALK = Walk(run=8, items=2, threads=256)
 _PANELS = ((128, 65_536, 3), (64, 65_536, 3), (32, 65_536, 3), (32, 98_304, 2), (32, 196_608, 1))
 """These are the bytes of a panel's line and of a block's part, and the blocks on an SM, fastest first."""
+_LEAST_PANEL_K = 256
+"""Shorter rows would leave threads of even the smallest cluster idle."""
 _MOST_THREADS = 512
 _LONGEST_ROW = 65_536
 """One block holds this much in registers, where a scale or a norm depends on the whole row."""
@@ -208,6 +210,8 @@ def _panel_for(spec: QuantizeSpec, k: int, target: Target) -> Panel | None:
     is_plain = spec.rounding == "nearest" and spec.block_rows == 1 and spec.rule != GIVEN
     # Only Hopper has both clusters and the shared memory for several such blocks on an SM.
     if not (spec.format.per_row and spec.by_columns and spec.aligned and is_plain and target.has_wgmma):
+        return None
+    if k < _LEAST_PANEL_K:
         return None
     for line_bytes, part_bytes, per_sm in _PANELS:
         rows, blocks = line_bytes // spec.dtype.itemsize, max(2, ceil_div(k * line_bytes, part_bytes))
