@@ -104,12 +104,6 @@ __device__ __forceinline__ void bs_load_cluster(const void* base, unsigned offse
   asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
       : "=f"(v[0]), "=f"(v[1]), "=f"(v[2]), "=f"(v[3]) : "r"(address + offset) : "memory");
 }
-__device__ __forceinline__ unsigned bs_in_block(const void* own, unsigned rank) {
-  unsigned address;
-  asm("mapa.shared::cluster.u32 %0, %1, %2;"
-      : "=r"(address) : "r"((unsigned)__cvta_generic_to_shared(own)), "r"(rank));
-  return address;
-}
 __device__ __forceinline__ void bs_arrive_in_cluster(const void* barrier, unsigned rank) {
   asm volatile("mbarrier.arrive.release.cluster.shared::cluster.b64 _, [%0];"
       : : "r"(bs_in_block(barrier, rank)) : "memory");

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from ...formats import UE8M0
-from ...integers import ceil_div
+from ...integers import ceil_div, round_up
 from ...layouts.strips import RECORD_K, STRIP_ROWS
 from ...specs.gemm import GemmSpec
 from ...tiling.decoding import Decoding
@@ -31,34 +31,36 @@ class Rates(NamedTuple):
     """
 
     memory_megabyte: float = 232
-    l2_kilobyte: float = 9
-    sm_kilobyte: float = 28
+    l2_kilobyte: float = 7.39
+    sm_kilobyte: float = 26.2
     """One SM takes this long to read from memory, however idle the others are."""
-    cluster: float = 1080
-    later_cluster: float = 4500
+    cluster: float = 1090
+    later_cluster: float = 4070
 
-    small_start: float = 2360
-    small_later_start: float = 821
-    small_strip: float = 3.97
-    small_decoding: float = 2.87
-    small_token: float = 0.477
-    small_tokens_kilobyte: float = 3.17
-    small_wait: float = 400
+    small_start: float = 2140
+    small_later_start: float = 1210
+    small_strip: float = 4.53
+    small_decoding: float = 2.69
+    small_token: float = 0.62
+    small_tokens_kilobyte: float = 1.59
+    small_wait: float = 771
 
-    start: float = 2600
-    token_byte: float = 0.57
-    fragment: float = 40.3
-    decoding: float = 12
-    promotion: float = 0.43
-    token_scale: float = 0.717
-    hindrance: float = 0.15
+    start: float = 2210
+    token_byte: float = 0.503
+    hot_token_byte: float = 0.524
+    """With all SMs multiplying, the power limit lowers the clock."""
+    fragment: float = 46
+    decoding: float = 9.54
+    promotion: float = 0.254
+    token_scale: float = 0.741
+    hindrance: float = 0.514
     """Other instructions add this share of their time to the tensor cores', as they share the registers."""
-    fp8_hindrance: float = 0.5
-    wait: float = 60
-    overlapped_wait: float = 52
-    zero_row_byte: float = 1.83
-    tile: float = 524
-    stored_sum: float = 0.0215
+    fp8_hindrance: float = 0.694
+    wait: float = 2.9
+    overlapped_wait: float = 42.7
+    zero_row_byte: float = 0.685
+    tile: float = 202
+    stored_sum: float = 0.0882
 
 
 @dataclass(frozen=True)
@@ -143,6 +145,9 @@ class CostModel:
         rates, size = self.rates, self.decoding.operand.itemsize
         tiles, token_tiles, width = self._tiles(config, m)
         jobs = self._jobs(config, tiles)
+        if jobs > config.blocks_per_sm:
+            # The blocks that take one tile more may share an SM.
+            jobs = round_up(jobs, config.blocks_per_sm)
 
         rows = width if self.spec.experts else m / token_tiles
         loading = (rows * size * RECORD_K / 1e3 + config.strips * self._record_kilobytes) * rates.l2_kilobyte
@@ -153,7 +158,9 @@ class CostModel:
         records = ceil_div(self.spec.k, config.k * config.split_k) * config.records
         later_waves = (ceil_div(jobs, config.blocks_per_sm) - 1) * (config.split_k > 1) * rates.later_cluster
         ends = jobs * (rates.tile + rates.stored_sum * width * config.channels)
-        return jobs * records * record + later_waves, ends
+        fragments = m * self.spec.n * self.spec.k / (4 * STRIP_ROWS * RECORD_K)
+        at_full_power = fragments * size * rates.hot_token_byte / self.sm_count
+        return _overlapped(jobs * records * record, at_full_power) + later_waves, ends
 
     def _multiplying(self, config: WgmmaConfig, width: float, blocks: int) -> float:
         """Estimates one block's record, whose pace the SM's pipes set, or else one warp's waits."""
