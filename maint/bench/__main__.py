@@ -15,6 +15,8 @@ import torch
 
 import tl_blockscaled as bs
 from tl_blockscaled.cli._cases import SHAPES, TOKENS, Case, parse_shape, relative_error, values
+from tl_blockscaled.ops.operands import activation_kind
+from tl_blockscaled.ops.prepare import lay_out
 from tl_blockscaled.ops.timing import Burst, burst_length, race
 
 from .contenders import CONTENDERS, OURS, fill_caches, installed
@@ -43,7 +45,7 @@ def time_gemms(case: Case, n: int, k: int, ms: Sequence[int], names: Sequence[st
 
 
 def time_host(case: Case, n: int, k: int) -> float:
-    w = bs.prepare(case.random_weights(n, k), case.activations, round_weights=case.round_weights)
+    w = lay_out(case.random_weights(n, k), activation_kind(case.activations), case.round_weights)
     a = case.random_activations(1, k)
     return host_microseconds(lambda _: bs.linear(a, w, fast_accumulation=case.fast_accumulation))
 

@@ -15,7 +15,8 @@ from tl_blockscaled.formats import FloatScale, pack_codes
 from tl_blockscaled.ops import timing
 from tl_blockscaled.ops.arguments import GemmArguments
 from tl_blockscaled.ops.call import Pin, run_gemm
-from tl_blockscaled.ops.operands import Activations
+from tl_blockscaled.ops.operands import Activations, activation_kind
+from tl_blockscaled.ops.prepare import lay_out
 from tl_blockscaled.runtime import target_of
 from tl_blockscaled.tiling.decoding import SHARED_ROWS
 
@@ -42,8 +43,8 @@ _HUMMING_INPUTS = {"bf16": "bfloat16", "fp8": "float8e4m3"}
 
 
 def _prepared(case: Case, w: bs.QuantizedTensor) -> list[bs.QuantizedTensor]:
-    options = {"fast_accumulation": case.fast_accumulation, "round_weights": case.round_weights}
-    return [bs.prepare(clone, case.activations, **options) for clone in timing.clones(w)]
+    """As `prepare` leaves them, without its kernels for the M that are not timed."""
+    return timing.clones(lay_out(w, activation_kind(case.activations), case.round_weights))
 
 
 def _linear(case: Case, weights: Sequence[bs.QuantizedTensor]) -> Bind:

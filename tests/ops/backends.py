@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import tl_blockscaled as bs
+from tl_blockscaled.ops.prepare import lay_out
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,8 @@ class Backend:
         a, w = a.to(self.device), w.to(self.device)
         bias = None if bias is None else bias.to(self.device)
         if self.prepared:
-            w = bs.prepare(w, a.format if isinstance(a, bs.QuantizedTensor) else a.dtype, bias, out_dtype)
+            # Unlike `prepare`, this leaves the kernels for every other M unbuilt.
+            w = lay_out(w, a.format if isinstance(a, bs.QuantizedTensor) else a.dtype)
         return bs.linear(a, w, bias, out_dtype, emulate=self.emulate).cpu()
 
 

@@ -27,7 +27,9 @@ def fold_scales(w: QuantizedTensor) -> Folded:
     largest = scales.amax(-1)
     below = (largest[..., None] - scales).masked_fill_(is_zero, 0)
     is_nan = scales == UE8M0.nan_code
-    span = below.masked_fill(is_nan | (tops == E4M3.nan_code) if w.format.element == E4M3 else is_nan, 255).max()
+    span = below.masked_fill(
+        is_nan | (tops == E4M3.nan_code) if w.format.element == E4M3 else is_nan, 255
+    ).max()
     return Folded((FOLDED_TOP - below).masked_fill_(is_zero, 0), UE8M0.decode(largest), int(span))
 
 

@@ -37,7 +37,12 @@ _MMA_K_BYTES = 32
 _HALF_TOP, _HALF_LEAST = 15, -24
 """These are the exponents of float16's largest and least powers of two."""
 
-_PAIR_BITS = {E4M3: strips.E4M3_INTERLEAVED, E2M1: strips.INTERLEAVED, E2M3: strips.E2M3_INTERLEAVED, E3M2: strips.E3M2_INTERLEAVED}
+_PAIR_BITS = {
+    E4M3: strips.E4M3_INTERLEAVED,
+    E2M1: strips.INTERLEAVED,
+    E2M3: strips.E2M3_INTERLEAVED,
+    E3M2: strips.E3M2_INTERLEAVED,
+}
 _QUAD_BITS = {E2M1: strips.SIGNS_BY_BYTE, I4: strips.NIBBLES, E4M3: strips.BYTES}
 
 

@@ -50,7 +50,10 @@ def _small_m_tiles(spec: GemmSpec, decoding: Decoding, target: Target) -> Iterat
         return
     yield SmallMConfig(8, 1, depth=1 if decoding.is_fp8 else 2, prefetch_steps=64, blocks_per_sm=2)
     for tokens, strips, (warps, blocks), split_k in itertools.product(
-        (8, 16), range(1, 8 if target.has_wgmma else 5), ((16, 1), (8, 2)), (1, 2, 4) if target.has_wgmma else (1,)
+        (8, 16),
+        range(1, 8 if target.has_wgmma else 5),
+        ((16, 1), (8, 2)),
+        (1, 2, 4) if target.has_wgmma else (1,),
     ):
         tile = SmallMConfig(tokens, strips, warps, blocks_per_sm=blocks, split_k=split_k)
         depths = [

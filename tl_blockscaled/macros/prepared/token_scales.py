@@ -35,7 +35,11 @@ def place_of(token: Any) -> Any:
 
 def _chosen(words: list[Any], index: Any) -> Any:
     """As an index of the registers, it would move them to memory."""
-    return words[0] if len(words) == 1 else T.Select(index == len(words) - 1, words[-1], _chosen(words[:-1], index))
+    return (
+        words[0]
+        if len(words) == 1
+        else T.Select(index == len(words) - 1, words[-1], _chosen(words[:-1], index))
+    )
 
 
 @dataclass(frozen=True)
@@ -62,7 +66,9 @@ class TokenScales:
             if own % width == 0 or (chunk == 0 and step == job.first_step):
                 for lap in tuple(range(ceil_div(tokens, WARPGROUP_THREADS))):
                     row = T.int64(T.min(job.token + lap * WARPGROUP_THREADS + thread, m - 1))
-                    place = layout.offset((row, self.format.blocks((own - own % width) * PROMOTION_K)), (m, blocks))
+                    place = layout.offset(
+                        (row, self.format.blocks((own - own % width) * PROMOTION_K)), (m, blocks)
+                    )
                     load_words("ldg", scales[place], self.held, [lap, 0], width)
             for lap in tuple(range(ceil_div(tokens, WARPGROUP_THREADS))):
                 token = lap * WARPGROUP_THREADS + thread
