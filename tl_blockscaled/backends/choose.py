@@ -1,7 +1,6 @@
 """Chooses configs from the user's tuning file first, then the shipped table, and then by the least cost."""
 
 import math
-from collections.abc import Collection
 from functools import cache
 
 from . import tuning
@@ -46,19 +45,24 @@ def _picked(backend: Backend) -> dict[Config, None]:
         best = min(costs, key=costs.__getitem__)
         if all(costs.get(config, math.inf) > backend.nearly_as_fast * costs[best] for config in picked):
             picked[best] = None
-    while (
-        backend.between_anchors and len(picked) < _MOST_CONFIGS and (filler := _best_filler(backend, picked))
-    ):
-        picked[filler] = None
+    if backend.between_anchors:
+        _fill_gaps(backend, picked)
     return picked
 
 
-def _best_filler(backend: Backend, picked: Collection[Config]) -> Config | None:
-    """Finds the config that would gain most between the anchors, if that is worth compiling it."""
-    costs = {m: min(backend.cost(config, m) for config in picked) for m in backend.between_anchors}
-    gains = {
-        config: math.prod(max(1, cost / backend.cost(config, m)) for m, cost in costs.items())
-        for config in backend.candidates(backend.between_anchors[0])
+def _fill_gaps(backend: Backend, picked: dict[Config, None]) -> None:
+    """Adds the config that would gain most between the anchors, for as long as that is worth compiling it."""
+    between = backend.between_anchors
+    costs = {
+        each: [backend.cost(each, m) for m in between] for each in (*picked, *backend.candidates(between[0]))
     }
-    best = max(gains, key=gains.__getitem__)
-    return best if gains[best] > _WORTH_A_KERNEL else None
+    while len(picked) < _MOST_CONFIGS:
+        least = [min(column) for column in zip(*(costs[config] for config in picked), strict=True)]
+        gains = {
+            config: math.prod(max(1, old / new) for old, new in zip(least, own, strict=True))
+            for config, own in costs.items()
+        }
+        best = max(gains, key=gains.__getitem__)
+        if gains[best] <= _WORTH_A_KERNEL:
+            return
+        picked[best] = None

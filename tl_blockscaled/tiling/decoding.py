@@ -2,26 +2,14 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 
-from ..formats import (
-    E2M1,
-    E2M3,
-    E3M2,
-    E4M3,
-    FP8,
-    FP8_BLOCK,
-    I4,
-    NVFP4,
-    UE4M3,
-    FloatScale,
-    Format,
-    Integer,
-    Minifloat,
-)
+from ..formats import E2M1, E2M3, E3M2, E4M3, FP8, FP8_BLOCK, I4, NVFP4, UE4M3, Element, FloatScale, Format
+from ..formats.integer import Integer
 from ..layouts import strips
-from ..layouts.strips import FOLDED_TOP, Strips
+from ..layouts.strips import FOLDED_TOP, CodeBits, Strips
 
 FP8_OPERAND = torch.float8_e4m3fn
 FP8_TOKENS = (FP8, FP8_BLOCK)
@@ -37,13 +25,13 @@ _MMA_K_BYTES = 32
 _HALF_TOP, _HALF_LEAST = 15, -24
 """These are the exponents of float16's largest and least powers of two."""
 
-_PAIR_BITS = {
+_PAIR_BITS: dict[Element, CodeBits] = {
     E4M3: strips.E4M3_INTERLEAVED,
     E2M1: strips.INTERLEAVED,
     E2M3: strips.E2M3_INTERLEAVED,
     E3M2: strips.E3M2_INTERLEAVED,
 }
-_QUAD_BITS = {E2M1: strips.SIGNS_BY_BYTE, I4: strips.NIBBLES, E4M3: strips.BYTES}
+_QUAD_BITS: dict[Element, CodeBits] = {E2M1: strips.SIGNS_BY_BYTE, I4: strips.NIBBLES, E4M3: strips.BYTES}
 
 
 @dataclass(frozen=True)
@@ -82,13 +70,13 @@ class Decoding:
     def has_float_scales(self) -> bool:
         return isinstance(self.format.scale, FloatScale)
 
-    @property
+    @cached_property
     def strips(self) -> Strips:
         format, element = self.format, self.format.element
         # Only the strips bring a zero point to the main loop, so there a whole row's is repeated.
         scales = format.block_size or PROMOTION_K * format.has_zero_points, format.scale.dtype.itemsize
         if self.is_fp8:
-            return Strips(strips.QUAD_CODES, _QUAD_BITS[element], *scales)  # type: ignore[index]
+            return Strips(strips.QUAD_CODES, _QUAD_BITS[element], *scales)
         bits = strips.BYTE_PAIRS if self.converts else _PAIR_BITS.get(element, strips.NIBBLES)
         return Strips(strips.PAIR_CODES, bits, *scales)
 
@@ -106,7 +94,7 @@ class Decoding:
         """An element times a float fits no operand type, so such a scale goes on its group's sum."""
         return self.has_float_scales and not self.format.per_row
 
-    @property
+    @cached_property
     def promotion_k(self) -> int | None:
         """Gives the most products that the tensor cores may add before their sum moves on, or None."""
         limits = [self.format.block_size] * self.scales_sums
@@ -150,6 +138,6 @@ class Decoding:
         if self.format == NVFP4:
             # Dividing by 6 leaves the codes 1.5, 3 and 6 exact in FP8, and they carry most of the energy.
             return E2M1.max if self.is_fp8 else 2.0**7
-        if self.folded and isinstance(element, Minifloat):
+        if self.folded and not isinstance(element, Integer):
             return 2.0**-6 if self.is_fp8 else 2.0 ** -min(element.bias, _HALF_TOP - element.max_exponent)
         return 1.0
