@@ -7,6 +7,8 @@ from collections import defaultdict
 from pathlib import Path
 from statistics import fmean
 
+import numpy as np
+
 from tl_blockscaled.backends.decoding.candidates import DecodingConfig
 from tl_blockscaled.backends.decoding.configs import SmallMConfig, WgmmaConfig
 from tl_blockscaled.backends.decoding.cost import CostModel, Rates
@@ -19,8 +21,8 @@ Races = dict[tuple[Case, int, int, int], dict[DecodingConfig, float]]
 """For each case, N, K and M, these are the microseconds of each tile."""
 
 _TARGET = typical_target("sm_90a")
-_FIRST_STEP, _LAST_STEP = 1.3, 1.02
-_MOST_OVER_BEST = 1.4
+_STEPS, _NUDGE, _DAMPING = 12, 0.01, 0.1
+_MOST_OVER_BEST, _SHARED_WEIGHT = 1.4, 0.4
 
 
 def read_races(paths: list[Path]) -> Races:
@@ -49,13 +51,13 @@ def log_ratios(races: Races, rates: Rates) -> list[dict[DecodingConfig, float]]:
     return found
 
 
-def misfit(races: Races, rates: Rates) -> float:
-    """An error that a whole race shares changes no choice, so it counts less."""
-    errors = []
+def errors(races: Races, rates: Rates) -> np.ndarray:
+    """An error that a whole race shares changes no choice, so it counts less. Every race weighs the same."""
+    found = []
     for ratios in filter(None, log_ratios(races, rates)):
-        shared = fmean(ratios.values())
-        errors.append(fmean((each - shared) ** 2 for each in ratios.values()) + 0.2 * shared**2)
-    return fmean(errors)
+        each = np.array(list(ratios.values()))
+        found += [*(each - each.mean()) / math.sqrt(len(each)), _SHARED_WEIGHT * each.mean()]
+    return np.array(found)
 
 
 def regrets(races: Races, rates: Rates) -> list[float]:
@@ -68,18 +70,17 @@ def regrets(races: Races, rates: Rates) -> list[float]:
 
 
 def fit(races: Races, rates: Rates) -> Rates:
-    """Changes one rate at a time, by ever smaller factors."""
-    least, step = misfit(races, rates), _FIRST_STEP
-    while step > _LAST_STEP:
-        before = least
-        for name in rates._fields:
-            for factor in (step, 1 / step):
-                trial = rates._replace(**{name: getattr(rates, name) * factor})
-                if (error := misfit(races, trial)) < least:
-                    rates, least = trial, error
-                    break
-        step = step if least < 0.99 * before else math.sqrt(step)
-    return rates
+    """Takes damped Gauss-Newton steps in the logarithms of the rates."""
+
+    def errors_at(logs: np.ndarray) -> np.ndarray:
+        return errors(races, Rates(*map(float, np.exp(logs))))
+
+    logs = np.log(rates)
+    for _ in range(_STEPS):
+        present, nudges = errors_at(logs), _NUDGE * np.eye(len(logs))
+        slopes = np.array([errors_at(logs + nudge) - present for nudge in nudges]) / _NUDGE
+        logs -= np.linalg.solve(slopes @ slopes.T + _DAMPING * np.eye(len(logs)), slopes @ present)
+    return Rates(*map(float, np.exp(logs)))
 
 
 def main() -> None:

@@ -84,7 +84,7 @@ def called(monkeypatch):
 def use_layers(model, target, dtype):
     for layer in (each for each in model.modules() if isinstance(each, bs.Linear)):
         w, format = layer.weight, layer.activations
-        if target.has_wgmma and w.format.element.bits == 4:
+        if target.has_wgmma:
             w = RepackedTensor(w, format or torch.bfloat16)
         for m in TOKENS:
             x = torch.zeros(m, layer.in_features, dtype=dtype)

@@ -39,10 +39,10 @@ def operands(kind, weights, m, prepared=True):
     ("kind", "weights", "m", "prepared", "kernel"),
     [
         (torch.bfloat16, "nvfp4", 1, True, "small-M"),
-        (torch.float16, "int4", 37, True, "wgmma"),
+        (torch.float16, "int4", 300, True, "wgmma"),
         ("fp8", "mxfp4", 300, True, "wgmma"),
         ("fp8", "int4", 11, True, "small-M"),
-        (torch.bfloat16, "mxfp8", 130, False, "wgmma"),
+        (torch.bfloat16, "mxfp8", 300, True, "wgmma"),
     ],
     ids=str,
 )

@@ -212,3 +212,11 @@ def test_fp8_weights_never_land_in_the_registers_of_a_wgmma_in_flight(config):
     assert "QGMMA" in loop
     assert operands_overwritten_in_flight(loop) == []
     assert operands_overwritten_in_flight(loop.replace("DEPBAR", "NOTHING"))
+
+
+@pytest.mark.parametrize("kind", ["fp8_block", "mxfp8"])
+def test_nvfp4_that_may_be_rounded_for_fp8_is_not_rounded_for_other_activations(kind):
+    a, w = bs.quantize(torch.ones(4, 256), kind), bs.quantize(torch.ones(16, 256), "nvfp4")
+    told = bs.explain(a, RepackedTensor(w, bs.FP8, round_weights=True), arch="sm_90a")
+    assert "to bfloat16" in told.kernel
+    assert "round" not in told

@@ -8,15 +8,14 @@ import torch
 from ..backends.choose import choose, reason_for_choice
 from ..backends.gemm import backend_for, kernel_rows, plan_gemm, repacks
 from ..backends.tensors import is_aligned
-from ..formats import NVFP4, Format, get_format
+from ..formats import FP8, NVFP4, Format, get_format
 from ..runtime import target_of, typical_target
 from ..specs.gemm import GemmSpec
 from ..specs.operands import ActivationKind
 from ..tensor import QuantizedTensor, TensorScale
-from ..tiling.decoding import FP8_TOKENS, Decoding
 from .arguments import Gate, GemmArguments, counts_beside, formula_of
 from .operands import Activations
-from .repacked import RepackedTensor
+from .repacked import RepackedTensor, best_decoding
 
 
 @dataclass(frozen=True)
@@ -80,7 +79,7 @@ def explain(
     config = choose(backend, m)
     kernel, reasons = backend.describe(config, m)
     steps = [*plan_gemm(target, spec, a.shape[:-1]).notes, *_copies(a, w)]
-    if spec.a in FP8_TOKENS and repacks(spec.w, target) and Decoding.has_fp8_form(spec.w):
+    if repacks(spec.w, target) and best_decoding(spec.w, spec.a, round_weights=spec.a == FP8).is_fp8:
         steps += _precision_notes(backend.spec, spec.a, w)
     reason = "; ".join([*reasons, reason_for_choice(backend, m)])
     return Explanation(target.arch, kernel, config.geometry, reason, tuple(steps))

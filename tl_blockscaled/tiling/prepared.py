@@ -188,7 +188,7 @@ class PreparedTile(WarpgroupTile, family="prepared"):
         if tokens <= 64:
             # Decoded tokens are worth sharing between two warpgroups. Otherwise more tiles fill more SMs.
             shape, warps = ((tokens, 128, 256), (4, 2)) if narrow.decodes_a else ((tokens, 64, 256), (2, 2))
-            return cls(atom, shape, warps)._with_most_stages()
+            return cls(atom, shape, warps, stages=3)._with_most_stages()
         if narrow.decoding.promotion_k is not None:
             return cls(atom, (tokens, 128, 128), (4, 2))._with_most_stages()
         k = narrow._least_k if narrow.decodes_a else 128

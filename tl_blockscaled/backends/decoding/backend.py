@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ...formats import FP8, MXFP8
+from ...formats import FP8, MXFP8, NVFP4
 from ...runtime import Target
 from ...specs.gemm import GemmSpec
 from ...tiling.decoding import FP8_TOKENS, Decoding
@@ -29,7 +29,8 @@ class DecodingBackend(Backend):
     @staticmethod
     def lower(spec: GemmSpec, target: Target) -> GemmSpec | None:
         stored = spec.storage if target.has_wgmma else None
-        if stored and stored.is_fp8 and spec.a in (*FP8_TOKENS, MXFP8):
+        # Only for plain FP8 activations has anyone asked to round NVFP4.
+        if stored and stored.is_fp8 and spec.a in ((FP8,) if spec.w == NVFP4 else (*FP8_TOKENS, MXFP8)):
             blocks: Any = None if spec.a == FP8 else spec.a
             is_fast = spec.fast_accumulation and not (stored.scales_sums or blocks)
             return replace(spec, storage=replace(stored, fast_accumulation=is_fast, token_format=blocks))

@@ -22,7 +22,7 @@ _SMALL_M_REGISTERS = 100
 """A thread of the small-M kernel has this many for its codes, tokens and sums."""
 _SPARE_REGISTERS = 28
 """A consumer needs this many registers beside its accumulators and operands."""
-_FINISH_REGISTERS, _EXPERT_REGISTERS = 24, 44
+_FINISH_REGISTERS, _EXPERT_REGISTERS, _FP8_EXPERT_REGISTERS = 24, 44, 24
 """Fusion and experts each need this many more. With too few, ptxas waits for each wgmma before the next."""
 
 
@@ -68,17 +68,22 @@ def _small_m_tiles(spec: GemmSpec, decoding: Decoding, target: Target) -> Iterat
 def _small_m_registers(tile: SmallMConfig, depth: int, decoding: Decoding) -> int:
     codes = (4 if decoding.strips.code_bits == 4 else 8) * small_m_step(decoding) // RECORD_K
     step = tile.strips * (codes + decoding.strips.lane_scale_words) + tile.tokens
-    partial = RECORD_K // min(decoding.format.block_size, RECORD_K) if decoding.scales_sums else 0
-    # Widening FP8 takes registers of its own.
+    has_parts = decoding.scales_sums and not decoding.is_fp8
+    partial = RECORD_K // min(decoding.format.block_size, RECORD_K) if has_parts else 0
+    # Widening FP8 takes registers of its own, and so do its partial sums.
     return depth * step + tile.strips * tile.tokens // 2 * (1 + partial) + 20 * decoding.is_fp8
 
 
 def _wgmma_tiles(spec: GemmSpec, decoding: Decoding) -> Iterator[WgmmaConfig]:
-    spare = _SPARE_REGISTERS + _FINISH_REGISTERS * spec.is_fused + _EXPERT_REGISTERS * bool(spec.experts)
+    spare = _SPARE_REGISTERS + _FINISH_REGISTERS * spec.is_fused
+    spare += (_FP8_EXPERT_REGISTERS if decoding.is_fp8 else _EXPERT_REGISTERS) * bool(spec.experts)
     for tokens, (consumers, fragments), split_k, blocks in itertools.product(
         _TOKENS, ((1, 1), (2, 1), (3, 1), (2, 2)), (1, 2, 3, 4), (1, 2)
     ):
         if blocks > 1 and (consumers * fragments > 2 or tokens > 128):
+            continue
+        if spec.experts and tokens > _MOST_TOKENS_IN_ONE_PASS:
+            # With a main loop for each of an expert's widths, so many sums would spill.
             continue
         tile = _pipelined(decoding, WgmmaConfig(tokens, consumers, fragments))
         tile = replace(tile, split_k=split_k, blocks_per_sm=blocks, output_in_shared=spec.is_fused)

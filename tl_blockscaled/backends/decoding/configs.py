@@ -13,9 +13,6 @@ from ...tiling.schedule import Schedule, Work
 from ...tiling.tile import MOST_STAGES, WARPGROUP_THREADS
 from ..backend import Config
 
-BOX_ROWS = 16
-"""The tokens of a tile that they do not fill are loaded in boxes of this many rows."""
-
 _SHARED_BYTES_PER_SM = 228 * 1024
 _SHARED_BYTES_RESERVED = 4096
 """Each block leaves the driver's kilobyte, and room for barriers, a lookup table and their alignment."""
@@ -125,6 +122,15 @@ class WgmmaConfig(StripLoop, _SharingAnSm):
         """Lists an expert's widths: fine ones near `tokens`, where most counts end, and two for leftovers."""
         widths = {16, 64, *range(self.tokens, max(self.tokens - 64, 0), -16)}
         return sorted(width for width in widths if width <= self.tokens)
+
+    @property
+    def box_rows(self) -> int:
+        """Tokens that leave much of the tile empty are loaded in a few boxes of this many rows."""
+        return 64 if self.tokens > 192 else 32 if self.tokens > 96 else 16
+
+    @property
+    def most_rows_in_boxes(self) -> int:
+        return (self.tokens - 1) // self.box_rows * self.box_rows
 
     @property
     def staged_tokens(self) -> int:

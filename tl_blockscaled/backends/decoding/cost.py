@@ -15,7 +15,7 @@ from ...specs.gemm import GemmSpec
 from ...tiling.decoding import Decoding
 from ..backend import used_experts
 from .candidates import DecodingConfig
-from .configs import BOX_ROWS, SmallMConfig, WgmmaConfig, small_m_step
+from .configs import SmallMConfig, WgmmaConfig, small_m_step
 
 _CROWDING = 1.5
 _SMS_IN_LARGE_CLUSTERS = 0.85
@@ -25,42 +25,45 @@ _SPREADS = (-1.6, -0.6, 0, 0.6, 1.6)
 
 
 class Rates(NamedTuple):
-    """These are nanoseconds, which `maint.fit_costs` has fitted to times on an H200.
+    """These are nanoseconds, which `maint.fit_costs` has fitted together to times on an H200.
 
-    Those of a main loop are for one record, 64 elements of K, of a strip or of a fragment of four strips.
+    They rank tiles, and none is a measurement by itself. Those of a main loop are
+    for one record, 64 elements of K, of a strip or of a fragment of four strips.
     """
 
-    memory_megabyte: float = 232
-    l2_kilobyte: float = 7.39
-    sm_kilobyte: float = 26.2
+    memory_megabyte: float = 251
+    l2_kilobyte: float = 9.15
+    sm_kilobyte: float = 23.9
     """One SM takes this long to read from memory, however idle the others are."""
-    cluster: float = 1090
-    later_cluster: float = 4070
+    cluster: float = 1300
+    later_cluster: float = 3610
 
-    small_start: float = 2140
-    small_later_start: float = 1210
-    small_strip: float = 4.53
-    small_decoding: float = 2.69
-    small_token: float = 0.62
-    small_tokens_kilobyte: float = 1.59
-    small_wait: float = 771
+    small_start: float = 2600
+    small_later_start: float = 1360
+    small_strip: float = 3.18
+    small_decoding: float = 2.72
+    small_widening: float = 5.63
+    small_token: float = 0.509
+    small_tokens_kilobyte: float = 2.28
+    small_wait: float = 804
 
-    start: float = 2210
-    token_byte: float = 0.503
-    hot_token_byte: float = 0.524
+    start: float = 1780
+    token_byte: float = 0.424
+    hot_token_byte: float = 0.624
     """With all SMs multiplying, the power limit lowers the clock."""
-    fragment: float = 46
-    decoding: float = 9.54
-    promotion: float = 0.254
-    token_scale: float = 0.741
-    hindrance: float = 0.514
+    fragment: float = 26.4
+    fp8_fragment: float = 42
+    decoding: float = 13.3
+    promotion: float = 0.414
+    token_scale: float = 0.863
+    hindrance: float = 0.703
     """Other instructions add this share of their time to the tensor cores', as they share the registers."""
-    fp8_hindrance: float = 0.694
-    wait: float = 2.9
-    overlapped_wait: float = 42.7
-    zero_row_byte: float = 0.685
-    tile: float = 202
-    stored_sum: float = 0.0882
+    fp8_hindrance: float = 0.652
+    wait: float = 3.99
+    overlapped_wait: float = 114
+    zero_row_byte: float = 0.409
+    tile: float = 299
+    stored_sum: float = 0.0696
 
 
 @dataclass(frozen=True)
@@ -129,7 +132,7 @@ class CostModel:
         jobs = self._jobs(config, self._tiles(config, m)[0])
         turns = ceil_div(self.spec.k, step_k * config.warps * config.split_k)
         strip = rates.small_strip + rates.small_token * config.tokens
-        strip += rates.small_decoding * (self._instructions + self.decoding.is_fp8)
+        strip += rates.small_decoding * self._instructions + rates.small_widening * self.decoding.is_fp8
         tokens = min(m, config.tokens) * RECORD_K * self.decoding.operand.itemsize / 1e3
         loading = config.strips * self._record_kilobytes * rates.sm_kilobyte
         record = _overlapped(config.strips * strip, loading) + tokens * rates.small_tokens_kilobyte
@@ -152,7 +155,9 @@ class CostModel:
         rows = width if self.spec.experts else m / token_tiles
         loading = (rows * size * RECORD_K / 1e3 + config.strips * self._record_kilobytes) * rates.l2_kilobyte
         loading = max(loading, config.strips * self._record_kilobytes * rates.sm_kilobyte / token_tiles)
-        loading += rates.zero_row_byte * size * (-m % BOX_ROWS) / min(jobs, token_tiles)
+        last = (m - 1) % config.tokens + 1
+        loaded = config.tokens if last > config.most_rows_in_boxes else round_up(last, config.box_rows)
+        loading += rates.zero_row_byte * size * (loaded - last) / min(jobs, token_tiles)
         record = _overlapped(self._multiplying(config, width, min(jobs, config.blocks_per_sm)), loading)
 
         records = ceil_div(self.spec.k, config.k * config.split_k) * config.records
@@ -166,7 +171,9 @@ class CostModel:
         """Estimates one block's record, whose pace the SM's pipes set, or else one warp's waits."""
         rates, decoding = self.rates, self.decoding
         tensor = rates.token_byte * decoding.operand.itemsize * width
-        decodes = rates.fragment + rates.decoding * self._instructions
+        decodes = (
+            rates.fp8_fragment if decoding.is_fp8 else rates.fragment
+        ) + rates.decoding * self._instructions
         promotes = 0.0
         if decoding.promotion_k:
             by_token = rates.token_scale * bool(decoding.token_format and not config.transposed)
@@ -175,7 +182,8 @@ class CostModel:
         hindered = tensor + (rates.fp8_hindrance if decoding.is_fp8 else rates.hindrance) * others
         shared = config.consumers * config.fragments * _overlapped(hindered, others)
         if config.overlap:
-            alone = config.fragments * (_overlapped(tensor, decodes) + promotes) + rates.overlapped_wait
+            own = _overlapped(tensor, decodes) + promotes
+            alone = config.fragments * own + rates.overlapped_wait / config.records
         else:
             hidden = promotes * (1 - 1 / config.passes) if config.alternates else 0
             alone = config.fragments * (tensor + others - hidden) + rates.wait

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import tilelang.language as T
@@ -50,31 +51,44 @@ class TokenScales:
     """A stage has this many."""
     format: Format
     held: Any
-    """A producer keeps here the words of the next few chunks of each of its tokens."""
+    """A producer keeps here, for each of its tokens, the words of a few chunks and those of the next few."""
 
     @T.inline
     def fill(self, scales: Any, shape: Any, stage: Any, job: Job, step: Any, thread: Any) -> None:
         """A warpgroup stages the scales of tokens of that shape. Beyond an edge it repeats the last ones.
 
-        Neighbouring tokens' scales lie far apart, so each load is as wide as their alignment allows.
+        Neighbouring tokens' scales lie far apart, so each load is as wide as their alignment allows. It
+        starts a turn early, since it queues behind TMA's copies.
         """
-        m, blocks, tokens = shape[0], self.format.blocks(int(shape[1])), int(self.staged.shape[1])
-        layout, chunks = scale_layout(self.format), ceil_div(int(shape[1]), PROMOTION_K)
+        chunks, tokens = ceil_div(int(shape[1]), PROMOTION_K), int(self.staged.shape[1])
         width = math.gcd(chunks, _WIDEST_LOAD) if isinstance(self.format.scale, FloatScale) else 1
+        load = partial(self._load_next, scales, shape, job.token + thread, width)
         for chunk in tuple(range(self.chunks)):
-            own = variable(T.min(step * self.chunks + chunk, chunks - 1))
-            if own % width == 0 or (chunk == 0 and step == job.first_step):
-                for lap in tuple(range(ceil_div(tokens, WARPGROUP_THREADS))):
-                    row = T.int64(T.min(job.token + lap * WARPGROUP_THREADS + thread, m - 1))
-                    place = layout.offset(
-                        (row, self.format.blocks((own - own % width) * PROMOTION_K)), (m, blocks)
-                    )
-                    load_words("ldg", scales[place], self.held, [lap, 0], width)
-            for lap in tuple(range(ceil_div(tokens, WARPGROUP_THREADS))):
+            own, is_first = variable(step * self.chunks + chunk), chunk == 0 and step == job.first_step
+            if is_first:
+                load(own - own % width)
+            if own % width == 0 or is_first:
+                for lap in tuple(range(self._laps)):
+                    for i in T.unroll(width):
+                        self.held[0, lap, i] = self.held[1, lap, i]
+                load(own - own % width + width)
+            for lap in tuple(range(self._laps)):
                 token = lap * WARPGROUP_THREADS + thread
                 if token < tokens:
-                    word = _chosen([self.held[lap, i] for i in range(width)], own % width)
+                    word = _chosen([self.held[0, lap, i] for i in range(width)], own % width)
                     self.staged[stage * self.chunks + chunk, place_of(token)] = word
+
+    @property
+    def _laps(self) -> int:
+        return int(self.held.shape[1])
+
+    def _load_next(self, scales: Any, shape: Any, token: Any, width: int, chunk: Any) -> None:
+        (m, k), layout = (shape[0], int(shape[1])), scale_layout(self.format)
+        block = T.min(chunk, ceil_div(k, PROMOTION_K) - width) * self.format.blocks(PROMOTION_K)
+        for lap in range(self._laps):
+            row = T.int64(T.min(token + lap * WARPGROUP_THREADS, m - 1))
+            first = scales[layout.offset((row, block), (m, self.format.blocks(k)))]
+            load_words("ldg", first, self.held, [1, lap, 0], width)
 
     def chunk(self, stage: Any, k: int) -> Any:
         return stage * self.chunks + k // PROMOTION_K
@@ -104,5 +118,5 @@ class TokenScales:
 
 def alloc_token_scales(format: Format, stages: int, chunks: int, tokens: int) -> TokenScales:
     staged = named("token_scales_shared", T.alloc_shared((stages * chunks, tokens), "uint32"))
-    held = T.alloc_local((ceil_div(tokens, WARPGROUP_THREADS), _WIDEST_LOAD), "uint32")
+    held = T.alloc_local((2, ceil_div(tokens, WARPGROUP_THREADS), _WIDEST_LOAD), "uint32")
     return TokenScales(staged, chunks, format, held)

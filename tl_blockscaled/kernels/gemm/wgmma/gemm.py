@@ -2,6 +2,7 @@
 
 The operands are swapped: weights are decoded into the register operand, and tokens are the instruction's N.
 One warp feeds a ring of stages by TMA. Blocks are persistent, or else a cluster of them shares one tile's K.
+Only a transposed tile has its tokens in registers.
 """
 
 from functools import partial
@@ -44,9 +45,8 @@ def wgmma_gemm(spec: GemmSpec, tile: WgmmaConfig, target: Target, static_m: int 
         if decoding.uses_table:
             sync_consumers(tile)
         lookup = hold_int4_constants() if decoding.looks_up_integers else table
-        consumer = (TransposedConsumer if tile.transposed else Consumer).alloc(
-            tile, decoding, tile.split_k > 1, stages.token_scales
-        )
+        kind = TransposedConsumer if tile.transposed else Consumer
+        consumer = kind.alloc(tile, decoding, cluster is not None, stages.token_scales)
         loop = MainLoop(consumer, stages, lookup)
         consumer.point_at(stages.tokens, stages.weights)
         consumer.start_turns()
@@ -64,7 +64,7 @@ def wgmma_gemm(spec: GemmSpec, tile: WgmmaConfig, target: Target, static_m: int 
                     loop.multiply(job.first_step, job.last_step)
                 else:
                     loop.multiply_rows(job.end_row - job.token, work.steps, tile.widths)
-                if tile.split_k == 1:
+                if cluster is None:
                     stages.ring.release_previous()
                     share.store(consumer.acc, factors)
                 else:

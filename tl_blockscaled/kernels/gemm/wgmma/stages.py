@@ -6,7 +6,7 @@ from typing import Any
 import tilelang.language as T
 from tilelang.layout import make_swizzled_layout
 
-from ....backends.decoding.configs import BOX_ROWS, WgmmaConfig
+from ....backends.decoding.configs import WgmmaConfig
 from ....layouts.strips import STRIP_ROWS
 from ....macros.bits import WARP_LANES
 from ....macros.jobs import Job
@@ -42,15 +42,15 @@ class Stages:
     @T.inline
     def _start_boxes(self, A: Any, W: Any, stage: Any, job: Job, step: Any) -> None:
         """TMA reads zeros beyond either tensor. It is slow at that, so few rows go in small boxes."""
-        tokens, weights, rows = self.tile.tokens, in_boxes(self.weights), job.end_row - job.token
+        tile, weights, rows = self.tile, in_boxes(self.weights), job.end_row - job.token
         strip, record = job.channel // STRIP_ROWS, step * weights.shape[-2]
         start_box(self.ring.full[stage], W[strip, record, 0], weights, (stage,))
-        if tokens <= BOX_ROWS or rows > tokens - BOX_ROWS:
-            self._start_rows(A, stage, job, step, 0, tokens)
+        if tile.most_rows_in_boxes == 0 or rows > tile.most_rows_in_boxes:
+            self._start_rows(A, stage, job, step, 0, tile.tokens)
         else:
-            for box in T.unroll(T.ceildiv(rows, BOX_ROWS), unroll_factor=1):
-                T.assume(box < tokens // BOX_ROWS)
-                self._start_rows(A, stage, job, step, box * BOX_ROWS, BOX_ROWS)
+            for box in T.unroll(T.ceildiv(rows, tile.box_rows), unroll_factor=1):
+                T.assume(box < tile.most_rows_in_boxes // tile.box_rows)
+                self._start_rows(A, stage, job, step, box * tile.box_rows, tile.box_rows)
 
     @T.inline
     def _start_rows(self, A: Any, stage: Any, job: Job, step: Any, first: Any, count: int) -> None:
