@@ -109,9 +109,7 @@ class WgmmaConfig(StripLoop, _SharingAnSm):
         return min(_REGISTERS_PER_SM // (self.threads * self.blocks_per_sm), 255) // 8 * 8
 
     def producer_registers(self, decoding: Decoding) -> int:
-        if decoding.token_format:
-            return 40 if self.consumers == 2 and self.blocks_per_sm == 1 else 32
-        return 32 if self.output_in_shared else 24
+        return 32 if self.output_in_shared or decoding.token_format else 24
 
     def consumer_registers(self, decoding: Decoding) -> int:
         pool = self.launch_registers * (self.consumers + 1) - self.producer_registers(decoding)

@@ -37,7 +37,7 @@ class Stages:
         if self.token_scales is None or thread < WARP_LANES:
             self._start_boxes(A, in_boxes(W), stage, job, step)
         if self.token_scales is not None:
-            self.token_scales.fill(SFA, A.shape, stage, job, step, thread)
+            self.token_scales.fill(SFA, A.shape, stage, job.token, step, thread)
 
     @T.inline
     def _start_boxes(self, A: Any, W: Any, stage: Any, job: Job, step: Any) -> None:
