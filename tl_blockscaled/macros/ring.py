@@ -129,9 +129,9 @@ class Ring:
         T.evaluate(T.mbarrier_arrive(self.empty[stage]))
 
     @T.inline
-    def release_previous(self) -> None:
-        """Frees the stage before the cursor's, with one arrival from each warp."""
-        if T.get_thread_binding() % WARP_LANES == 0:
+    def release_previous(self, every_lane: bool = False) -> None:
+        """Frees the stage before the cursor's, with one arrival from each warp or from every lane."""
+        if every_lane or T.get_thread_binding() % WARP_LANES == 0:
             T.mbarrier_arrive(self.empty[T.Select(self.cursor[0] == 0, self.stages - 1, self.cursor[0] - 1)])
 
     @T.inline

@@ -73,8 +73,6 @@ class TokenScales:
         for first in tuple(tokens[::16]):
             at, column = first - tokens.start, first + T.get_thread_binding() % 4 * 4
             words[at // 4 : at // 4 + 4] = T.lds128(self.staged[number, column])
-        # One lane will release the stage for all.
-        T.sync_warp()
         for i in T.unroll(count):
             code = words[i] >> shift & T.uint32((1 << self.format.scale.bits) - 1)
             values[i] = decode_scale(self.format.scale, code)

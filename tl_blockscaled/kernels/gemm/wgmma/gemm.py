@@ -54,7 +54,7 @@ def wgmma_gemm(spec: GemmSpec, tile: WgmmaConfig, target: Target, static_m: int 
             job = jobs[number]
             if isinstance(consumer, TransposedConsumer):
                 loop.multiply(job.first_step, job.last_step)
-                stages.ring.release_previous()
+                stages.release_previous()
                 team = Team(tile.consumer_threads, barrier=FIRST_FREE_BARRIER, staged_rows=tile.staged_tokens)
                 output.store_sums(consumer.sums(team), job)
             elif job.found:
@@ -65,7 +65,7 @@ def wgmma_gemm(spec: GemmSpec, tile: WgmmaConfig, target: Target, static_m: int 
                 else:
                     loop.multiply_rows(job.end_row - job.token, work.steps, tile.widths)
                 if cluster is None:
-                    stages.ring.release_previous()
+                    stages.release_previous()
                     share.store(consumer.acc, factors)
                 else:
                     share.store(reduce_share(share, consumer.acc, stages.tokens), factors)

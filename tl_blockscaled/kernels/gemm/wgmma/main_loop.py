@@ -48,4 +48,4 @@ class MainLoop:
     @T.inline
     def _release_unless(self, is_first: Any) -> None:
         if not is_first:
-            self.stages.ring.release_previous()
+            self.stages.release_previous()

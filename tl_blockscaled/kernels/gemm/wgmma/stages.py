@@ -39,6 +39,10 @@ class Stages:
         if self.token_scales is not None:
             self.token_scales.fill(SFA, A.shape, stage, job.token, step, thread)
 
+    def release_previous(self) -> None:
+        """To compute-sanitizer, one lane cannot vouch for the others' reads of the token scales."""
+        self.ring.release_previous(every_lane=self.token_scales is not None)
+
     @T.inline
     def _start_boxes(self, A: Any, W: Any, stage: Any, job: Job, step: Any) -> None:
         """TMA reads zeros beyond either tensor. It is slow at that, so few rows go in small boxes."""
@@ -75,5 +79,5 @@ def alloc_stages(tile: WgmmaConfig, decoding: Decoding) -> Stages:
     scales = alloc_token_scales(format, count, chunks, tile.tokens) if format is not None else None
     registers = Registers(tile.producer_registers(decoding), tile.consumer_registers(decoding))
     crew = Crew(tile.consumer_threads, registers, WARPGROUP_THREADS if chunks else WARP_LANES)
-    ring = alloc_ring(count, 4 * tile.consumers, crew)
+    ring = alloc_ring(count, tile.consumer_threads // (1 if chunks else WARP_LANES), crew)
     return Stages(ring, tile, tile.stage_slabs(decoding), tokens, weights, scales, crew)
