@@ -167,6 +167,13 @@ def test_a_cluster_may_have_more_blocks_than_a_tile_has_steps(schedule):
     check(Case("sm_90a", pair, tile, schedule, ("tile", "tile"), (21, 80, 512), False, True), Place("sm_90a"))
 
 
+@pytest.mark.parametrize("pair", [("mxfp6_e3m2", "mxfp8"), ("mxfp4", "mxfp8")])
+def test_hopper_decodes_a_deep_tile_of_two_stored_operands(pair):
+    tile = Tile(find_atom("sm_90a", *pair), (128, 64, 256), (4, 1))
+    case = Case("sm_90a", pair, tile, Schedule.per_tile(), ("tile", "tile"), (150, 80, 512), False, False)
+    check(case, Place("sm_90a"))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("seed", range(6))
 def test_any_load_gives_the_exact_product_in_persistent_clusters_on_a_gpu(seed):

@@ -183,13 +183,18 @@ def encode_piece(
     return words, quantize_block(quantizer, None, arch, values, held, words, **inputs)
 
 
-def read_elements(kind: Element, codes: Any, row: Index, k: Index, count: int = 1) -> list[Any]:
-    """Reads one element or a pair as float32, at a multiple of `count` in a matrix of packed bytes."""
+def read_element(kind: Element, codes: Any, row: Index, k: Index) -> Any:
+    """Reads an element of a matrix of packed bytes, as float32."""
+    return decode_words(kind, [read_codes(kind, codes, row, k, count=1)], 1)[0]
+
+
+def read_codes(kind: Element, codes: Any, row: Index, k: Index, count: int) -> Any:
+    """Gives a word whose lowest bits are one code or a pair, from a multiple of `count` on."""
     first, bits = k * kind.bits // 8, count * kind.bits
     window = T.cast(codes[row, first], "uint32")
     if 8 % bits:
         window |= T.cast(codes[row, (k * kind.bits + bits - 1) // 8], "uint32") << 8
-    return decode_words(kind, [window >> T.cast(k * kind.bits % 8, "uint32")], count)
+    return window >> T.cast(k * kind.bits % 8, "uint32")
 
 
 def _whole_warps() -> int:

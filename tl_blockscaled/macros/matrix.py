@@ -20,7 +20,7 @@ from .fragments import (
     TensorScale,
     encode_piece,
     quantize_tile,
-    read_elements,
+    read_element,
     scale_of_block,
     tile_shape,
     zero_past,
@@ -140,7 +140,7 @@ class QuantizedMatrix:
             stored = scales[self._scale_offset(i, k // self._block)]
             code, element = (
                 variable(scale_code(self.format, stored)),
-                read_elements(self.format.element, codes, i, k)[0],
+                read_element(self.format.element, codes, i, k),
             )
             if self.format.has_zero_points:
                 element -= codecs.decode_zero_point(code)

@@ -13,16 +13,17 @@ from ..tiling.decoding import Decoding
 from ..tiling.warpgroups import BATCH_K
 from . import assembly
 from .bits import as_bits, variable
-from .buffers import named
-from .codes import decode_scale
+from .buffers import alloc_words, named
+from .codes import decode_scale, decode_words
 from .decode import PairDecoder, mark_nan_scales
-from .fragments import read_elements
+from .fragments import read_codes
 from .instructions import permute_bytes, spread_half
 from .operand import StagedCodes
 from .swizzled import SwizzledOperand
 
 OPERAND = UNSWAPPED.a
 BATCH_STEPS = BATCH_K // OPERAND.k
+BATCH_REGISTERS = BATCH_STEPS * OPERAND.registers
 
 _WORD_CODES = 8
 
@@ -59,17 +60,23 @@ class StripDecoder:
         for register, pair in enumerate(pairs):
             T.buffer_store(into, pair, [first + register])
 
-    def _places(self, k: int) -> list[tuple[int, Index, Index]]:
-        """Lists, for each register of a batch, which of the lane's two rows it is in, that row and its k."""
-        return [
-            (register % 2, self._first_row + row, k + step * OPERAND.k + along)
-            for step in range(BATCH_STEPS)
-            for register in range(OPERAND.registers)
-            for row, along in [OPERAND.position(self._lane, register * OPERAND.elements_per_register)]
-        ]
+    def _place(self, k: int, register: Index) -> tuple[Index, Index]:
+        """Gives the row and the k of a register of the batch at `k`. The lane's two rows alternate."""
+        item = register % OPERAND.registers * OPERAND.elements_per_register
+        row, along = OPERAND.position(self._lane, item)
+        return self._first_row + row, k + register // OPERAND.registers * OPERAND.k + along
+
+    def _read_pairs(self, k: int) -> list[Any]:
+        """Gives the two codes of each register of a batch."""
+        pairs = alloc_words("pairs_local", BATCH_REGISTERS)
+        # TileLang joins the places of all swizzled reads that it sees. Written out, they take it minutes.
+        with T.unroll(BATCH_REGISTERS) as register:
+            codes = read_codes(self._format.element, self._codes, *self._place(k, register), count=2)
+            T.buffer_store(pairs, codes, [register])
+        return [pairs[n] for n in range(BATCH_REGISTERS)]
 
     def _read_scales(self, k: int) -> None:
-        words = (self._shared.scale_word(row, k) for _, row, _ in self._places(k)[:2])
+        words = (self._shared.scale_word(self._place(k, register)[0], k) for register in range(2))
         marks_nan = self._format == NVFP4
         self._scale_words = [variable(mark_nan_scales(variable(w)) if marks_nan else w) for w in words]
 
@@ -96,20 +103,19 @@ class StripDecoder:
         block = self._format.block_size
         scales = [self._scale_pair(start) for start in range(k, k + BATCH_K, block)]
         pairs = []
-        for register, (half, row, along) in enumerate(self._places(k)):
+        for register, codes in enumerate(self._read_pairs(k)):
             # The product has the byte's upper code at the bottom of its upper half.
-            spread = T.cast(self._codes[row, along // 2], "uint32") * T.uint32(0x1001)
-            pairs.append(
-                self._scaled(spread, 0, scales[register // OPERAND.registers * OPERAND.k // block], half)
-            )
+            spread = codes * T.uint32(0x1001)
+            scale = scales[register // OPERAND.registers * OPERAND.k // block]
+            pairs.append(self._scaled(spread, 0, scale, register % 2))
         return pairs
 
     def _through_float32(self, k: int) -> list[Any]:
         shift = 8 * self._scale_byte(k)
         scales = [variable(decode_scale(self._format.scale, w >> shift & 0xFF)) for w in self._scale_words]
         pairs = []
-        for half, row, along in self._places(k):
-            elements = read_elements(self._format.element, self._codes, row, along, count=2)
-            low, high = (as_bits(element * scales[half]) for element in elements)
+        for register, codes in enumerate(self._read_pairs(k)):
+            elements = decode_words(self._format.element, [codes], 2)
+            low, high = (as_bits(element * scales[register % 2]) for element in elements)
             pairs.append(permute_bytes(low, high, 0x7632))
         return pairs

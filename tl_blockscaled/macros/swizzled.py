@@ -15,7 +15,7 @@ from . import codes as codecs
 from . import instructions
 from .bits import WARP_LANES, variable
 from .buffers import STORE_SOURCE, multiple_of, named, store_shared_if
-from .fragments import read_elements
+from .fragments import read_element
 from .loads import Window
 from .operand import Operand, SharedOperand, StagedCodes
 from .source import importing
@@ -172,7 +172,7 @@ class SwizzledOperand(SharedOperand):
         format = self.operand.tile.format
         if format is None:
             return self.codes[*self.stage, row, k]
-        element = read_elements(format.element, StagedCodes(self), row, k)[0]
+        element = read_element(format.element, StagedCodes(self), row, k)
         if self.scales is None:
             return element
         shift = T.cast(8 * (k // format.block_size % REGISTER_BYTES), "uint32")

@@ -12,14 +12,13 @@ from . import codes, instructions, roles
 from .buffers import alloc_words, named
 from .operand import StagedCodes
 from .source import importing, note_archs
-from .strips import BATCH_STEPS, OPERAND, StripDecoder, matrix_position
+from .strips import BATCH_REGISTERS, BATCH_STEPS, OPERAND, StripDecoder, matrix_position
 from .swizzled import SwizzledOperand, alloc_swizzled
 from .team import current_team
 
 _SWIZZLE_128B = 1
 _DESCRIPTOR_ELEMENTS = 8
 """A descriptor counts in units of 16 bytes, which is this many elements."""
-_BATCH_REGISTERS = BATCH_STEPS * OPERAND.registers
 
 
 def declare_wgmma(atom: Atom) -> Any:
@@ -55,7 +54,7 @@ class _Product:
         if self._decodes_a and a.decoded is None:
             a.decoded = alloc_swizzled("a_decoded", tile.a.stored_shape, "bfloat16")
         self._slabs = a.decoded if self._decodes_a else StagedCodes(a)
-        self._b_registers = [alloc_words(f"b_local{n}", tile.b.atoms * _BATCH_REGISTERS) for n in range(2)]
+        self._b_registers = [alloc_words(f"b_local{n}", tile.b.atoms * BATCH_REGISTERS) for n in range(2)]
         self._descriptor = named("a_descriptor", T.alloc_wgmma_desc())
 
     def emit(self) -> None:
@@ -72,7 +71,7 @@ class _Product:
         for k in range(0, tile.k, BATCH_K):
             registers = self._b_registers[k // BATCH_K % 2]
             for strip, decoder in enumerate(self._b_strips):
-                decoder.decode(k, registers, strip * _BATCH_REGISTERS)
+                decoder.decode(k, registers, strip * BATCH_REGISTERS)
             if self._decodes_a and k % SLAB_K == 0:
                 current_team().sync()
             self._issue(k, registers)
@@ -94,7 +93,7 @@ class _Product:
     def _decode_a(self, strips: list[tuple[Any, StripDecoder]], k: int) -> None:
         """Decodes one batch of A. A whole slab at once would leave the tensor cores idle."""
         down, along = matrix_position(T.get_thread_binding() % self._tile.atom.lanes)
-        registers = alloc_words("a_local", _BATCH_REGISTERS)
+        registers = alloc_words("a_local", BATCH_REGISTERS)
         for row, decoder in strips:
             with T.If(row < self._tile.m), T.Then():
                 decoder.decode(k, registers, 0)
@@ -114,7 +113,7 @@ class _Product:
             for strip in range(tile.b.atoms):
                 call = T.ptx_wgmma_rs(
                     *("float32", f"m64n{tile.m}k{OPERAND.k}", True, "bf16", "bf16", "fp32"),
-                    *(registers.data, strip * _BATCH_REGISTERS + step * OPERAND.registers),
+                    *(registers.data, strip * BATCH_REGISTERS + step * OPERAND.registers),
                     *(self._descriptor.data, (slab * tile.m * SLAB_K + k) // _DESCRIPTOR_ELEMENTS),
                     *(self._acc.data, strip * tile.accumulators // tile.b.atoms, 1, 1, 1),
                 )
