@@ -73,12 +73,8 @@ def quantize(
         format, quantizer = format_variant(get_format(format), x, group_size, scale_dtype), None
         rule = GIVEN if rule is None and block_scales is not None else rule
         # A layer calls this for every input, and most calls can spare the microseconds of a Quantizer.
-        if (
-            rule == GIVEN
-            or rounding != "nearest"
-            or block_rows != 1
-            or not generator is seed is block_scales is None
-        ):
+        has_inputs = generator is not None or seed is not None or block_scales is not None
+        if has_inputs or rule == GIVEN or rounding != "nearest" or block_rows != 1:
             quantizer = Quantizer(format, rule, rounding=rounding, block_rows=block_rows)
     if quantizer is None:
         assert isinstance(format, Format)

@@ -79,10 +79,8 @@ class RecordReader:
 
     def _octet(self, held: Any, k: int, register: int) -> list[Any]:
         """Gives the words of the octet that holds that register's codes."""
-        strips, number = (
-            self.decoding.strips,
-            4 * k // RECORD_K + (register % 2 if self.decoding.is_fp8 else 0),
-        )
+        strips = self.decoding.strips
+        number = 4 * k // RECORD_K + (register % 2 if self.decoding.is_fp8 else 0)
         if strips.code_bits == 4:
             return [held[0][number]]
         word, shift = strips.second_word(number * WARP_LANES)
