@@ -26,6 +26,7 @@ from .ops.explain import explain
 from .ops.fused_quantize import hadamard_quantize, quantize_per_token, rms_norm_quantize, silu_mul_quantize
 from .ops.joining import interleave, stack
 from .ops.linear import gated_linear, grouped_linear, linear
+from .ops.moe import moe
 from .ops.prepare import prepare
 from .ops.quantize import dequantize, quantize
 from .tensor import QuantizedTensor, cat
@@ -66,6 +67,7 @@ __all__ = [
     "linear",
     "load",
     "load_model",
+    "moe",
     "open_checkpoint",
     "prepare",
     "quantize",

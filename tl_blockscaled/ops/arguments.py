@@ -62,7 +62,7 @@ class GemmArguments(NamedTuple):
                 "join them with interleave(gate, up)"
             )
         if self.counts is not None:
-            self._check_tensor("counts", self.counts, self.w.shape[:1])
+            check_tensor("counts", self.counts, self.w.shape[:1], self.w.device)
             if self.counts.dtype not in (torch.int32, torch.int64):
                 raise TypeError(f"counts must be torch.int32 or torch.int64, not {self.counts.dtype}")
             if len(self.a.shape) != 2:
@@ -70,7 +70,7 @@ class GemmArguments(NamedTuple):
                     f"experts take activations of [M, K], not {tuple(self.a.shape)}; reshape them"
                 )
         if self.residual is not None:
-            self._check_tensor("residual", self.residual, self.out_shape)
+            check_tensor("residual", self.residual, self.out_shape, self.w.device)
             check_float_dtype(self.residual.dtype, "residual")
         if self.out_format is not None:
             self.out_format.check_tensor_scale(self.out_tensor_scale)
@@ -104,15 +104,14 @@ class GemmArguments(NamedTuple):
             fast_accumulation=bool(self.fast_accumulation),
         )
 
-    def _check_tensor(self, name: str, x: torch.Tensor, shape: tuple[int, ...]) -> None:
-        if not isinstance(x, torch.Tensor):
-            raise TypeError(f"{name} must be a torch.Tensor, not {type(x).__name__}")
-        if x.shape != shape:
-            raise ValueError(f"{name} must be of shape {tuple(shape)}, not {tuple(x.shape)}")
-        if x.device != self.w.device:
-            raise ValueError(
-                f"{name} is on {x.device} and weights on {self.w.device}; move it with .to(device)"
-            )
+
+def check_tensor(name: str, x: torch.Tensor, shape: tuple[int, ...], device: torch.device) -> None:
+    if not isinstance(x, torch.Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor, not {type(x).__name__}")
+    if x.shape != shape:
+        raise ValueError(f"{name} must be of shape {tuple(shape)}, not {tuple(x.shape)}")
+    if x.device != device:
+        raise ValueError(f"{name} is on {x.device} and weights on {device}; move it with .to(device)")
 
 
 def formula_of(epilogue: Callable[..., Any] | None, gate: Gate | None = None) -> Formula | None:
