@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -23,7 +23,7 @@ from .choose import choose
 from .decoding.backend import DecodingBackend
 from .mma_sync import MmaSyncBackend
 from .operands import Operand, add_matrix
-from .plan import Plan
+from .plan import Plan, Slot
 from .quantize import add_quantize, empty_scales, with_leading_axes
 from .sm120 import BlockScaledBackend
 from .tensors import tensor_scale_arguments
@@ -37,6 +37,19 @@ BACKENDS: dict[str, Sequence[type[Backend]]] = {
     "gfx1201": (AmdBackend,),
 }
 """The first of an architecture's backends that supports a spec gets it."""
+
+
+class GemmInputs(NamedTuple):
+    a: Any
+    w: Any
+    bias: Any
+    counts: Any
+    residual: Any = None
+    out_scale: Any = None
+    order: Any = None
+    """This lists the rows of `a` to multiply, where the spec gathers."""
+    gathered_from: Any = None
+    """`a` then has this many rows."""
 
 
 @lru_cache(maxsize=4096)
@@ -83,35 +96,45 @@ def plan_gemm(
     config: Config | None = None,
     static_m: int | None = None,
 ) -> Plan:
-    """The inputs are a, w, the bias, the counts, the residual and the output's tensor scale.
+    """The inputs are the first six of `GemmInputs`."""
+    plan = Plan(target, inputs=6)
+    return plan.returning(add_gemm(plan, spec, leading, GemmInputs(*plan.inputs), config, static_m))
 
-    `leading` are the axes of `a` before K. `config` and `static_m` pin the kernel.
-    """
-    plan, backend, epilogue = Plan(target, inputs=6), backend_for(spec, target), spec.epilogue
+
+def add_gemm(
+    plan: Plan,
+    spec: GemmSpec,
+    leading: Sequence[int],
+    given: GemmInputs,
+    config: Config | None = None,
+    static_m: int | None = None,
+) -> Slot:
+    """`leading` are the result's axes before N. `config` and `static_m` pin the kernel."""
+    backend, epilogue = backend_for(spec, plan.target), spec.epilogue
     m, shape, format = math.prod(leading), (*leading, spec.out_n), epilogue.out_format
     rows = kernel_rows(spec, backend, m)
     check_extents(M=rows, N=spec.weight_rows, K=spec.k)
     config = config or choose(backend, rows)
-    tokens, weights, bias, counts, residual, out_scale = plan.inputs
-    a, w = Operand(tokens, spec.a, (m, spec.k)), Operand(weights, spec.w, (spec.weight_rows, spec.k))
+    a = Operand(given.a, spec.a, (given.gathered_from or m, spec.k))
+    w, counts, order = Operand(given.w, spec.w, (spec.weight_rows, spec.k)), given.counts, given.order
     if rows > m:
-        a, counts = terms.add_split(plan, a, rows // m, counts)
+        a, counts, order = terms.add_split(plan, a, rows // m, counts, order)
     if spec.storage and not backend.spec.storage:
         plan.notes.append(
             "the weights' repack does not suit these activations, so every call undoes it; prepare again"
         )
 
-    operands = backend.operands(plan, config, a, w)
-    outputs, parts = _add_outputs(
-        plan, backend.spec, (rows,) if rows > m else leading, bias, residual, out_scale
-    )
+    *operands, a_scale, w_scale = backend.operands(plan, config, a, w)
+    operands += [*[order] * spec.gathers, a_scale, w_scale]
+    outputs, parts = _add_outputs(plan, backend.spec, (rows,) if rows > m else leading, given)
     groups = [plan.words(counts)] if spec.experts else []
     plan.call(backend.recipe(config, static_m), *operands, *outputs, *groups, *config.workspace(plan))
 
     if rows > m:
-        parts = [with_leading_axes(plan, terms.add_join(plan, parts[0], rows // m, spec), shape)]
+        joined = terms.add_join(plan, parts[0], rows // m, spec, given.bias, given.counts, given.residual)
+        parts = [with_leading_axes(plan, joined, shape)]
     if format is None:
-        return plan.returning(parts[0])
+        return parts[0]
     if not backend.spec.epilogue.out_format:
         reason = why_quantized_apart(spec) or "PyTorch finishes the sums"
         plan.notes.append(f"the output is quantized in a second pass, as {reason}")
@@ -119,8 +142,8 @@ def plan_gemm(
         quantizer = QuantizeSpec(
             format, format.rules[0], torch.float32, source, aligned=spec.out_n % PIECE == 0
         )
-        parts = [*add_quantize(plan, quantizer, shape, plan.joined(parts[0], 2), out_scale)[:3]]
-    return plan.returning(plan.call(QuantizedTensor, parts[0], parts[1], format, shape, parts[2]))
+        parts = [*add_quantize(plan, quantizer, shape, plan.joined(parts[0], 2), given.out_scale)[:3]]
+    return plan.call(QuantizedTensor, parts[0], parts[1], format, shape, parts[2])
 
 
 def _kernels_epilogue(spec: GemmSpec, lowered: GemmSpec) -> Epilogue:
@@ -139,7 +162,7 @@ def _kernels_epilogue(spec: GemmSpec, lowered: GemmSpec) -> Epilogue:
 
 
 def _add_outputs(
-    plan: Plan, spec: GemmSpec, leading: Sequence[int], bias: Any, residual: Any, out_scale: Any
+    plan: Plan, spec: GemmSpec, leading: Sequence[int], given: GemmInputs
 ) -> tuple[list[Any], list[Any]]:
     """Gives the arguments that `macros.output.Output` declares from the bias on, and the result's parts."""
     epilogue, n, format = spec.epilogue, spec.out_n, spec.epilogue.out_format
@@ -148,14 +171,17 @@ def _add_outputs(
         (*leading, format.code_bytes(n) if format else n),
         torch.uint8 if format else getattr(torch, epilogue.out_dtype),
     )
-    arguments = [plan.joined(plan.call(aligned, bias), 1) if epilogue.bias else None, plan.joined(out, 2)]
+    arguments = [
+        plan.joined(plan.call(aligned, given.bias), 1) if epilogue.bias else None,
+        plan.joined(out, 2),
+    ]
     if epilogue.residual:
-        arguments.append(add_matrix(plan, residual))
+        arguments.append(add_matrix(plan, given.residual))
     if format is None:
         return arguments, [out]
     scales, used = empty_scales(plan, format, m, n), None
     arguments.append(scales)
     if format.has_tensor_scale:
-        *tensor_scale, used = plan.unpack(4, tensor_scale_arguments, out_scale, (m, n), plan.device)
+        *tensor_scale, used = plan.unpack(4, tensor_scale_arguments, given.out_scale, (m, n), plan.device)
         arguments += tensor_scale
     return arguments, [out, scales, used]

@@ -23,22 +23,24 @@ def count(kind: ActivationKind, operand: ActivationKind) -> int:
     return 3 if kind is torch.float32 or getattr(kind, "scale", None) == FLOAT32 else 2
 
 
-def add_split(plan: Plan, a: Operand, terms: int, counts: Any) -> tuple[Operand, Slot]:
-    """Turns each row into `terms` adjacent rows, and gives the counts of those."""
+def add_split(plan: Plan, a: Operand, terms: int, counts: Any, order: Any) -> tuple[Operand, Slot, Any]:
+    """Turns each row into `terms` adjacent rows, and gives the counts and any order of those."""
     word = {2: "two", 3: "three"}[terms]
     plan.notes.append(f"activations are split exactly into {word} bfloat16 terms, at {word} times the work")
     is_quantized = isinstance(a.kind, Format)
     values = add_dequantize(plan, a.value, a.kind, a.shape, torch.float32) if is_quantized else a.value  # type: ignore[arg-type]
     rows, counts = plan.unpack(2, _split, values, terms, counts)
-    return Operand(rows, torch.bfloat16, (a.shape[0] * terms, a.shape[1])), counts
+    order = None if order is None else plan.call(_split_order, order, terms)
+    return Operand(rows, torch.bfloat16, (a.shape[0] * terms, a.shape[1])), counts, order
 
 
-def add_join(plan: Plan, sums: Slot, terms: int, spec: GemmSpec) -> Slot:
+def add_join(
+    plan: Plan, sums: Slot, terms: int, spec: GemmSpec, bias: Any, counts: Any, residual: Any
+) -> Slot:
     """Adds up the terms' sums, and applies the rest of the epilogue but for any quantization."""
     if spec.is_fused:
         plan.notes.append("PyTorch finishes the float32 sums, in passes of its own")
     dtype = torch.float32 if spec.epilogue.out_format else getattr(torch, spec.epilogue.out_dtype)
-    _, _, bias, counts, residual, _ = plan.inputs
 
     def join(sums: torch.Tensor, bias: Any, counts: Any, residual: Any) -> torch.Tensor:
         first, *others = sums.unflatten(0, (-1, terms)).unbind(1)
@@ -48,6 +50,10 @@ def add_join(plan: Plan, sums: Slot, terms: int, spec: GemmSpec) -> Slot:
         ).to(dtype)
 
     return plan.call(join, sums, bias, counts, residual)
+
+
+def _split_order(order: torch.Tensor, terms: int) -> torch.Tensor:
+    return (order[:, None] * terms + torch.arange(terms, dtype=order.dtype, device=order.device)).flatten()
 
 
 def _split(

@@ -65,3 +65,12 @@ def fold_lanes(operation: Operation, value: Any, lanes: int, apart: int = 1) -> 
     for step in range(lanes.bit_length() - 1):
         value = variable(operation(value, variable(T.shfl_xor(value, apart << step))))
     return value
+
+
+def scan_lanes(operation: Operation, value: Any, lanes: int = WARP_LANES) -> Any:
+    """Gives each of the first `lanes` the fold of the values up to its own. The whole warp must get here."""
+    value, lane = variable(value), T.get_thread_binding() % WARP_LANES
+    for step in range((lanes - 1).bit_length()):
+        before = variable(T.shfl_sync(value, T.max(lane - (1 << step), 0)))
+        value = variable(T.Select(lane >= 1 << step, operation(before, value), value))
+    return value

@@ -10,6 +10,7 @@ from tvm.tirx.script.builder import arg
 from ..integers import ceil_div
 from ..tiling.schedule import Work
 from .bits import variable
+from .experts import ExpertTiles
 
 _BAND_TOKENS = 1024
 
@@ -69,7 +70,7 @@ class Job(NamedTuple):
 class Jobs:
     """Make it before `T.Kernel`, since with experts it appends the parameter that takes their counts.
 
-    After `start`, a block has `count` jobs. Each thread must ask for them in rising order. `steps` may say
+    After `start`, a block has `count` jobs. With experts, whole warps must ask for them. `steps` may say
     of each job that it needs only its first so many.
     """
 
@@ -102,11 +103,8 @@ class Jobs:
         """With experts this reads the counts, so it must wait for the kernel that wrote them."""
         work, schedule, self.block, self.count = self._most, self._most.schedule, block, 1
         if work.experts:
-            self._walker = _ExpertWalker(work, self._counts)
-        if work.experts and schedule.is_stream_k:
-            self.work = work = replace(
-                work, counted=variable(_ExpertWalker(work, self._counts).walk_to_end()[1])
-            )
+            self._experts = ExpertTiles(work, self._counts)
+            self.work = work = replace(work, counted=self._experts.token_tiles)
         if schedule.is_stream_k:
             # As expressions, these would slow every proof that TileLang attempts.
             self.cut_tiles, self._whole_tiles, self._share = map(
@@ -147,8 +145,8 @@ class Jobs:
         return job, variable(first + number), variable(last + number + 1)
 
     def used_rows(self) -> Any:
-        """Counts the rows that belong to any expert. No job may be asked for after this."""
-        return self._walker.walk_to_end()[0]
+        """Counts the rows that belong to any expert."""
+        return self._experts.rows
 
     def _own_part(self, job: Job) -> Job:
         """The blocks of a cluster take a tile's steps in the order of their ranks."""
@@ -165,14 +163,14 @@ class Jobs:
         if self._steps is not None:
             wanted = T.cast(self._steps(job), "int32")
             job = job._replace(last_step=variable(T.max(T.min(wanted, job.last_step), 0)))
-        if not self.work.experts:
+        if job.found is True:
             return job
         return job._replace(last_step=variable(T.Select(job.found, job.last_step, 0)))
 
     def _tile(self, index: Any) -> Job:
         work = self.work
         if work.experts:
-            return self._walker.tile(index)
+            return self._experts_tile(index)
         batch: list[Any] = []
         matrix = rest = variable(index // (work.token_tiles * work.channel_tiles)) if work.batch else 0
         for size in reversed(work.batch):
@@ -185,6 +183,17 @@ class Jobs:
             down, across = index // work.channel_tiles, index % work.channel_tiles
         token, channel = down * work.tokens, across * work.channels
         return Job(token, channel, 0, work.m, channel, 0, work.steps, work, batch=tuple(batch), matrix=matrix)
+
+    def _experts_tile(self, index: Any) -> Job:
+        work = self.work
+        token_tile = variable(index // work.channel_tiles)
+        expert, token, *rows = self._experts[token_tile]
+        start = expert * work.n
+        channel = variable(start - start % work.alignment[1] + index % work.channel_tiles * work.channels)
+        found = work.schedule.is_persistent or token_tile < work.token_tiles
+        return Job(
+            token, channel, rows[0], rows[1], channel - start, 0, work.steps, work, found, expert=expert
+        )
 
 
 @T.macro
@@ -205,49 +214,3 @@ def _in_bands(index: Any, token_tiles: Any, channel_tiles: int, tile_tokens: int
     token_tile = first + T.truncmod(within, height)
     channel_tile = T.truncdiv(within, height)
     return token_tile, channel_tile
-
-
-class _ExpertWalker:
-    """Takes one thread through the counts, which it cuts to the rows that are left."""
-
-    def __init__(self, work: Work, counts: Any) -> None:
-        self._work, self._counts = work, counts
-        self._next, self._rows, self._tiles = (T.alloc_local((size,), "int32") for size in (1, 2, 2))
-        """These hold the next expert, and where the rows and the tiles of the one before it start and end."""
-        for state in (self._next, self._rows, self._tiles):
-            T.evaluate(T.clear(state))
-
-    def tile(self, index: Any) -> Job:
-        work, rows, tiles = self._work, self._rows, self._tiles
-        token_tile = variable(index // work.channel_tiles)
-        self._seek(token_tile)
-        start = (self._next[0] - 1) * work.n
-        channel = variable(start - start % work.alignment[1] + index % work.channel_tiles * work.channels)
-        token = variable(self._first_token() + (token_tile - tiles[0]) * work.tokens)
-        job = Job(token, channel, rows[0], rows[1], channel - start, 0, work.steps, work)
-        return job._replace(found=token_tile < tiles[1], expert=self._next[0] - 1)
-
-    def walk_to_end(self) -> tuple[Any, Any]:
-        """Gives the rows, and the tiles of tokens, of all experts together."""
-        # Given M itself, the macro would rename it after its own parameter.
-        self._seek(T.max(self._work.m, 1))
-        return self._rows[1], self._tiles[1]
-
-    def _count(self, most: Any) -> Any:
-        words = self._counts.shape[0] // self._work.experts
-        low, high = (variable(self._counts[self._next[0] * words + i]) for i in (0, words - 1))
-        is_huge = T.And(words == 2, T.Or(high > 0, low < 0))
-        return T.Select(high < 0, 0, T.Select(is_huge, most, T.min(low, most)))
-
-    def _first_token(self) -> Any:
-        return self._rows[0] - self._rows[0] % self._work.alignment[0]
-
-    @T.inline
-    def _seek(self, token_tile: Any) -> None:
-        work, rows, tiles = self._work, self._rows, self._tiles
-        while tiles[1] <= token_tile and self._next[0] < work.experts:
-            rows[0], tiles[0] = rows[1], tiles[1]
-            rows[1] += self._count(work.m - rows[0])
-            if rows[1] > rows[0]:
-                tiles[1] += T.truncdiv(rows[1] - self._first_token() + work.tokens - 1, work.tokens)
-            self._next[0] += 1

@@ -1,5 +1,6 @@
 """Emits an `Epilogue`: it declares the parameters, and takes a tile's sums to the output."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import tilelang.language as T
@@ -16,6 +17,7 @@ from .accumulator import Accumulator, accumulator_layout
 from .bits import variable
 from .buffers import laid_out
 from .epilogue import Epilogue
+from .formula import apply_formula
 from .fragments import BlockScales, tile_shape
 from .jobs import Job, Jobs
 from .matrix import QuantizedMatrix
@@ -30,11 +32,18 @@ Scales = QuantizedTensor | torch.Tensor | float | None
 class Output:
     """Describes where the sums of an [m, n] product go, and what happens to them on the way.
 
-    With `experts`, each has n rows of weights. With a batch, m counts the rows of all its matrices.
+    With `experts`, each has n rows of weights, and the rows that belong to none are zeroed if `clears_rest`.
+    With a batch, m counts the rows of all its matrices.
     """
 
     def __init__(
-        self, epilogue: Epilogue | specs.Epilogue, m: Index, n: int, experts: int | None = None
+        self,
+        epilogue: Epilogue | specs.Epilogue,
+        m: Index,
+        n: int,
+        experts: int | None = None,
+        *,
+        clears_rest: bool = True,
     ) -> None:
         if not isinstance(epilogue, Epilogue | specs.Epilogue):
             raise TypeError(
@@ -43,6 +52,7 @@ class Output:
         check_sizes(n=n, experts=1 if experts is None else experts)
         self.epilogue = traced = epilogue.traced() if isinstance(epilogue, Epilogue) else epilogue
         self.m, self.n, self.experts, self.columns = m, n, experts, n // traced.arity
+        self._clears_rest = clears_rest
         self.quantizer = Quantizer.of(epilogue.out_format) if epilogue.out_format else None
         if self.quantizer and (self.quantizer.block_rows > 1 or self.quantizer.transposed):
             raise ValueError(
@@ -56,10 +66,18 @@ class Output:
         if format and experts and self.columns % format.block_size:
             raise ValueError(f"an expert's {self.columns} columns must be whole {format} blocks")
 
-    def declare(self) -> "OutputParameters":
-        """Appends the parameters that `arguments` fills to the kernel. Call it before the pipeline runs."""
+    def declare(self, order: Any = None) -> "OutputParameters":
+        """Appends the parameters that `arguments` fills to the kernel. Call it before the pipeline runs.
+
+        Where the kernel gathers its rows, `order` is its parameter that lists them. Row i then takes the
+        tensor scale of the activations' row `order[i]`.
+        """
         traces_bodies("Output.declare")
-        return OutputParameters(self, None)
+        if order is not None and (len(getattr(order, "shape", ())) != 1 or "int" not in str(order.dtype)):
+            raise TypeError(
+                f"order must be a parameter of the kernel with one integer for each row, not {order!r}"
+            )
+        return OutputParameters(self, None, order)
 
     def empty(
         self, device: torch.device | str, rows: int | None = None, tensor_scale: TensorScale = None
@@ -108,10 +126,14 @@ class Output:
 class OutputParameters:
     """`Output.declare` gives this. As a pipeline's `finish`, it applies the whole epilogue by itself."""
 
-    def __init__(self, output: Output, arch: str | None) -> None:
+    def __init__(self, output: Output, arch: str | None, order: Any = None) -> None:
         self.output, self.epilogue = output, (epilogue := output.epilogue)
         m, self.channels, format = output.m, output.n * (output.experts or 1), epilogue.out_format
-        self.a_scale = arg("a_scale", T.Tensor((m if epilogue.a_scale == "per_row" else 1,), "float32"))
+        by_row = epilogue.a_scale == "per_row"
+        scaled_rows = 1 if not by_row else m if order is None else T.dynamic("scaled_rows")
+        self.a_scale = arg("a_scale", T.Tensor((scaled_rows,), "float32"))
+        if by_row and order is not None:
+            self.a_scale = _Gathered(self.a_scale, order)
         self.w_scale = arg(
             "w_scale", T.Tensor((self.channels if epilogue.w_scale == "per_row" else 1,), "float32")
         )
@@ -128,9 +150,11 @@ class OutputParameters:
         self._is_scaled = not (epilogue.a_scale or epilogue.w_scale or epilogue.bias)
 
     @staticmethod
-    def of(spec: GemmSpec, m: Index, arch: str) -> "OutputParameters":
+    def of(spec: GemmSpec, m: Index, arch: str, order: Any) -> "OutputParameters":
         """Declares the output of one of the library's kernels that has no `Pipeline`."""
-        return OutputParameters(Output(spec.epilogue, m, spec.n, spec.experts), arch)
+        return OutputParameters(
+            Output(spec.epilogue, m, spec.n, spec.experts, clears_rest=spec.clears_rest), arch, order
+        )
 
     def apply_scales_and_bias(self, sums: Any, job: Job) -> None:
         """Multiplies a fragment of the job's sums by the tensor scales, and adds the bias, in place."""
@@ -178,7 +202,21 @@ class OutputParameters:
     def clear_rest(self, jobs: Jobs, threads: int) -> None:
         """Zeroes what no tile stores. Each block's first `threads` call it after their last job."""
         if self.staging is not None:
-            self.staging.clear_rest(jobs, threads)
+            self.staging.clear_rest(jobs, threads, self.output._clears_rest)
+
+    @T.inline
+    def store_from_registers(self, sums: Sums, job: Job) -> None:
+        """Finishes sums that have their scales and bias, where the epilogue `suits_registers`."""
+        formula, arity, work = self.epilogue.formula, self.epilogue.arity, job.work
+        results = sums.every(arity) if arity > 1 else sums
+        if formula is not None:
+            for i in T.unroll(results.shape[0]):
+                for j in T.unroll(results.shape[1]):
+                    given = [sums.values[sums.register(i, arity * j + each)] for each in range(arity)]
+                    sums.values[results.register(i, j)] = apply_formula(formula, *given)
+        overhangs = work.experts is not None and (work.alignment[0] > 1 or work.n % work.alignment[1] > 0)
+        rows = job.end_row - job.token, job.first_row - job.token if overhangs else None
+        results.store(self.out, job.token, job.column // arity, *rows)
 
     @T.inline
     def _scale_fragment(self, sums: Any, job: Job) -> None:
@@ -200,7 +238,7 @@ class OutputParameters:
 
     def _store(self, sums: Sums, job: Job, inputs: dict[str, Any]) -> None:
         if self.staging is None:
-            sums.store(self.out, job.token, job.channel, job.end_row - job.token)
+            self.store_from_registers(sums, job)
         else:
             self.staging.store(sums, job, inputs)
 
@@ -233,6 +271,22 @@ class OutputParameters:
             raise TypeError("this takes the fragment that mma.read(acc) gives, not the accumulator itself")
         if tile_shape(sums) != (shape := (job.work.tokens, job.work.channels)):
             raise ValueError(f"a job's tile is {list(shape)}, and {sums.name} is {list(sums.shape)}")
+
+
+@dataclass(frozen=True)
+class _Gathered:
+    """Reads `values[order[row]]`. What a gather fills with zeros takes the nearest value."""
+
+    values: Any
+    order: Any
+
+    def __getitem__(self, row: Any) -> Any:
+        return self.values[T.max(T.min(self.order[row], self.values.shape[0] - 1), 0)]
+
+
+def declare_order(spec: GemmSpec, m: Index) -> Any:
+    """Appends the parameter that lists the rows to gather, if there are any."""
+    return arg("Order", T.Tensor((m,), "int32")) if spec.gathers else None
 
 
 def _outer_scale(q: QuantizedTensor) -> torch.Tensor | float | None:

@@ -152,13 +152,14 @@ class Staging:
                 self._store_plain(values, T.int64(piece.row), piece.column)
 
     @T.inline
-    def clear_rest(self, jobs: Jobs, threads: int) -> None:
-        """Zeroes the rows beyond the counts, and the padding of the scales."""
+    def clear_rest(self, jobs: Jobs, threads: int, whole_rows: bool) -> None:
+        """Zeroes the scales that no tile stores, and with `whole_rows` all of the rows beyond the counts."""
         format, clearing = self._epilogue.out_format, T.min(jobs.blocks, _MOST_CLEARING_BLOCKS)
-        if (self._experts is not None or format is not None) and jobs.block < clearing:
+        has_rows = whole_rows and self._experts is not None
+        if (has_rows or format is not None) and jobs.block < clearing:
             used = variable(jobs.used_rows() if self._experts else T.max(self._m, 0))
             share = variable(jobs.block * threads + T.get_thread_binding()), variable(clearing * threads)
-            if self._experts is not None:
+            if has_rows:
                 for row, column in cells(used, self._m, 0, int(self._out.shape[1]), *share):
                     self._out[row, column] = 0
             if format is not None:

@@ -50,9 +50,33 @@ class Sums:
         run = 2 if shape[1] > 1 and offset(0, 1)[1] == 1 else 1
         return Sums(values, shape, register, first, offset, run, sides, team)
 
+    def every(self, count: int) -> "Sums":
+        """Describes the first of every `count` adjacent channels, as a tile that many times narrower."""
+
+        def offset(i: Any, j: Any) -> tuple[Any, Any]:
+            down, across = self.offset(i, count * j)
+            return down, across // count
+
+        def narrow(pair: tuple[Any, Any]) -> tuple[Any, Any]:
+            return pair[0], pair[1] // count
+
+        return Sums(
+            self.values,
+            narrow(self.shape),
+            lambda i, j: self.register(i, count * j),
+            narrow(self.first),
+            offset,
+            self.run // count,
+            narrow(self.tile),
+            self.team,
+        )
+
     @T.inline
-    def store(self, matrix: Any, top: Any, left: Any, rows: Any) -> None:
-        """Rounds the tile's first `rows` into `matrix` from [top, left] on, up to its last column."""
+    def store(self, matrix: Any, top: Any, left: Any, rows: Any, skipped: Any = None) -> None:
+        """Rounds the tile's first `rows` into `matrix` from [top, left] on, up to its last column.
+
+        With `skipped`, it leaves out so many first rows, and the tile may also overhang the first column.
+        """
         n = int(matrix.shape[1])
         run = math.gcd(n, self.run)
         held = T.alloc_local((run,), matrix.dtype)
@@ -63,7 +87,10 @@ class Sums:
                 for each in T.unroll(run):
                     held[each] = self.values[self.register(i, run * j + each)]
                 down, across = self.offset(i, run * j)
-                inside = down < remaining and (n % self.tile[1] == 0 or column + across < n)
+                within = down < remaining and (n % self.tile[1] == 0 or column + across < n)
+                inside = within and (
+                    skipped is None or (self.first[0] + down >= skipped and column + across >= 0)
+                )
                 if run == 1:
                     if inside:
                         matrix[row + down, column + across] = held[0]

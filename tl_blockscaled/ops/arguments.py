@@ -13,6 +13,7 @@ from ..specs.epilogue import Epilogue, ScaleKind
 from ..specs.gemm import GemmSpec
 from ..specs.operands import dtype_name
 from ..tensor import QuantizedTensor, TensorScale
+from ..tiling.decoding import Decoding
 from .operands import Activations, check_float_dtype, check_operands
 from .repacked import RepackedTensor
 
@@ -100,7 +101,7 @@ class GemmArguments(NamedTuple):
             w.format.for_kernels,
             epilogue,
             experts=None if self.counts is None else len(self.counts),
-            storage=w.decoding if isinstance(w, RepackedTensor) else None,
+            storage=storage_of(w),
             fast_accumulation=bool(self.fast_accumulation),
         )
 
@@ -149,6 +150,10 @@ def check_counts(counts: torch.Tensor, rows: int) -> None:
         raise ValueError(
             f"counts must not be negative or add up to more than the {rows} rows, as {values} do"
         )
+
+
+def storage_of(w: QuantizedTensor) -> Decoding | None:
+    return w.decoding if isinstance(w, RepackedTensor) else None
 
 
 def scale_kind(x: Activations) -> ScaleKind | None:

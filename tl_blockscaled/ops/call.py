@@ -21,6 +21,7 @@ from .library import empty_parts, tensor_or_number
 
 _MOST_LAUNCHES = 1 << 14
 _LAUNCHES: dict[Hashable, Launch] = {}
+known_launch = _LAUNCHES.get
 
 
 class Pin(NamedTuple):
@@ -36,12 +37,12 @@ def run_gemm(fields: GemmFields, pin: Pin | None = None) -> Any:
     a, w, bias, out_dtype, counts, formula, residual, out_format, scale, fast_accumulation, emulate = fields
     try:
         key = (
-            _signature(a),
-            w._known_signature or _keep_signature(w),
-            bias is None or _signature(bias),
-            counts is None or _signature(counts),
-            residual is None or _signature(residual),
-            scale is None or _signature(scale),
+            signature(a),
+            w._known_signature or keep_signature(w),
+            bias is None or signature(bias),
+            counts is None or signature(counts),
+            residual is None or signature(residual),
+            scale is None or signature(scale),
             out_dtype,
             formula,
             out_format,
@@ -49,7 +50,7 @@ def run_gemm(fields: GemmFields, pin: Pin | None = None) -> Any:
             emulate,
             pin,
         )
-        launch = _LAUNCHES.get(key)
+        launch = known_launch(key)
     except (AttributeError, TypeError, RuntimeError):
         # The checks say what is wrong with such an argument.
         GemmArguments(*fields).check()
@@ -69,7 +70,7 @@ def run_gemm(fields: GemmFields, pin: Pin | None = None) -> Any:
         plan = plan_gemm(target, given.spec(), a.shape[:-1], config, static_m)
         if not target.emulated and start(plan.recipes):
             start_other_layers(w, a.dtype if isinstance(a, torch.Tensor) else out_dtype, target, given.m)
-        launch = _remember(key, plan, w.device)
+        launch = remember(key, plan, w.device)
     return launch(a, w, bias, counts, residual, scale)
 
 
@@ -78,7 +79,7 @@ def find_launch(
 ) -> Launch:
     """Binds `planner(target, *spec)` for any op but a GEMM."""
     key = planner, device, emulate, spec
-    return _LAUNCHES.get(key) or _remember(key, planner(target_of(device, emulate), *spec), device)
+    return known_launch(key) or remember(key, planner(target_of(device, emulate), *spec), device)
 
 
 def forget_launches() -> None:
@@ -86,21 +87,21 @@ def forget_launches() -> None:
     _LAUNCHES.clear()
 
 
-def _remember(key: Hashable, plan: Plan, device: torch.device) -> Launch:
+def remember(key: Hashable, plan: Plan, device: torch.device) -> Launch:
     if len(_LAUNCHES) >= _MOST_LAUNCHES:
         forget_launches()
     launch = _LAUNCHES[key] = plan.bind(device)
     return launch
 
 
-def _signature(x: Any) -> object:
+def signature(x: Any) -> object:
     """Gives all that the checks and the plan ask of an argument, in a form that is quick to hash."""
     if isinstance(x, torch.Tensor):
         return x.dtype, x.shape, x.device, x.layout
     return x._signature() if isinstance(x, QuantizedTensor) else type(x)
 
 
-def _keep_signature(w: QuantizedTensor) -> object:
+def keep_signature(w: QuantizedTensor) -> object:
     w._known_signature = w._signature()
     return w._known_signature
 

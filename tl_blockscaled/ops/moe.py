@@ -3,14 +3,23 @@
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
-from ..formats import Format, get_format
+from ..backends.moe import plan_moe
+from ..formats import Format, Quantizer, get_format
+from ..formats.format import format_key, format_of_key
+from ..formula import Formula
 from ..gates import swiglu
 from ..reference.routing import sort_slots, weighted_sum
+from ..runtime import target_of
+from ..specs.operands import check_extents
 from ..tensor import QuantizedTensor, TensorScale
 from .arguments import Gate, GemmArguments, formula_of
 from .autograd import multiply
+from .call import keep_signature, known_launch, remember, signature
 from .fused_quantize import quantize_per_token
+from .library import Op, tensor_or_number
 from .moe_arguments import MoeArguments
 from .quantize import quantize
 
@@ -51,8 +60,41 @@ def moe(
     tensors = x, gate_up, down, expert_ids, expert_weights, gate_up_bias, down_bias
     dtype: Any = getattr(x, "dtype", None) if out_dtype is None else out_dtype
     given = MoeArguments(*tensors, formula, format, input_scale, hidden_scale, dtype, emulate)
+    if forward_ad._current_level >= 0 or (
+        torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in tensors)
+    ):
+        given.check()
+        return _in_steps(given)
+    if not is_compiling():
+        return run_moe(given)
     given.check()
-    return _in_steps(given)
+    scales = *tensor_or_number(input_scale), *tensor_or_number(hidden_scale)
+    return MOE(*tensors, ",".join(formula.steps), format and format_key(format), *scales, dtype, emulate)
+
+
+def run_moe(given: MoeArguments) -> torch.Tensor:
+    """Runs the layer without gradients."""
+    x, gate_up, down, ids, weights, gate_up_bias, down_bias, *options = given
+    gate, format, input_scale, hidden_scale, out_dtype, emulate = options
+    others = x, ids, weights, gate_up_bias, down_bias, input_scale, hidden_scale
+    try:
+        stacks = (w._known_signature or keep_signature(w) for w in (gate_up, down))
+        key = moe, *stacks, *map(signature, others), gate, format, out_dtype, emulate
+        launch = known_launch(key)
+    except (AttributeError, TypeError, RuntimeError):
+        # The checks say what is wrong with such an argument.
+        given.check()
+        raise
+    if launch is None:
+        given.check()
+        check_extents(**{"tokens x top k": ids.numel()})
+        if x.is_meta:
+            return torch.empty(x.shape, dtype=given.out_dtype, device="meta")
+        if given.is_empty or (x.is_cpu and emulate is None):
+            with torch.no_grad():
+                return _in_steps(given)
+        launch = remember(key, plan_moe(target_of(x.device, given.emulate), given.spec(), len(x)), x.device)
+    return launch(x, gate_up, down, ids, weights, gate_up_bias, down_bias, input_scale, hidden_scale)
 
 
 def _in_steps(given: MoeArguments) -> torch.Tensor:
@@ -79,4 +121,37 @@ def _in_steps(given: MoeArguments) -> torch.Tensor:
 def _quantized(x: torch.Tensor, format: Format, scale: TensorScale, emulate: str | None) -> QuantizedTensor:
     if format.has_tensor_scale and scale is None:
         return quantize_per_token(x, format, emulate=emulate)
-    return quantize(x, format, tensor_scale=scale, emulate=emulate)
+    return quantize(x, Quantizer(format), tensor_scale=scale, emulate=emulate)
+
+
+def _moe(
+    x: torch.Tensor,
+    gate_up: QuantizedTensor,
+    down: QuantizedTensor,
+    expert_ids: torch.Tensor,
+    expert_weights: torch.Tensor,
+    gate_up_bias: torch.Tensor | None,
+    down_bias: torch.Tensor | None,
+    steps: str,
+    activations: str | None,
+    input_scale: torch.Tensor | None,
+    input_number: float | None,
+    hidden_scale: torch.Tensor | None,
+    hidden_number: float | None,
+    out_dtype: torch.dtype,
+    emulate: str | None,
+) -> torch.Tensor:
+    tensors = x, gate_up, down, expert_ids, expert_weights, gate_up_bias, down_bias
+    gate, format = Formula(2, tuple(steps.split(","))), format_of_key(activations) if activations else None
+    scales = (
+        input_number if input_scale is None else input_scale,
+        hidden_number if hidden_scale is None else hidden_scale,
+    )
+    return run_moe(MoeArguments(*tensors, gate, format, *scales, out_dtype, emulate))
+
+
+def _empty_result(x: torch.Tensor, out_dtype: torch.dtype, **_: object) -> torch.Tensor:
+    return x.new_empty(x.shape, dtype=out_dtype)
+
+
+MOE = Op("moe", _moe, fake=_empty_result)

@@ -1,14 +1,20 @@
 """Defines and checks the arguments of a mixture-of-experts layer."""
 
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 
 from ..formats import Format
 from ..formula import Formula
-from ..specs.operands import check_extents
+from ..specs.epilogue import Epilogue
+from ..specs.gemm import GemmSpec
+from ..specs.moe import MoeSpec
+from ..specs.operands import dtype_name
+from ..specs.quantize import QuantizeSpec
 from ..tensor import QuantizedTensor, TensorScale
-from .arguments import check_tensor
+from ..tiling.walk import PIECE
+from .arguments import check_tensor, scale_kind, storage_of
 from .operands import check_bias, check_float_dtype, check_operands, check_weights
 
 
@@ -61,7 +67,7 @@ class MoeArguments(NamedTuple):
             )
         if down.shape != (wanted := (experts, width, rows // 2)):
             raise ValueError(
-                f"down must be {wanted} to follow a gate_up of {tuple(gate_up.shape)}, not {tuple(down.shape)}"
+                f"down must be {wanted} after a gate_up of {tuple(gate_up.shape)}, not {tuple(down.shape)}"
             )
         if down.device != x.device:
             raise ValueError(f"down is on {down.device} and gate_up on {x.device}; move one with .to(device)")
@@ -79,5 +85,49 @@ class MoeArguments(NamedTuple):
         check_tensor("expert_weights", self.expert_weights, ids.shape, self.x.device)
         check_float_dtype(self.expert_weights.dtype, "expert_weights")
 
-    def check_sizes(self) -> None:
-        check_extents(**{"tokens x top k": self.expert_ids.numel(), "experts x N": self.gate_up.rows})
+    def spec(self) -> MoeSpec:
+        """Describes checked arguments."""
+        format, wide = self.activations, self.x.dtype
+        hidden = Epilogue(dtype_name(wide if format is None else torch.float32), formula=self.gate)
+        quantizers = [
+            _quantizer(format, wide, self.gate_up, self.input_scale),
+            _quantizer(format, torch.float32, self.down, self.hidden_scale),
+        ]
+        if format and not (format.has_tensor_scale and self.hidden_scale is None):
+            scale: Any = "scalar" if format.has_tensor_scale else None
+            hidden, quantizers[1] = replace(hidden, out_format=format, out_scale=scale), None
+        gate_up = self._product(self.gate_up, self.gate_up_bias, self.input_scale, hidden)
+        down = self._product(
+            self.down, self.down_bias, self.hidden_scale, Epilogue(dtype_name(self.out_dtype))
+        )
+        routes = self.expert_ids.shape[1], self.expert_ids.dtype, self.expert_weights.dtype
+        return MoeSpec(replace(gate_up, gathers=True), down, *routes, *quantizers)
+
+    def _product(self, w: QuantizedTensor, bias: Any, scale: TensorScale, epilogue: Epilogue) -> GemmSpec:
+        format, (experts, n, k) = self.activations, w.shape
+        a_scale: Any = (
+            ("per_row" if scale is None else "scalar") if format and format.has_tensor_scale else None
+        )
+        bias = None if bias is None else dtype_name(bias.dtype)
+        return GemmSpec(
+            *(n, k),
+            format.for_kernels if format else self.x.dtype,
+            w.format.for_kernels,
+            replace(epilogue, a_scale=a_scale, w_scale=scale_kind(w), bias=bias),
+            experts,
+            storage_of(w),
+            clears_rest=False,
+        )
+
+
+def _quantizer(
+    format: Format | None, dtype: torch.dtype, w: QuantizedTensor, scale: TensorScale
+) -> QuantizeSpec | None:
+    if format is None:
+        return None
+    spec = QuantizeSpec(format, format.rules[0], dtype, aligned=w.shape[-1] % PIECE == 0)
+    return (
+        spec._replace(tensor_scale="per_token", step="none")
+        if format.has_tensor_scale and scale is None
+        else spec
+    )

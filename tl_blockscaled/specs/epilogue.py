@@ -15,6 +15,9 @@ ROW_PADDING = 4
 STAGED_ROWS = 32
 """A block stages this many rows of sums at a time, unless its kernel says otherwise."""
 
+_MOST_STEPS_IN_REGISTERS = 32
+_LONG_PRIMITIVES = frozenset(("div", "erf", "exp", "log", "sqrt", "tanh"))
+
 
 @dataclass(frozen=True)
 class Epilogue:
@@ -41,6 +44,15 @@ class Epilogue:
     def is_staged(self) -> bool:
         """Tells whether it needs the sums in shared memory, as does anything beyond a bias."""
         return any((self.formula, self.residual, self.out_format))
+
+    @property
+    def suits_registers(self) -> bool:
+        """Tells whether a thread may finish its own sums. It then has a copy of the formula for each."""
+        steps = self.formula.steps if self.formula else ()
+        is_short = len(steps) <= _MOST_STEPS_IN_REGISTERS and _LONG_PRIMITIVES.isdisjoint(
+            step.split()[0] for step in steps
+        )
+        return is_short and not (self.residual or self.out_format)
 
     @property
     def piece(self) -> int:

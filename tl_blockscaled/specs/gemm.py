@@ -26,6 +26,10 @@ class GemmSpec:
     storage: Decoding | None = None
     """If the weights are repacked into strips, this says for what."""
     fast_accumulation: bool = False
+    gathers: bool = False
+    """A list says which row of the activations each of the M rows is."""
+    clears_rest: bool = True
+    """The rows that belong to no expert are zeroed."""
 
     @property
     def weight_rows(self) -> int:
@@ -47,7 +51,7 @@ class GemmSpec:
 
     @property
     def is_fused(self) -> bool:
-        """Tells whether the sums pass through shared memory, as an expert's always do."""
+        """Tells whether there are experts, or more to the epilogue than scales and a bias."""
         return bool(self.experts) or self.epilogue.is_staged
 
     @property

@@ -30,11 +30,10 @@ _FINISH_REGISTERS, _EXPERT_REGISTERS, _FP8_EXPERT_REGISTERS = 24, 44, 24
 def candidates(spec: GemmSpec, target: Target) -> tuple[DecodingConfig, ...]:
     decoding = spec.decoding
     assert decoding is not None
-    # Its blocks are not persistent, so each would have to walk the experts' counts.
-    small = () if spec.experts and target.has_wgmma else _small_m_tiles(spec, decoding, target)
+    small = _small_m_tiles(spec, decoding, target)
     wgmma = (*_wgmma_tiles(spec, decoding), *_transposed_tiles(spec, decoding)) if target.has_wgmma else ()
     return (
-        *(tile for tile in small if spec.suits(tile.channels)),
+        *(tile for tile in small if spec.suits(tile.channels) and (tile.split_k == 1 or not spec.experts)),
         *(
             tile
             for tile in wgmma
@@ -86,7 +85,10 @@ def _wgmma_tiles(spec: GemmSpec, decoding: Decoding) -> Iterator[WgmmaConfig]:
             # With a main loop for each of an expert's widths, so many sums would spill.
             continue
         tile = _pipelined(decoding, WgmmaConfig(tokens, consumers, fragments))
-        tile = replace(tile, split_k=split_k, blocks_per_sm=blocks, output_in_shared=spec.is_fused)
+        tile = replace(tile, split_k=split_k, blocks_per_sm=blocks, gathers=spec.gathers)
+        tile = replace(
+            tile, output_in_shared=not spec.epilogue.suits_registers, has_experts=bool(spec.experts)
+        )
         # Passes decode between their runs, into registers that the sums have just left.
         needed = tile.held_registers(decoding) + spare - 12 * (tile.passes > 1 and not decoding.is_fp8)
         fits = needed + 8 * bool(decoding.token_format) <= tile.consumer_registers(decoding)

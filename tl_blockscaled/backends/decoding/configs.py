@@ -85,6 +85,11 @@ class WgmmaConfig(StripLoop, _SharingAnSm):
     blocks_per_sm: int = 1
     output_in_shared: bool = False
     """Shared memory keeps room for the sums of a fused GEMM."""
+    gathers: bool = False
+    """A whole warpgroup copies the tokens, row by row."""
+    lead: int = 0
+    """The first consumer runs this many steps ahead of the last, so one stores while another multiplies."""
+    has_experts: bool = False
 
     factory = "gemm.wgmma.gemm:wgmma_gemm"
 
@@ -109,7 +114,9 @@ class WgmmaConfig(StripLoop, _SharingAnSm):
         return min(_REGISTERS_PER_SM // (self.threads * self.blocks_per_sm), 255) // 8 * 8
 
     def producer_registers(self, decoding: Decoding) -> int:
-        return 32 if self.output_in_shared or decoding.token_format else 24
+        if self.gathers and self.tokens > 64:
+            return 40
+        return 32 if self.output_in_shared or self.has_experts or decoding.token_format else 24
 
     def consumer_registers(self, decoding: Decoding) -> int:
         pool = self.launch_registers * (self.consumers + 1) - self.producer_registers(decoding)
@@ -118,7 +125,7 @@ class WgmmaConfig(StripLoop, _SharingAnSm):
     @property
     def widths(self) -> list[int]:
         """Lists an expert's widths: fine ones near `tokens`, where most counts end, and two for leftovers."""
-        widths = {16, 64, *range(self.tokens, max(self.tokens - 64, 0), -16)}
+        widths = {16, 48, 96, *range(self.tokens, max(self.tokens - 64, 0), -16)}
         return sorted(width for width in widths if width <= self.tokens)
 
     @property

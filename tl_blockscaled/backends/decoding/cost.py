@@ -138,8 +138,7 @@ class CostModel:
         record = _overlapped(config.strips * strip, loading) + tokens * rates.small_tokens_kilobyte
         waves = ceil_div(jobs, config.blocks_per_sm)
         busy = jobs * turns * config.warps * step_k // RECORD_K * record
-        # Each block walks the experts' counts anew.
-        start = rates.small_later_start + 30 * (self.spec.experts or 0)
+        start = rates.small_later_start + 1000 * bool(self.spec.experts)
         waiting = waves * turns / config.depth * rates.small_wait
         return _overlapped(busy, waiting, 2) + (waves - 1) * start / config.blocks_per_sm**2
 

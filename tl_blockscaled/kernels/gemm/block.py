@@ -7,6 +7,7 @@ import tilelang.language as T
 
 from ...backends.block import BlockConfig
 from ...macros import BlockMma, Job, Output, Pipeline, Stage
+from ...macros.output import declare_order
 from ...runtime import Target
 from ...specs.gemm import GemmSpec
 
@@ -17,7 +18,8 @@ def block_gemm(
     """Give `mma` if its operands are to lie in global memory in another way than usual."""
     m, n, k, mma = static_m or T.dynamic("m"), spec.weight_rows, spec.k, mma or BlockMma(config.tile)
     tokens, weights = (mma.b, mma.a) if config.swapped else (mma.a, mma.b)
-    output = Output(spec.epilogue, m, spec.n, spec.experts)
+    rows = T.dynamic("rows") if spec.gathers else m
+    output = Output(spec.epilogue, m, spec.n, spec.experts, clears_rest=spec.clears_rest)
     pipeline = Pipeline(
         mma,
         config.schedule,
@@ -29,17 +31,23 @@ def block_gemm(
         workspace_shape=config.partials_shape,
     )
 
-    def load(a: tuple[Any, Any], w: tuple[Any, Any], stage: Stage, job: Job, step: Any) -> None:
-        stage.a.load(*a, job.block_m, step)
+    def load(a: tuple[Any, Any], w: tuple[Any, Any], order: Any, stage: Stage, job: Job, step: Any) -> None:
+        if order is None:
+            stage.a.load(*a, job.block_m, step)
+        else:
+            stage.a.load_rows(*a, lambda i: order[job.row(i)], step)
         stage.b.load(*w, job.block_n, step)
 
     @T.prim_func
     def tile_gemm(
-        a_codes: tokens.codes(m, k),  # type: ignore[valid-type]
-        a_scales: tokens.scales(m, k),  # type: ignore[valid-type]
+        a_codes: tokens.codes(rows, k),  # type: ignore[valid-type]
+        a_scales: tokens.scales(rows, k),  # type: ignore[valid-type]
         w_codes: weights.codes(n, k),  # type: ignore[valid-type]
         w_scales: weights.scales(n, k),  # type: ignore[valid-type]
     ) -> None:
-        pipeline.run(partial(load, (a_codes, a_scales), (w_codes, w_scales)), None, output.declare())
+        order = declare_order(spec, m)
+        pipeline.run(
+            partial(load, (a_codes, a_scales), (w_codes, w_scales), order), None, output.declare(order)
+        )
 
     return tile_gemm

@@ -1,5 +1,6 @@
 """Stages the block scales of FP8 tokens beside their codes, for the consumers to put on their sums."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,21 +39,24 @@ class TokenScales:
     format: Format
 
     @T.inline
-    def fill(self, scales: Any, shape: Any, stage: Any, first_token: Any, step: Any, thread: Any) -> None:
-        """A warpgroup starts the copies from the scales of tokens of that shape, and of zeros beyond them."""
+    def fill(
+        self, scales: Any, shape: Any, stage: Any, row_of: Callable[[Any], Any], step: Any, thread: Any
+    ) -> None:
+        """A warpgroup starts the copies from the scales of tokens of that shape, and of zeros beyond K."""
         m, blocks, tokens = shape[0], self.format.blocks(int(shape[1])), int(self.staged.shape[1])
         layout, last = scale_layout(self.format), (int(shape[1]) - 1) // PROMOTION_K
         for first in tuple(range(0, tokens, WARPGROUP_THREADS)):
             token = first + thread
             if token < tokens:
+                row = variable(row_of(token))
                 for chunk in tuple(range(self.chunks)):
-                    row, own = first_token + token, step * self.chunks + chunk
+                    own = step * self.chunks + chunk
                     block = T.min(own, last) * self.format.blocks(PROMOTION_K)
                     copy_async(
                         self.staged[stage * self.chunks + chunk, place_of(token)],
-                        scales[layout.offset((T.int64(T.min(row, m - 1)), block), (m, blocks))],
+                        scales[layout.offset((T.int64(row), block), (m, blocks))],
                         REGISTER_BYTES,
-                        T.Select(T.And(row < m, own <= last), REGISTER_BYTES, 0),
+                        T.Select(own <= last, REGISTER_BYTES, 0),
                     )
 
     def chunk(self, stage: Any, k: int) -> Any:

@@ -4,6 +4,8 @@ Weights go from global memory straight to registers, and take the 16-row side of
 few strips of rows, for all of K or for its part of a cluster's. Its warps take turns along K.
 """
 
+from collections.abc import Callable
+from itertools import product
 from typing import Any
 
 import tilelang.language as T
@@ -13,8 +15,8 @@ from ....integers import ceil_div
 from ....layouts.strips import RECORD_K, STRIP_ROWS
 from ....macros import instructions
 from ....macros.codes import SOURCE
-from ....macros.jobs import Jobs, wait_for_inputs
-from ....macros.output import OutputParameters
+from ....macros.jobs import Job, Jobs, wait_for_inputs
+from ....macros.output import OutputParameters, declare_order
 from ....macros.prepared.decoding import TOKEN_TYPES, declare_token_scales, table_param
 from ....macros.roles import OWN_SYNCHRONISATION
 from ....runtime import Target
@@ -35,21 +37,35 @@ def small_m_gemm(spec: GemmSpec, tile: SmallMConfig, target: Target, static_m: i
     scales_param = weights.scales_param() if isinstance(weights, RowMajorWeights) else table_param(decoding)
     stepper: Any = (QuadStep if decoding.is_fp8 else PairStep)(tile, decoding, weights)  # type: ignore[arg-type]
     strips = ceil_div(n, STRIP_ROWS)
+    rows = T.dynamic("rows") if spec.gathers else m
     steps, vector_k = ceil_div(spec.k, stepper.k), VECTOR_BYTES // decoding.operand.itemsize
     groups, threads = tile.groups, tile.threads
     ahead = min(tile.prefetch_steps, ceil_div(spec.k, RECORD_K) // tile.split_k)
     cluster = tile.split_k if tile.split_k > 1 else None
 
+    def find_sources(Order: Any, job: Job, lines: tuple[Any, ...]) -> Callable[[Any, int], Any]:
+        """Gives the row of the activations for a group of tokens, and one of a lane's `lines` in it."""
+
+        def row(group: Any, which: int) -> Any:
+            return T.min(job.token + 8 * group + lines[which], job.end_row - 1)
+
+        if Order is None:
+            return row
+        listed = T.alloc_local((groups, len(lines)), "int32")
+        for group, which in product(range(groups), range(len(lines))):
+            T.buffer_store(listed, Order[row(group, which)], [group, which])
+        return lambda group, which: listed[group, which]
+
     @T.macro
     def load(operands: Any, held: Held, slot: int, origin: Any, step: Any) -> None:
         A, SFA, W, SFW = operands
-        first_token, first_strip, g, q = origin
+        sources, first_strip, g, q = origin
         for strip in T.unroll(tile.strips):
             overhangs = strips % tile.strips != 0 or spec.experts is not None
             source = T.int64(T.min(first_strip + strip, strips - 1) if overhangs else first_strip + strip)
             stepper.load_weights(W, SFW, source, step, g, q, held, slot * tile.strips + strip)
         for group in T.unroll(groups):
-            token = T.int64(T.min(first_token + 8 * group + g, m - 1))
+            token = T.int64(sources(group, 0))
             for half in (0, 1):
                 column = step * stepper.k + (2 * q + half) * vector_k
                 inside = None if k == steps * stepper.k else column < k
@@ -58,18 +74,19 @@ def small_m_gemm(spec: GemmSpec, tile: SmallMConfig, target: Target, static_m: i
                 )
             if SFA is not None:
                 for own in (0, 1):
-                    row = T.int64(T.min(first_token + 8 * group + 2 * q + own, m - 1))
+                    row = T.int64(sources(group, 1 + own))
                     held.token_scales[slot * groups + group, own] = SFA[row * steps + step]
 
     @T.prim_func
     def small_m(
-        A: T.Tensor((m, k), TOKEN_TYPES[decoding.operand]),  # type: ignore[valid-type]
+        A: T.Tensor((rows, k), TOKEN_TYPES[decoding.operand]),  # type: ignore[valid-type]
         W: weights.codes_param(),  # type: ignore[valid-type]
         SFW: scales_param,  # type: ignore[valid-type]
     ) -> None:
         T.annotate_pass_configs(OWN_SYNCHRONISATION)
-        SFA = declare_token_scales(decoding, m, spec.k)
-        output, jobs = OutputParameters.of(spec, m, target.arch), Jobs(tile.work(spec, target, m))
+        SFA = declare_token_scales(decoding, rows, spec.k)
+        Order = declare_order(spec, m)
+        output, jobs = OutputParameters.of(spec, m, target.arch, Order), Jobs(tile.work(spec, target, m))
         with T.Kernel(jobs.blocks, threads=threads, cluster_dims=cluster) as block:
             T.import_source(instructions.SOURCE + SOURCE)
             T.annotate_min_blocks_per_sm(tile.blocks_per_sm)
@@ -86,15 +103,16 @@ def small_m_gemm(spec: GemmSpec, tile: SmallMConfig, target: Target, static_m: i
             jobs.start(block)
             job = jobs[0]
             first_strip = job.channel // STRIP_ROWS
-            held, origin = Held(codes, scales, tokens, token_scales), (job.token, first_strip, g, q)
+            stream = thread % weights.prefetch_streams
+            prefetched = first_strip + thread // weights.prefetch_streams
+            if ahead and job.found and prefetched < T.min(first_strip + tile.strips, strips):
+                weights.prefetch(W, prefetched, stream, job.first_step * (stepper.k // RECORD_K), ahead)
             if spec.experts is None:
-                stream = thread % weights.prefetch_streams
-                prefetched = first_strip + thread // weights.prefetch_streams
-                if ahead and prefetched < T.min(first_strip + tile.strips, strips):
-                    weights.prefetch(W, prefetched, stream, job.first_step * (stepper.k // RECORD_K), ahead)
                 wait_for_inputs(target.dependent_launch)
 
             if job.found:
+                held = Held(codes, scales, tokens, token_scales)
+                origin = find_sources(Order, job, (g, 2 * q, 2 * q + 1)), first_strip, g, q
                 T.clear(acc)
                 first, end = warp + job.first_step, job.last_step
                 for slot in tuple(range(tile.depth)):

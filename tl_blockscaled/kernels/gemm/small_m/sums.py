@@ -52,7 +52,7 @@ def _place(tile: SmallMConfig, batch: Any, job: Job, output: OutputParameters) -
     """Gives the token and channel of one of a thread's sums, and tells whether they exist."""
     index = batch * tile.threads + T.get_thread_binding()
     token, channel = index // tile.channels, index % tile.channels
-    is_inside = T.And(job.token + token < output.output.m, job.channel + channel < output.channels)
+    is_inside = T.And(job.token + token < job.end_row, job.channel + channel < output.channels)
     return token, channel, T.And(token < tile.tokens, is_inside)
 
 

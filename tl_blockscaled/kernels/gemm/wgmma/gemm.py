@@ -14,7 +14,7 @@ from ....backends.decoding.configs import WgmmaConfig
 from ....macros import codes, instructions
 from ....macros.jobs import Jobs, wait_for_inputs
 from ....macros.lookup import hold_int4_constants
-from ....macros.output import OutputParameters
+from ....macros.output import OutputParameters, declare_order
 from ....macros.prepared.consumer import Consumer
 from ....macros.prepared.decoding import TOKEN_TYPES, declare_token_scales, stage_table, table_param
 from ....macros.prepared.transposed import TransposedConsumer
@@ -33,10 +33,11 @@ def wgmma_gemm(spec: GemmSpec, tile: WgmmaConfig, target: Target, static_m: int 
     decoding, m = spec.decoding, static_m or T.dynamic("m")
     assert decoding is not None
     tile.check(decoding)
-    if tile.output_in_shared != spec.is_fused or (spec.experts and tile.split_k > 1):
-        raise ValueError(
-            f"{tile!r} must stage its output only if it is fused, and cannot split an expert's K"
-        )
+    if not (spec.is_fused if tile.output_in_shared else spec.epilogue.suits_registers):
+        raise ValueError(f"{tile!r} cannot finish {spec.epilogue}; change output_in_shared")
+    if tile.gathers != spec.gathers or (spec.experts and tile.split_k > 1):
+        raise ValueError(f"{tile!r} must gather only if it is asked to, and cannot split an expert's K")
+    rows = T.dynamic("rows") if spec.gathers else m
     work, cluster = tile.work(spec, target, m), tile.split_k if tile.split_k > 1 else None
 
     @T.macro
@@ -57,7 +58,7 @@ def wgmma_gemm(spec: GemmSpec, tile: WgmmaConfig, target: Target, static_m: int 
                 stages.release_previous()
                 team = Team(tile.consumer_threads, barrier=FIRST_FREE_BARRIER, staged_rows=tile.staged_tokens)
                 output.store_sums(consumer.sums(team), job)
-            elif job.found:
+            else:
                 share = Share(tile, job, jobs.block % tile.split_k, output)
                 factors = share.load(decoding.unit)
                 if spec.experts is None:
@@ -75,17 +76,18 @@ def wgmma_gemm(spec: GemmSpec, tile: WgmmaConfig, target: Target, static_m: int 
 
     @T.prim_func
     def wgmma(
-        A: T.Tensor((m, spec.token_k), TOKEN_TYPES[decoding.operand]),  # type: ignore[valid-type]
+        A: T.Tensor((rows, spec.token_k), TOKEN_TYPES[decoding.operand]),  # type: ignore[valid-type]
         W: T.Tensor(decoding.strips.shape(spec.weight_rows, spec.k), "uint32"),  # type: ignore[valid-type]
         Table: table_param(decoding),  # type: ignore[valid-type]
     ) -> None:
         T.annotate_pass_configs(OWN_SYNCHRONISATION)
-        SFA = declare_token_scales(decoding, m, spec.k)
-        output, jobs = OutputParameters.of(spec, m, target.arch), Jobs(work)
+        SFA = declare_token_scales(decoding, rows, spec.k)
+        Order = declare_order(spec, m)
+        output, jobs = OutputParameters.of(spec, m, target.arch, Order), Jobs(work)
         with T.Kernel(jobs.blocks, threads=tile.threads, cluster_dims=cluster) as block:
             T.import_source(instructions.SOURCE + codes.SOURCE)
             T.annotate_min_blocks_per_sm(tile.blocks_per_sm)
-            stages = alloc_stages(tile, decoding)
+            stages = alloc_stages(tile, decoding, Order)
             wait_for_inputs(target.dependent_launch)
             roles = partial(stages.fill, A, SFA, W), partial(consume, stages, jobs, Table, output)
             stages.ring.run(jobs, block, stages.crew, *roles)

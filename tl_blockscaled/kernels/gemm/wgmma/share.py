@@ -102,10 +102,10 @@ class Share:
                     sums[i // 2, quad, i % 2 * 2 + token] = with_scales_and_bias(
                         epilogue, total, 0, i, token_scale, factors.scales, factors.biases
                     )
-        if self.output.staging is None:
-            self._placed(sums).store(self.output.out, job.token, job.channel, job.end_row - job.token)
-        else:
+        if self.tile.output_in_shared:
             self._store_staged(sums, self.output.staging)
+        else:
+            self.output.store_from_registers(self._placed(sums), job)
 
     def _placed(self, sums: Any) -> Sums:
         tile = self.tile

@@ -1,6 +1,7 @@
 """Fills and releases the stages of the wgmma GEMM. Each holds slabs of tokens and records of weights."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import tilelang.language as T
@@ -11,6 +12,7 @@ from ....layouts.strips import STRIP_ROWS
 from ....macros.bits import WARP_LANES
 from ....macros.jobs import Job
 from ....macros.prepared.decoding import TOKEN_TYPES, in_boxes
+from ....macros.prepared.gather import Gather
 from ....macros.prepared.token_scales import TokenScales, alloc_token_scales
 from ....macros.ring import Crew, Registers, Ring, alloc_ring
 from ....macros.swizzled import start_box
@@ -29,15 +31,19 @@ class Stages:
     weights: Any
     token_scales: TokenScales | None
     crew: Crew
+    gather: Gather | None
 
     @T.inline
     def fill(self, A: Any, SFA: Any, W: Any, stage: Any, job: Job, step: Any) -> None:
         """All producers call this."""
         thread = T.get_thread_binding() - self.crew.first_producer
-        if self.token_scales is None or thread < WARP_LANES:
+        if self.crew.producers == WARP_LANES or thread < WARP_LANES:
             self._start_boxes(A, in_boxes(W), stage, job, step)
+        if self.gather is not None:
+            self.gather.fill(A, self.tokens, stage, job, step, thread)
         if self.token_scales is not None:
-            self.token_scales.fill(SFA, A.shape, stage, job.token, step, thread)
+            row_of = job.row if self.gather is None else partial(self.gather.source, job)
+            self.token_scales.fill(SFA, A.shape, stage, row_of, step, thread)
 
     def release_previous(self) -> None:
         """To compute-sanitizer, one lane cannot vouch for the others' reads of the token scales."""
@@ -49,7 +55,9 @@ class Stages:
         tile, weights, rows = self.tile, in_boxes(self.weights), job.end_row - job.token
         strip, record = job.channel // STRIP_ROWS, step * weights.shape[-2]
         start_box(self.ring.full[stage], W[strip, record, 0], weights, (stage,))
-        if tile.most_rows_in_boxes == 0 or rows > tile.most_rows_in_boxes:
+        if self.gather is not None:
+            pass
+        elif tile.most_rows_in_boxes == 0 or rows > tile.most_rows_in_boxes:
             self._start_rows(A, stage, job, step, 0, tile.tokens)
         else:
             for box in T.unroll(T.ceildiv(rows, tile.box_rows), unroll_factor=1):
@@ -70,7 +78,7 @@ class Stages:
 
 
 @T.macro
-def alloc_stages(tile: WgmmaConfig, decoding: Decoding) -> Stages:
+def alloc_stages(tile: WgmmaConfig, decoding: Decoding, order: Any) -> Stages:
     count, slab_k = tile.stages(decoding), SLAB_ROW_BYTES // decoding.operand.itemsize
     tokens = T.alloc_shared((tile.slabs(decoding, count), tile.tokens, slab_k), TOKEN_TYPES[decoding.operand])
     weights = T.alloc_shared((count, tile.strips, tile.records, decoding.strips.record_words), "uint32")
@@ -78,6 +86,7 @@ def alloc_stages(tile: WgmmaConfig, decoding: Decoding) -> Stages:
     chunks, format = tile.token_chunks(decoding), decoding.token_format
     scales = alloc_token_scales(format, count, chunks, tile.tokens) if format is not None else None
     registers = Registers(tile.producer_registers(decoding), tile.consumer_registers(decoding))
-    crew = Crew(tile.consumer_threads, registers, WARPGROUP_THREADS if chunks else WARP_LANES)
+    crew = Crew(tile.consumer_threads, registers, WARPGROUP_THREADS if chunks or tile.gathers else WARP_LANES)
     ring = alloc_ring(count, tile.consumer_threads // (1 if chunks else WARP_LANES), crew)
-    return Stages(ring, tile, tile.stage_slabs(decoding), tokens, weights, scales, crew)
+    gather = Gather.alloc(order, tokens, tile.stage_slabs(decoding)) if tile.gathers else None
+    return Stages(ring, tile, tile.stage_slabs(decoding), tokens, weights, scales, crew, gather)
