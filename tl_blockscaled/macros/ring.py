@@ -100,7 +100,7 @@ class Ring:
         jobs.start(block)
         for number in T.serial(jobs.count):
             job = jobs[number]
-            for step in T.serial(job.first_step, job.last_step):
+            for step in T.unroll(job.first_step, job.last_step, unroll_factor=1):
                 on_step(self._stage(), job, step)
                 self.advance()
 

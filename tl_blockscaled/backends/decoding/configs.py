@@ -114,8 +114,6 @@ class WgmmaConfig(StripLoop, _SharingAnSm):
         return min(_REGISTERS_PER_SM // (self.threads * self.blocks_per_sm), 255) // 8 * 8
 
     def producer_registers(self, decoding: Decoding) -> int:
-        if self.gathers and self.tokens > 64:
-            return 40
         return 32 if self.output_in_shared or self.has_experts or decoding.token_format else 24
 
     def consumer_registers(self, decoding: Decoding) -> int:
@@ -125,7 +123,7 @@ class WgmmaConfig(StripLoop, _SharingAnSm):
     @property
     def widths(self) -> list[int]:
         """Lists an expert's widths: fine ones near `tokens`, where most counts end, and two for leftovers."""
-        widths = {16, 48, 96, *range(self.tokens, max(self.tokens - 64, 0), -16)}
+        widths = {16, 48, 96, *range(self.tokens, max(self.tokens - 48, 0), -16)}
         return sorted(width for width in widths if width <= self.tokens)
 
     @property

@@ -1,7 +1,7 @@
 """On each stage, a consumer warpgroup decodes a batch, issues it, and retires the batch before."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -60,6 +60,7 @@ class Consumer:
     token_scales: TokenScales | None = None
     token_chunk: Any = None
     """This register says which of the staged token scales go with `partial`."""
+    is_narrowed: bool = False
 
     @classmethod
     def alloc(
@@ -82,6 +83,23 @@ class Consumer:
             frees_early=frees_early and decoding.promotion_k is not None,
             token_scales=token_scales,
             token_chunk=token_scales and T.alloc_local((1,), "int32"),
+        )
+
+    def narrowed(self, width: int) -> "Consumer":
+        """Gives a consumer of only the first `width` tokens, which has sums of its own."""
+        tile, acc = self.tile, T.alloc_local((self.tile.fragments, width // 8, 4), "float32")
+        partial = (
+            T.alloc_local((tile.partial_shape[0], min(width, tile.run_tokens) // 8, 4), "float32")
+            if self.promotes
+            else acc
+        )
+        return replace(
+            self,
+            a=T.alloc_local(self.a.shape, "uint32"),
+            acc=acc,
+            partial=partial,
+            width=width,
+            is_narrowed=True,
         )
 
     @property
@@ -108,6 +126,8 @@ class Consumer:
     @T.inline
     def clear(self, first_stage: Any = None) -> None:
         T.clear(self.acc)
+        if self.is_narrowed:
+            T.clear(self.a)
         if self.token_scales is not None:
             # The zeros in `partial` need factors that are no stale NaN.
             self.token_chunk[0] = self.token_scales.chunk(first_stage, 0)
@@ -137,6 +157,7 @@ class Consumer:
                     self._pin(stage, mmas)
             if waits_first:
                 T.warpgroup_wait(0)
+                self._end_operands(stage, batch)
             if reads_first:
                 self._decode(stage, held, mmas)
             if promotes:
@@ -155,6 +176,7 @@ class Consumer:
             self._issue_runs(stage, mmas)
             if not waits_first:
                 T.warpgroup_wait(1)
+                self._end_operands(stage, batch)
                 if batch == 0:
                     stage.release_previous()
 
@@ -208,6 +230,14 @@ class Consumer:
         if self.token_scales is not None:
             self.token_chunk[0] = self.token_scales.chunk(stage.number, k)
 
+    def _end_operands(self, stage: FullStage, batch: int) -> None:
+        """Uses the operands of the stage before, once they are retired, and so before the first their zeros.
+
+        ptxas would otherwise take them for undefined there, and keep them through every other width's loop.
+        """
+        if self.is_narrowed and batch == 0:
+            self._pin(stage, self._instructions(self.tile.operand_buffers - 1))
+
     @T.inline
     def _pin(self, stage: FullStage, mmas: Any) -> None:
         """Uses the decoded operands in code that never runs, or ptxas would decode after the next wait."""
@@ -242,7 +272,7 @@ class Consumer:
         for (slot, k), (fragment, place) in product(mmas, run.fragments.items()):
             a = self.a.data, (slot * tile.operand_fragments + fragment % tile.operand_fragments) * 4
             b = self.descriptor.data, self._in_shared(stage, k, fragment, run.tokens.start)
-            c = self.partial.data, place * tile.run_tokens // 2
+            c = self.partial.data, place * int(self.partial.shape[1]) * 4
             adds = 0 if self._starts_anew(k) else 1
             T.evaluate(T.ptx_wgmma_rs(*kind, *a, *b, *c, adds, 1, 1))
         T.evaluate(T.warpgroup_commit_batch())

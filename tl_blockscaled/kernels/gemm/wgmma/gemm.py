@@ -5,6 +5,7 @@ One warp feeds a ring of stages by TMA. Blocks are persistent, or else a cluster
 Only a transposed tile has its tokens in registers.
 """
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -24,7 +25,7 @@ from ....runtime import Target
 from ....specs.gemm import GemmSpec
 from .cluster import reduce_share
 from .main_loop import FIRST_FREE_BARRIER, MainLoop, sync_consumers
-from .share import Share
+from .share import Share, alloc_staged
 from .stages import Stages, alloc_stages
 
 
@@ -41,6 +42,36 @@ def wgmma_gemm(spec: GemmSpec, tile: WgmmaConfig, target: Target, static_m: int 
     work, cluster = tile.work(spec, target, m), tile.split_k if tile.split_k > 1 else None
 
     @T.macro
+    def multiply_and_store(loop: MainLoop, share: Share) -> None:
+        factors = share.load(decoding.unit)
+        loop.multiply(share.job.first_step, share.job.last_step)
+        if cluster is None:
+            loop.stages.release_previous()
+            share.store(loop.consumer.acc, factors)
+        else:
+            share.store(reduce_share(share, loop.consumer.acc, loop.stages.tokens), factors)
+            T.cluster_wait()
+
+    def at_least_width(loop: MainLoop, share: Share, widths: list[int]) -> None:
+        """Takes the first of `widths` that covers the job's rows. Each has sums and an epilogue of its own,
+        since ptxas finds no registers for sums that several instructions share.
+        """
+        width, *wider = widths
+
+        def emit() -> None:
+            multiply_and_store(
+                replace(loop, consumer=loop.consumer.narrowed(width)), replace(share, width=width)
+            )
+
+        if not wider:
+            return emit()
+        with T.If(share.job.end_row - share.job.token <= width):
+            with T.Then():
+                emit()
+            with T.Else():
+                at_least_width(loop, share, wider)
+
+    @T.macro
     def consume(stages: Stages, jobs: Jobs, Table: Any, output: OutputParameters, warp: Any) -> None:
         table = stage_table(decoding, Table) if decoding.uses_table else None
         if decoding.uses_table:
@@ -48,29 +79,24 @@ def wgmma_gemm(spec: GemmSpec, tile: WgmmaConfig, target: Target, static_m: int 
         lookup = hold_int4_constants() if decoding.looks_up_integers else table
         kind = TransposedConsumer if tile.transposed else Consumer
         consumer = kind.alloc(tile, decoding, cluster is not None, stages.token_scales)
-        loop = MainLoop(consumer, stages, lookup)
         consumer.point_at(stages.tokens, stages.weights)
         consumer.start_turns()
+        staged = alloc_staged(tile)
         for number in T.serial(jobs.count):
             job = jobs[number]
+            loop, share = (
+                MainLoop(consumer, stages, lookup),
+                Share(tile, job, jobs.block % tile.split_k, output, staged, tile.tokens),
+            )
             if isinstance(consumer, TransposedConsumer):
                 loop.multiply(job.first_step, job.last_step)
                 stages.release_previous()
                 team = Team(tile.consumer_threads, barrier=FIRST_FREE_BARRIER, staged_rows=tile.staged_tokens)
                 output.store_sums(consumer.sums(team), job)
+            elif spec.experts is None:
+                multiply_and_store(loop, share)
             else:
-                share = Share(tile, job, jobs.block % tile.split_k, output)
-                factors = share.load(decoding.unit)
-                if spec.experts is None:
-                    loop.multiply(job.first_step, job.last_step)
-                else:
-                    loop.multiply_rows(job.end_row - job.token, work.steps, tile.widths)
-                if cluster is None:
-                    stages.release_previous()
-                    share.store(consumer.acc, factors)
-                else:
-                    share.store(reduce_share(share, consumer.acc, stages.tokens), factors)
-                    T.cluster_wait()
+                at_least_width(loop, share, tile.widths)
         consumer.finish_turns()
         output.clear_rest(jobs, tile.consumer_threads)
 

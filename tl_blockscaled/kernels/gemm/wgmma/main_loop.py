@@ -1,6 +1,6 @@
 """Takes a consumer warpgroup through the stages of one tile."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -45,14 +45,6 @@ class MainLoop:
                 barrier_arrive(_LEAD_BARRIER, 2 * WARPGROUP_THREADS)
             ring.advance()
         self.consumer.drain()
-
-    @T.inline
-    def multiply_rows(self, rows: Any, steps: int, widths: list[int]) -> None:
-        """Multiplies `rows` tokens over all of K, at the first of `widths` that covers them, or the last."""
-        if len(widths) == 1 or rows <= widths[0]:
-            replace(self, consumer=replace(self.consumer, width=widths[0])).multiply(0, steps)
-        else:
-            self.multiply_rows(rows, steps, widths[1:])
 
     @T.inline
     def _release_unless(self, is_first: Any) -> None:

@@ -14,6 +14,7 @@ from ....backends.decoding.configs import WgmmaConfig
 from ....integers import ceil_div
 from ....layouts.strips import STRIP_ROWS
 from ....macros.bits import WARP_LANES, variable
+from ....macros.buffers import named
 from ....macros.instructions import barrier_sync, store_shared_pair
 from ....macros.jobs import Job
 from ....macros.output import OutputParameters, with_scales_and_bias
@@ -22,6 +23,18 @@ from ....macros.team import Team
 from ....specs.epilogue import ROW_PADDING
 from ....tiling.tile import WARPGROUP_THREADS
 from .main_loop import FIRST_FREE_BARRIER
+
+
+def alloc_staged(tile: WgmmaConfig) -> Any:
+    """Gives each warpgroup room for some tokens of its own channels, if the tile stages them so."""
+    if not tile.output_in_shared or tile.transposed:
+        return None
+    shape = tile.consumers * _staged_lines(tile), tile.channels // tile.consumers + ROW_PADDING
+    return named("staged", T.alloc_shared(shape, "float32"))
+
+
+def _staged_lines(tile: WgmmaConfig) -> int:
+    return min(tile.staged_tokens, 8 * ceil_div(tile.tokens, 8 * tile.split_k))
 
 
 @dataclass(frozen=True)
@@ -40,10 +53,13 @@ class Share:
     job: Job
     rank: Any
     output: OutputParameters
+    staged: Any
+    width: int
+    """Only this many of the tile's tokens are multiplied."""
 
     @property
     def quads(self) -> int:
-        return ceil_div(self.tile.tokens, 8 * self.tile.split_k)
+        return ceil_div(self.width, 8 * self.tile.split_k)
 
     def row(self, line: Any, first: Any = 0) -> Any:
         """Gives the output row of the share's token number `first + line`."""
@@ -52,7 +68,7 @@ class Share:
 
     def lines(self) -> Any:
         """Counts the tokens in this share's quads, leaving out the quads that have none to store."""
-        quads = T.ceildiv(T.min(self.job.end_row - self.job.token, self.tile.tokens), 8)
+        quads = T.ceildiv(T.min(self.job.end_row - self.job.token, self.width), 8)
         return 8 * T.ceildiv(quads - self.rank, self.tile.split_k)
 
     def channel(self, fragment: Any) -> Any:
@@ -116,7 +132,7 @@ class Share:
             first=(8 * self.rank + T.get_thread_binding() % 4 * 2, self.channel(0)),
             offset=lambda i, j: (i // 2 * 8 * tile.split_k + i % 2, j // 2 * STRIP_ROWS + j % 2),
             run=2,
-            tile=(tile.tokens, tile.channels),
+            tile=(self.width, tile.channels),
             team=Team(tile.consumer_threads),
         )
 
@@ -125,8 +141,7 @@ class Share:
         """Each warpgroup stages its own channels, so it waits for no other, some tokens at a time."""
         tile, threads = self.tile, WARPGROUP_THREADS
         thread, warpgroup = T.get_thread_binding() % threads, T.get_thread_binding() // threads
-        width, each = tile.channels // tile.consumers, min(tile.staged_tokens, 8 * self.quads)
-        staged = T.alloc_shared((tile.consumers * each, width + ROW_PADDING), "float32")
+        staged, width, each = self.staged, tile.channels // tile.consumers, _staged_lines(tile)
         own, lines = self.job._replace(column=self.job.column + warpgroup * width), variable(self.lines())
         # The loop is not unrolled, so that there is one copy of the finish.
         for chunk in T.unroll(ceil_div(8 * self.quads, each), unroll_factor=1):

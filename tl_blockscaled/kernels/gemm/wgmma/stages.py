@@ -9,10 +9,11 @@ from tilelang.layout import make_swizzled_layout
 
 from ....backends.decoding.configs import WgmmaConfig
 from ....layouts.strips import STRIP_ROWS
-from ....macros.bits import WARP_LANES
+from ....macros.bits import WARP_LANES, variable
+from ....macros.buffers import show_write
 from ....macros.jobs import Job
 from ....macros.prepared.decoding import TOKEN_TYPES, in_boxes
-from ....macros.prepared.gather import Gather
+from ....macros.prepared.gather import gather_slabs
 from ....macros.prepared.token_scales import TokenScales, alloc_token_scales
 from ....macros.ring import Crew, Registers, Ring, alloc_ring
 from ....macros.swizzled import start_box
@@ -31,7 +32,8 @@ class Stages:
     weights: Any
     token_scales: TokenScales | None
     crew: Crew
-    gather: Gather | None
+    order: Any
+    """This lists the rows of the activations, where they are gathered."""
 
     @T.inline
     def fill(self, A: Any, SFA: Any, W: Any, stage: Any, job: Job, step: Any) -> None:
@@ -39,15 +41,19 @@ class Stages:
         thread = T.get_thread_binding() - self.crew.first_producer
         if self.crew.producers == WARP_LANES or thread < WARP_LANES:
             self._start_boxes(A, in_boxes(W), stage, job, step)
-        if self.gather is not None:
-            self.gather.fill(A, self.tokens, stage, job, step, thread)
+        row_of = partial(self._source, job)
+        if self.order is not None:
+            rows = job.end_row - job.token
+            gather_slabs(A, row_of, rows, self.tokens, self.slabs, stage, step, thread)
         if self.token_scales is not None:
-            row_of = job.row if self.gather is None else partial(self.gather.source, job)
             self.token_scales.fill(SFA, A.shape, stage, row_of, step, thread)
 
     def release_previous(self) -> None:
         """To compute-sanitizer, one lane cannot vouch for the others' reads of the token scales."""
         self.ring.release_previous(every_lane=self.token_scales is not None)
+
+    def _source(self, job: Job, line: Any) -> Any:
+        return job.row(line) if self.order is None else self.order[variable(job.row(line))]
 
     @T.inline
     def _start_boxes(self, A: Any, W: Any, stage: Any, job: Job, step: Any) -> None:
@@ -55,7 +61,7 @@ class Stages:
         tile, weights, rows = self.tile, in_boxes(self.weights), job.end_row - job.token
         strip, record = job.channel // STRIP_ROWS, step * weights.shape[-2]
         start_box(self.ring.full[stage], W[strip, record, 0], weights, (stage,))
-        if self.gather is not None:
+        if self.order is not None:
             pass
         elif tile.most_rows_in_boxes == 0 or rows > tile.most_rows_in_boxes:
             self._start_rows(A, stage, job, step, 0, tile.tokens)
@@ -88,5 +94,6 @@ def alloc_stages(tile: WgmmaConfig, decoding: Decoding, order: Any) -> Stages:
     registers = Registers(tile.producer_registers(decoding), tile.consumer_registers(decoding))
     crew = Crew(tile.consumer_threads, registers, WARPGROUP_THREADS if chunks or tile.gathers else WARP_LANES)
     ring = alloc_ring(count, tile.consumer_threads // (1 if chunks else WARP_LANES), crew)
-    gather = Gather.alloc(order, tokens, tile.stage_slabs(decoding)) if tile.gathers else None
-    return Stages(ring, tile, tile.stage_slabs(decoding), tokens, weights, scales, crew, gather)
+    if order is not None:
+        show_write(tokens)
+    return Stages(ring, tile, tile.stage_slabs(decoding), tokens, weights, scales, crew, order)
