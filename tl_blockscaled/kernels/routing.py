@@ -88,6 +88,12 @@ def sum_kernel(width: int, top_k: int, dtype: str, weight_type: str, target: Tar
     each = math.gcd(width, VECTOR_BYTES * 8 // T.dtype(dtype).bits)
     across, at_once = width // each, max(n for n in range(1, _MOST_SLOTS_AT_ONCE + 1) if top_k % n == 0)
 
+    @T.macro
+    def read_routes(Places: Any, Weights: Any, token: Any, first: Any, places: Any, weights: Any) -> None:
+        for slot in T.unroll(at_once):
+            places[slot] = Places[token, first + slot]
+            weights[slot] = Weights[token, first + slot]
+
     @T.prim_func
     def weighted_sum(
         Rows: T.Tensor((T.dynamic("slots"), width), dtype),  # type: ignore[valid-type]
@@ -103,13 +109,14 @@ def sum_kernel(width: int, top_k: int, dtype: str, weight_type: str, target: Tar
             rounded = T.alloc_local((each,), dtype)
             index = T.int64(block) * _SUMMING_THREADS + T.get_thread_binding()
             token, piece = variable(index // across), index % across
+            # The GEMM before this kernel has already waited for the routes.
+            read_routes(Places, Weights, T.min(token, tokens - 1), 0, places, weights)
             wait_for_inputs(target.dependent_launch)
             if token < tokens:
                 T.clear(total)
                 for lap in T.serial(top_k // at_once):
-                    for slot in T.unroll(at_once):
-                        places[slot] = Places[token, lap * at_once + slot]
-                        weights[slot] = Weights[token, lap * at_once + slot]
+                    if lap > 0:
+                        read_routes(Places, Weights, token, lap * at_once, places, weights)
                     for slot in T.unroll(at_once):
                         for i in T.vectorized(each):
                             rows[slot, i] = Rows[T.int64(T.max(places[slot], 0)), piece * each + i]

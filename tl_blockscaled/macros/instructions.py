@@ -88,6 +88,10 @@ __device__ __forceinline__ void bs_copy_async(const void* to, const void* from, 
     asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;"
         : : "r"(address), "l"(from), "n"(size), "r"(valid));
 }
+__device__ __forceinline__ void bs_copy_async_if(int wanted, const void* to, const void* from, int valid) {
+  asm volatile("{ .reg .pred p; setp.ne.s32 p, %3, 0; @p cp.async.cg.shared.global [%0], [%1], 16, %2; }"
+      : : "r"((unsigned)__cvta_generic_to_shared(to)), "l"(from), "r"(valid), "r"(wanted));
+}
 __device__ __forceinline__ unsigned bs_in_block(const void* own, unsigned rank) {
   unsigned address;
   asm("mapa.shared::cluster.u32 %0, %1, %2;"
@@ -229,6 +233,12 @@ def copy_async(target: Any, source: Any, size: int, valid: Any) -> Any:
     """Starts `valid` bytes from a global element on their way to a shared one, and zeros up to `size`."""
     places = T.access_ptr(target, "r"), T.access_ptr(source, "r")
     return T.call_extern("handle", f"bs_copy_async<{size}>", *places, valid)
+
+
+def copy_async_if(wanted: Any, target: Any, source: Any, valid: Any) -> Any:
+    """Is a `copy_async` of 16 bytes under a predicate. Under a branch, each would compute its own addresses."""
+    places = T.access_ptr(target, "r"), T.access_ptr(source, "r")
+    return T.call_extern("handle", "bs_copy_async_if", T.cast(wanted, "int32"), *places, valid)
 
 
 def load_cluster_float(own: Any, rank: Any) -> Any:

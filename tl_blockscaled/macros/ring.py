@@ -23,6 +23,21 @@ class Registers(NamedTuple):
     converter: int = 0
 
 
+def _nothing(*_: Any) -> None:
+    pass
+
+
+class Hooks(NamedTuple):
+    """Lets a kernel act between the steps of `Ring.run`."""
+
+    ahead: Callable[[], None] = _nothing
+    """The producers call this once they know their jobs."""
+    wait: Callable[[], None] = _nothing
+    """Every role calls this next."""
+    begin: Callable[[Job], None] = _nothing
+    """The producers call this before each job."""
+
+
 class Crew(NamedTuple):
     """Counts the threads of each role. Consumers come first in the block, and producers last."""
 
@@ -64,6 +79,7 @@ class Ring:
         fill: OnStep,
         consume: Callable[[Any], None],
         start_converting: Callable[[], OnStep] | None = None,
+        hooks: Hooks = Hooks(),  # noqa: B008
     ) -> None:
         """Splits the block into its roles. The first threads `consume(warp)`.
 
@@ -82,24 +98,31 @@ class Ring:
                 T.dec_max_nreg(crew.registers.producer)
             if crew.producers > WARP_LANES or warp == crew.first_producer // WARP_LANES:
                 _assume_threads(crew.first_producer, crew.producers)
-                self._follow(jobs, block, partial(self._produce, crew, fill))
+                jobs.start(block)
+                hooks.ahead()
+                hooks.wait()
+                self._follow(jobs, partial(self._produce, crew, fill), hooks.begin)
         elif start_converting is not None and warp >= crew.consumers // WARP_LANES:
             if crew.registers is not None:
                 T.dec_max_nreg(crew.registers.converter)
             _assume_threads(crew.consumers, crew.converters)
-            self._follow(jobs, block, partial(self._convert, start_converting()))
+            convert = partial(self._convert, start_converting())
+            jobs.start(block)
+            hooks.wait()
+            self._follow(jobs, convert, _nothing)
         else:
             if crew.registers is not None:
                 T.inc_max_nreg(crew.registers.consumer)
             _assume_threads(0, crew.consumers)
             jobs.start(block)
+            hooks.wait()
             consume(warp)
 
     @T.inline
-    def _follow(self, jobs: Jobs, block: Any, on_step: OnStep) -> None:
-        jobs.start(block)
+    def _follow(self, jobs: Jobs, on_step: OnStep, begin: Callable[[Job], None]) -> None:
         for number in T.serial(jobs.count):
             job = jobs[number]
+            begin(job)
             for step in T.unroll(job.first_step, job.last_step, unroll_factor=1):
                 on_step(self._stage(), job, step)
                 self.advance()

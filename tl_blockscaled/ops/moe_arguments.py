@@ -101,7 +101,9 @@ class MoeArguments(NamedTuple):
             self.down, self.down_bias, self.hidden_scale, Epilogue(dtype_name(self.out_dtype))
         )
         routes = self.expert_ids.shape[1], self.expert_ids.dtype, self.expert_weights.dtype
-        return MoeSpec(replace(gate_up, gathers=True), down, *routes, *quantizers)
+        return MoeSpec(
+            replace(gate_up, gathers=True), replace(down, has_old_counts=True), *routes, *quantizers
+        )
 
     def _product(self, w: QuantizedTensor, bias: Any, scale: TensorScale, epilogue: Epilogue) -> GemmSpec:
         format, (experts, n, k) = self.activations, w.shape

@@ -30,6 +30,8 @@ class GemmSpec:
     """A list says which row of the activations each of the M rows is."""
     clears_rest: bool = True
     """The rows that belong to no expert are zeroed."""
+    has_old_counts: bool = False
+    """The kernel before this one has already waited for the counts."""
 
     @property
     def weight_rows(self) -> int:
@@ -53,6 +55,11 @@ class GemmSpec:
     def is_fused(self) -> bool:
         """Tells whether there are experts, or more to the epilogue than scales and a bias."""
         return bool(self.experts) or self.epilogue.is_staged
+
+    @property
+    def knows_jobs_early(self) -> bool:
+        """Tells whether a block can find its tiles while the kernel before it still runs."""
+        return not self.experts or self.has_old_counts
 
     @property
     def decoding(self) -> Decoding | None:

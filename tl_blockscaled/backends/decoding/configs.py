@@ -90,6 +90,8 @@ class WgmmaConfig(StripLoop, _SharingAnSm):
     lead: int = 0
     """The first consumer runs this many steps ahead of the last, so one stores while another multiplies."""
     has_experts: bool = False
+    prefetch_records: int = 0
+    """This many records of each strip are asked into L2 before the previous kernel has ended."""
 
     factory = "gemm.wgmma.gemm:wgmma_gemm"
 
@@ -114,6 +116,8 @@ class WgmmaConfig(StripLoop, _SharingAnSm):
         return min(_REGISTERS_PER_SM // (self.threads * self.blocks_per_sm), 255) // 8 * 8
 
     def producer_registers(self, decoding: Decoding) -> int:
+        if self.gathers and self.tokens > 64:
+            return 40
         return 32 if self.output_in_shared or self.has_experts or decoding.token_format else 24
 
     def consumer_registers(self, decoding: Decoding) -> int:

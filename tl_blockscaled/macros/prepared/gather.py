@@ -1,6 +1,7 @@
 """Copies listed rows of the tokens into a stage's slabs, which Hopper's TMA cannot do."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import tilelang.language as T
@@ -9,45 +10,58 @@ from ...integers import ceil_div
 from ...tiling.prepared import SLAB_ROW_BYTES
 from ...tiling.tile import WARPGROUP_THREADS
 from ...toolchain.targets import VECTOR_BYTES
-from ..instructions import copy_async
+from ..buffers import show_write
+from ..instructions import copy_async_if
 
 _ACROSS = SLAB_ROW_BYTES // VECTOR_BYTES
 _ROWS_IN_A_LAP = WARPGROUP_THREADS // _ACROSS
-_MOST_LAPS_AT_ONCE = 4
 
 
-@T.macro
-def gather_slabs(
-    A: Any,
-    row_of: Callable[[Any], Any],
-    rows: Any,
-    staged: Any,
-    slabs: int,
-    stage: Any,
-    step: Any,
-    thread: Any,
-) -> None:
-    """A warpgroup starts the copies of a tile's first `rows`, and leaves the others as they were.
+@dataclass(frozen=True)
+class Gather:
+    """Each thread of a warpgroup copies the same vector of every sixteenth row."""
 
-    A stage has `slabs` of `staged`. Asking for the rows anew at each step spares the producers' registers.
-    """
-    k, (tokens, slab_k) = int(A.shape[1]), map(int, staged.shape[1:])
-    laps, each = min(_MOST_LAPS_AT_ONCE, ceil_div(tokens, _ROWS_IN_A_LAP)), slab_k // _ACROSS
-    sources, is_whole = T.alloc_local((laps,), "int32"), k % (slabs * slab_k) == 0
-    line, within = thread % WARPGROUP_THREADS // _ACROSS, thread % _ACROSS * each
-    for turn in T.unroll(ceil_div(tokens, laps * _ROWS_IN_A_LAP), unroll_factor=1):
-        top = turn * laps * _ROWS_IN_A_LAP
-        if top < rows:
-            for lap in T.unroll(laps):
-                sources[lap] = row_of(top + lap * _ROWS_IN_A_LAP + line)
-            for lap in T.unroll(laps):
-                row = top + lap * _ROWS_IN_A_LAP + line
-                if row < rows and row < tokens:
-                    for slab in T.unroll(slabs):
-                        column = (step * slabs + slab) * slab_k + within
-                        copy_async(
-                            staged[stage * slabs + slab, row, within],
-                            A[T.int64(sources[lap]), column if is_whole else T.min(column, k - each)],
-                            VECTOR_BYTES,
-                            VECTOR_BYTES if is_whole else T.Select(column < k, VECTOR_BYTES, 0),
-                        )
+    staged: Any
+    slabs: int
+    """A stage has this many of `staged`."""
+    held: Any
+    """These registers say where the thread's rows come from. The last counts the rows from its first on."""
+
+    @staticmethod
+    def alloc(staged: Any, slabs: int) -> "Gather":
+        show_write(staged)
+        laps = ceil_div(int(staged.shape[1]), _ROWS_IN_A_LAP)
+        return Gather(staged, slabs, T.alloc_local((laps + 1,), "uint32"))
+
+    @property
+    def _laps(self) -> int:
+        return int(self.held.shape[0]) - 1
+
+    @T.inline
+    def begin(self, row_of: Callable[[Any], Any], rows: Any) -> None:
+        """Looks up a tile's rows. Only its first `rows` are copied, and the others stay as they were."""
+        line = T.get_thread_binding() % WARPGROUP_THREADS // _ACROSS
+        for lap in T.unroll(self._laps):
+            self.held[lap] = row_of(lap * _ROWS_IN_A_LAP + line)
+        self.held[self._laps] = T.max(rows - line, 0)
+
+    @T.inline
+    def fill(self, A: Any, stage: Any, step: Any) -> None:
+        k, slab_k, thread = (
+            int(A.shape[1]),
+            int(self.staged.shape[2]),
+            T.get_thread_binding() % WARPGROUP_THREADS,
+        )
+        each, is_whole = slab_k // _ACROSS, k % (self.slabs * slab_k) == 0
+        # Unfenced, each row's address would be kept through the loop, in two registers.
+        T.warpgroup_fence_operand(self.held)
+        for lap in T.unroll(self._laps):
+            row, within = lap * _ROWS_IN_A_LAP + thread // _ACROSS, thread % _ACROSS * each
+            for slab in T.unroll(self.slabs):
+                column = (step * self.slabs + slab) * slab_k + within
+                copy_async_if(
+                    lap * _ROWS_IN_A_LAP < self.held[self._laps],
+                    self.staged[stage * self.slabs + slab, row, within],
+                    A[T.int64(self.held[lap]), column if is_whole else T.min(column, k - each)],
+                    VECTOR_BYTES if is_whole else T.Select(column < k, VECTOR_BYTES, 0),
+                )

@@ -98,7 +98,7 @@ def small_m_gemm(spec: GemmSpec, tile: SmallMConfig, target: Target, static_m: i
 
             thread = T.get_thread_binding()
             warp, g, q = thread // 32, thread % 32 // 4, thread % 4
-            if spec.experts is not None:
+            if not spec.knows_jobs_early:
                 wait_for_inputs(target.dependent_launch)
             jobs.start(block)
             job = jobs[0]
@@ -107,7 +107,7 @@ def small_m_gemm(spec: GemmSpec, tile: SmallMConfig, target: Target, static_m: i
             prefetched = first_strip + thread // weights.prefetch_streams
             if ahead and job.found and prefetched < T.min(first_strip + tile.strips, strips):
                 weights.prefetch(W, prefetched, stream, job.first_step * (stepper.k // RECORD_K), ahead)
-            if spec.experts is None:
+            if spec.knows_jobs_early:
                 wait_for_inputs(target.dependent_launch)
 
             if job.found:

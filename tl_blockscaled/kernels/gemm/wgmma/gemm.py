@@ -19,6 +19,7 @@ from ....macros.output import OutputParameters, declare_order
 from ....macros.prepared.consumer import Consumer
 from ....macros.prepared.decoding import TOKEN_TYPES, declare_token_scales, stage_table, table_param
 from ....macros.prepared.transposed import TransposedConsumer
+from ....macros.ring import Hooks
 from ....macros.roles import OWN_SYNCHRONISATION
 from ....macros.team import Team
 from ....runtime import Target
@@ -114,8 +115,10 @@ def wgmma_gemm(spec: GemmSpec, tile: WgmmaConfig, target: Target, static_m: int 
             T.import_source(instructions.SOURCE + codes.SOURCE)
             T.annotate_min_blocks_per_sm(tile.blocks_per_sm)
             stages = alloc_stages(tile, decoding, Order)
-            wait_for_inputs(target.dependent_launch)
+            wait_for_inputs(target.dependent_launch and not spec.knows_jobs_early)
+            wait = partial(wait_for_inputs, target.dependent_launch and spec.knows_jobs_early)
+            hooks = Hooks(partial(stages.prefetch, W, jobs), wait, stages.begin)
             roles = partial(stages.fill, A, SFA, W), partial(consume, stages, jobs, Table, output)
-            stages.ring.run(jobs, block, stages.crew, *roles)
+            stages.ring.run(jobs, block, stages.crew, *roles, hooks=hooks)
 
     return wgmma

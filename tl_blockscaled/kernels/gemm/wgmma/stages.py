@@ -7,13 +7,14 @@ from typing import Any
 import tilelang.language as T
 from tilelang.layout import make_swizzled_layout
 
+from ....atoms.operand import REGISTER_BYTES
 from ....backends.decoding.configs import WgmmaConfig
 from ....layouts.strips import STRIP_ROWS
 from ....macros.bits import WARP_LANES, variable
-from ....macros.buffers import show_write
-from ....macros.jobs import Job
+from ....macros.instructions import prefetch_l2
+from ....macros.jobs import Job, Jobs
 from ....macros.prepared.decoding import TOKEN_TYPES, in_boxes
-from ....macros.prepared.gather import gather_slabs
+from ....macros.prepared.gather import Gather
 from ....macros.prepared.token_scales import TokenScales, alloc_token_scales
 from ....macros.ring import Crew, Registers, Ring, alloc_ring
 from ....macros.swizzled import start_box
@@ -34,6 +35,22 @@ class Stages:
     crew: Crew
     order: Any
     """This lists the rows of the activations, where they are gathered."""
+    gather: Gather | None
+
+    def begin(self, job: Job) -> None:
+        if self.gather is not None:
+            self.gather.begin(partial(self._source, job), job.end_row - job.token)
+
+    @T.inline
+    def prefetch(self, W: Any, jobs: Jobs) -> None:
+        """Starts the first weights on their way to L2, which is safe before the kernel before has ended."""
+        tile, thread = self.tile, T.get_thread_binding() - self.crew.first_producer
+        if tile.prefetch_records > 0 and jobs.count > 0:
+            job = jobs[0]
+            strip, record = job.channel // STRIP_ROWS + thread, job.first_step * tile.records
+            records = T.min(T.min(job.last_step * tile.records, W.shape[1]) - record, tile.prefetch_records)
+            if thread < tile.strips and strip < W.shape[0] and records > 0:
+                prefetch_l2(W[T.int64(strip), record, 0], records * W.shape[2] * REGISTER_BYTES)
 
     @T.inline
     def fill(self, A: Any, SFA: Any, W: Any, stage: Any, job: Job, step: Any) -> None:
@@ -41,12 +58,10 @@ class Stages:
         thread = T.get_thread_binding() - self.crew.first_producer
         if self.crew.producers == WARP_LANES or thread < WARP_LANES:
             self._start_boxes(A, in_boxes(W), stage, job, step)
-        row_of = partial(self._source, job)
-        if self.order is not None:
-            rows = job.end_row - job.token
-            gather_slabs(A, row_of, rows, self.tokens, self.slabs, stage, step, thread)
+        if self.gather is not None:
+            self.gather.fill(A, stage, step)
         if self.token_scales is not None:
-            self.token_scales.fill(SFA, A.shape, stage, row_of, step, thread)
+            self.token_scales.fill(SFA, A.shape, stage, partial(self._source, job), step, thread)
 
     def release_previous(self) -> None:
         """To compute-sanitizer, one lane cannot vouch for the others' reads of the token scales."""
@@ -94,6 +109,5 @@ def alloc_stages(tile: WgmmaConfig, decoding: Decoding, order: Any) -> Stages:
     registers = Registers(tile.producer_registers(decoding), tile.consumer_registers(decoding))
     crew = Crew(tile.consumer_threads, registers, WARPGROUP_THREADS if chunks or tile.gathers else WARP_LANES)
     ring = alloc_ring(count, tile.consumer_threads // (1 if chunks else WARP_LANES), crew)
-    if order is not None:
-        show_write(tokens)
-    return Stages(ring, tile, tile.stage_slabs(decoding), tokens, weights, scales, crew, order)
+    gather = None if order is None else Gather.alloc(tokens, tile.stage_slabs(decoding))
+    return Stages(ring, tile, tile.stage_slabs(decoding), tokens, weights, scales, crew, order, gather)
