@@ -20,6 +20,7 @@ from .configs import WgmmaConfig
 from .cost import CostModel
 
 ANCHORS = (1, 16, 64, 128, 256, 1024, 4096)
+_FEW_ROWS, _ROWS_PER_EXPERT = (2, 4, 8), (1, 2, 8, 16, 32, 64, 128, 256, 512, 2048)
 _BETWEEN_ANCHORS = (32, 96, 192, 320, 384, 448, 512, 640, 768, 896, 1280, 1536, 1792, 2048, 2560, 3072)
 
 
@@ -50,7 +51,7 @@ class DecodingBackend(Backend):
     @property
     def anchors(self) -> Sequence[int]:
         experts = self.spec.experts
-        return ((experts // 2 + 1, *(m * experts for m in ANCHORS)) if experts else ANCHORS)[::-1]
+        return ((*_FEW_ROWS, *(m * experts for m in _ROWS_PER_EXPERT)) if experts else ANCHORS)[::-1]
 
     @property
     def between_anchors(self) -> Sequence[int]:

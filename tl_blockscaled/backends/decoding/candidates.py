@@ -22,8 +22,10 @@ _SMALL_M_REGISTERS = 100
 """A thread of the small-M kernel has this many for its codes, tokens and sums."""
 _SPARE_REGISTERS = 28
 """A consumer needs this many registers beside its accumulators and operands."""
-_FINISH_REGISTERS, _EXPERT_REGISTERS, _FP8_EXPERT_REGISTERS = 24, 44, 24
-"""Fusion and experts each need this many more. With too few, ptxas waits for each wgmma before the next."""
+_STAGING_REGISTERS, _FUSED_REGISTERS = 24, 8
+"""It needs one of these more, if it is fused. With too few, ptxas waits for each wgmma before the next."""
+_ENOUGH_STAGES = 4
+_MOST_LEAD = 4
 
 
 @cache
@@ -33,12 +35,8 @@ def candidates(spec: GemmSpec, target: Target) -> tuple[DecodingConfig, ...]:
     small = _small_m_tiles(spec, decoding, target)
     wgmma = (*_wgmma_tiles(spec, decoding), *_transposed_tiles(spec, decoding)) if target.has_wgmma else ()
     return (
-        *(tile for tile in small if spec.suits(tile.channels) and (tile.split_k == 1 or not spec.experts)),
-        *(
-            tile
-            for tile in wgmma
-            if tile.split_k == 1 or (tile.split_k * tile.k <= spec.k and not spec.experts)
-        ),
+        *(tile for tile in small if spec.suits(tile.channels)),
+        *(tile for tile in wgmma if tile.split_k == 1 or tile.split_k * tile.k <= spec.k),
     )
 
 
@@ -47,12 +45,16 @@ def _small_m_tiles(spec: GemmSpec, decoding: Decoding, target: Target) -> Iterat
     if decoding.is_fp8 and decoding.promotion_k not in (None, step_k):
         # An MMA mixes a whole step of K.
         return
+    if spec.experts and spec.storage:
+        # On prepared experts wgmma is faster, unless there are too few tiles to fill the SMs evenly.
+        yield SmallMConfig(8, 2, warps=8, depth=1 if decoding.is_fp8 else 2, blocks_per_sm=2)
+        return
     yield SmallMConfig(8, 1, depth=1 if decoding.is_fp8 else 2, prefetch_steps=64, blocks_per_sm=2)
     for tokens, strips, (warps, blocks), split_k in itertools.product(
         (8, 16),
         range(1, 8 if target.has_wgmma else 5),
         ((16, 1), (8, 2)),
-        (1, 2, 4) if target.has_wgmma else (1,),
+        (1, 2, 4) if target.has_wgmma and not spec.experts else (1,),
     ):
         tile = SmallMConfig(tokens, strips, warps, blocks_per_sm=blocks, split_k=split_k)
         depths = [
@@ -74,21 +76,22 @@ def _small_m_registers(tile: SmallMConfig, depth: int, decoding: Decoding) -> in
 
 
 def _wgmma_tiles(spec: GemmSpec, decoding: Decoding) -> Iterator[WgmmaConfig]:
-    spare = _SPARE_REGISTERS + _FINISH_REGISTERS * spec.is_fused
-    spare += (_FP8_EXPERT_REGISTERS if decoding.is_fp8 else _EXPERT_REGISTERS) * bool(spec.experts)
+    stages_sums = not spec.epilogue.suits_registers
+    spare = _SPARE_REGISTERS + _STAGING_REGISTERS * stages_sums + _FUSED_REGISTERS * bool(spec.experts)
+    # Only experts have so many channels that the widest tile leaves no SM idle.
+    shapes = (1, 1), (2, 1), (3, 1), (2, 2), *[(3, 2)] * bool(spec.experts)
     for tokens, (consumers, fragments), split_k, blocks in itertools.product(
-        _TOKENS, ((1, 1), (2, 1), (3, 1), (2, 2)), (1, 2, 3, 4), (1, 2)
+        _TOKENS, shapes, (1,) if spec.experts else (1, 2, 3, 4), (1, 2)
     ):
         if blocks > 1 and (consumers * fragments > 2 or tokens > 128):
             continue
         if spec.experts and tokens > _MOST_TOKENS_IN_ONE_PASS:
-            # With a main loop for each of an expert's widths, so many sums would spill.
             continue
-        tile = _pipelined(decoding, WgmmaConfig(tokens, consumers, fragments))
-        tile = replace(tile, split_k=split_k, blocks_per_sm=blocks, gathers=spec.gathers)
+        tile = WgmmaConfig(tokens, consumers, fragments, split_k=split_k, blocks_per_sm=blocks)
         tile = replace(
-            tile, output_in_shared=not spec.epilogue.suits_registers, has_experts=bool(spec.experts)
+            tile, output_in_shared=stages_sums, has_experts=bool(spec.experts), gathers=spec.gathers
         )
+        tile = _staged(spec, decoding, _pipelined(decoding, tile))
         # Passes decode between their runs, into registers that the sums have just left.
         needed = tile.held_registers(decoding) + spare - 12 * (tile.passes > 1 and not decoding.is_fp8)
         fits = needed + 8 * bool(decoding.token_format) <= tile.consumer_registers(decoding)
@@ -117,6 +120,28 @@ def _pipelined(decoding: Decoding, tile: WgmmaConfig) -> WgmmaConfig:
         stage_k = 2 * batch_k if tile.overlap and (tile.fragments == 1 or decoding.is_fp8) else stage_k
     stage_k = max(stage_k, tile.operand_buffers * batch_k)
     return replace(tile, records=stage_k // RECORD_K, batch=batch_k // decoding.mma_k)
+
+
+def _staged(spec: GemmSpec, decoding: Decoding, tile: WgmmaConfig) -> WgmmaConfig:
+    """Sizes the stages, and says what is asked for ahead."""
+    is_plain = decoding.promotion_k is None and not decoding.is_fp8
+    if is_plain and tile.fragments > 1 and (tile.tokens > 128 or tile.stages(decoding) < _ENOUGH_STAGES):
+        tile = replace(tile, records=1)
+    if spec.experts and tile.tokens == _TOKENS[0]:
+        deep = replace(tile, records=2 * tile.records)
+        tile = deep if deep.stages(decoding) >= _ENOUGH_STAGES else tile
+    if tile.tokens <= 64 and spec.knows_jobs_early:
+        tile = replace(tile, prefetch_records=16 if spec.experts and tile.strips <= 12 else 8)
+    stages = tile.stages(decoding)
+    if (
+        is_plain
+        and tile.tokens > 128
+        and tile.consumers > 1
+        and tile.split_k == 1
+        and spec.k >= stages * tile.k
+    ):
+        tile = replace(tile, lead=max(0, min(stages - 3, _MOST_LEAD)))
+    return tile
 
 
 def _promoted(decoding: Decoding, tile: WgmmaConfig) -> tuple[int, WgmmaConfig]:

@@ -126,9 +126,9 @@ class WgmmaConfig(StripLoop, _SharingAnSm):
 
     @property
     def widths(self) -> list[int]:
-        """Lists an expert's widths: fine ones near `tokens`, where most counts end, and two for leftovers."""
-        widths = {16, 48, 96, *range(self.tokens, max(self.tokens - 48, 0), -16)}
-        return sorted(width for width in widths if width <= self.tokens)
+        """Lists an expert's widths: three fine ones, where most counts end, and three for fewer tokens."""
+        fine = range(self.tokens, 0, -16)[:3]
+        return sorted({*fine, *(16 * max(1, round(part * fine[-1] / 16)) for part in (0.2, 0.4, 0.7))})
 
     @property
     def box_rows(self) -> int:

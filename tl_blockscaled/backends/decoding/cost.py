@@ -22,6 +22,12 @@ _SMS_IN_LARGE_CLUSTERS = 0.85
 """A cluster lies within one GPC, and one of more than two blocks leaves some of its SMs over."""
 _SPREADS = (-1.6, -0.6, 0, 0.6, 1.6)
 """Five experts this many standard deviations from the mean count stand for all."""
+_FAVOURS = (0.3, 0.8, 1.9)
+"""Real routers have favourites, so three more have these multiples of the mean."""
+_EXPERT_ROW_NS, _GATHERED_ROW_NS = 0.15, 0.5
+"""Each token of an expert's tile adds this to a record, since its copy holds the tensor cores up."""
+_ROOMY = 0.04
+"""Stages with twice the room that an expert's tokens need hold fewer weights, and take this much longer."""
 
 
 class Rates(NamedTuple):
@@ -79,10 +85,15 @@ class CostModel:
         time = rates.cluster * (config.split_k > 1)
         if isinstance(config, SmallMConfig):
             streaming = _overlapped(reading, self._small_m(config, m))
+            time -= rates.small_wait * spec.has_old_counts
             return (time + rates.small_start + (1.0 if spec.storage else 1.2) * streaming) / 1e3
         time += 0 if spec.storage else rates.start + 2 * self._reading_one * (spec.experts or 1)
         main_loops, ends = self._wgmma(config, m)
         crowding = _CROWDING if self.may_crowd(config, m) else 1
+        if spec.experts:
+            needed = max(STRIP_ROWS, _FAVOURS[-1] * m / used_experts(spec, m))
+            slowing = 1 + _ROOMY * max(0, math.log2(config.tokens / needed))
+            reading, main_loops = slowing * reading, slowing * main_loops
         return (time + rates.start + _overlapped(reading, crowding * main_loops) + ends) / 1e3
 
     def may_crowd(self, config: DecodingConfig, m: int) -> bool:
@@ -115,9 +126,17 @@ class CostModel:
         down, width = ceil_div(m, config.tokens), float(config.tokens)
         if self.spec.experts:
             used = used_experts(self.spec, m)
-            counts = (max(1, round(m / used + spread * math.sqrt(m / used))) for spread in _SPREADS)
-            down = round(used * fmean(ceil_div(count, config.tokens) for count in counts))
-            width = min(config.tokens, m / down + 12)
+            mean, widths = m / used, getattr(config, "widths", [config.tokens])
+            counts = [
+                *(mean + spread * math.sqrt(mean) for spread in 2 * _SPREADS),
+                *(mean * each for each in _FAVOURS),
+            ]
+            rows = [max(1, round(count)) for count in counts]
+            tiles = [ceil_div(each, config.tokens) for each in rows]
+            down = round(used * fmean(tiles))
+            width = fmean(
+                [min(w for w in widths if w * n >= each) for each, n in zip(rows, tiles, strict=True)], tiles
+            )
         return down * ceil_div(self.spec.n, config.channels), down, width
 
     def _jobs(self, config: DecodingConfig, tiles: int) -> int:
@@ -158,6 +177,8 @@ class CostModel:
         loaded = config.tokens if last > config.most_rows_in_boxes else round_up(last, config.box_rows)
         loading += rates.zero_row_byte * size * (loaded - last) / min(jobs, token_tiles)
         record = _overlapped(self._multiplying(config, width, min(jobs, config.blocks_per_sm)), loading)
+        if self.spec.experts:
+            record += rows * size / 2 * (_GATHERED_ROW_NS if self.spec.gathers else _EXPERT_ROW_NS)
 
         records = ceil_div(self.spec.k, config.k * config.split_k) * config.records
         later_waves = (ceil_div(jobs, config.blocks_per_sm) - 1) * (config.split_k > 1) * rates.later_cluster
