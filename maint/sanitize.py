@@ -93,6 +93,20 @@ def gated_experts(device: str) -> None:
     assert (bs.dequantize(actual.cpu()) - expected).norm() < 1e-2 * expected.norm()
 
 
+def mixture(tokens: int, activations: str | None, arch: str, device: str) -> None:
+    """Some of its ids name no expert."""
+    stacks = [bs.quantize(normal(3 * n, k).view(3, n, k) / 16, "nvfp4") for n, k in ((144, 600), (600, 72))]
+    ids = torch.randint(-2, 5, (tokens, 2), generator=torch.Generator().manual_seed(0))
+    given = [normal(tokens, 600), *stacks, ids, normal(tokens, 2)]
+    expected = bs.moe(*given, activations=activations).float()
+    given = [each.to(device) for each in given]
+    if arch == HOPPER:
+        given[1:3] = (RepackedTensor(each, torch.bfloat16) for each in given[1:3])
+    emulate = SM120 if arch == SM120 else emulated_if_on_cpu(device)
+    actual = bs.moe(*given, activations=activations, emulate=emulate).cpu()
+    assert (actual - expected).norm() < 2e-2 * expected.norm()
+
+
 def planted(tool: str, device: str) -> None:
     import tilelang.language as T
 
@@ -148,6 +162,8 @@ GROUPS: list[dict[str, Case]] = [
         "small-m-fp8": partial(hopper_gemm, "fp8", "mxfp4", 5, "SmallMConfig"),
         "wgmma-gated-experts": gated_experts,
     },
+    {"moe-few": partial(mixture, 3, None, HOPPER), "moe-many": partial(mixture, 600, None, HOPPER)},
+    {"sm120-moe": partial(mixture, 20, "nvfp4", SM120)},
 ]
 """The cases of a group share a process, as starting one under a tool takes longer than they do."""
 CASES = {name: case for group in GROUPS for name, case in group.items()}

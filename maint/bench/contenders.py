@@ -112,31 +112,39 @@ def _as_humming_stores(w: bs.QuantizedTensor) -> dict[str, torch.Tensor]:
         scales = w.scale_bytes().view(torch.float8_e4m3fn if w.format == bs.NVFP4 else torch.float8_e8m0fnu)
     stored = {"weight": w.codes.view(torch.int32), "weight_scale": scales}
     if w.tensor_scale is not None:
-        stored["weight_scale_2"] = w.tensor_scale.view(1)
+        stored["weight_scale_2"] = w.tensor_scale.expand(*w.shape[:-2], 1)
     if (zero_points := w.zero_points()) is not None:
         stored["zero_point"] = pack_codes(zero_points.T, 4).contiguous().view(torch.int32).T.contiguous()
     return stored
+
+
+def humming_layer(w: bs.QuantizedTensor, activations: str) -> Any:
+    """Gives Humming's layer for a matrix, or for a stack of experts."""
+    from humming.layer import HummingLayer
+
+    layer = HummingLayer(
+        shape_n=w.shape[-2],
+        shape_k=w.shape[-1],
+        weight_config=dict(_HUMMING_WEIGHTS[w.format.name]),
+        input_config={"dtype": _HUMMING_INPUTS[activations]},
+        torch_dtype=torch.bfloat16,
+        # Its tiles must divide the weights, as they do not at 2880.
+        pad_n_to_multiple=256,
+        pad_k_to_multiple=128,
+        **({"num_experts": w.shape[0]} if w.ndim == 3 else {}),
+    ).cuda()
+    layer.load_from_tensors({name: part.clone() for name, part in _as_humming_stores(w).items()})
+    layer.transform()
+    return layer
 
 
 def humming(case: Case, w: bs.QuantizedTensor, ms: Sequence[int]) -> Bind | None:
     if case.weights not in _HUMMING_WEIGHTS or case.activations not in _HUMMING_INPUTS or case.round_weights:
         return None
     from humming.forward import humming_forward
-    from humming.layer import HummingLayer
     from humming.tune import get_heuristics_config
 
-    layer = HummingLayer(
-        shape_n=w.shape[0],
-        shape_k=w.shape[1],
-        weight_config=dict(_HUMMING_WEIGHTS[case.weights]),
-        input_config={"dtype": _HUMMING_INPUTS[case.activations]},
-        torch_dtype=torch.bfloat16,
-        # Its tiles must divide the weights, as they do not at 2880.
-        pad_n_to_multiple=256,
-        pad_k_to_multiple=128,
-    ).cuda()
-    layer.load_from_tensors({name: part.clone() for name, part in _as_humming_stores(w).items()})
-    layer.transform()
+    layer = humming_layer(w, case.activations)
     # It compiles every row of its table, so leave out the ranges of M that are not timed.
     table = [
         row for row in get_heuristics_config(layer.humming_config) if any(row[0] < m <= row[1] for m in ms)

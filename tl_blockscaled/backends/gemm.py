@@ -57,9 +57,10 @@ def backend_for(spec: GemmSpec, target: Target) -> Backend:
     """A backend keeps its candidates, so a new M finds the same one."""
     for kind in BACKENDS.get(target.arch, ()):
         if lowered := kind.lower(spec, target):
-            return kind(
-                replace(lowered, epilogue=_kernels_epilogue(spec, lowered), fast_accumulation=False), target
-            )
+            lowered = replace(lowered, epilogue=_kernels_epilogue(spec, lowered), fast_accumulation=False)
+            # Terms have counts of their own, which are made just before the kernel.
+            is_split = terms.count(spec.a, lowered.a) > 1
+            return kind(replace(lowered, has_old_counts=False) if is_split else lowered, target)
     raise ValueError(f"no kernel for {target.arch} multiplies {spec.a!r} by {spec.w!r}; use built-in formats")
 
 

@@ -236,7 +236,7 @@ def copy_async(target: Any, source: Any, size: int, valid: Any) -> Any:
 
 
 def copy_async_if(wanted: Any, target: Any, source: Any, valid: Any) -> Any:
-    """Is a `copy_async` of 16 bytes under a predicate. Under a branch, each would compute its own addresses."""
+    """Is a `copy_async` of 16 bytes under a predicate. In branches, copies would share no address."""
     places = T.access_ptr(target, "r"), T.access_ptr(source, "r")
     return T.call_extern("handle", "bs_copy_async_if", T.cast(wanted, "int32"), *places, valid)
 
