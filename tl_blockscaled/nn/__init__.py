@@ -1,8 +1,16 @@
 """Quantized layers, and what puts them into a model."""
 
+from .experts import Experts
 from .feedback import quantize_calibrated
 from .linear import Linear
 from .model import quantize_model
 from .parallel import ColumnParallelLinear, RowParallelLinear
 
-__all__ = ["ColumnParallelLinear", "Linear", "RowParallelLinear", "quantize_calibrated", "quantize_model"]
+__all__ = [
+    "ColumnParallelLinear",
+    "Experts",
+    "Linear",
+    "RowParallelLinear",
+    "quantize_calibrated",
+    "quantize_model",
+]

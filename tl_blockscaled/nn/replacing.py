@@ -36,7 +36,7 @@ _CALL_HOOKS = (
     "_backward_pre_hooks",
     "_is_full_backward_hook",
 )
-_OF_THE_OLD_LAYER = ("forward", "_old_forward", "_hf_hook", "_compiled_call_impl")
+OF_THE_OLD_LAYER = ("forward", "_old_forward", "_hf_hook", "_compiled_call_impl")
 
 
 def is_conv1d(layer: torch.nn.Module) -> bool:
@@ -116,9 +116,7 @@ def take_over(new: Layer, old: torch.nn.Module, is_old_kept: bool = False) -> La
 
     def is_carried(name: str) -> bool:
         is_computed_from = computing and name.startswith(_THEIR_TENSORS)
-        return not (
-            hasattr(new, name) or is_computed_from or name in (*_OF_THE_OLD_LAYER, "parametrizations")
-        )
+        return not (hasattr(new, name) or is_computed_from or name in (*OF_THE_OLD_LAYER, "parametrizations"))
 
     for store in ("__dict__", "_parameters", "_buffers", "_modules"):
         getattr(new, store).update({k: v for k, v in getattr(old, store).items() if is_carried(k)})

@@ -7,6 +7,9 @@ weight_tensor_scale   float32 [] or [N], if there is one. It multiplies.
 input_scale           float32 [], if there is one
 pre_quant_scale       [K], if there is one
 input_order           int64 [K], if there is one
+
+Experts have those keys twice, with `gate_up` and `down` in the place of `weight` and with an axis of experts
+first. They may also have `input_scale` and `hidden_scale`, both float32 [].
 """
 
 from collections.abc import Mapping
@@ -20,6 +23,8 @@ from ..tensor import QuantizedTensor
 
 INPUT_SCALE, PRE_QUANT_SCALE, INPUT_ORDER = "input_scale", "pre_quant_scale", "input_order"
 INPUT_KEYS = (INPUT_SCALE, PRE_QUANT_SCALE, INPUT_ORDER)
+HIDDEN_SCALE = "hidden_scale"
+STACK_NAMES = ("gate_up", "down")
 
 _SCALES, _ZERO_POINTS, _TENSOR_SCALE = "weight_scales", "weight_zero_points", "weight_tensor_scale"
 
@@ -28,15 +33,21 @@ def codes_key(format: str) -> str:
     return f"weight_{format}"
 
 
+def stack_key(stack: str, key: str) -> str:
+    """What one of the experts' stacks has for a layer's key."""
+    return stack + key.removeprefix("weight")
+
+
 def is_codes_key(key: str) -> bool:
     """Whether a key of a model's state holds the codes of one of its layers."""
     return key.endswith(_CODES_ENDINGS)
 
 
-_CODES_ENDINGS = tuple(f".{codes_key(format)}" for format in FORMATS)
+_CODES_ENDINGS = tuple(f".{weight}_{format}" for weight in ("weight", *STACK_NAMES) for format in FORMATS)
 
 WEIGHT_KEYS = frozenset((*map(codes_key, FORMATS), _SCALES, _ZERO_POINTS, _TENSOR_SCALE, "weight"))
 """Every key that `read_weight` has an answer to."""
+STACK_KEYS = frozenset(stack_key(stack, key) for stack in STACK_NAMES for key in WEIGHT_KEYS)
 
 
 def weight_state(w: QuantizedTensor) -> dict[str, torch.Tensor]:
