@@ -14,6 +14,7 @@ import json
 import sys
 import tempfile
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +26,7 @@ import transformers
 import tl_blockscaled as bs
 from maint.tiny_models import FAMILIES, logits_of, tiny_model
 from tl_blockscaled.cli import main as command
+from tl_blockscaled.nn import Experts
 
 TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 0.05}
 """Of the relative error. Quantizing to NVFP4 moves these models' logits by about 0.1."""
@@ -49,7 +51,7 @@ def sweep(family: str, folder: Path, weights: str = "nvfp4", dtype: torch.dtype 
     size = 32 if weights == "int4" else None
     with _caught():
         model = bs.quantize_model(copy.deepcopy(original), weights, group_size=size, share_scales=True)
-    twin = _twin_of(model, original)
+    twin = twin_of(model, original)
     with _caught() as said:
         bs.save(model, folder / "saved")
     with _caught():
@@ -82,27 +84,51 @@ def _caught() -> Iterator[list[warnings.WarningMessage]]:
 
 
 def _quantized_layers(model: torch.nn.Module) -> set[str]:
-    return {name for name, layer in model.named_modules() if isinstance(layer, bs.Linear)}
+    return {name for name, layer in model.named_modules() if isinstance(layer, bs.Linear | Experts)}
 
 
-def _twin_of(model: torch.nn.Module, original: torch.nn.Module) -> torch.nn.Module:
+def twin_of(model: torch.nn.Module, original: torch.nn.Module) -> torch.nn.Module:
     twin = copy.deepcopy(original)
     for name in _quantized_layers(model):
-        layer, values = twin.get_submodule(name), bs.dequantize(model.get_submodule(name).weight)
+        layer, quantized = twin.get_submodule(name), model.get_submodule(name)
+        if isinstance(quantized, Experts):
+            gate_up, down = bs.dequantize(quantized.gate_up), bs.dequantize(quantized.down)
+            _fill_experts(layer, gate_up[:, 0::2], gate_up[:, 1::2], down)
+            continue
+        values = bs.dequantize(quantized.weight)
         values = values if isinstance(layer, torch.nn.Linear) else values.T
         layer.weight = torch.nn.Parameter(values.to(layer.weight.dtype))
     return twin
+
+
+def _fill_experts(layer: Any, gate: torch.Tensor, up: torch.Tensor, down: torch.Tensor) -> None:
+    """From [experts, N, K]. Llama 4's module has no flags."""
+    if getattr(layer, "is_concatenated", True):
+        gate_up = torch.cat((gate, up), 1)
+    else:
+        gate_up = torch.stack((gate, up), 2).flatten(1, 2)
+    for parameter, values in ((layer.gate_up_proj, gate_up), (layer.down_proj, down)):
+        parameter.data.copy_(values.mT if getattr(layer, "is_transposed", True) else values)
 
 
 def _twin_of_file(folder: Path, original: Any) -> torch.nn.Module:
     """transformers loads the float checkpoint, with the dequantized weights in their places."""
     state = bs.load(folder / "float")
     is_conv1d = any(type(module).__name__ == "Conv1D" for module in original.modules())
+    cut = defaultdict(list)
     for name, value in bs.load(folder / "command").items():
-        if isinstance(value, bs.QuantizedTensor):
+        if isinstance(value, bs.QuantizedTensor) and name in state:
             state[name] = bs.dequantize(value).T if is_conv1d else bs.dequantize(value)
+        elif isinstance(value, bs.QuantizedTensor):
+            layer, _, projection, _ = name.rsplit(".", 3)
+            cut[layer, projection].append(bs.dequantize(value))
     config = copy.deepcopy(original.config)
-    return type(original).from_pretrained(None, config=config, state_dict=state, dtype=original.dtype)
+    twin = type(original).from_pretrained(None, config=config, state_dict=state, dtype=original.dtype)
+    # These came from stacks, in the order of the model's layers.
+    modules = (each for each in twin.modules() if "down_proj" in each._parameters)
+    for layer, module in zip(dict.fromkeys(layer for layer, _ in cut), modules, strict=False):
+        _fill_experts(module, *(torch.stack(cut[layer, f"{each}_proj"]) for each in ("gate", "up", "down")))
+    return twin
 
 
 def _run_command(*arguments: object) -> tuple[dict[str, Any], str]:
@@ -143,6 +169,11 @@ def _problem_in_transformers(folder: Path, twin: Any) -> str | None:
     except Exception as refusal:
         return f"transformers raises {refusal!r:.150}"
     state = theirs.state_dict()
+    for name, module in theirs.named_modules():
+        if type(module).__name__ == "SequentialLlama4TextExperts":
+            parts = [[each.gate_proj.weight, each.up_proj.weight] for each in module]
+            state[f"{name}.gate_up_proj"] = torch.stack([torch.cat(each).T for each in parts])
+            state[f"{name}.down_proj"] = torch.stack([each.down_proj.weight.T for each in module])
     for name, wanted in twin.named_parameters():
         found = state.get(name, torch.empty(0))
         if found.shape != wanted.shape or not _distance(found, wanted) < _IN_TRANSFORMERS:

@@ -11,6 +11,7 @@ import torch
 
 from ..nn.replacing import is_conv1d
 from ..nn.survey import Survey, survey
+from ..nn.wide_experts import WideExperts
 from .claims import without_quantization
 from .errors import fault, first_line, require
 from .settings import Settings
@@ -42,10 +43,12 @@ class Architecture:
             self.model = model_class._from_config(config)
         self._state = self.model.state_dict()
         self._loading = require("transformers.core_model_loading")
-        steps = require("transformers.conversion_mapping").get_model_conversion_mapping(self.model)
+        self._mapping_of = require("transformers.conversion_mapping").get_model_conversion_mapping
+        steps = self._mapping_of(self.model)
         kinds = self._loading.WeightRenaming, self._loading.WeightConverter
         self._steps: list[Any] = [[step for step in steps if isinstance(step, kind)] for kind in kinds]
         self._found: dict[str, Destination | None] = {}
+        self._patterns: dict[str, str | None] = {}
 
     @staticmethod
     def if_known(settings: Settings | None) -> "Architecture | None":
@@ -61,6 +64,12 @@ class Architecture:
     def survey(self) -> Survey:
         return survey(self.model)
 
+    @cached_property
+    def experts(self) -> dict[str, WideExperts]:
+        """The modules that `Experts` can stand in for."""
+        found = {name: WideExperts.of(self.model.get_submodule(name)) for name in self.survey.experts}
+        return {name: wide for name, wide in found.items() if wide}
+
     def destination_of(self, name: str) -> Destination | None:
         if name not in self._found:
             self._found[name] = None
@@ -70,9 +79,26 @@ class Architecture:
                     name, *steps, self.model.base_model_prefix, self._state
                 )
                 if key in self._state:
-                    self._found[name] = Destination(key, pattern is not None)
+                    self._found[name], self._patterns[name] = Destination(key, pattern is not None), pattern
                     break
         return self._found[name]
+
+    def conversions_of(self, name: str) -> set[str]:
+        """Names the classes of what is done to a tensor on its way."""
+        pattern = self._patterns[name] if self.destination_of(name) else None
+        converters = (each for each in self._steps[1] if pattern in each.source_patterns)
+        return {type(step).__name__ for each in converters for step in each.operations}
+
+    def published_name(self, name: str) -> str:
+        """Undoes the renaming of a tensor, as `save_pretrained` does."""
+        return self._loading.rename_source_key(name, self._ways_back, ())[0]
+
+    @cached_property
+    def _ways_back(self) -> list[Any]:
+        prefixing = getattr(self._loading, "PrefixChange", ())
+        steps = reversed(self._mapping_of(self.model, add_legacy=False))
+        renamings = (step for step in steps if isinstance(step, self._loading.WeightRenaming))
+        return [step.reverse_transform() for step in renamings if not isinstance(step, prefixing)]
 
     def is_filled_by(self, names: Iterable[str]) -> bool:
         """Whether each layer that is quantized by default has its weight among these."""

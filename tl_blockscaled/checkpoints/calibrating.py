@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,9 +10,11 @@ import torch
 from ..formats import FP8, NVFP4, Format, get_format
 from ..nn.batches import Batch
 from ..nn.calibration import borrowed_largest, largest_inputs
-from ..nn.model import input_scale_for, quantize_layers
+from ..nn.model import input_scale_for, quantize_layers, warn_of_idle_experts
 from .architecture import Architecture
-from .entry import Value, input_scale_of
+from .entry import input_scale_of
+from .expert_names import find_experts
+from .expert_values import Deferred, Reader, Splitter
 from .quantizing import Quantizing
 
 
@@ -20,25 +23,30 @@ class Calibration:
         self._model, self._plain, found = model, plain, architecture.survey
         self._places = {name: at for name in plain.choice.names if (at := architecture.destination_of(name))}
         whole = {at.layer: name for name, at in self._places.items() if not at.is_converted}
-        self.names = {
+        self._weights = {
             layer: whole[layer] for layer in found.layers if layer in whole and layer not in found.impossible
         }
         """The file's name for the weight of each layer that can be calibrated."""
+        chosen = {name: plain.choice.entries[name].shape for name in plain.choice.names}
+        self._experts = {each.layer: each for each in find_experts(chosen, architecture)}
+        self.layers = [
+            name for name, _ in model.named_modules() if name in self._weights or name in self._experts
+        ]
 
     def run(
         self, batches: list[Batch], activations: Format | None, is_fixed: bool, tick: Callable[[], object]
-    ) -> dict[str, Value]:
+    ) -> Deferred:
         """Weights, and input scales if those are fixed. Any other weight is left to `plain`."""
         plain, chosen = self._plain, self._plain.choice.names
         largest = self._largest_outside_layers(batches) if is_fixed else {}
         shared = {
             layer: scale
-            for layer, name in self.names.items()
+            for layer, name in self._weights.items()
             if (scale := plain.shared_scale(name)) is not None
         }
         steps = quantize_layers(
             self._model,
-            list(self.names),
+            self.layers,
             self._format(),
             activations,
             plain.rule,
@@ -47,31 +55,37 @@ class Calibration:
             batches,
             plain.block_rows,
         )
-        done: dict[str, Value] = {}
-        for layer, most in steps:
-            if most is not None:
-                done[self.names[layer]], largest[self.names[layer]] = (
-                    self._model.get_submodule(layer).weight,
+        done: dict[str, Reader] = {}
+        splitter, idle = Splitter(), []
+        for layer, most, idle_experts in steps:
+            module = self._model.get_submodule(layer)
+            if most is not None and (names := self._experts.get(layer)):
+                done |= splitter.readers(names, module)
+                largest |= dict.fromkeys(names.gate_up, most[0]) | dict.fromkeys(names.down, most[1])
+                idle += [f"{layer}.{expert}" for expert in idle_experts]
+            elif most is not None:
+                done[self._weights[layer]], largest[self._weights[layer]] = (
+                    partial(getattr, module, "weight"),
                     most,
                 )
             tick()
+        warn_of_idle_experts(idle, plain.rule)
         if missed := [name for name in chosen if name not in done]:
             warnings.warn(
                 f"{len(missed)} weights, such as {missed[0]!r}, were quantized with the rule "
-                f"{plain.rule!r} alone: no sample reached them, or transformers holds them in no layer of "
-                "their own, as it does experts",
+                f"{plain.rule!r} alone: no sample reached them, or transformers holds them in no layer "
+                "that can be replaced",
                 stacklevel=1,
             )
         for name in chosen if is_fixed else ():
             most = largest[name] if name in largest else borrowed_largest(name, largest)
-            done[input_scale_of(name)] = (
-                input_scale_for(most) if activations == NVFP4 else most / FP8.element.max
-            )
-        return done
+            scale = input_scale_for(most) if activations == NVFP4 else most / FP8.element.max
+            done[input_scale_of(name)] = scale.clone
+        return Deferred(done)
 
     def _largest_outside_layers(self, batches: list[Batch]) -> dict[str, torch.Tensor]:
         """The experts of one stack share theirs, as they do in an engine."""
-        others = {name: at.parameter for name, at in self._places.items() if at.layer not in self.names}
+        others = {name: at.parameter for name, at in self._places.items() if at.layer not in self.layers}
         if not others:
             return {}
         # The other implementations multiply all experts in one call that is no plain product.
@@ -81,6 +95,6 @@ class Calibration:
 
     def _format(self) -> Format:
         """Integers' scales follow the type of the file's weights, which the model may hold in another."""
-        format, entries = self._plain.choice.format, self._plain.origin.entries
-        is_half = all(entries[name].kind == torch.float16 for name in self.names.values())
+        format, entries = self._plain.choice.format, self._plain.choice.entries
+        is_half = all(entries[name].kind == torch.float16 for name in self._plain.choice.names)
         return get_format(format, scale_dtype=torch.float16 if is_half and format.has_variants else None)

@@ -7,8 +7,9 @@ from ..formats import FP8, FP8_BLOCK, INT4, MXFP4, MXFP6_E2M3, MXFP8, NVFP4, UIN
 from ..nn.roles import Why, fused_groups, is_whole_group
 from .architecture import conv1d_weights
 from .entry import layer_of
+from .expert_names import experts_holding
 from .flavors import Pair, modelopt_algorithm
-from .schemes import MODELOPT
+from .schemes import GPT_OSS, MODELOPT
 from .written import Written
 
 _VLLM, _TRANSFORMERS = "vLLM 0.35", "transformers 5.27"
@@ -40,6 +41,8 @@ class UnsharedScales(EngineWarning):
 
 
 def known_problems(written: Written) -> list[EngineWarning]:
+    if written.flavor == GPT_OSS:
+        return []
     problems = [*_of_formats(written), *_of_layers(written), *_of_transformers(written)]
     return [*_of_fused_layers(written), *map(EngineWarning, problems)]
 
@@ -118,6 +121,11 @@ def _of_layers(written: Written) -> Iterator[str]:
     ]
     if stacks and written.model_type:
         yield f"{written.flavor} is for matrices, so neither {_VLLM} nor {_TRANSFORMERS} reads {stacks[0]!r}"
+    if written.model_type == "gpt_oss" and (experts := _unplaced_experts(written)):
+        yield (
+            f"{_VLLM} is not known to read gpt-oss's experts one by one, as in {experts[0]!r}; for gpt-oss's "
+            "own form, quantize only '*.experts.*', to mxfp4, and keep the default flavor"
+        )
     if conv1d := sorted(conv1d_weights(written.pairs, written.architecture, written.model_type)):
         yield (
             f"{_TRANSFORMERS} cannot load quantized Conv1D layers such as {conv1d[0]!r}, and {_VLLM} "
@@ -184,7 +192,13 @@ def _of_transformers(written: Written) -> Iterator[str]:
             f"{_TRANSFORMERS} cannot load this {written.model_type}, as it initializes the `weight` of "
             "layers whose codes are packed; use load_model"
         )
-    if written.model_type.startswith("llama4") and any(map(_LLAMA4_STACK.search, written.shapes)):
+    is_llama4 = written.model_type.startswith("llama4")
+    if not is_llama4 and (experts := _unplaced_experts(written)):
+        yield (
+            f"{_TRANSFORMERS} looks for this model's experts only in stacks, and puts random weights in the "
+            f"place of those such as {experts[0]!r}; use load_model, or leave the experts unquantized"
+        )
+    if is_llama4 and any(map(_LLAMA4_STACK.search, written.shapes)):
         yield (
             f"{_TRANSFORMERS} looks for a quantized Llama 4's experts one by one, and puts random weights in "
             "the place of these stacked ones; use load_model"
@@ -194,4 +208,14 @@ def _of_transformers(written: Written) -> Iterator[str]:
 def _is_converted(name: str, written: Written) -> bool:
     """As it loads them, transformers stacks most models' experts, and splits some models' q, k and v."""
     place = written.architecture and written.architecture.destination_of(name)
+    if written.architecture and not place and experts_holding(name, written.architecture):
+        return False
     return place.is_converted if place else bool(_EXPERT.search(name))
+
+
+def _unplaced_experts(written: Written) -> list[str]:
+    """Quantized matrices that transformers has no rule for joining."""
+    if (architecture := written.architecture) is None:
+        return []
+    unplaced = (name for name in written.pairs if not architecture.destination_of(name))
+    return [layer_of(name) for name in unplaced if experts_holding(name, architecture)]

@@ -9,6 +9,7 @@ from ..tensor import QuantizedTensor
 from .entry import INPUT_SCALE, layer_of
 from .schemes import (
     COMPRESSED_TENSORS,
+    GPT_OSS,
     MODELOPT,
     MODELOPT_ALGORITHMS,
     PACKINGS,
@@ -71,6 +72,8 @@ def weight_parts(
             f"its shape {list(w.shape)} does not fill whole {format} blocks, and {flavor} cannot say so; "
             "save it unquantized"
         )
+    if flavor == GPT_OSS:
+        return {f"{name}_blocks": codes.unflatten(-1, (-1, format.block_bytes)), f"{name}_scales": scales}
     if format == FP8_BLOCK:
         if w.ndim < 2:
             raise ValueError(f"{flavor} has blocks only for a matrix, not for the shape {list(w.shape)}")

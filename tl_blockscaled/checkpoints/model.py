@@ -1,21 +1,27 @@
-"""`load_model`: a checkpoint as a transformers model whose linear layers stay quantized."""
+"""`load_model`: a checkpoint as a transformers model whose linear layers and experts stay quantized."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 
 from ..formats import NVFP4, Format
+from ..nn import earlier_states
+from ..nn.experts import Experts
 from ..nn.linear import Linear, activation_format
+from ..nn.model import put
 from ..nn.replacing import take_over
-from ..nn.state import is_codes_key
+from ..nn.state import HIDDEN_SCALE, INPUT_SCALE, is_codes_key
+from ..nn.wide_experts import STACKS, WideExperts
 from ..ops.quantize import dequantize
 from ..tensor import QuantizedTensor
 from .architecture import TRANSPOSED_EXPERTS, Architecture, class_and_config, conv1d_weights
 from .checkpoint import Checkpoint, Device, Origin, read_origin
 from .entry import input_order_of, input_scale_of, inputs_of, layer_of, pre_quant_scale_of
 from .errors import fault, require
+from .expert_names import ExpertNames, find_experts
+from .expert_values import as_parameters, can_stay_packed, read_packed
 from .files import CONFIG, GENERATION_CONFIG, Source, find
 from .saving import AUTO, Activations
 from .schemes import AWQ
@@ -34,10 +40,11 @@ def load_model(
 ) -> Any:
     """The transformers model in a folder or on Hugging Face, with a `Linear` for each quantized layer.
 
-    Those layers are never held unquantized. `dtype` is for everything else, and defaults to the config's.
+    Quantized experts become `Experts`. Neither is ever held unquantized. `dtype` is for everything else, and
+    defaults to the config's.
     `activations` is a format or None; by default each layer has what the checkpoint's config gives it.
 
-    Quantized weights that no `Linear` can hold, such as stacked experts, are dequantized, with a warning.
+    Quantized weights that neither can hold, such as experts with no gate, are dequantized, with a warning.
     """
     require("transformers")
     return build_model(read_origin(source, revision), device, dtype, activations)
@@ -52,18 +59,17 @@ def build_model(origin: Origin, device: Device, dtype: torch.dtype | None, activ
     while len(layers) < len(kept):
         del model
         model, layers = builder.with_stand_ins(kept := list(layers))
-    if others := [name for name in builder.quantized if name not in layers]:
+    if others := [name for name in builder.quantized if name not in layers and name not in builder.of_packed]:
         warnings.warn(
             f"{len(others)} quantized tensors, such as {others[0]!r}, are not the weights of an nn.Linear "
-            f"that the model only calls, and are held as {builder.dtype}",
+            "that the model only calls, nor of gated experts that are all quantized alike, and are held as "
+            f"{builder.dtype}",
             stacklevel=3,
         )
     for name, paths in layers.items():
         weight, old = tensors[name], model.get_submodule(paths[0])
         assert isinstance(weight, QuantizedTensor)
-        format = activation_format(origin.activations_of(name) if activations == AUTO else activations)
-        # Only NVFP4 has use for a fixed scale, and one that was fitted to another format is no good to it.
-        is_fixed = format == NVFP4 and origin.entries[name].activations in (None, NVFP4.name)
+        format, is_fixed = _activations_of(name, origin, activations)
         scale: Any = tensors.get(input_scale_of(name)) if is_fixed else None
         smoothing: Any = tensors.get(pre_quant_scale_of(name))
         order: Any = tensors.get(input_order_of(name))
@@ -73,9 +79,38 @@ def build_model(origin: Origin, device: Device, dtype: torch.dtype | None, activ
         layer = take_over(new, old)
         for path in paths:
             model.set_submodule(path, layer)
+    for names in builder.packed:
+        old = model.get_submodule(names.layer)
+        put(model, names.layer, _packed(names, old, origin, device, activations))
+    if builder.packed:
+        earlier_states.allow_wide_experts(model)
     if model.can_generate() and generation is not None:
         model.generation_config = type(model.generation_config).from_dict(generation)
     return model.to(device).eval()
+
+
+def _activations_of(name: str, origin: Origin, asked: Activations) -> tuple[Format | None, bool]:
+    """Their format, and whether to take the file's scale for them."""
+    format = activation_format(origin.activations_of(name) if asked == AUTO else asked)
+    # Only NVFP4 has use for a fixed scale, and one that was fitted to another format is no good to it.
+    return format, format == NVFP4 and origin.entries[name].activations in (None, NVFP4.name)
+
+
+def _packed(names: ExpertNames, old: Any, origin: Origin, device: Device, asked: Activations) -> Experts:
+    wide: Any = WideExperts.of(old)
+    tensors: Mapping[str, Any] = Checkpoint(origin, "cpu")
+    for bias in (each for name, each in old.named_parameters() if name not in STACKS):
+        bias.data = bias.data.to(device)
+    gate_up, down = (each.to(device) for each in read_packed(names, wide, tensors))
+    format, is_fixed = _activations_of(names.down[0], origin, asked)
+    experts = Experts._in_place_of(wide, gate_up, down, format)
+    scales = {}
+    for key, weights in ((INPUT_SCALE, names.gate_up), (HIDDEN_SCALE, names.down)) if is_fixed else ():
+        # Tokens are quantized once for all their experts, and the largest scale clips none of them.
+        if found := [tensors[name].amax() for name in map(input_scale_of, weights) if name in tensors]:
+            scales[key] = torch.stack(found).amax()
+    vars(experts).update(experts._checked_scales(scales))
+    return experts
 
 
 class _Builder:
@@ -95,9 +130,20 @@ class _Builder:
         self._turned = self._turned_among(self._conv1d) | self._turned_among(
             stacks if self._config.model_type in TRANSPOSED_EXPERTS else []
         )
+        shapes = {name: entry.shape for name, entry in origin.entries.items()}
+        experts = find_experts(shapes, self._architecture)
+        self.packed = [each for each in experts if can_stay_packed(each, origin.entries)]
+        self.of_packed = {name for each in self.packed for name in each.names}
+        self._unplaced = [
+            each
+            for each in experts
+            if each.down[0] not in self.of_packed and not self._architecture.destination_of(each.down[0])
+        ]
+        """Wide experts that the file holds one by one, where transformers looks only for stacks."""
+        self._of_experts = self.of_packed.union(*(each.names for each in self._unplaced))
 
     def may_stay_quantized(self, name: str) -> bool:
-        is_matrix = len(self._origin.entries[name].shape) == 2
+        is_matrix = len(self._origin.entries[name].shape) == 2 and name not in self._of_experts
         return is_matrix and (name in self._turned or name not in self._conv1d)
 
     def with_stand_ins(self, kept: list[str]) -> tuple[Any, dict[str, list[str]]]:
@@ -108,11 +154,11 @@ class _Builder:
         entries = self._origin.entries
         stand_ins = {name: torch.zeros((), dtype=self.dtype).expand(entries[name].shape) for name in kept}
         of_inputs = {each for name in self.quantized for each in inputs_of(name)}
-        state = {}
+        state = self._state_of_experts()
         for name in entries:
             if name in stand_ins:
                 state[name] = stand_ins[name].mT if name in self._turned else stand_ins[name]
-            elif name not in of_inputs and not self._is_of_kv_cache(name):
+            elif name not in of_inputs and name not in self._of_experts and not self._is_of_kv_cache(name):
                 state[name] = self._read_unquantized(name)
         options = {"dtype": self.dtype, "output_loading_info": True, "ignore_mismatched_sizes": True}
         model, report = self._model_class.from_pretrained(
@@ -131,6 +177,20 @@ class _Builder:
             for name, paths in users.items()
             if possible.issuperset(map(model.get_submodule, paths))
         }
+
+    def _state_of_experts(self) -> dict[str, torch.Tensor]:
+        """Under the model's own names. The packed ones have stand-ins."""
+        state, wide = {}, self._architecture.experts
+        for layer, stack in ((each.layer, stack) for each in self.packed for stack in STACKS):
+            shape = getattr(wide[layer].module, stack).shape
+            state[f"{layer}.{stack}"] = torch.zeros((), dtype=self.dtype).expand(shape)
+        for each in self._unplaced:
+            gates, ups, downs = (
+                torch.stack([self._read_unquantized(name).to(self.dtype) for name in names])
+                for names in zip(*each.matrices, strict=True)
+            )
+            state |= as_parameters(each.layer, wide[each.layer], gates, ups, downs)
+        return state
 
     def _is_of_kv_cache(self, name: str) -> bool:
         """Some models have parameters of those names."""

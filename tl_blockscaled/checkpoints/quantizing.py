@@ -13,21 +13,27 @@ from ..ops.quantize import quantize
 from ..reference.quantize import largest_magnitude, tensor_scale_for
 from .architecture import Architecture, conv1d_weights
 from .checkpoint import Device, Origin
-from .entry import Value, layer_of
+from .entry import Entry, Value, layer_of
 from .errors import fault
+from .expert_names import ExpertNames, as_matrices, find_experts, has_gpt_oss_form
+from .expert_values import with_stacks_cut
 from .flavors import fills_blocks
 from .layers import left_by_default
 
 
 @dataclass(frozen=True)
 class Choice:
-    """By the tensors' names in the file."""
+    """By the tensors' names in the output."""
 
+    entries: dict[str, Entry]
+    """The source's, with each chosen stack of experts cut into what is written for it."""
     format: Format
     names: list[str]
     left: dict[str, Why]
     turned: set[str]
     """Those that the file holds as [K, N]."""
+    is_gpt_oss: bool
+    """Whether the output has gpt-oss's own form."""
 
 
 def choose_weights(
@@ -37,6 +43,8 @@ def choose_weights(
     group_size: GroupSize,
     include: Sequence[str],
     exclude: Sequence[str],
+    flavor: str,
+    activations: Format | None,
 ) -> Choice:
     """The patterns are for layers' names."""
     for name, entry in origin.entries.items():
@@ -47,38 +55,67 @@ def choose_weights(
         for name, entry in origin.entries.items()
         if 0 not in entry.shape and entry.kind in FLOAT_DTYPES
     }
-    matrices = [name for name, shape in shapes.items() if len(shape) == 2]
-    stacks = {name: Why.STACKED for name, shape in shapes.items() if is_stacked(name, shape)}
-    excluded = _matching(exclude, matrices, stacks, may_be_stacks=True)
+    experts = [each for each in find_experts(shapes, architecture) if each.stacks]
+    owners = {name: each for each in experts for name in each.stacks}
+    matrices = [name for name, shape in shapes.items() if len(shape) == 2 or name in owners]
+    stacks = {
+        name: Why.STACKED for name, shape in shapes.items() if is_stacked(name, shape) and name not in owners
+    }
+    excluded = _matching(exclude, matrices, stacks, owners, may_be_stacks=True)
     left = {} if include else left_by_default(shapes, architecture, origin.config)
-    asked = (
-        _matching(include, matrices, stacks) if include else {n for n in matrices if n.endswith(".weight")}
-    )
-    chosen = [name for name in matrices if name in asked and name not in left and name not in excluded]
+    if architecture and not include:
+        roles = architecture.survey.left
+        left |= {name: roles[each.layer] for name, each in owners.items() if each.layer in roles}
+    usual = {name for name in matrices if name.endswith(".weight") or name in owners}
+    asked = _matching(include, matrices, stacks, owners) if include else usual
+    chosen = {name for name in asked if name not in left and name not in excluded}
     left |= {name: why for name, why in stacks.items() if name not in asked}
-    if not chosen:
+    left |= {
+        name: Why.PART_EXPERTS
+        for name, each in owners.items()
+        if name in chosen and not chosen >= {*each.stacks}
+    }
+    if not (names := [name for name in matrices if name in chosen and name not in left]):
         reasons = "".join(f". It leaves out {line}" for line in describe(left))
         raise fault(
             origin.files[0],
             f"no floating-point matrix is chosen to be quantized{_example(matrices)}{reasons}",
         )
-    turned = conv1d_weights(chosen, architecture, origin.config.word("model_type") if origin.config else "")
-    widths = {name: shapes[name][0 if name in turned else 1] for name in chosen}
+    model_type = origin.config.word("model_type") if origin.config else ""
+    turned = conv1d_weights(names, architecture, model_type)
+    by_columns = turned.union(*(each.stacks for each in experts if each.is_turned))
+    widths = {name: shapes[name][-2 if name in by_columns else -1] for name in names}
     format = _fitting_format(format, group_size, set(widths.values()))
-    left |= {name: Why.PART_BLOCK for name, k in widths.items() if not fills_blocks(format, k)}
-    if not (names := [name for name in chosen if name not in left]):
-        raise ValueError(
-            f"no layer's K is a whole number of {format} blocks; {chosen[0]!r} has {widths[chosen[0]]}"
+    for name in (name for name, k in widths.items() if not fills_blocks(format, k)):
+        left |= dict.fromkeys(owners[name].stacks if name in owners else [name], Why.PART_BLOCK)
+    if not (whole := [name for name in names if name not in left]):
+        first = next(name for name, k in widths.items() if not fills_blocks(format, k))
+        raise ValueError(f"no layer's K is a whole number of {format} blocks; {first!r} has {widths[first]}")
+    is_gpt_oss = {*whole} == owners.keys() and has_gpt_oss_form(flavor, model_type, [(format, activations)])
+    cuts = []
+    for source in (each for each in experts if each.stacks[0] in whole):
+        assert architecture is not None
+        wide = architecture.experts[source.layer]
+        cuts.append(
+            (source, source if is_gpt_oss else as_matrices(source.layer, wide.sizes[0], architecture), wide)
         )
-    return Choice(format, names, left, turned)
+    entries = with_stacks_cut(origin.entries, cuts)
+    written = set(whole).union(*(target.names for _, target, _ in cuts))
+    return Choice(entries, format, [name for name in entries if name in written], left, turned, is_gpt_oss)
 
 
 def _matching(
-    patterns: Sequence[str], matrices: list[str], stacks: dict[str, Why], may_be_stacks: bool = False
+    patterns: Sequence[str],
+    matrices: list[str],
+    stacks: dict[str, Why],
+    owners: Mapping[str, ExpertNames],
+    may_be_stacks: bool = False,
 ) -> set[str]:
+    """Experts that can be quantized also go by their module's name."""
     matched = set()
     for pattern in patterns:
         names = [name for name in matrices if fnmatchcase(layer_of(name), pattern)]
+        names += [name for name, each in owners.items() if fnmatchcase(each.layer, pattern)]
         stacked = {name: why for name, why in stacks.items() if fnmatchcase(layer_of(name), pattern)}
         if not names and not (stacked and may_be_stacks):
             ending = f", only {describe(stacked)[0]}" if stacked else _example(matrices)
@@ -112,7 +149,7 @@ class Quantizing(Mapping[str, Value]):
         block_rows: int = 1,
     ) -> None:
         self.origin, self.choice, self.rule, self.block_rows = origin, choice, rule, block_rows
-        self._entries, self._names, self._device = origin.entries, set(choice.names), device
+        self._entries, self._names, self._device = choice.entries, set(choice.names), device
         weights = {layer_of(name): name for name in choice.names}
         groups = fused_groups(weights) if share_scales and choice.format.has_tensor_scale else []
         self._group_of = {

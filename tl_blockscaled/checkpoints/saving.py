@@ -7,14 +7,17 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from ..formats import NVFP4, Format
+from ..nn.experts import Experts
 from ..nn.linear import Linear, activation_format
-from ..nn.state import INPUT_KEYS, INPUT_SCALE, PRE_QUANT_SCALE, WEIGHT_KEYS
+from ..nn.parallel import ParallelExperts
+from ..nn.state import EXPERTS_KEYS, INPUT_KEYS, INPUT_SCALE, PRE_QUANT_SCALE, WEIGHT_KEYS, is_codes_key
 from ..tensor import QuantizedTensor, as_tensor_scale
 from . import flavors
 from .architecture import Architecture
@@ -24,6 +27,8 @@ from .claims import QUANTIZATION_KEYS, without_quantization
 from .engines import known_problems
 from .entry import Value, input_order_of, input_scale_of, inputs_of, pre_quant_scale_of
 from .errors import CheckpointError
+from .expert_names import has_gpt_oss_form
+from .expert_values import Deferred
 from .files import (
     CONFIG,
     GENERATION_CONFIG,
@@ -36,7 +41,8 @@ from .files import (
 )
 from .kv_cache import KvCache, as_flavor_stores
 from .output import Output, Replace
-from .schemes import COMPRESSED_TENSORS, MODELOPT
+from .saving_experts import ExpertTensors, in_whole_blocks
+from .schemes import COMPRESSED_TENSORS, GPT_OSS, MODELOPT
 from .settings import Settings
 from .shards import SHARD_BYTES, Shards, write_json
 from .written import HEAD, Written
@@ -63,6 +69,10 @@ class Model:
     unquantized_layers: list[str] = field(default_factory=list)
     architecture: Architecture | None = None
     """That of its config, if someone has built it already."""
+    experts: dict[str, Experts] = field(default_factory=dict)
+    """Modules that are not among `tensors` yet, as their names depend on the config and the flavor."""
+    is_gpt_oss: bool = False
+    """Whether its quantized tensors are stacks, to be written in gpt-oss's own form."""
 
     @staticmethod
     def from_origin(tensors: Mapping[str, Value], origin: Origin) -> "Model":
@@ -90,8 +100,13 @@ def save(
 
     `activations` is the format that the config gives every quantized layer's input, or None. By default each
     layer keeps its own. NVFP4 activations need the layer's `input_scale`.
+
+    `Experts` are written as a matrix for each expert and projection. Where the only quantized weights of a
+    gpt-oss are its mxfp4 experts, "compressed-tensors" gives gpt-oss's own form, which is what engines read.
     """
     model, output = as_model(tensors, config), Output.at(path, Replace.CHECKPOINT)
+    if model.experts:
+        _add_experts(model, flavors.check_flavor(flavor), activations)
     # A checkpoint may be rewritten in its own place, but a shard must not take the place of all its fellows.
     if (source := origin_of(tensors)) and not output.is_all_of(source):
         output.check_spares(source)
@@ -120,6 +135,31 @@ def as_model(tensors: Mapping[str, Value] | torch.nn.Module, config: Any = None)
     return model
 
 
+def _add_experts(model: Model, flavor: str, activations: Activations) -> None:
+    config = Settings(Path(CONFIG), model.config or {})
+    model.architecture = architecture = Architecture.if_known(config)
+    others, layers, of_others = model.tensors, model.experts, model.activations_of
+    pairs = [
+        (w.format, each.activations if activations == AUTO else activation_format(activations))
+        for each in layers.values()
+        for w in (each.gate_up, each.down)
+    ]
+    model.is_gpt_oss = (
+        architecture is not None
+        and has_gpt_oss_form(flavor, config.word("model_type"), pairs)
+        and layers.keys() == architecture.experts.keys()
+        and all(map(in_whole_blocks, layers.values()))
+        and not any(isinstance(value, QuantizedTensor) for value in others.values())
+    )
+    added = ExpertTensors(layers, architecture, model.is_gpt_oss)
+    own_names = {added.published(name): name for name in others}
+    readers = {name: partial(others.__getitem__, own) for name, own in own_names.items()} | added.readers
+    model.tensors = Deferred({name: readers[name] for name in sorted(readers)})
+    model.activations_of = lambda name: (
+        added.owners[name].activations if name in added.owners else of_others(own_names[name])
+    )
+
+
 def write(
     model: Model,
     output: Output,
@@ -129,7 +169,7 @@ def write(
     tick: Callable[[], object] = lambda: None,
 ) -> Origin:
     """Gives the headers of what it wrote. `tick` is called after each tensor."""
-    flavor = flavors.check_flavor(flavor)
+    flavor = GPT_OSS if model.is_gpt_oss else flavors.check_flavor(flavor)
     if not isinstance(shard_bytes, int) or shard_bytes < 1:
         raise ValueError(f"shard_bytes must be a positive int, not {shard_bytes!r}")
     if not (names := list(model.tensors)) or not all(isinstance(name, str) for name in names):
@@ -180,7 +220,7 @@ class _Writer:
     def _add_plain(self, name: str, tensor: Any) -> None:
         if not isinstance(tensor, torch.Tensor):
             raise TypeError(f"cannot save {name!r}: it is a {type(tensor).__name__}, not a tensor")
-        if name.rpartition(".")[2] in WEIGHT_KEYS - {"weight"}:
+        if name.rpartition(".")[2] in WEIGHT_KEYS - {"weight"} or is_codes_key(f".{name}"):
             raise ValueError("it is from a quantized model's state_dict; pass the model itself")
         if self._model.kv_cache:
             name, tensor = as_flavor_stores(self._flavor, name, tensor, self._names)
@@ -269,11 +309,13 @@ def _has_nvfp4_inputs(tensors: Mapping[str, Value], name: str) -> bool:
     return input_scale_of(name) in tensors and getattr(tensors[name], "format", None) == NVFP4
 
 
-def _state_without_weights(module: torch.nn.Module, layers: Iterable[Linear]) -> dict[str, torch.Tensor]:
+def _state_without_weights(
+    module: torch.nn.Module, layers: Iterable[Linear | Experts]
+) -> dict[str, torch.Tensor]:
     """A layer gives copies of its weights, and all of them at once would double the model's memory."""
 
-    def drop(layer: Linear, state: dict[str, Any], prefix: str, _: object) -> None:
-        for key in WEIGHT_KEYS:
+    def drop(layer: Linear | Experts, state: dict[str, Any], prefix: str, _: object) -> None:
+        for key in WEIGHT_KEYS if isinstance(layer, Linear) else EXPERTS_KEYS:
             state.pop(prefix + key, None)
 
     with ExitStack() as hooks:
@@ -300,7 +342,15 @@ def _from_module(module: torch.nn.Module) -> Model:
         for name, layer in module.named_modules(remove_duplicate=False)
         if isinstance(layer, Linear)
     }
-    state = _state_without_weights(module, layers.values())
+    experts = {
+        _own_name(name): layer
+        for name, layer in module.named_modules(remove_duplicate=False)
+        if isinstance(layer, Experts)
+    }
+    for name, each in experts.items():
+        if isinstance(each, ParallelExperts):
+            raise TypeError(f"{name or 'this'} is one part of a layer's experts; save before splitting")
+    state = _state_without_weights(module, [*layers.values(), *experts.values()])
     tensors: dict[str, Value] = dict(state)
     for prefix, layer in layers.items():
         if type(layer).forward is not Linear.forward:
@@ -311,6 +361,7 @@ def _from_module(module: torch.nn.Module) -> Model:
             del tensors[copy]
     activations = {_own_name(f"{prefix}weight"): layer.activations for prefix, layer in layers.items()}
     model = Model({_own_name(name): tensors[name] for name in sorted(tensors)}, activations.get)
+    model.experts = {name or "experts": each for name, each in experts.items()}
     model.unquantized_layers = [
         _own_name(name)
         for name, layer in module.named_modules(remove_duplicate=False)

@@ -7,7 +7,7 @@ from ..formats import FP8_BLOCK, MXFP8, UE8M0, Format, GroupSize
 
 COMPRESSED_TENSORS, MODELOPT = "compressed-tensors", "modelopt"
 GPTQ, AWQ, GPT_OSS, GGUF, COMFYUI, MLX, DEEPSEEK = "gptq", "awq", "gpt-oss", "gguf", "comfyui", "mlx", "fp8"
-"""Those that are only read. The last is `quant_method: fp8`."""
+"""Those that cannot be asked for as a flavor. The last is `quant_method: fp8`."""
 
 ZeroPoints = Literal["as they are", "less one", "less one in words"]
 

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from ..nn.roles import Why, guess_from_name, is_stacked, left_by_name
+from ..nn.roles import Why, any_number, guess_from_name, is_stacked, left_by_name
 from .architecture import TRANSPOSED_EXPERTS, Architecture
 from .entry import layer_of
 from .flavors import SQUARE_ROWS, Pair, modelopt_algorithm
 from .kv_cache import KvCache
-from .schemes import AWQ_ALGORITHM, MODELOPT, PACKINGS, quantization_arguments
+from .schemes import AWQ_ALGORITHM, GPT_OSS, MODELOPT, PACKINGS, quantization_arguments
 
 HEAD = "lm_head"
 
@@ -61,13 +61,16 @@ class Written:
 
     def quantization_config(self) -> dict[str, Any]:
         """For config.json."""
+        if self.flavor == GPT_OSS:
+            left = sorted(set(map(any_number, self._ignored)))
+            return {"quant_method": "mxfp4", "modules_to_not_convert": left}
         weights = defaultdict(list)
         for name, pair in self.pairs.items():
             weights[*pair, name in self.in_squares, name in self.reordered].append(name)
         by_class = len(weights) == 1 and all(map(self._is_linear, self.pairs))
         groups = {
             f"group_{index}": {
-                "targets": ["Linear"] if by_class else self._layers_of(names),
+                "targets": ["Linear"] if by_class else self._targets(names),
                 "weights": quantization_arguments(format, of_activations=False)
                 | ({"block_structure": [SQUARE_ROWS, format.block_size]} if is_square else {})
                 | ({"actorder": "group"} if is_reordered else {}),
@@ -104,6 +107,12 @@ class Written:
         layer = layer_of(name)
         is_special = self.roles.get(layer) in (Why.HEAD, Why.CLASSIFIER, Why.ROUTER)
         return name.endswith(".weight") and not is_special and guess_from_name(layer) is not Why.NO_LINEAR
+
+    def _targets(self, names: list[str]) -> list[str]:
+        """transformers takes a group for the experts' only if one of its patterns mentions them."""
+        is_of_experts = all(".experts." in name for name in names) and self.flavor != MODELOPT
+        patterns = [f"re:{re.escape(layer_of(names[0]))}$"] if is_of_experts else []
+        return [*self._layers_of(names), *patterns]
 
     def _layers_of(self, names: list[str]) -> list[str]:
         """Engines match a config against a file's names, and transformers against its own."""

@@ -1,4 +1,4 @@
-"""Quantize a model's linear layers, one tensor at a time, and save it for other tools to load."""
+"""Quantize a model's linear layers and experts, one tensor at a time, and save it for other tools to load."""
 
 import argparse
 import warnings
@@ -12,13 +12,13 @@ from ..checkpoints.architecture import Architecture
 from ..checkpoints.calibrating import Calibration
 from ..checkpoints.checkpoint import Origin
 from ..checkpoints.engines import UnsharedScales
-from ..checkpoints.entry import Value, layer_of
+from ..checkpoints.entry import layer_of
 from ..checkpoints.errors import first_line, require
 from ..checkpoints.flavors import SQUARE_ROWS, check_pair, needs_input_scale
 from ..checkpoints.model import build_model
 from ..checkpoints.quantizing import Quantizing, choose_weights
 from ..checkpoints.saving import Model
-from ..checkpoints.schemes import PACKINGS
+from ..checkpoints.schemes import GPT_OSS, PACKINGS
 from ..formats import FP8_BLOCK, Format, Quantizer, get_format
 from ..formats.quantizer import BLOCK_ROWS
 from ..nn.batches import Batch
@@ -89,16 +89,24 @@ def run(arguments: argparse.Namespace) -> None:
     origin = _shared.read_source(arguments, *filter(None, [arguments.calibrate]))
     architecture = Architecture.if_known(origin.config)
     choice = choose_weights(
-        origin, architecture, format, arguments.group_size, arguments.include, arguments.exclude
+        origin,
+        architecture,
+        format,
+        arguments.group_size,
+        arguments.include,
+        arguments.exclude,
+        arguments.flavor,
+        tokens,
     )
     tensors: Any = Quantizing(origin, choice, rule, not arguments.separate_scales, device, block_rows)
     if arguments.calibrate:
         tensors = ChainMap(_calibrated(tensors, architecture, tokens, is_fixed, device, arguments), tensors)
     model = Model.from_origin(tensors, origin)
-    model.architecture = architecture
+    model.architecture, model.is_gpt_oss = architecture, choice.is_gpt_oss
     with warnings.catch_warnings(action="ignore", category=UnsharedScales):
         report = _shared.write_output(model, origin, activations, arguments)
     report |= {
+        "flavor": GPT_OSS if choice.is_gpt_oss else arguments.flavor,
         "rule": "calibrated" if arguments.calibrate else rule,
         "left_unquantized": [name for name, why in choice.left.items() if why is Why.PART_BLOCK],
         "left": {name: why.value for name, why in choice.left.items()},
@@ -120,7 +128,7 @@ def _calibrated(
     is_fixed: bool,
     device: torch.device,
     arguments: argparse.Namespace,
-) -> dict[str, Value]:
+) -> Any:
     try:
         text = arguments.calibrate.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
@@ -131,7 +139,7 @@ def _calibrated(
     assert architecture is not None
     batches = _samples(plain.origin, text, model, arguments)
     calibration = Calibration(model, architecture, plain)
-    with _shared.progress_bar("Calibrating", "layer", len(calibration.names)) as bar:
+    with _shared.progress_bar("Calibrating", "layer", len(calibration.layers)) as bar:
         return calibration.run(batches, activations, is_fixed, bar.update)
 
 

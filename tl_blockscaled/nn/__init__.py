@@ -4,12 +4,13 @@ from .experts import Experts
 from .feedback import quantize_calibrated
 from .linear import Linear
 from .model import quantize_model
-from .parallel import ColumnParallelLinear, RowParallelLinear
+from .parallel import ColumnParallelLinear, ParallelExperts, RowParallelLinear
 
 __all__ = [
     "ColumnParallelLinear",
     "Experts",
     "Linear",
+    "ParallelExperts",
     "RowParallelLinear",
     "quantize_calibrated",
     "quantize_model",

@@ -25,6 +25,17 @@ class Call:
     masks: dict[str, torch.Tensor] = field(default_factory=dict)
     """bool [sequences, positions], true where there is a token, by the argument that each comes from."""
 
+    @property
+    def positions(self) -> int:
+        """About how many tokens it holds."""
+        tensors = (each for each in (*self.args, *self.kwargs.values()) if isinstance(each, torch.Tensor))
+        shapes = (
+            each.shape[:-1] if each.is_floating_point() else each.shape[:2]
+            for each in tensors
+            if not each.is_nested
+        )
+        return max((shape.numel() for shape in shapes), default=0)
+
     def run(self, model: torch.nn.Module) -> None:
         device = next(model.parameters()).device
 

@@ -1,6 +1,8 @@
 """Runs sample batches through a model, and keeps what calibration needs of each layer's inputs."""
 
+import inspect
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -14,9 +16,10 @@ from torch.overrides import TorchFunctionMode
 from .batches import Batch, Call, calls_of
 from .feedback import gram_matrix
 from .replacing import for_inference, shape_of
+from .wide_experts import Routes, WideExperts, routes_of_copies
 
 _PASS_BYTES = 4 << 30
-"""The most that the Gram matrices of one pass over the samples may take."""
+"""The most that the Gram matrices and the experts' tokens of one pass over the samples may take."""
 
 _PRODUCTS = ("linear", "matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm")
 
@@ -30,14 +33,16 @@ class Observed:
 
 def observe(
     model: torch.nn.Module, names: list[str], batches: Iterable[Batch]
-) -> Iterator[tuple[str, Observed | None]]:
+) -> Iterator[tuple[str, Observed | Routes | None]]:
     """Each layer's name and what it saw in all its calls, or None if no sample reached it.
+
+    For experts it is the tokens themselves, on the CPU, as a Gram matrix for each expert would take far more.
 
     A large model takes several passes, and each one runs the layers that the caller has replaced by then.
     """
     with for_inference(model):
         calls = calls_of(model, batches)
-    for group in _passes(model, names):
+    for group in _passes(model, names, sum(call.positions for call in calls)):
         seen = _run(model, group, calls)
         yield from ((name, seen.pop(name, None)) for name in group)
 
@@ -63,17 +68,20 @@ def borrowed_largest(name: str, largest: Mapping[str, torch.Tensor]) -> torch.Te
     for numbers in (own_experts, all_experts, r".+"):
         kind = re.sub(numbers, "", name)
         if peers := [value for other, value in largest.items() if re.sub(numbers, "", other) == kind]:
-            return torch.stack([value.cpu() for value in peers]).amax()
+            return torch.cat([value.cpu().flatten() for value in peers]).amax()
     raise ValueError(
         f"no calibration batch reached {name!r} or any other layer, so activations have no scale"
     )
 
 
-def _passes(model: torch.nn.Module, names: list[str]) -> list[list[str]]:
+def _passes(model: torch.nn.Module, names: list[str], tokens: int) -> list[list[str]]:
     groups: list[list[str]] = []
     room = 0
     for name in names:
-        size = torch.float32.itemsize * shape_of(model.get_submodule(name))[1] ** 2
+        if wide := WideExperts.of(layer := model.get_submodule(name)):
+            size = wide.dtype.itemsize * tokens * wide.sizes[1]
+        else:
+            size = torch.float32.itemsize * shape_of(layer)[1] ** 2
         if size > room or not groups:
             groups.append([])
             room = _PASS_BYTES
@@ -82,12 +90,16 @@ def _passes(model: torch.nn.Module, names: list[str]) -> list[list[str]]:
     return groups
 
 
-def _run(model: torch.nn.Module, names: list[str], calls: list[Call]) -> dict[str, Observed]:
+def _run(model: torch.nn.Module, names: list[str], calls: list[Call]) -> dict[str, Observed | Routes]:
     seen: dict[str, Observed] = {}
+    routed: dict[str, list[Routes]] = defaultdict(list)
 
     def note(
         call: Call, name: str, _: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
+        if wide := experts[name]:
+            routed[name].append(_routes(call, name, wide, args, kwargs))
+            return
         (x,) = args or kwargs.values()
         x = call.tokens_in(x, name)
         if x.numel():
@@ -97,6 +109,7 @@ def _run(model: torch.nn.Module, names: list[str], calls: list[Call]) -> dict[st
             seen[name] = Observed(gram, largest)
 
     layers = {name: model.get_submodule(name) for name in names}
+    experts = {name: WideExperts.of(layer) for name, layer in layers.items()}
     with for_inference(model):
         for call in calls:
             with ExitStack() as hooks:
@@ -105,7 +118,27 @@ def _run(model: torch.nn.Module, names: list[str], calls: list[Call]) -> dict[st
                     hooks.enter_context(layer.register_forward_pre_hook(hook, with_kwargs=True))
                 call.run(model)
     # Zeros, as an idle expert with a fixed capacity gets, say nothing of real inputs.
-    return {name: each for name, each in seen.items() if each.largest != 0}
+    found: dict[str, Observed | Routes] = {name: each for name, each in seen.items() if each.largest != 0}
+    while routed:
+        name, parts = routed.popitem()
+        found[name] = torch.cat([tokens for tokens, _ in parts]), torch.cat([ids for _, ids in parts])
+    return found
+
+
+def _routes(
+    call: Call, name: str, wide: WideExperts, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Routes:
+    """Of one call of experts, without the padding."""
+    x, *routing = inspect.signature(wide.module.forward).bind(*args, **kwargs).args
+    if wide.takes_copies:
+        count, width, _ = wide.sizes
+        by_token = x.reshape(count, -1, width).transpose(0, 1).flatten(1)
+        kept = call.tokens_in(by_token, name).unflatten(1, (count, width))
+        x, ids = routes_of_copies(kept.transpose(0, 1).flatten(0, 1), count)
+        x, ids = x[ids[:, 0] >= 0], ids[ids[:, 0] >= 0]
+    else:
+        x, ids = (call.tokens_in(each, name) for each in (x, routing[0]))
+    return x.to("cpu", copy=True), ids.to("cpu", copy=True)
 
 
 class _Products(TorchFunctionMode):

@@ -1,8 +1,9 @@
 """Lets a model take a `state_dict` from when `quantize_model` chose other layers than it does now.
 
-Pickled models name these two hooks and hold their arguments, so neither can move or change its signature.
+Pickled models name these hooks and hold their arguments, so none can move or change its signature.
 """
 
+import warnings
 from functools import partial
 from typing import Any
 
@@ -10,9 +11,11 @@ import torch
 
 from ..formats import Format, GroupSize, get_format
 from ..ops.quantize import dequantize
+from .experts import Experts
 from .linear import Linear
-from .replacing import shape_of
+from .replacing import paths_by_id, shape_of
 from .state import INPUT_SCALE, codes_key, is_codes_key, keys_of, read_weight
+from .wide_experts import STACKS
 
 
 def allow_quantized(
@@ -28,6 +31,11 @@ def allow_quantized(
 def allow_unquantized(model: torch.nn.Module, conv1d: type, names: list[str]) -> None:
     """Those layers were Conv1D, and a state may hold them as they were."""
     model.register_load_state_dict_pre_hook(partial(_take_unquantized, conv1d, names))
+
+
+def allow_wide_experts(model: torch.nn.Module) -> None:
+    """Its experts were packed, and a state may hold them as they were."""
+    model.register_load_state_dict_pre_hook(_take_wide_experts)
 
 
 def _take_quantized(
@@ -71,3 +79,23 @@ def _take_unquantized(
         if f"{prefix}{name}.weight" in state and isinstance(layer := model.get_submodule(name), Linear):
             restored = conv1d(*shape_of(layer)).to(layer.bias.device, layer.bias.dtype)
             model.set_submodule(name, restored.train(layer.training))
+
+
+def _take_wide_experts(model: torch.nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
+    """Rounding them would lose what was stored, so they take the place of the packed ones."""
+    # The float model's state is about to be refused, and must change nothing.
+    if not any(map(is_codes_key, state)) and any(isinstance(each, Linear) for each in model.modules()):
+        return
+    paths, restored = paths_by_id(model), []
+    for name, experts in list(model.named_modules()):
+        if type(experts) is Experts and experts._wide and f"{prefix}{name}.{STACKS[0]}" in state:
+            wide = experts._wide.refilled(experts.down.shape, experts.down.device).train(experts.training)
+            for path in paths[id(experts)]:
+                model.set_submodule(path, wide)
+            restored.append(name)
+    if restored:
+        warnings.warn(
+            f"the state holds unquantized experts, such as {restored[0]!r}, so the model now does too; "
+            "call quantize_model again to pack them",
+            stacklevel=1,
+        )

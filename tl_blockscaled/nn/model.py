@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -13,14 +13,28 @@ from ..reference.quantize import largest_magnitude, tensor_scale_for
 from . import earlier_states
 from .batches import Batch
 from .calibration import borrowed_largest, observe
+from .expert_rounding import round_experts
+from .experts import Experts
 from .feedback import best_rule, round_with_feedback
 from .linear import Linear, activation_format
 from .replacing import as_linear, check_not_offloaded, is_conv1d, matrix_of, paths_by_id, take_over
 from .roles import Why, describe, fused_groups
+from .state import HIDDEN_SCALE, INPUT_SCALE
 from .survey import Survey, survey
+from .wide_experts import STACKS, WideExperts, is_llama4_block
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 Filter = Callable[[str, torch.nn.Linear], bool] | str | Iterable[str] | None
+
+
+class Step(NamedTuple):
+    """A layer that has been replaced."""
+
+    name: str
+    largest: torch.Tensor | None
+    """The largest input that calibration saw it take. For experts, that of each of their two products."""
+    idle: list[int]
+    """Those of its experts that calibration did not reach."""
 
 
 def quantize_model(
@@ -38,9 +52,12 @@ def quantize_model(
 ) -> Model:
     """Replaces the `nn.Linear` and Conv1D layers of `model` with quantized ones, in place, and returns it.
 
+    transformers' stacked experts become `Experts`.
+
     `filter` chooses them: a function of a layer's name and the layer, or patterns for names, such as
     "*.mlp.*". The default leaves output heads, routers, vision towers, draft heads and adapters. A layer
     whose weight the model reads itself is always left. A warning names all but the head, with the reason.
+    Experts are chosen by both their stacks, as in "*.experts.*". A function gets the first expert of each.
 
     `block_rows` rows share each block scale. Engines expect 128 of fp8_block.
 
@@ -62,8 +79,10 @@ def quantize_model(
     shared = _shared_scales(model, names, rule) if share_scales and format.has_tensor_scale else {}
     largest: dict[str, torch.Tensor] = {}
     steps = quantize_layers(model, names, format, tokens, rule, group_size, shared, calibration, block_rows)
-    for done, (name, found) in enumerate(steps, 1):
+    idle: list[str] = []
+    for done, (name, found, idle_experts) in enumerate(steps, 1):
         largest |= {} if found is None else {name: found}
+        idle += [f"{name}.{expert}" for expert in idle_experts]
         if progress is not None:
             progress(done, len(names))
     if calibration is not None and (unreached := [name for name in names if name not in largest]):
@@ -76,8 +95,11 @@ def quantize_model(
             "give more batches",
             stacklevel=2,
         )
+    warn_of_idle_experts(idle, rule)
+    if any(isinstance(model.get_submodule(name), Experts) for name in names):
+        earlier_states.allow_wide_experts(model)
     for name, why in left.items():
-        if why not in (Why.HEAD, Why.OWN_FORWARD, Why.STACKED):
+        if why not in (Why.HEAD, Why.OWN_FORWARD, Why.STACKED, Why.PART_EXPERTS):
             earlier_states.allow_quantized(model, name, why is Why.READ, format, group_size, tokens)
     if conv1d:
         earlier_states.allow_unquantized(model, next(iter(conv1d.values())), list(conv1d))
@@ -90,6 +112,15 @@ def calibrated_rule(format: Format, rule: str | None, block_rows: int = 1) -> st
     if rule not in (None, best_rule(format, block_rows)):
         raise ValueError(f"calibration chooses its own scales; leave rule={rule!r} out")
     return format.resolve_rule(best_rule(format, block_rows))
+
+
+def warn_of_idle_experts(names: list[str], rule: str) -> None:
+    if names:
+        warnings.warn(
+            f"no calibration token was routed to {len(names)} experts, such as {names[0]!r}, so they were "
+            f"quantized with rule={rule!r} alone; give more samples",
+            stacklevel=3,
+        )
 
 
 def input_scale_for(largest: torch.Tensor) -> torch.Tensor:
@@ -106,31 +137,53 @@ def quantize_layers(
     tensor_scales: Mapping[str, torch.Tensor],
     calibration: Iterable[Batch] | None,
     block_rows: int = 1,
-) -> Iterator[tuple[str, torch.Tensor | None]]:
-    """Replaces each in turn, and gives its name and the largest input that calibration saw it take."""
+) -> Iterator[Step]:
+    """Replaces each in turn."""
+
+    def of_layer(name: str, layer: Any, seen: Any) -> tuple[torch.nn.Module, Step]:
+        matrix, scale = matrix_of(layer), tensor_scales.get(name)
+        scale = scale if scale is None else scale.to(matrix.device)
+        if seen is None:
+            weight = quantize(matrix, format, rule, scale, group_size=group_size, block_rows=block_rows)
+        else:
+            weight = round_with_feedback(matrix, seen.gram, format, scale, group_size, block_rows)
+        return take_over(Linear(weight, layer.bias, tokens), layer), Step(name, seen and seen.largest, [])
+
+    def of_experts(name: str, layer: Any, seen: Any) -> tuple[torch.nn.Module, Step]:
+        wide: Any = WideExperts.of(layer)
+        gate_up, down, idle, largest = round_experts(wide, format, rule, group_size, block_rows, seen)
+        step = Step(name, largest, [] if largest is None else idle)
+        return Experts._in_place_of(wide, gate_up, down, tokens), step
+
     samples = ((name, None) for name in names) if calibration is None else observe(model, names, calibration)
     paths = paths_by_id(model)
     for name, seen in samples:
         layer: Any = model.get_submodule(name)
-        matrix, scale = matrix_of(layer), tensor_scales.get(name)
-        scale = scale if scale is None else scale.to(matrix.device)
         try:
-            if seen is None:
-                weight = quantize(matrix, format, rule, scale, group_size=group_size, block_rows=block_rows)
-            else:
-                weight = round_with_feedback(matrix, seen.gram, format, scale, group_size, block_rows)
+            quantized, step = (of_experts if WideExperts.of(layer) else of_layer)(name, layer, seen)
         except (TypeError, ValueError) as error:
             raise type(error)(f"{name}: {error}") from error
-        quantized = take_over(Linear(weight, layer.bias, tokens), layer)
-        if seen is not None and tokens == NVFP4:
-            _fix_input_scale(quantized, seen.largest)
+        if step.largest is not None and tokens == NVFP4:
+            _fix_input_scale(quantized, step.largest)
         for path in paths[id(layer)]:
-            model.set_submodule(path, quantized)
-        yield name, None if seen is None else seen.largest
+            put(model, path, quantized)
+        yield step
+
+
+def put(model: torch.nn.Module, path: str, layer: torch.nn.Module) -> None:
+    model.set_submodule(path, layer)
+    if isinstance(layer, Experts) and is_llama4_block(block := model.get_submodule(path.rpartition(".")[0])):
+        from .llama4 import SparseLlama4Moe
+
+        block.__class__ = SparseLlama4Moe
 
 
 def _fix_input_scale(layer: Any, largest: torch.Tensor) -> None:
-    layer.input_scale = input_scale_for(largest).to(layer.weight.device)
+    if isinstance(layer, Experts):
+        scales = zip((INPUT_SCALE, HIDDEN_SCALE), input_scale_for(largest).expand(2), strict=True)
+        vars(layer).update(layer._checked_scales(dict(scales)))
+    else:
+        layer.input_scale = input_scale_for(largest).to(layer.weight.device)
 
 
 def _choose_layers(model: torch.nn.Module, filter: Filter) -> tuple[list[str], dict[str, Why]]:
@@ -139,29 +192,48 @@ def _choose_layers(model: torch.nn.Module, filter: Filter) -> tuple[list[str], d
         raise TypeError(f"a model is a torch.nn.Module, not {type(model).__name__}")
     if isinstance(model, torch.nn.Linear) or is_conv1d(model):
         raise TypeError("a lone layer cannot be replaced in place; use Linear.from_float(layer)")
+    if WideExperts.of(model):
+        raise TypeError("lone experts cannot be replaced in place; use Experts.from_float(experts)")
     found = survey(model)
     if filter is None:
-        asked, left = found.layers, found.left | dict.fromkeys(found.stacks, Why.STACKED)
+        asked, left = found.layers, found.left | dict.fromkeys(found.other_stacks, Why.STACKED)
+        votes = {name: [True] for name in found.experts}
     elif callable(filter) and not isinstance(filter, type):
         plain = (name for name in found.layers if found.impossible.get(name) is not Why.OWN_FORWARD)
         asked = [name for name in plain if filter(name, as_linear(model.get_submodule(name)))]
         left = {name: found.impossible[name] for name in asked if name in found.impossible}
+        votes = {name: _ask_of_stacks(filter, name, model.get_submodule(name)) for name in found.experts}
     else:
         patterns = _as_patterns(filter)
-        reasons = found.impossible | dict.fromkeys(found.stacks, Why.STACKED)
-        asked = [
-            name for name in (*found.layers, *found.stacks) if any(fnmatchcase(name, p) for p in patterns)
-        ]
+        reasons = found.impossible | dict.fromkeys(found.other_stacks, Why.STACKED)
+        asked = [name for name in (*found.layers, *found.other_stacks) if _matches(name, patterns)]
         left = {name: reasons[name] for name in asked if name in reasons}
-    names = [name for name in asked if name not in left]
+        votes = {
+            name: [_matches(name, patterns) or _matches(f"{name}.{stack}", patterns) for stack in STACKS]
+            for name in found.experts
+        }
+    left |= {name: Why.PART_EXPERTS for name, each in votes.items() if any(each) and not all(each)}
+    chosen = {*asked, *(name for name, each in votes.items() if all(each))} - left.keys()
+    # In the model's order, as calibration runs the layers that it has replaced so far.
+    names = [name for name, _ in model.named_modules() if name in chosen]
     # A block of routers or adapters alone is no mistake of the caller's, and the warning tells of them.
     if not names and not {Why.ROUTER, Why.DRAFT, Why.ADAPTER} & {*left.values()}:
-        raise ValueError(_nothing_chosen(model, found))
+        parts = describe({name: why for name, why in left.items() if why is Why.PART_EXPERTS})
+        raise ValueError(_nothing_chosen(model, found) + "".join(f". It leaves out {line}" for line in parts))
     return names, left
 
 
+def _ask_of_stacks(filter: Callable[[str, torch.nn.Linear], bool], name: str, experts: Any) -> list[bool]:
+    wide: Any = WideExperts.of(experts)
+    return [filter(f"{name}.{stack}", layer) for stack, layer in wide.first_layers().items()]
+
+
+def _matches(name: str, patterns: list[str]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
 def _nothing_chosen(model: torch.nn.Module, found: Survey) -> str:
-    possible = [name for name in found.layers if name not in found.impossible]
+    possible = [name for name in (*found.layers, *found.experts) if name not in found.impossible]
     message = f"this {type(model).__name__} has no unquantized nn.Linear layer that can be replaced"
     if possible:
         message = (
@@ -175,7 +247,7 @@ def _nothing_chosen(model: torch.nn.Module, found: Survey) -> str:
             "that is only x @ weight.T + bias, replace each with Linear.from_float"
         )
     others = {name: why for name, why in found.impossible.items() if name not in own}
-    lines = describe(others | dict.fromkeys(found.stacks, Why.STACKED))
+    lines = describe(others | dict.fromkeys(found.other_stacks, Why.STACKED))
     return message + "".join(f". It leaves out {line}" for line in lines)
 
 

@@ -1,5 +1,6 @@
 """Layers cut across the processes of a `torch.distributed` group, which give the whole layer's results."""
 
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from ..ops.layer_spec import LayerSpec
 from ..ops.quantize import quantize
 from ..reference.quantize import tensor_scale_for
 from ..tensor import QuantizedTensor
+from .experts import Experts
 from .linear import Linear, under_autocast
 
 
@@ -24,12 +26,9 @@ class ColumnParallelLinear(Linear):
     ) -> None:
         _check_layer(layer)
         rows = _share(layer.out_features, 1, "output features", group)
-        bias = layer.bias
-        if bias is not None:
-            bias = torch.nn.Parameter(bias.detach()[rows].clone(), bias.requires_grad)
         super().__init__(
             layer.weight[rows],
-            bias,
+            _share_of_bias(layer.bias, rows),
             layer.activations,
             layer.input_scale,
             pre_quant_scale=layer.pre_quant_scale,
@@ -103,9 +102,82 @@ class RowParallelLinear(Linear):
         return super()._quantized(x, format)
 
 
+class ParallelExperts(Experts):
+    """This process's share of `experts`: a run of them, and no more than one longer than any other share.
+
+    It takes the ids of the whole layer. If `same_tokens`, every process gives it the same tokens and routes,
+    and gets the whole output. Otherwise each gives its own, in any number, and they travel to their experts;
+    that waits for the GPU. Every process must call it, and partial sums travel as float32.
+    """
+
+    def __init__(
+        self, experts: Experts, group: "dist.ProcessGroup | None" = None, same_tokens: bool = True
+    ) -> None:
+        if not isinstance(experts, Experts) or isinstance(experts, ParallelExperts):
+            raise TypeError(
+                f"whole, quantized Experts are needed, not {type(experts).__name__}; use Experts.from_float"
+            )
+        _check_group()
+        count, processes, rank = experts.num_experts, dist.get_world_size(group), dist.get_rank(group)
+        if count < processes:
+            raise ValueError(f"{count} experts are too few for {processes} processes; use a smaller group")
+        starts = [each * count // processes for each in range(processes + 1)]
+        own = slice(starts[rank], starts[rank + 1])
+        super().__init__(
+            experts.gate_up[own],
+            experts.down[own],
+            _share_of_bias(experts.gate_up_bias, own),
+            _share_of_bias(experts.down_bias, own),
+            gate=experts.gate,
+            activations=experts.activations,
+            input_scale=experts.input_scale,
+            hidden_scale=experts.hidden_scale,
+        )
+        self.group, self.same_tokens = group, same_tokens
+        self._starts, self._first, self._wide = starts, own.start, experts._wide
+
+    @property
+    def _whole_experts(self) -> int:
+        return self._starts[-1]
+
+    def _mix(
+        self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, dtype: torch.dtype | None = None
+    ) -> torch.Tensor:
+        if not self.same_tokens:
+            return self._send_and_mix(x, ids, weights).to(x.dtype)
+        x, weights = (_Broadcast.apply(each, self.group) for each in (x, weights))
+        return _Sum.apply(self._mix_own(x, ids, weights), self.group).to(x.dtype)
+
+    def _mix_own(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        is_own = (ids >= self._first) & (ids < self._first + self.num_experts)
+        return super()._mix(x, torch.where(is_own, ids - self._first, -1), weights, torch.float32)
+
+    def _send_and_mix(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        """A token goes once to each process that has any of its experts."""
+        goes = torch.stack([((ids >= first) & (ids < end)).any(1) for first, end in pairwise(self._starts)])
+        rows, counts = goes.nonzero()[:, 1], goes.sum(1)
+        dist.all_to_all_single(arriving := torch.empty_like(counts), counts, group=self.group)
+        sent, received = counts.tolist(), arriving.tolist()
+        theirs = [_Trade.apply(each[rows], sent, received, self.group) for each in (x, ids, weights)]
+        parts = _Trade.apply(self._mix_own(*theirs), received, sent, self.group)
+        total = parts.new_zeros(x.shape)
+        # No process has a token twice, so the sums have one order.
+        for own_rows, part in zip(rows.split(sent), parts.split(sent), strict=True):
+            total.index_add_(0, own_rows, part)
+        return total
+
+
+def _share_of_bias(bias: torch.Tensor | None, rows: slice) -> torch.Tensor | None:
+    return None if bias is None else torch.nn.Parameter(bias.detach()[rows].clone(), bias.requires_grad)
+
+
 def _check_layer(layer: Linear) -> None:
     if not isinstance(layer, Linear):
         raise TypeError(f"a quantized Linear is needed, not {type(layer).__name__}; use Linear.from_float")
+    _check_group()
+
+
+def _check_group() -> None:
     if not (dist.is_available() and dist.is_initialized()):
         raise RuntimeError("there is no process group; call torch.distributed.init_process_group first")
 
@@ -154,6 +226,23 @@ def _exchange(there: Any, back: Any) -> type[torch.autograd.Function]:
             return back(grad, ctx.group), None
 
     return Exchange
+
+
+class _Trade(torch.autograd.Function):
+    """Sends runs of rows to the processes in their order, and gives the runs that they sent here."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, rows: torch.Tensor, sent: list[int], received: list[int], group: Any
+    ) -> torch.Tensor:
+        ctx.way_back = received, sent, group
+        theirs = rows.new_empty(sum(received), *rows.shape[1:])
+        dist.all_to_all_single(theirs, rows.contiguous(), received, sent, group)
+        return theirs
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
+        return _Trade.apply(grad, *ctx.way_back), None, None, None
 
 
 _Broadcast, _Sum = _exchange(_unchanged, _summed), _exchange(_summed, _unchanged)

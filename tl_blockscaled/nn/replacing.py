@@ -85,11 +85,12 @@ def as_linear(layer: Any) -> torch.nn.Linear:
     """The layer, or for a Conv1D an nn.Linear that shares its memory."""
     if not is_conv1d(layer):
         return layer
-    view = torch.nn.Linear(len(layer.weight), layer.nf, device="meta")
-    view.weight, view.bias = (
-        torch.nn.Parameter(layer.weight.detach().T, layer.weight.requires_grad),
-        layer.bias,
-    )
+    return linear_view(layer.weight.detach().T, layer.bias, layer.weight.requires_grad)
+
+
+def linear_view(weight: torch.Tensor, bias: torch.nn.Parameter | None, trains: bool) -> torch.nn.Linear:
+    view: Any = torch.nn.Linear(weight.shape[1], len(weight), device="meta")
+    view.weight, view.bias = torch.nn.Parameter(weight, trains), bias
     return view
 
 

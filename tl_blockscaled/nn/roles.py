@@ -21,7 +21,8 @@ class Why(Enum):
     OWN_FORWARD = "layers with a forward of their own"
     NO_LINEAR = "matrices of no linear layer"
     UNUSED = "matrices that the config's model does not have"
-    STACKED = "experts stacked in one tensor, which no layer here holds quantized"
+    STACKED = "experts stacked in one tensor, in a form that Experts cannot hold"
+    PART_EXPERTS = "experts of which only some projections were chosen"
     PART_BLOCK = "layers whose K is no whole number of blocks"
 
 

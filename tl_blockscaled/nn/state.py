@@ -48,6 +48,7 @@ _CODES_ENDINGS = tuple(f".{weight}_{format}" for weight in ("weight", *STACK_NAM
 WEIGHT_KEYS = frozenset((*map(codes_key, FORMATS), _SCALES, _ZERO_POINTS, _TENSOR_SCALE, "weight"))
 """Every key that `read_weight` has an answer to."""
 STACK_KEYS = frozenset(stack_key(stack, key) for stack in STACK_NAMES for key in WEIGHT_KEYS)
+EXPERTS_KEYS = STACK_KEYS | {INPUT_SCALE, HIDDEN_SCALE, *(f"{stack}_bias" for stack in STACK_NAMES)}
 
 
 def weight_state(w: QuantizedTensor) -> dict[str, torch.Tensor]:

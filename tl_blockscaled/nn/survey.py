@@ -11,6 +11,7 @@ from .linear import Linear
 from .reads import layers_read_by
 from .replacing import has_own_forward, is_conv1d, shape_of
 from .roles import Why, is_stacked, left_by_name, unless_all
+from .wide_experts import WideExperts
 
 _ROUTER_CLASS = re.compile(r"(Router|TopKGating)$")
 _TOWER_CONFIGS = ("vision_config", "audio_config")
@@ -25,9 +26,15 @@ class Survey:
     impossible: dict[str, Why]
     """Those that a `Linear` cannot stand in for."""
     left: dict[str, Why]
-    """Those that are left by default, with the impossible ones."""
+    """Those, and the experts, that are left by default, with the impossible ones."""
     stacks: list[str]
     """Parameters that hold several experts."""
+    experts: list[str]
+    """The modules of those that `Experts` can stand in for."""
+
+    @property
+    def other_stacks(self) -> list[str]:
+        return [name for name in self.stacks if name.rpartition(".")[0] not in self.experts]
 
 
 def survey(model: torch.nn.Module) -> Survey:
@@ -44,12 +51,19 @@ def survey(model: torch.nn.Module) -> Survey:
         # nn.MultiheadAttention reads the weights of that class, and never calls it.
         if layer in read or isinstance(layer, NonDynamicallyQuantizableLinear)
     }
-    by_class = _roles_by_class(model)
-    roles = left_by_name({name: shape_of(layer) for name, layer in layers.items()}, tensors)
-    roles |= {name: by_class[layer] for name, layer in layers.items() if layer in by_class}
-    left = impossible | unless_all(roles, [name for name in layers if name not in impossible])
+    experts = {
+        name: module
+        for name, module in model.named_modules()
+        # PEFT adds an adapter to a stack by writing to the parameter of its `base_layer`.
+        if not name.endswith("base_layer") and WideExperts.of(module)
+    }
+    shapes = {name: shape_of(layer) for name, layer in layers.items()} | dict.fromkeys(experts, (0, 0))
+    by_class, roles = _roles_by_class(model), left_by_name(shapes, tensors)
+    roles |= {name: by_class[module] for name, module in (layers | experts).items() if module in by_class}
+    left = impossible | unless_all(roles, [name for name in shapes if name not in impossible])
     stacks = [name for name, shape in tensors.items() if is_stacked(name, shape)]
-    return Survey(list(layers), impossible, {name: left[name] for name in layers if name in left}, stacks)
+    left = {name: left[name] for name in shapes if name in left}
+    return Survey(list(layers), impossible, left, stacks, list(experts))
 
 
 def _roles_by_class(model: Any) -> dict[torch.nn.Module, Why]:

@@ -1,7 +1,7 @@
 """Reads transformers' unquantized experts: the order of their weights, their gate, and their arguments."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 from ..formula import Formula
 from ..gates import clamped_swiglu, swiglu
 from ..ops.arguments import Gate
-from .replacing import OF_THE_OLD_LAYER, for_inference
+from .replacing import OF_THE_OLD_LAYER, for_inference, linear_view
 
 STACKS = ("gate_up_proj", "down_proj")
 BIASES = ("gate_up_proj_bias", "down_proj_bias")
@@ -18,8 +18,8 @@ BIASES = ("gate_up_proj_bias", "down_proj_bias")
 Routes = tuple[torch.Tensor, torch.Tensor]
 """Tokens [T, H] and their experts' ids [T, top k]."""
 
-_LLAMA4 = "transformers.models.llama4.modeling_llama4"
-_LLAMA4_FORWARD = (_LLAMA4, "Llama4TextExperts.forward")
+LLAMA4 = "transformers.models.llama4.modeling_llama4"
+_LLAMA4_FORWARD = (LLAMA4, "Llama4TextExperts.forward")
 _DISPATCH = "transformers.integrations.moe"
 """A class whose `forward` comes from there promises that its flags and `_apply_gate` say all that it does."""
 
@@ -74,6 +74,16 @@ class WideExperts:
         """Gate, up and down, each [N, K]."""
         return *self.halves(self.stack(STACKS[0])[expert]), self.stack(STACKS[1])[expert]
 
+    def first_layers(self) -> dict[str, torch.nn.Linear]:
+        """For each stack, its first expert as a layer that shares its memory."""
+        layers = {}
+        for stack, bias in zip(STACKS, map(self.module._parameters.get, BIASES), strict=True):
+            first = None if bias is None else torch.nn.Parameter(bias.detach()[0], bias.requires_grad)
+            layers[stack] = linear_view(
+                self.stack(stack)[0], first, getattr(self.module, stack).requires_grad
+            )
+        return layers
+
     def biases(self) -> tuple[torch.nn.Parameter | None, torch.nn.Parameter | None]:
         """As `moe` takes them."""
         gate_up, down = (self.module._parameters.get(name) for name in BIASES)
@@ -110,8 +120,9 @@ class WideExperts:
         """The same with no elements in its parameters. It still knows its gate, and can be filled again."""
         return self._with_zeros(dict.fromkeys((*STACKS, *BIASES), (0,)), dtype or self.dtype, "cpu")
 
-    def refilled(self, experts: int, hidden: int, intermediate: int, device: torch.device) -> Any:
+    def refilled(self, sizes: Sequence[int], device: torch.device) -> Any:
         """A module like the one that was emptied, with zeros for values."""
+        experts, hidden, intermediate = sizes
         shapes: dict[str, tuple[int, ...]] = {}
         matrices = (2 * intermediate, hidden), (hidden, intermediate)
         for stack, bias, (n, k) in zip(STACKS, BIASES, matrices, strict=True):
@@ -154,7 +165,7 @@ def routes_of_copies(copies: torch.Tensor, experts: int) -> Routes:
 
 
 def is_llama4_block(module: torch.nn.Module) -> bool:
-    return (type(module).__module__, type(module).__name__) == (_LLAMA4, "Llama4TextMoe")
+    return (type(module).__module__, type(module).__name__) == (LLAMA4, "Llama4TextMoe")
 
 
 class _Halves:

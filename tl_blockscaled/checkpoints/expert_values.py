@@ -1,0 +1,134 @@
+"""Joins the tensors that a file holds for experts into stacks, and takes stacks apart into those tensors."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import lru_cache, partial
+from typing import Any
+
+import torch
+
+from ..formats import Format
+from ..nn.experts import Experts
+from ..nn.wide_experts import STACKS, WideExperts
+from ..ops.joining import interleave, stack
+from ..tensor import QuantizedTensor
+from .entry import Entry, Value, pre_quant_scale_of
+from .expert_names import ExpertNames
+
+Reader = Callable[[], Value]
+
+_GATE_ROWS, _UP_ROWS, _ALL_ROWS = slice(0, None, 2), slice(1, None, 2), slice(None)
+
+
+def can_stay_packed(experts: ExpertNames, entries: Mapping[str, Entry]) -> bool:
+    """A stack has one format, and all its experts take their inputs as they come."""
+    ours = [entries[name] for name in experts.names]
+    kinds = [{entries[name].kind for name in names} for names in (experts.gate_up, experts.down)]
+    return (
+        not experts.is_turned
+        and all(len(each) == 1 for each in kinds)
+        and all(isinstance(entry.kind, Format) for entry in ours)
+        and len({entry.activations for entry in ours}) == 1
+        and not any(entry.input_order for entry in ours)
+        and not any(pre_quant_scale_of(name) in entries for name in experts.names)
+    )
+
+
+def read_packed(
+    experts: ExpertNames, wide: WideExperts, tensors: Mapping[str, Any]
+) -> tuple[QuantizedTensor, QuantizedTensor]:
+    """As `Experts` takes them, with every bit and every tensor scale of the file's."""
+    if experts.matrices:
+        gate_ups = (interleave(tensors[gate], tensors[up]) for gate, up, _ in experts.matrices)
+        return stack(gate_ups), stack(tensors[name] for name in experts.down)
+    gate_up, down = (tensors[name] for name in experts.stacks)
+    if not wide.is_interleaved:
+        gate_up = gate_up[:, torch.arange(gate_up.shape[1], device="cpu").view(2, -1).T.flatten()]
+    return gate_up, down
+
+
+def as_parameters(
+    layer: str, wide: WideExperts, gates: torch.Tensor, ups: torch.Tensor, downs: torch.Tensor
+) -> dict[str, torch.Tensor]:
+    """Unquantized projections, each [experts, N, K], as the model's own module holds them."""
+    gate_up = torch.stack((gates, ups), 2 if wide.is_interleaved else 1).flatten(1, 2)
+    stacks = zip(STACKS, (gate_up, downs), strict=True)
+    return {f"{layer}.{name}": each.mT.contiguous() if wide.is_transposed else each for name, each in stacks}
+
+
+class Splitter:
+    """Cuts matrices from packed experts. It unpacks one module at a time, so ask for them in order."""
+
+    def __init__(self) -> None:
+        self._row_major = lru_cache(len(STACKS))(_row_major)
+
+    def readers(self, names: ExpertNames, experts: Experts) -> dict[str, Reader]:
+        if names.stacks:
+            return dict(zip(names.stacks, (lambda: experts.gate_up, lambda: experts.down), strict=True))
+        sources = (experts.gate_up, _GATE_ROWS), (experts.gate_up, _UP_ROWS), (experts.down, _ALL_ROWS)
+        return {
+            name: partial(self._matrix, w, expert, rows)
+            for expert, projections in enumerate(names.matrices)
+            for name, (w, rows) in zip(projections, sources, strict=True)
+        }
+
+    def _matrix(self, w: QuantizedTensor, expert: int, rows: slice) -> QuantizedTensor:
+        codes, scales, *by_row = (part[expert, rows].contiguous() for part in self._row_major(w))
+        tensor_scale = by_row[0] if by_row else None
+        shape = len(codes), w.shape[-1]
+        return QuantizedTensor.from_parts(codes, scales, w.format, tensor_scale, shape, w.format.group_size)
+
+
+def _row_major(w: QuantizedTensor) -> list[torch.Tensor]:
+    """Indexing the stack itself would unpack all of it for each matrix."""
+    by_row = [] if w.tensor_scale is None else [w.tensor_scale.expand(w.shape[:-1])]
+    return [part.cpu() for part in (w.codes, w.scale_bytes(), *by_row)]
+
+
+class Deferred(Mapping[str, Value]):
+    """Makes each tensor when it is looked up."""
+
+    def __init__(self, readers: Mapping[str, Reader]) -> None:
+        self._readers = readers
+
+    def __getitem__(self, name: str) -> Value:
+        return self._readers[name]()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._readers
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._readers)
+
+    def __len__(self) -> int:
+        return len(self._readers)
+
+
+def with_stacks_cut(
+    entries: Mapping[str, Entry], cuts: list[tuple[ExpertNames, ExpertNames, WideExperts]]
+) -> dict[str, Entry]:
+    """Puts what is to be written in the place of a file's unquantized stacks, with K as the last axis."""
+    read = lru_cache(1)(lambda name: entries[name].read())
+
+    def cut(source: ExpertNames, wide: WideExperts, name: str, expert: int | None, half: int | None) -> Any:
+        values: Any = read(name)
+        values = values.mT if source.is_turned else values
+        values = values if expert is None else values[expert]
+        return values if half is None else wide.halves(values)[half]
+
+    parts: dict[str, dict[str, Entry]] = {}
+    for source, target, wide in cuts:
+        (count, hidden, width), (gate_up, down) = wide.sizes, source.stacks
+        pieces: list[tuple[str, str, tuple[int, ...], int | None, int | None]] = []
+        if target.stacks:
+            pieces += [(gate_up, gate_up, (count, 2 * width, hidden), None, None)]
+            pieces += [(down, down, (count, hidden, width), None, None)]
+        for expert, names in enumerate(target.matrices):
+            pieces += [(gate_up, names[half], (width, hidden), expert, half) for half in range(2)]
+            pieces += [(down, names[2], (hidden, width), expert, None)]
+        for whole, name, shape, index, half in pieces:
+            reader = partial(cut, source, wide, whole, index, half)
+            parts.setdefault(whole, {})[name] = replace(entries[whole], shape=shape, read=reader)
+    return {
+        new: each for name, entry in entries.items() for new, each in parts.get(name, {name: entry}).items()
+    }
