@@ -125,7 +125,7 @@ def _twin_of_file(folder: Path, original: Any) -> torch.nn.Module:
     config = copy.deepcopy(original.config)
     twin = type(original).from_pretrained(None, config=config, state_dict=state, dtype=original.dtype)
     # These came from stacks, in the order of the model's layers.
-    modules = (each for each in twin.modules() if "down_proj" in each._parameters)
+    modules = (each for each in twin.modules() if "gate_up_proj" in each._parameters)
     for layer, module in zip(dict.fromkeys(layer for layer, _ in cut), modules, strict=False):
         _fill_experts(module, *(torch.stack(cut[layer, f"{each}_proj"]) for each in ("gate", "up", "down")))
     return twin

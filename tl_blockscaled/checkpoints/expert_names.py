@@ -78,11 +78,14 @@ def as_matrices(layer: str, count: int, architecture: Architecture | None) -> Ex
     if architecture and layer in architecture.experts:
         firsts = [f"{layer}.0.{each[0]}.weight" for each in _LEAVES]
         tried = [*map(architecture.published_name, firsts), *firsts]
-        fitting = [name for name in tried if experts_holding(name, architecture) == layer]
-        for name in [*filter(architecture.destination_of, fitting), *fitting]:
-            if scheme := _scheme_of(name):
-                prefix, leaves = scheme
-                break
+        schemes = {
+            name: scheme
+            for name in tried
+            if (scheme := _scheme_of(name)) and experts_holding(name, architecture) == layer
+        }
+        placed = [scheme for name, scheme in schemes.items() if architecture.destination_of(name)]
+        usual = [scheme for scheme in schemes.values() if scheme[1] == leaves]
+        prefix, leaves = [*placed, *usual, (prefix, leaves)][0]
     return ExpertNames(layer, _matrices(prefix, leaves, count))
 
 

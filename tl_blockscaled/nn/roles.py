@@ -23,6 +23,7 @@ class Why(Enum):
     UNUSED = "matrices that the config's model does not have"
     STACKED = "experts stacked in one tensor, in a form that Experts cannot hold"
     PART_EXPERTS = "experts of which only some projections were chosen"
+    UNJUDGED = "experts, whose names the filter raised an error for"
     PART_BLOCK = "layers whose K is no whole number of blocks"
 
 
