@@ -64,11 +64,10 @@ def test_modelopts_fp8_scales_have_one_axis(tmp_path):
     assert load_file(tmp_path / "model.safetensors")[f"{DOWN}.weight_scale"].shape == (48,)
 
 
-@pytest.mark.filterwarnings("ignore:quantize_model left")
-def test_stacked_experts_are_ignored_under_the_names_that_vllm_asks_about(tmp_path):
+def test_wide_experts_are_ignored_under_the_names_that_vllm_asks_about(tmp_path):
     from compressed_tensors.utils import match_name
 
-    bs.save(bs.quantize_model(tiny_model("mixtral"), share_scales=True), tmp_path)
+    bs.save(bs.quantize_model(tiny_model("mixtral"), filter="*.self_attn.*", share_scales=True), tmp_path)
     ignored = read_json(tmp_path / "config.json")["quantization_config"]["ignore"]
     assert any(match_name("model.layers.1.block_sparse_moe.experts.0.w1", each) for each in ignored)
     assert not any(match_name(LAYER, each) for each in ignored)

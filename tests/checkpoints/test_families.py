@@ -15,6 +15,7 @@ from maint.sweep_families import sweep
         ("nomic_bert", "nvfp4", torch.float32),
         ("qwen2_moe", "nvfp4", torch.float32),
         ("mixtral", "mxfp8", torch.float32),
+        ("granitemoe", "int4", torch.float32),
         ("llama4_text", "nvfp4", torch.float32),
         ("llava", "nvfp4", torch.float32),
         ("t5", "nvfp4", torch.float32),

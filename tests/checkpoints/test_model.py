@@ -1,7 +1,6 @@
 """`load_model`, against the logits of a model that holds each tool's own dequantized weights."""
 
 import codecs
-import contextlib
 
 import peft
 import pytest
@@ -20,6 +19,7 @@ from tests.checkpoints.helpers import (
     tiny_llama,
 )
 from tl_blockscaled.cli import main
+from tl_blockscaled.nn import Experts
 
 ACTIVATIONS = {"modelopt_nvfp4": "nvfp4", "modelopt_mxfp4": "fp8", "ct_nvfp4": "nvfp4", "ct_mxfp8": "mxfp8"}
 ROUNDED_BY_THE_TOOL = {"ct_nvfp4": 1e-2, "ct_fp8": 1e-2, "ct_int4": 1e-2, "autoround": 1e-3}
@@ -40,11 +40,11 @@ STACKED = ("gpt_oss", "modelopt_experts")
 
 @pytest.mark.parametrize("fixture", [*{**ACTIVATIONS, **ROUNDED_BY_THE_TOOL}, *OTHERS, *STACKED])
 def test_logits(fixture):
-    with pytest.warns(UserWarning, match="experts") if fixture in STACKED else contextlib.nullcontext():
-        model = bs.load_model(FIXTURES / fixture, dtype=torch.float32, activations=None)
+    model = bs.load_model(FIXTURES / fixture, dtype=torch.float32, activations=None)
     assert sum(isinstance(layer, bs.Linear) for layer in model.modules()) == (
         0 if fixture == "gpt_oss" else 7
     )
+    assert sum(isinstance(layer, Experts) for layer in model.modules()) == (fixture in STACKED)
     error = relative_error(model(TOKENS).logits, expected(fixture)["logits"])
     assert error < ROUNDED_BY_THE_TOOL.get(fixture, 1e-5)
 
@@ -72,14 +72,16 @@ def test_a_saved_model_comes_back_the_same(flavor, filter, tmp_path):
     assert loaded.generation_config.max_new_tokens == 3
 
 
-def test_experts_that_transformers_merges_are_dequantized(tmp_path):
+def test_experts_that_are_quantized_only_in_part_are_dequantized(tmp_path):
     sizes = {"vocab_size": 16, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1}
     config = transformers.MixtralConfig(
         **sizes, num_attention_heads=2, num_key_value_heads=2, num_local_experts=3
     )
     transformers.MixtralForCausalLM(config).save_pretrained(tmp_path / "plain")
-    assert main(["quantize", str(tmp_path / "plain"), str(tmp_path / "quantized")]) == 0
-    with pytest.warns(UserWarning, match="9 quantized tensors"):
+    assert (
+        main(["quantize", str(tmp_path / "plain"), str(tmp_path / "quantized"), "--exclude", "*.0.w2"]) == 0
+    )
+    with pytest.warns(UserWarning, match="8 quantized tensors"):
         model = bs.load_model(tmp_path / "quantized")
     assert isinstance(model.get_submodule(LAYER), bs.Linear)
     tensors = bs.load(tmp_path / "quantized")

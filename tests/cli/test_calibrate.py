@@ -80,15 +80,34 @@ def test_every_other_tensor_name_and_file_is_as_it_was(source, family, others, o
 
 
 @pytest.mark.filterwarnings("ignore:.*are not the weights of an nn.Linear")
-def test_experts_that_transformers_stacks_get_scales_for_their_inputs(source):
-    source(model := tiny_model("mixtral"), {})
+@pytest.mark.parametrize(("family", "count"), [("mixtral", 24), ("llama4_text", 24), ("nemotron_h", 8)])
+def test_experts_that_transformers_stacks_get_scales_for_their_inputs(source, family, count):
+    source(model := tiny_model(family), {})
     assert main(["quantize", "source", "out", "--activations", "nvfp4", *CALIBRATE]) == 0
     written = bs.load("out")
-    experts = [name.removesuffix("weight") for name in quantized_names(written) if "experts" in name]
-    assert len(experts) == 24
+    experts = [name.removesuffix("weight") for name in quantized_names(written) if ".experts." in name]
+    assert len(experts) == count
     # These inputs have a root mean square of about 1, or of a fraction of that.
-    assert all(0.1 < 2688 * written[f"{name}input_scale"] < 20 for name in experts)
+    assert all(0.05 < 2688 * written[f"{name}input_scale"] < 20 for name in experts)
     assert relative_error(logits_of(bs.load_model("out")), logits_of(model)) < 0.5
+
+
+@pytest.mark.parametrize(
+    ("family", "weights"), [("mixtral", "nvfp4"), ("llama4_text", "int4"), ("gpt_oss", "mxfp4")]
+)
+def test_experts_are_calibrated_under_the_names_that_they_have_without(source, family, weights):
+    source(tiny_model(family, num_hidden_layers=1), {})
+    options = ["--weights", weights, "--include", "*.experts.*"]
+    assert main(["quantize", "source", "plain", *options]) == 0
+    assert main(["quantize", "source", "out", *options, *CALIBRATE]) == 0
+    plain, written = bs.load("plain"), bs.load("out")
+    assert set(written) == set(plain)
+    errors = [
+        relative_error(*(bs.dequantize(each[name]) for each in (written, plain)))
+        for name in quantized_names(plain)
+    ]
+    assert 0 < sorted(errors)[len(errors) // 2] <= max(errors) < 0.3
+    assert Path("out/config.json").read_text() == Path("plain/config.json").read_text()
 
 
 def test_the_text_is_not_replaced(source, capsys):

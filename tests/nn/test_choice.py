@@ -68,11 +68,11 @@ def test_both_leave_a_part_of_a_real_family_and_say_why(make, part, reason, comm
     assert any(part in name for name in tensors)
     assert [name for name in quantized_names(tensors) if part in name] == []
     assert any(reason in line and part in line for line in said.splitlines()), said
-    with pytest.warns(UserWarning, match="quantize_model left") as caught:
+    with warnings.catch_warnings(record=True, action="always") as caught:
         model = bs.quantize_model(make())
     assert [name for name in quantized_layers(model) if part in name] == []
     if any(part in name and isinstance(layer, torch.nn.Linear) for name, layer in model.named_modules()):
-        assert reason in str(caught[0].message)
+        assert any(reason in str(each.message) for each in caught)
 
 
 def test_both_go_by_the_same_names(command):
@@ -127,13 +127,13 @@ def test_layers_that_the_configs_model_lacks_are_left(command, tmp_path):
     assert len(quantized_layers(bs.load_model(tmp_path / "out"))) == 13
 
 
-def test_stacked_experts_are_reported(command):
+def test_stacked_experts_of_an_unknown_form_are_reported(command):
     shapes = {"mlp.experts.gate_up_proj": (8, 128, 64), "self_attn.o_proj.weight": (64, 64)}
     _, said = command({name: torch.randn(shape) for name, shape in shapes.items()})
     assert "experts stacked in one tensor" in said
     assert "'mlp.experts.gate_up_proj'" in said
-    with pytest.warns(UserWarning, match="experts stacked in one tensor.*gate_up_proj"):
-        bs.quantize_model(qwen2_moe())
+    with pytest.warns(UserWarning, match="experts stacked in one tensor.*experts.up_proj"):
+        bs.quantize_model(tiny_model("nemotron_h"))
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,8 @@ import torch.distributed as dist
 
 import tl_blockscaled as bs
 from tests.formats.cases import normal
+from tests.nn.mixtures import experts_of, routes
+from tl_blockscaled.nn import ParallelExperts
 
 RECIPES = [("nvfp4", None), ("nvfp4", "nvfp4"), ("mxfp4", "mxfp8"), ("int4", "fp8"), ("fp8", "fp8")]
 RECIPES += [("fp8_block", "fp8_block"), ("uint4", None), (bs.formats.get_format("uint4", "row"),) * 2]
@@ -56,6 +58,37 @@ def check_in_this_process():
         row(normal(2, 256))
 
 
+def mixed(experts, x, ids, weights):
+    """The output, and the gradients of the tokens, the routing weights and the biases."""
+    x, weights = x.clone().requires_grad_(), weights.clone().requires_grad_()
+    y = experts(x, ids, weights)
+    return y, *torch.autograd.grad(y, (x, weights, *experts.parameters()), x.detach().cos())
+
+
+def check_experts_in_this_process():
+    rank = dist.get_rank()
+    for count, activations in ((4, None), (5, "nvfp4"), (3, "mxfp8"), (2, None)):
+        whole = experts_of(count, "nvfp4", activations, count=count)
+        own = slice(*(0, count // 2, count)[rank : rank + 2])
+        x, ids, weights = routes(count, 9, count)
+        ids[0], ids[1, 0] = -1, count
+        for each in (ids, torch.zeros_like(ids)):
+            y, to_x, to_weights, *to_biases = mixed(whole, x, each, weights)
+            # Process 1 has none of the tokens in the last case.
+            for same_tokens, cut in ((True, None), (False, 4), (False, 9)):
+                rows = slice(None) if same_tokens else slice(*(0, cut, 9)[rank : rank + 2])
+                share = ParallelExperts(whole, same_tokens=same_tokens)
+                assert share.gate_up.shape[0] == len(range(count)[own])
+                wanted = y[rows], to_x[rows], to_weights[rows], *(bias[own] for bias in to_biases)
+                torch.testing.assert_close(
+                    mixed(share, x[rows], each[rows], weights[rows]), wanted, rtol=1e-4, atol=1e-4
+                )
+    with pytest.raises(ValueError, match="1 experts are too few for 2"):
+        ParallelExperts(experts_of(0, count=1))
+    with pytest.raises(TypeError, match="save before splitting"):
+        bs.save(torch.nn.Sequential(share), Path(sys.argv[1]).with_name("saved"))
+
+
 def test_two_processes_give_the_one_process_result(tmp_path):
     command = [sys.executable, "-m", "tests.nn.test_parallel", str(tmp_path / "meeting")]
     root = Path(__file__).parents[2]
@@ -75,4 +108,5 @@ if __name__ == "__main__":
         "gloo", store=store, rank=int(sys.argv[2]), world_size=2, timeout=timedelta(minutes=5)
     )
     check_in_this_process()
+    check_experts_in_this_process()
     dist.destroy_process_group()

@@ -10,7 +10,7 @@ from ..formats import NVFP4, Format
 from ..nn import earlier_states
 from ..nn.experts import Experts
 from ..nn.linear import Linear, activation_format
-from ..nn.model import put
+from ..nn.model import put_layer
 from ..nn.replacing import take_over
 from ..nn.state import HIDDEN_SCALE, INPUT_SCALE, is_codes_key
 from ..nn.wide_experts import STACKS, WideExperts
@@ -81,7 +81,7 @@ def build_model(origin: Origin, device: Device, dtype: torch.dtype | None, activ
             model.set_submodule(path, layer)
     for names in builder.packed:
         old = model.get_submodule(names.layer)
-        put(model, names.layer, _packed(names, old, origin, device, activations))
+        put_layer(model, names.layer, _packed(names, old, origin, device, activations))
     if builder.packed:
         earlier_states.allow_wide_experts(model)
     if model.can_generate() and generation is not None:

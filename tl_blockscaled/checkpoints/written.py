@@ -110,9 +110,8 @@ class Written:
 
     def _targets(self, names: list[str]) -> list[str]:
         """transformers takes a group for the experts' only if one of its patterns mentions them."""
-        is_of_experts = all(".experts." in name for name in names) and self.flavor != MODELOPT
-        patterns = [f"re:{re.escape(layer_of(names[0]))}$"] if is_of_experts else []
-        return [*self._layers_of(names), *patterns]
+        experts = [layer_of(name) for name in names if ".experts." in name and self.flavor != MODELOPT]
+        return [*self._layers_of(names), *(f"re:{re.escape(first)}$" for first in experts[:1])]
 
     def _layers_of(self, names: list[str]) -> list[str]:
         """Engines match a config against a file's names, and transformers against its own."""

@@ -14,6 +14,7 @@ from ..checkpoints.files import QUANTIZATION_CONFIGS, find, locate_config
 from ..checkpoints.model import load_model
 from ..checkpoints.settings import Settings
 from ..formats import get_format
+from ..nn.experts import Experts
 from ..nn.linear import Linear
 from ..nn.model import quantize_model
 from ..nn.replacing import matrix_of
@@ -36,7 +37,9 @@ class Needs:
         if arguments.source:
             self._add_model()
         if not self.layers:
-            raise ValueError(f"{arguments.source} has no quantized linear layer, so it calls no kernel")
+            raise ValueError(
+                f"{arguments.source} has no quantized linear layer, so there is nothing to build"
+            )
 
     def _add_model(self) -> None:
         arguments = self._arguments
@@ -57,6 +60,7 @@ class Needs:
         source = file.parent if arguments.source.lower().endswith(".json") else arguments.source
         activations = {None: "auto", "none": None}.get(arguments.activations, arguments.activations)
         model = load_model(source, "meta", self._dtype, activations=activations, revision=arguments.revision)
+        _warn_of_experts(model)
         for _, layer in _quantized_layers(model):
             self._add_layer(layer._spec(model.dtype))
 
@@ -66,6 +70,7 @@ class Needs:
         activations = None if arguments.activations == "none" else arguments.activations
         with warnings.catch_warnings(action="ignore"):
             quantize_model(model, format, activations, arguments.rule, filter=filter)
+        _warn_of_experts(model)
         for name, layer in _quantized_layers(model):
             self._add_layer(layer._spec(dtype))
             format = layer.weight.format
@@ -79,6 +84,14 @@ class Needs:
         # How weights are repacked depends on their values, so a layer may take several sets of kernels.
         for decoding in possible_decodings(layer.weights, layer.activations or torch.bfloat16):
             self.layers[layer._replace(storage=decoding)] = None
+
+
+def _warn_of_experts(model: torch.nn.Module) -> None:
+    if any(isinstance(each, Experts) for each in model.modules()):
+        warnings.warn(
+            "the kernels of this model's experts are not built ahead, so their first call needs a compiler",
+            stacklevel=1,
+        )
 
 
 def _quantized_layers(model: torch.nn.Module) -> Iterator[tuple[str, Linear]]:

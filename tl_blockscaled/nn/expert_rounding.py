@@ -34,7 +34,11 @@ def round_experts(
     def rounded(w: torch.Tensor, inputs: torch.Tensor | None) -> QuantizedTensor:
         if inputs is None:
             return quantize(w, format, rule, group_size=group_size, block_rows=block_rows)
-        return round_with_feedback(w, gram_matrix(inputs), format, None, group_size, block_rows)
+        gram = gram_matrix(inputs)
+        # An expert often sees fewer tokens than K, and a close fit to those is worse on others than none.
+        # So its samples count beside K uncorrelated ones.
+        gram.diagonal().add_(gram.trace() / len(inputs))
+        return round_with_feedback(w, gram, format, None, group_size, block_rows)
 
     count, _, width = wide.sizes
     gate_ups: list[QuantizedTensor] = []

@@ -1,8 +1,7 @@
-"""`quantize_model`: which of a model's layers to quantize, and putting the new ones in their place."""
+"""`quantize_model`: quantizes a model's layers, and puts the new ones in their place."""
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from fnmatch import fnmatchcase
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -13,18 +12,17 @@ from ..reference.quantize import largest_magnitude, tensor_scale_for
 from . import earlier_states
 from .batches import Batch
 from .calibration import borrowed_largest, observe
+from .choosing import Filter, choose_layers
 from .expert_rounding import round_experts
 from .experts import Experts
 from .feedback import best_rule, round_with_feedback
 from .linear import Linear, activation_format
-from .replacing import as_linear, check_not_offloaded, is_conv1d, matrix_of, paths_by_id, take_over
+from .replacing import check_not_offloaded, is_conv1d, matrix_of, paths_by_id, take_over
 from .roles import Why, describe, fused_groups
 from .state import HIDDEN_SCALE, INPUT_SCALE
-from .survey import Survey, survey
-from .wide_experts import STACKS, WideExperts, is_llama4_block
+from .wide_experts import WideExperts, is_llama4_block
 
 Model = TypeVar("Model", bound=torch.nn.Module)
-Filter = Callable[[str, torch.nn.Linear], bool] | str | Iterable[str] | None
 
 
 class Step(NamedTuple):
@@ -73,7 +71,7 @@ def quantize_model(
         raise TypeError(f"progress is a function of the layers done and the layers in all, not {progress!r}")
     rule = calibrated_rule(format, rule, block_rows) if calibration is not None else format.resolve_rule(rule)
     rule = Quantizer(format, rule, block_rows=block_rows).rule
-    names, left = _choose_layers(model, filter)
+    names, left = choose_layers(model, filter)
     check_not_offloaded(model, names)
     conv1d = {name: type(layer) for name in names if is_conv1d(layer := model.get_submodule(name))}
     shared = _shared_scales(model, names, rule) if share_scales and format.has_tensor_scale else {}
@@ -99,7 +97,7 @@ def quantize_model(
     if any(isinstance(model.get_submodule(name), Experts) for name in names):
         earlier_states.allow_wide_experts(model)
     for name, why in left.items():
-        if why not in (Why.HEAD, Why.OWN_FORWARD, Why.STACKED, Why.PART_EXPERTS):
+        if why not in (Why.HEAD, Why.OWN_FORWARD, Why.STACKED):
             earlier_states.allow_quantized(model, name, why is Why.READ, format, group_size, tokens)
     if conv1d:
         earlier_states.allow_unquantized(model, next(iter(conv1d.values())), list(conv1d))
@@ -166,11 +164,12 @@ def quantize_layers(
         if step.largest is not None and tokens == NVFP4:
             _fix_input_scale(quantized, step.largest)
         for path in paths[id(layer)]:
-            put(model, path, quantized)
+            put_layer(model, path, quantized)
         yield step
 
 
-def put(model: torch.nn.Module, path: str, layer: torch.nn.Module) -> None:
+def put_layer(model: torch.nn.Module, path: str, layer: torch.nn.Module) -> None:
+    """Llama 4's block also learns to route its tokens, where it would give every one to every expert."""
     model.set_submodule(path, layer)
     if isinstance(layer, Experts) and is_llama4_block(block := model.get_submodule(path.rpartition(".")[0])):
         from .llama4 import SparseLlama4Moe
@@ -184,80 +183,6 @@ def _fix_input_scale(layer: Any, largest: torch.Tensor) -> None:
         vars(layer).update(layer._checked_scales(dict(scales)))
     else:
         layer.input_scale = input_scale_for(largest).to(layer.weight.device)
-
-
-def _choose_layers(model: torch.nn.Module, filter: Filter) -> tuple[list[str], dict[str, Why]]:
-    """Those to quantize, and those that are left though the caller may have meant them."""
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"a model is a torch.nn.Module, not {type(model).__name__}")
-    if isinstance(model, torch.nn.Linear) or is_conv1d(model):
-        raise TypeError("a lone layer cannot be replaced in place; use Linear.from_float(layer)")
-    if WideExperts.of(model):
-        raise TypeError("lone experts cannot be replaced in place; use Experts.from_float(experts)")
-    found = survey(model)
-    if filter is None:
-        asked, left = found.layers, found.left | dict.fromkeys(found.other_stacks, Why.STACKED)
-        votes = {name: [True] for name in found.experts}
-    elif callable(filter) and not isinstance(filter, type):
-        plain = (name for name in found.layers if found.impossible.get(name) is not Why.OWN_FORWARD)
-        asked = [name for name in plain if filter(name, as_linear(model.get_submodule(name)))]
-        left = {name: found.impossible[name] for name in asked if name in found.impossible}
-        votes = {name: _ask_of_stacks(filter, name, model.get_submodule(name)) for name in found.experts}
-    else:
-        patterns = _as_patterns(filter)
-        reasons = found.impossible | dict.fromkeys(found.other_stacks, Why.STACKED)
-        asked = [name for name in (*found.layers, *found.other_stacks) if _matches(name, patterns)]
-        left = {name: reasons[name] for name in asked if name in reasons}
-        votes = {
-            name: [_matches(name, patterns) or _matches(f"{name}.{stack}", patterns) for stack in STACKS]
-            for name in found.experts
-        }
-    left |= {name: Why.PART_EXPERTS for name, each in votes.items() if any(each) and not all(each)}
-    chosen = {*asked, *(name for name, each in votes.items() if all(each))} - left.keys()
-    # In the model's order, as calibration runs the layers that it has replaced so far.
-    names = [name for name, _ in model.named_modules() if name in chosen]
-    # A block of routers or adapters alone is no mistake of the caller's, and the warning tells of them.
-    if not names and not {Why.ROUTER, Why.DRAFT, Why.ADAPTER} & {*left.values()}:
-        parts = describe({name: why for name, why in left.items() if why is Why.PART_EXPERTS})
-        raise ValueError(_nothing_chosen(model, found) + "".join(f". It leaves out {line}" for line in parts))
-    return names, left
-
-
-def _ask_of_stacks(filter: Callable[[str, torch.nn.Linear], bool], name: str, experts: Any) -> list[bool]:
-    wide: Any = WideExperts.of(experts)
-    return [filter(f"{name}.{stack}", layer) for stack, layer in wide.first_layers().items()]
-
-
-def _matches(name: str, patterns: list[str]) -> bool:
-    return any(fnmatchcase(name, pattern) for pattern in patterns)
-
-
-def _nothing_chosen(model: torch.nn.Module, found: Survey) -> str:
-    possible = [name for name in (*found.layers, *found.experts) if name not in found.impossible]
-    message = f"this {type(model).__name__} has no unquantized nn.Linear layer that can be replaced"
-    if possible:
-        message = (
-            f"the filter chooses none of the {len(possible)} unquantized layers, which have names such as "
-            f"{possible[0]!r}; filter='*' chooses all"
-        )
-    own = [name for name, why in found.impossible.items() if why is Why.OWN_FORWARD]
-    if kinds := sorted({type(model.get_submodule(name)).__name__ for name in own}):
-        message += (
-            f". Its {' and '.join(kinds)} layers are left out, as they have a forward of their own; where "
-            "that is only x @ weight.T + bias, replace each with Linear.from_float"
-        )
-    others = {name: why for name, why in found.impossible.items() if name not in own}
-    lines = describe(others | dict.fromkeys(found.other_stacks, Why.STACKED))
-    return message + "".join(f". It leaves out {line}" for line in lines)
-
-
-def _as_patterns(filter: object) -> list[str]:
-    given = list(filter) if isinstance(filter, Iterable) and not isinstance(filter, str) else [filter]
-    if len(patterns := [each for each in given if isinstance(each, str)]) < len(given):
-        raise TypeError(
-            f"filter is a function of a name and a layer, or patterns such as '*.mlp.*', not {filter!r}"
-        )
-    return patterns
 
 
 def _shared_scales(model: torch.nn.Module, names: list[str], rule: str) -> dict[str, torch.Tensor]:

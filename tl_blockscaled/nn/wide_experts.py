@@ -148,7 +148,7 @@ class WideExperts:
         try:
             with for_inference(self.module):
                 Formula.trace(self.own_gate, 2)
-        except (TypeError, ValueError, AttributeError):
+        except Exception:  # It is the model's own code, and anyone's hooks, given symbols for tensors.
             return False
         return True
 
