@@ -213,3 +213,10 @@ def test_experts_in_a_model_of_ones_own(tmp_path):
     assert torch.equal(tensors["experts.down_proj_bias"], model.experts.down_bias)
     with pytest.raises(ValueError, match="pass the model itself"):
         bs.save(model.state_dict(), tmp_path)
+
+
+def test_build_says_that_it_leaves_the_experts_kernels(capsys):
+    assert main(["build", str(FIXTURES / "gpt_oss"), "--gpu", "sm_90a:132"]) == 1
+    said = capsys.readouterr().err
+    assert "experts are not built ahead" in said
+    assert "no quantized linear layer" in said

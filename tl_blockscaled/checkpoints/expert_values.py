@@ -1,9 +1,10 @@
 """Joins the tensors that a file holds for experts into stacks, and takes stacks apart into those tensors."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -104,31 +105,40 @@ class Deferred(Mapping[str, Value]):
         return len(self._readers)
 
 
-def with_stacks_cut(
-    entries: Mapping[str, Entry], cuts: list[tuple[ExpertNames, ExpertNames, WideExperts]]
-) -> dict[str, Entry]:
-    """Puts what is to be written in the place of a file's unquantized stacks, with K as the last axis."""
-    read = lru_cache(1)(lambda name: entries[name].read())
+class Cut(NamedTuple):
+    """A file's unquantized stacks, and what is to be written for them."""
 
-    def cut(source: ExpertNames, wide: WideExperts, name: str, expert: int | None, half: int | None) -> Any:
-        values: Any = read(name)
-        values = values.mT if source.is_turned else values
-        values = values if expert is None else values[expert]
-        return values if half is None else wide.halves(values)[half]
+    source: ExpertNames
+    target: ExpertNames
+    wide: WideExperts
 
-    parts: dict[str, dict[str, Entry]] = {}
-    for source, target, wide in cuts:
-        (count, hidden, width), (gate_up, down) = wide.sizes, source.stacks
-        pieces: list[tuple[str, str, tuple[int, ...], int | None, int | None]] = []
-        if target.stacks:
-            pieces += [(gate_up, gate_up, (count, 2 * width, hidden), None, None)]
-            pieces += [(down, down, (count, hidden, width), None, None)]
-        for expert, names in enumerate(target.matrices):
-            pieces += [(gate_up, names[half], (width, hidden), expert, half) for half in range(2)]
-            pieces += [(down, names[2], (hidden, width), expert, None)]
-        for whole, name, shape, index, half in pieces:
-            reader = partial(cut, source, wide, whole, index, half)
-            parts.setdefault(whole, {})[name] = replace(entries[whole], shape=shape, read=reader)
+
+def with_stacks_cut(entries: Mapping[str, Entry], cuts: list[Cut]) -> dict[str, Entry]:
+    """Puts each target in its source's place, with K as the last axis. One stack is in memory at a time."""
+    read: Any = lru_cache(1)(lambda name: entries[name].read())
+
+    def piece(cut: Cut, stack: str, expert: int | slice, half: int | None) -> torch.Tensor:
+        values = (read(stack).mT if cut.source.is_turned else read(stack))[expert]
+        return values if half is None else cut.wide.halves(values)[half]
+
+    parts: dict[str, dict[str, Entry]] = defaultdict(dict)
+
+    def add(
+        cut: Cut, stack: str, name: str, shape: tuple[int, ...], expert: int | slice, half: int | None = None
+    ) -> None:
+        parts[stack][name] = replace(
+            entries[stack], shape=shape, read=partial(piece, cut, stack, expert, half)
+        )
+
+    for cut in cuts:
+        (count, hidden, width), (gate_up, down) = cut.wide.sizes, cut.source.stacks
+        if cut.target.stacks:
+            add(cut, gate_up, gate_up, (count, 2 * width, hidden), slice(None))
+            add(cut, down, down, (count, hidden, width), slice(None))
+        for expert, names in enumerate(cut.target.matrices):
+            add(cut, gate_up, names[0], (width, hidden), expert, half=0)
+            add(cut, gate_up, names[1], (width, hidden), expert, half=1)
+            add(cut, down, names[2], (hidden, width), expert)
     return {
         new: each for name, entry in entries.items() for new, each in parts.get(name, {name: entry}).items()
     }

@@ -16,7 +16,7 @@ from .checkpoint import Device, Origin
 from .entry import Entry, Value, layer_of
 from .errors import fault
 from .expert_names import ExpertNames, as_matrices, find_experts, has_gpt_oss_form
-from .expert_values import with_stacks_cut
+from .expert_values import Cut, with_stacks_cut
 from .flavors import fills_blocks
 from .layers import left_by_default
 
@@ -92,16 +92,18 @@ def choose_weights(
         first = next(name for name, k in widths.items() if not fills_blocks(format, k))
         raise ValueError(f"no layer's K is a whole number of {format} blocks; {first!r} has {widths[first]}")
     is_gpt_oss = {*whole} == owners.keys() and has_gpt_oss_form(flavor, model_type, [(format, activations)])
-    cuts = []
-    for source in (each for each in experts if each.stacks[0] in whole):
-        assert architecture is not None
-        wide = architecture.experts[source.layer]
-        cuts.append(
-            (source, source if is_gpt_oss else as_matrices(source.layer, wide.sizes[0], architecture), wide)
-        )
+    taken = [each for each in experts if each.stacks[0] in whole]
+    cuts = [_cut(each, architecture, is_gpt_oss) for each in taken] if architecture else []
     entries = with_stacks_cut(origin.entries, cuts)
-    written = set(whole).union(*(target.names for _, target, _ in cuts))
+    written = set(whole).union(*(cut.target.names for cut in cuts))
     return Choice(entries, format, [name for name in entries if name in written], left, turned, is_gpt_oss)
+
+
+def _cut(source: ExpertNames, architecture: Architecture, keeps_stacks: bool) -> Cut:
+    wide = architecture.experts[source.layer]
+    return Cut(
+        source, source if keeps_stacks else as_matrices(source.layer, wide.sizes[0], architecture), wide
+    )
 
 
 def _matching(
