@@ -220,3 +220,10 @@ def test_build_says_that_it_leaves_the_experts_kernels(capsys):
     said = capsys.readouterr().err
     assert "experts are not built ahead" in said
     assert "no quantized linear layer" in said
+
+
+def test_layers_with_biases_load_to_the_meta_device(tmp_path):
+    bs.save(bs.quantize_model(tiny_model("gpt_oss"), "mxfp4"), tmp_path)
+    model = bs.load_model(tmp_path, "meta")
+    assert [each.down.device.type for each in packed(model).values()] == ["meta", "meta"]
+    assert all(each.is_meta for each in model.parameters())

@@ -13,7 +13,7 @@ from ..nn.linear import Linear, activation_format
 from ..nn.model import put_layer
 from ..nn.replacing import take_over
 from ..nn.state import HIDDEN_SCALE, INPUT_SCALE, is_codes_key
-from ..nn.wide_experts import STACKS, WideExperts
+from ..nn.wide_experts import BIASES, STACKS, WideExperts
 from ..ops.quantize import dequantize
 from ..tensor import QuantizedTensor
 from .architecture import TRANSPOSED_EXPERTS, Architecture, class_and_config, conv1d_weights
@@ -73,8 +73,7 @@ def build_model(origin: Origin, device: Device, dtype: torch.dtype | None, activ
         scale: Any = tensors.get(input_scale_of(name)) if is_fixed else None
         smoothing: Any = tensors.get(pre_quant_scale_of(name))
         order: Any = tensors.get(input_order_of(name))
-        if old.bias is not None:
-            old.bias.data = old.bias.data.to(device)
+        _move_biases(old, ["bias"], device)
         new = Linear(weight.to(device), old.bias, format, scale, pre_quant_scale=smoothing, input_order=order)
         layer = take_over(new, old)
         for path in paths:
@@ -89,6 +88,17 @@ def build_model(origin: Origin, device: Device, dtype: torch.dtype | None, activ
     return model.to(device).eval()
 
 
+def _move_biases(layer: torch.nn.Module, names: Iterable[str], device: Device) -> None:
+    """In place, as a bias may be tied. Only the meta device needs a new parameter."""
+    for name in names:
+        if (bias := layer._parameters.get(name)) is None:
+            continue
+        if (moved := bias.data.to(device)).is_meta:
+            setattr(layer, name, torch.nn.Parameter(moved, bias.requires_grad))
+        else:
+            bias.data = moved
+
+
 def _activations_of(name: str, origin: Origin, asked: Activations) -> tuple[Format | None, bool]:
     """Their format, and whether to take the file's scale for them."""
     format = activation_format(origin.activations_of(name) if asked == AUTO else asked)
@@ -99,8 +109,7 @@ def _activations_of(name: str, origin: Origin, asked: Activations) -> tuple[Form
 def _packed(names: ExpertNames, old: Any, origin: Origin, device: Device, asked: Activations) -> Experts:
     wide: Any = WideExperts.of(old)
     tensors: Mapping[str, Any] = Checkpoint(origin, "cpu")
-    for bias in (each for name, each in old.named_parameters() if name not in STACKS):
-        bias.data = bias.data.to(device)
+    _move_biases(old, BIASES, device)
     gate_up, down = (each.to(device) for each in read_packed(names, wide, tensors))
     format, is_fixed = _activations_of(names.down[0], origin, asked)
     experts = Experts._in_place_of(wide, gate_up, down, format)
