@@ -18,7 +18,15 @@ from .formats import (
 )
 from .gates import clamped_swiglu, swiglu
 from .interop import from_scaled_mm, from_torchao, to_scaled_mm, to_torchao
-from .nn import ColumnParallelLinear, Linear, RowParallelLinear, quantize_calibrated, quantize_model
+from .nn import (
+    ColumnParallelLinear,
+    Experts,
+    Linear,
+    ParallelExperts,
+    RowParallelLinear,
+    quantize_calibrated,
+    quantize_model,
+)
 from .ops.autotune import autotune
 from .ops.chain import chained_linear
 from .ops.compiled import Gemm, compile_gemm
@@ -44,9 +52,11 @@ __all__ = [
     "UINT4",
     "CheckpointError",
     "ColumnParallelLinear",
+    "Experts",
     "Format",
     "Gemm",
     "Linear",
+    "ParallelExperts",
     "QuantizedTensor",
     "Quantizer",
     "RowParallelLinear",

@@ -75,6 +75,7 @@ def called(monkeypatch):
             patch.setattr(call, "_LAUNCHES", {})
             patch.setattr(call, "start", lambda _: False)
             patch.setattr(call, "target_of", lambda *_: target)
+            patch.setattr(sys.modules[bs.moe.__module__], "target_of", lambda *_: target)
             function()
         return recipes
 
@@ -119,6 +120,37 @@ def test_a_config_gives_the_kernels_of_quantize_model(
     options = "--gpu", gpu, "--weights", weights, "--activations", activations or "none", "--dtype", dtype
     assert len(needed := called(target, use)) > 2
     assert needed <= listed(tmp_path, *options)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "weights", "activations"), [("h100", "mxfp4", None), ("RTX 5080", "nvfp4", "nvfp4")]
+)
+@torch.no_grad()
+def test_a_config_gives_the_kernels_of_its_experts(gpu, weights, activations, listed, called, tmp_path):
+    config = transformers.MixtralConfig(
+        **SIZES, num_hidden_layers=1, vocab_size=64, num_experts_per_tok=3, dtype="bfloat16"
+    )
+    config.save_pretrained(tmp_path)
+    model, target = (
+        bs.quantize_model(transformers.MixtralForCausalLM(config).bfloat16(), weights, activations),
+        target_named(gpu),
+    )
+    (experts,) = (each for each in model.modules() if isinstance(each, bs.Experts))
+    stacks = [
+        RepackedTensor(w, torch.bfloat16) if target.has_wgmma else w for w in (experts.gate_up, experts.down)
+    ]
+
+    def use():
+        for m in TOKENS:
+            routes = torch.zeros(m, 3, dtype=torch.int64), torch.zeros(m, 3)
+            bs.moe(
+                torch.zeros(m, 128).bfloat16(), *stacks, *routes, activations=activations, emulate=target.arch
+            )
+
+    assert len(needed := called(target, use)) > 4
+    assert needed <= listed(
+        tmp_path, "--gpu", gpu, "--weights", weights, "--activations", activations or "none"
+    )
 
 
 @pytest.mark.parametrize("width", [64, 36])

@@ -29,7 +29,7 @@ _MOST_SMALL_M_TOKENS = 32
 """The small-M GEMM reads and decodes all weights again for every 16 tokens."""
 _ANCHORS = (*range(8192, 1024, -512), *range(1024, 64, -64), 64, 32, 16, 1)
 
-_LAUNCH_US, _SECOND_KERNEL_US, _COUNT_US = 2.2, 1.5, 0.015
+_LAUNCH_US, _SECOND_KERNEL_US, _COUNTS_US = 2.2, 1.5, 1.0
 _ATOM_US, _PIECE_US, _STEP_US = 0.0033, 0.0004, 0.1
 _L2_BYTES_PER_US, _MEMORY_BYTES_PER_US = 40e3, 10e3
 """Both rates are for each SM."""
@@ -104,8 +104,8 @@ class MmaSyncBackend(BlockBackend):
         if config.schedule.is_stream_k:
             pieces = work.cut_tiles + min(work.cut_tiles * work.steps, blocks)
             time += _SECOND_KERNEL_US + 2 * 4 * pieces * tile.m * tile.n / (_L2_BYTES_PER_US * blocks)
-            # Both kernels add up the counts before they start.
-            time += 2 * _COUNT_US * (spec.experts or 0)
+            # The second kernel reads the counts too.
+            time += _COUNTS_US * bool(spec.experts)
         return time
 
 

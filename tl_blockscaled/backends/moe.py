@@ -15,7 +15,9 @@ from .operands import add_matrix
 from .plan import Plan, Slot
 from .quantize import add_quantize
 
-_FEW_THREADS, _MANY_THREADS, _MOST_SLOTS_FOR_FEW = 128, 1024, 1024
+_FEW_THREADS, _MANY_THREADS = 128, 1024
+MOST_SLOTS_FOR_FEW = 1024
+"""The sort takes so many slots with the smaller of those blocks."""
 
 
 def plan_moe(
@@ -32,7 +34,7 @@ def plan_moe(
     counts, order, places = (
         plan.empty(shape, torch.int32) for shape in ((experts,), (slots,), (tokens, spec.top_k))
     )
-    threads = _FEW_THREADS if slots <= _MOST_SLOTS_FOR_FEW else _MANY_THREADS
+    threads = _FEW_THREADS if slots <= MOST_SLOTS_FOR_FEW else _MANY_THREADS
     sorter = experts, spec.top_k, dtype_name(spec.id_type), threads, target
     plan.launch("routing:sort_kernel", sorter, plan.joined(ids, 1), counts, order, plan.joined(places, 1))
 

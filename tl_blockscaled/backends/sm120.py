@@ -25,11 +25,12 @@ _ARCH = "sm_120a"
 _MOST_PLANNED_TOKENS = 8192
 _TOKENS_PER_EXPERT = (512, 128, 64, 32, 16, 4)
 _MOST_STAGES_PER_TILE = 4
+_FULL_SIDE = 128
 
 _LEAST_BUSY, _IDLE_PENALTY = 0.8, 1e6
 """A tile that keeps less of the SMs busy is chosen only if every candidate does."""
 
-_ATOM_NS, _STEP_NS, _SECOND_KERNEL_NS, _COUNT_NS = 1.66, 40, 1500, 15
+_ATOM_NS, _STEP_NS, _SECOND_KERNEL_NS, _COUNTS_NS = 1.66, 40, 1500, 1000
 _L2_BYTES_PER_NS, _MEMORY_BYTES_PER_NS = 40, 10
 """Both rates are for each SM."""
 
@@ -102,8 +103,8 @@ class BlockScaledBackend(BlockBackend):
         if config.schedule.is_stream_k:
             pieces = work.cut_tiles + min(work.cut_tiles * work.steps, blocks)
             time += _SECOND_KERNEL_NS + 2 * 4 * pieces * tile.m * tile.n / (_L2_BYTES_PER_NS * blocks)
-            # Both kernels add up the counts before they start.
-            time += 2 * _COUNT_NS * (spec.experts or 0)
+            # The second kernel reads the counts too.
+            time += _COUNTS_NS * bool(spec.experts)
         return time * (_IDLE_PENALTY if work.busy < _LEAST_BUSY else 1)
 
     @property
@@ -154,6 +155,9 @@ class BlockScaledBackend(BlockBackend):
     def _configs(self) -> list[BlockConfig]:
         uses_tma = self._full_tile.uses_tma(self.spec.k)
         tiles = persistent_tiles(*self._formats, self.target.sm_count) if uses_tma else ()
+        if self.spec.gathers:
+            # The producers of a full tile have no registers for both a gather and stream-K.
+            tiles = tuple(tile for tile in tiles if not (tile.split_k and tile.m == tile.n == _FULL_SIDE))
         return [config for tile in (*tiles, self._full_tile) if (config := self._fitted(tile))]
 
     def _fitted(self, tile: Tile) -> BlockConfig | None:

@@ -3,6 +3,8 @@
 import argparse
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
 from typing import Any
 
 import torch
@@ -13,7 +15,7 @@ from ..checkpoints.claims import without_quantization
 from ..checkpoints.files import QUANTIZATION_CONFIGS, find, locate_config
 from ..checkpoints.model import load_model
 from ..checkpoints.settings import Settings
-from ..formats import get_format
+from ..formats import Format, get_format
 from ..nn.experts import Experts
 from ..nn.linear import Linear
 from ..nn.model import quantize_model
@@ -21,13 +23,18 @@ from ..nn.replacing import matrix_of
 from ..ops.layer_spec import LayerSpec, quantizer_recipes
 from ..ops.repacked import possible_decodings
 from ..runtime import Recipe, Target
+from ..specs.moe import MoeSpec
+from ..tiling.decoding import Decoding
+
+_TOP_K_NAMES = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_top_k", "moe_k")
 
 
 class Needs:
-    """Holds the layers that the arguments of `build` describe, and the quantizers of their weights."""
+    """Holds the layers and experts that the arguments of `build` describe, and their weights' quantizers."""
 
     def __init__(self, arguments: argparse.Namespace, target: Target) -> None:
         self.layers: dict[LayerSpec, None] = {}
+        self.mixtures: dict[MoeSpec, None] = {}
         self.quantizers: list[Recipe] = []
         self._arguments, self._target = arguments, target
         self._dtype = arguments.dtype and getattr(torch, arguments.dtype)
@@ -36,9 +43,9 @@ class Needs:
             self._add_unquantized(torch.nn.ModuleList(layers), "*", self._dtype or torch.bfloat16)
         if arguments.source:
             self._add_model()
-        if not self.layers:
+        if not (self.layers or self.mixtures):
             raise ValueError(
-                f"{arguments.source} has no quantized linear layer, so there is nothing to build"
+                f"{arguments.source} has no quantized linear layer or experts, so there is nothing to build"
             )
 
     def _add_model(self) -> None:
@@ -60,7 +67,7 @@ class Needs:
         source = file.parent if arguments.source.lower().endswith(".json") else arguments.source
         activations = {None: "auto", "none": None}.get(arguments.activations, arguments.activations)
         model = load_model(source, "meta", self._dtype, activations=activations, revision=arguments.revision)
-        _warn_of_experts(model)
+        self._add_experts(model, model.dtype)
         for _, layer in _quantized_layers(model):
             self._add_layer(layer._spec(model.dtype))
 
@@ -70,28 +77,53 @@ class Needs:
         activations = None if arguments.activations == "none" else arguments.activations
         with warnings.catch_warnings(action="ignore"):
             quantize_model(model, format, activations, arguments.rule, filter=filter)
-        _warn_of_experts(model)
+        for experts in self._add_experts(model, dtype):
+            for width in (experts.hidden_size, experts.intermediate_size):
+                # An expert's matrices are rows, or else a transposed view.
+                square, format = torch.empty(width, width, dtype=dtype, device="meta"), experts.down.format
+                for matrix in (square, square.T):
+                    self.quantizers += quantizer_recipes(
+                        self._target, matrix, format, format.resolve_rule(arguments.rule)
+                    )
         for name, layer in _quantized_layers(model):
             self._add_layer(layer._spec(dtype))
             format = layer.weight.format
             rule = format.resolve_rule(arguments.rule)
             self.quantizers += quantizer_recipes(self._target, matrix_of(plain[name]), format, rule)
 
+    def _add_experts(self, model: Any, dtype: torch.dtype) -> list[Experts]:
+        """Routers give their weights in the model's type or in float32."""
+        found = [each for each in model.modules() if isinstance(each, Experts)]
+        for experts, weight_type in product(found, (dtype, torch.float32)):
+            spec = experts._spec(dtype, _top_k(model.config), weight_type)
+            for storages in product(
+                *(self._storages(w.format, experts.activations) for w in (experts.gate_up, experts.down))
+            ):
+                gate_up, down = (
+                    replace(gemm, storage=each)
+                    for gemm, each in zip((spec.gate_up, spec.down), storages, strict=True)
+                )
+                self.mixtures[spec._replace(gate_up=gate_up, down=down)] = None
+        return found
+
     def _add_layer(self, layer: LayerSpec) -> None:
-        if not repacks(layer.weights, self._target):
-            self.layers[layer] = None
-            return
-        # How weights are repacked depends on their values, so a layer may take several sets of kernels.
-        for decoding in possible_decodings(layer.weights, layer.activations or torch.bfloat16):
-            self.layers[layer._replace(storage=decoding)] = None
+        for storage in self._storages(layer.weights, layer.activations):
+            self.layers[layer._replace(storage=storage)] = None
+
+    def _storages(self, weights: Format, activations: Format | None) -> list[Decoding | None]:
+        """How weights are repacked depends on their values, so a layer may take several sets of kernels."""
+        is_repacked = repacks(weights, self._target)
+        return [*possible_decodings(weights, activations or torch.bfloat16)] if is_repacked else [None]
 
 
-def _warn_of_experts(model: torch.nn.Module) -> None:
-    if any(isinstance(each, Experts) for each in model.modules()):
-        warnings.warn(
-            "the kernels of this model's experts are not built ahead, so their first call needs a compiler",
-            stacklevel=1,
-        )
+def _top_k(config: Any) -> int:
+    settings = config.get_text_config().to_dict()
+    for name in _TOP_K_NAMES:
+        if isinstance(settings.get(name), int):
+            return settings[name]
+    raise ValueError(
+        f"the config does not say how many experts a token takes; it has none of {', '.join(_TOP_K_NAMES)}"
+    )
 
 
 def _quantized_layers(model: torch.nn.Module) -> Iterator[tuple[str, Linear]]:

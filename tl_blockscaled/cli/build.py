@@ -9,7 +9,7 @@ import torch
 from ..backends import tuning
 from ..backends.gemm import backend_for
 from ..formats import FORMATS
-from ..ops.layer_spec import LayerSpec
+from ..ops.layer_spec import LayerSpec, moe_recipes
 from ..ops.operands import FLOAT_DTYPES
 from ..runtime import Recipe, Target, bundle, entries, target_of, workers
 from ..runtime.gpus import GPUS, target_named
@@ -55,6 +55,7 @@ def run(arguments: argparse.Namespace) -> None:
         needs = Needs(arguments, target := _target(arguments.gpu))
         layers = list(needs.layers)
         recipes += [*needs.quantizers, *(each for layer in layers for each in layer.recipes(target))]
+        recipes += [each for spec in needs.mixtures for each in moe_recipes(target, spec)]
     if not arguments.output and not cache.is_enabled():
         raise ValueError("TileLang's cache is turned off, so nothing would be kept; give --output")
     folder = arguments.output or cache.folders()[0]

@@ -237,7 +237,9 @@ class OutputParameters:
                 sums.values[index] = self.scaled(sums.values[index], token + down, channel + across)
 
     def _store(self, sums: Sums, job: Job, inputs: dict[str, Any]) -> None:
-        if self.staging is None:
+        # On the other tensor cores, a lane's neighbours hold too few adjacent outputs of a gate.
+        is_hopper = (role := current_role()) is not None and role.tile.is_transposed
+        if self.staging is None or (is_hopper and self.epilogue.suits_registers and sums.run > 1):
             self.store_from_registers(sums, job)
         else:
             self.staging.store(sums, job, inputs)

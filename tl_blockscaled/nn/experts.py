@@ -11,9 +11,11 @@ from ..formats import MIN_TENSOR_SCALE, Format, GroupSize
 from ..gates import swiglu
 from ..ops.arguments import Gate, formula_of
 from ..ops.moe import moe
+from ..ops.moe_arguments import MoeArguments
 from ..ops.operands import check_bias, check_weights
 from ..ops.prepare import lay_out
 from ..ops.repacked import RepackedTensor
+from ..specs.moe import MoeSpec
 from ..specs.operands import ActivationKind
 from ..tensor import QuantizedTensor, TensorScale, as_tensor_scale
 from .expert_rounding import round_experts
@@ -182,6 +184,17 @@ class Experts(torch.nn.Module):
             hidden_scale=self.hidden_scale,
             out_dtype=dtype,
         )
+
+    def _spec(self, dtype: torch.dtype, top_k: int, weight_type: torch.dtype) -> MoeSpec:
+        """Says what it asks of its kernels, where its ids are int64, as `topk` gives them."""
+        x, ids, weights = (
+            torch.empty(0, top_k, dtype=each, device="meta") for each in (dtype, torch.int64, weight_type)
+        )
+        gate: Any = formula_of(None, self.gate)
+        tensors = x, self.gate_up, self.down, ids, weights, self.gate_up_bias, self.down_bias
+        return MoeArguments(
+            *tensors, gate, self.activations, self.input_scale, self.hidden_scale, dtype, None
+        ).spec()
 
     @property
     def _whole_experts(self) -> int:

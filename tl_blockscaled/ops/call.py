@@ -21,7 +21,6 @@ from .library import empty_parts, tensor_or_number
 
 _MOST_LAUNCHES = 1 << 14
 _LAUNCHES: dict[Hashable, Launch] = {}
-known_launch = _LAUNCHES.get
 
 
 class Pin(NamedTuple):
@@ -50,7 +49,7 @@ def run_gemm(fields: GemmFields, pin: Pin | None = None) -> Any:
             emulate,
             pin,
         )
-        launch = known_launch(key)
+        launch = _LAUNCHES.get(key)
     except (AttributeError, TypeError, RuntimeError):
         # The checks say what is wrong with such an argument.
         GemmArguments(*fields).check()
@@ -79,7 +78,11 @@ def find_launch(
 ) -> Launch:
     """Binds `planner(target, *spec)` for any op but a GEMM."""
     key = planner, device, emulate, spec
-    return known_launch(key) or remember(key, planner(target_of(device, emulate), *spec), device)
+    return _LAUNCHES.get(key) or remember(key, planner(target_of(device, emulate), *spec), device)
+
+
+def known_launch(key: Hashable) -> Launch | None:
+    return _LAUNCHES.get(key)
 
 
 def forget_launches() -> None:

@@ -1,18 +1,21 @@
 """Lists the kernels that a layer will call, with no tensor and no GPU at hand."""
 
 from collections.abc import Iterator
+from itertools import product, zip_longest
 from typing import NamedTuple
 
 import torch
 
 from ..backends.choose import configs_for_all_m
 from ..backends.gemm import backend_for, plan_gemm
+from ..backends.moe import MOST_SLOTS_FOR_FEW, plan_moe
 from ..backends.quantize import plan_quantize, plan_quantize_tiles
 from ..backends.tensors import has_aligned_lines, has_aligned_rows, lies_by_columns
 from ..formats import Format
 from ..runtime import Recipe, Target
 from ..specs.epilogue import Epilogue, ScaleKind
 from ..specs.gemm import GemmSpec
+from ..specs.moe import MoeSpec
 from ..specs.operands import dtype_name
 from ..specs.quantize import QuantizeSpec
 from ..tiling.decoding import Decoding
@@ -58,6 +61,13 @@ class LayerSpec(NamedTuple):
     @property
     def _input_format(self) -> Format | None:
         return self.activations and format_variant(self.activations, self._input, None, None)
+
+
+def moe_recipes(target: Target, spec: MoeSpec) -> Iterator[Recipe]:
+    """Lists the kernels of a mixture of experts for every number of tokens."""
+    firsts, seconds = (configs_for_all_m(backend_for(each, target)) for each in (spec.gate_up, spec.down))
+    for tokens, configs in product((1, MOST_SLOTS_FOR_FEW + 1), zip_longest(firsts, seconds)):
+        yield from plan_moe(target, spec, tokens, configs).recipes
 
 
 def quantizer_recipes(

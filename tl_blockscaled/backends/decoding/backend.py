@@ -25,7 +25,10 @@ _BETWEEN_ANCHORS = (32, 96, 192, 320, 384, 448, 512, 640, 768, 896, 1280, 1536, 
 
 
 class DecodingBackend(Backend):
-    nearly_as_fast = 1.03
+    @property
+    def nearly_as_fast(self) -> float:  # type: ignore[override]
+        """Experts have no tuned tiles, and nothing fills the gaps between their anchors."""
+        return 1.01 if self.spec.experts else 1.03
 
     @staticmethod
     def lower(spec: GemmSpec, target: Target) -> GemmSpec | None:

@@ -17,14 +17,17 @@ DecodingConfig = SmallMConfig | WgmmaConfig
 
 _TOKENS = (16, 32, 48, 64, 96, 128, 144, 160, 176, 192, 208, 224, 256)
 _MOST_TOKENS_IN_ONE_PASS = 192
+_SHAPES = ((1, 1, 1), (1, 1, 2), (2, 1, 1), (2, 1, 2), (3, 1, 1), (2, 2, 1), (3, 2, 1))
+"""These are a tile's consumers and fragments, and the blocks on an SM."""
+_SHAPES_FOR_FEW_ROWS = ((1, 1, 2), (2, 1, 2), (3, 1, 1))
+"""Where an expert has a few rows, only these kept enough of its weights on their way."""
 
 _SMALL_M_REGISTERS = 100
 """A thread of the small-M kernel has this many for its codes, tokens and sums."""
 _SPARE_REGISTERS = 28
 """A consumer needs this many registers beside its accumulators and operands."""
-_STAGING_REGISTERS, _FUSED_REGISTERS = 24, 8
-"""It needs one of these more, if it is fused. With too few, ptxas waits for each wgmma before the next."""
-_ENOUGH_STAGES = 4
+_STAGING_REGISTERS, _EXPERT_REGISTERS = 24, 8
+"""Staged sums and experts each need this many more, or ptxas waits for each wgmma before the next."""
 _MOST_LEAD = 4
 
 
@@ -76,29 +79,62 @@ def _small_m_registers(tile: SmallMConfig, depth: int, decoding: Decoding) -> in
 
 
 def _wgmma_tiles(spec: GemmSpec, decoding: Decoding) -> Iterator[WgmmaConfig]:
-    stages_sums = not spec.epilogue.suits_registers
-    spare = _SPARE_REGISTERS + _STAGING_REGISTERS * stages_sums + _FUSED_REGISTERS * bool(spec.experts)
-    # Only experts have so many channels that the widest tile leaves no SM idle.
-    shapes = (1, 1), (2, 1), (3, 1), (2, 2), *[(3, 2)] * bool(spec.experts)
-    for tokens, (consumers, fragments), split_k, blocks in itertools.product(
-        _TOKENS, shapes, (1,) if spec.experts else (1, 2, 3, 4), (1, 2)
+    traits = {"output_in_shared": not spec.epilogue.suits_registers, "has_experts": bool(spec.experts)}
+    for tokens, (consumers, fragments, blocks), split_k in itertools.product(
+        _TOKENS, _SHAPES, (1,) if spec.experts else (1, 2, 3, 4)
     ):
-        if blocks > 1 and (consumers * fragments > 2 or tokens > 128):
-            continue
-        if spec.experts and tokens > _MOST_TOKENS_IN_ONE_PASS:
+        if (blocks > 1 and tokens > 128) or not _is_worthwhile(spec, tokens, (consumers, fragments, blocks)):
             continue
         tile = WgmmaConfig(tokens, consumers, fragments, split_k=split_k, blocks_per_sm=blocks)
-        tile = replace(
-            tile, output_in_shared=stages_sums, has_experts=bool(spec.experts), gathers=spec.gathers
-        )
-        tile = _staged(spec, decoding, _pipelined(decoding, tile))
-        # Passes decode between their runs, into registers that the sums have just left.
-        needed = tile.held_registers(decoding) + spare - 12 * (tile.passes > 1 and not decoding.is_fp8)
-        fits = needed + 8 * bool(decoding.token_format) <= tile.consumer_registers(decoding)
-        # ptxas refuses an instruction with more registers than a thread has at launch.
-        fits &= tokens // 2 + _SPARE_REGISTERS <= tile.launch_registers
-        if fits and tile.can_run(decoding) and tile.stages(decoding) >= 3:
-            yield tile
+        tile = _pipelined(decoding, replace(tile, gathers=spec.gathers, **traits))
+        for deep in _depths(spec, decoding, tile):
+            if _fits(decoding, deep):
+                yield _looking_ahead(spec, decoding, deep)
+
+
+def _is_worthwhile(spec: GemmSpec, tokens: int, shape: tuple[int, int, int]) -> bool:
+    if not spec.experts:
+        # Only experts have so many channels that the widest tile leaves no SM idle.
+        return shape != _SHAPES[-1]
+    return shape in _SHAPES_FOR_FEW_ROWS if tokens == _TOKENS[0] else tokens <= _MOST_TOKENS_IN_ONE_PASS
+
+
+def _depths(spec: GemmSpec, decoding: Decoding, tile: WgmmaConfig) -> list[WgmmaConfig]:
+    """Few tokens gain from deeper stages, and wide tiles from more. Tuning files may name the usual ones."""
+    other = tile
+    if _is_unpromoted_pairs(decoding) and tile.fragments > 1 and tile.tokens > 128:
+        other = replace(tile, records=1)
+    elif tile.tokens == _TOKENS[0] and (deep := replace(tile, records=2 * tile.records)).stages(decoding) > 3:
+        other = deep
+    return [other] if spec.experts or other == tile else [tile, other]
+
+
+def _fits(decoding: Decoding, tile: WgmmaConfig) -> bool:
+    spare = (
+        _SPARE_REGISTERS + _STAGING_REGISTERS * tile.output_in_shared + _EXPERT_REGISTERS * tile.has_experts
+    )
+    # Passes decode between their runs, into registers that the sums have just left.
+    needed = tile.held_registers(decoding) + spare - 12 * (tile.passes > 1 and not decoding.is_fp8)
+    fits = needed + 8 * bool(decoding.token_format) <= tile.consumer_registers(decoding)
+    # ptxas refuses an instruction with more registers than a thread has at launch.
+    fits &= tile.tokens // 2 + _SPARE_REGISTERS <= tile.launch_registers
+    return fits and tile.can_run(decoding) and tile.stages(decoding) >= 3
+
+
+def _looking_ahead(spec: GemmSpec, decoding: Decoding, tile: WgmmaConfig) -> WgmmaConfig:
+    if tile.tokens <= 64 and spec.knows_jobs_early:
+        return replace(tile, prefetch_records=16 if spec.experts and tile.strips <= 12 else 8)
+    stages = tile.stages(decoding)
+    may_lead = tile.tokens > 128 and tile.consumers > 1 and tile.split_k == 1 and spec.k >= stages * tile.k
+    return (
+        replace(tile, lead=min(stages - 3, _MOST_LEAD))
+        if may_lead and _is_unpromoted_pairs(decoding)
+        else tile
+    )
+
+
+def _is_unpromoted_pairs(decoding: Decoding) -> bool:
+    return decoding.promotion_k is None and not decoding.is_fp8
 
 
 def _transposed_tiles(spec: GemmSpec, decoding: Decoding) -> Iterator[WgmmaConfig]:
@@ -120,28 +156,6 @@ def _pipelined(decoding: Decoding, tile: WgmmaConfig) -> WgmmaConfig:
         stage_k = 2 * batch_k if tile.overlap and (tile.fragments == 1 or decoding.is_fp8) else stage_k
     stage_k = max(stage_k, tile.operand_buffers * batch_k)
     return replace(tile, records=stage_k // RECORD_K, batch=batch_k // decoding.mma_k)
-
-
-def _staged(spec: GemmSpec, decoding: Decoding, tile: WgmmaConfig) -> WgmmaConfig:
-    """Sizes the stages, and says what is asked for ahead."""
-    is_plain = decoding.promotion_k is None and not decoding.is_fp8
-    if is_plain and tile.fragments > 1 and (tile.tokens > 128 or tile.stages(decoding) < _ENOUGH_STAGES):
-        tile = replace(tile, records=1)
-    if spec.experts and tile.tokens == _TOKENS[0]:
-        deep = replace(tile, records=2 * tile.records)
-        tile = deep if deep.stages(decoding) >= _ENOUGH_STAGES else tile
-    if tile.tokens <= 64 and spec.knows_jobs_early:
-        tile = replace(tile, prefetch_records=16 if spec.experts and tile.strips <= 12 else 8)
-    stages = tile.stages(decoding)
-    if (
-        is_plain
-        and tile.tokens > 128
-        and tile.consumers > 1
-        and tile.split_k == 1
-        and spec.k >= stages * tile.k
-    ):
-        tile = replace(tile, lead=max(0, min(stages - 3, _MOST_LEAD)))
-    return tile
 
 
 def _promoted(decoding: Decoding, tile: WgmmaConfig) -> tuple[int, WgmmaConfig]:

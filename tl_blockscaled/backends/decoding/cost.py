@@ -18,6 +18,8 @@ from .candidates import DecodingConfig
 from .configs import SmallMConfig, WgmmaConfig, small_m_step
 
 _CROWDING = 1.5
+_STARVING = 1.12
+"""A wide tile takes this much longer with only three stages."""
 _SMS_IN_LARGE_CLUSTERS = 0.85
 """A cluster lies within one GPC, and one of more than two blocks leaves some of its SMs over."""
 _SPREADS = (-1.6, -0.6, 0, 0.6, 1.6)
@@ -26,7 +28,9 @@ _FAVOURS = (0.3, 0.8, 1.9)
 """Real routers have favourites, so three more have these multiples of the mean."""
 _EXPERT_ROW_NS, _GATHERED_ROW_NS = 0.15, 0.5
 """Each token of an expert's tile adds this to a record, since its copy holds the tensor cores up."""
-_ROOMY = 0.04
+_FINDING_NS = 300
+"""It takes this long to find a tile among the experts."""
+_ROOMY = 0.1
 """Stages with twice the room that an expert's tokens need hold fewer weights, and take this much longer."""
 
 
@@ -90,11 +94,9 @@ class CostModel:
         time += 0 if spec.storage else rates.start + 2 * self._reading_one * (spec.experts or 1)
         main_loops, ends = self._wgmma(config, m)
         crowding = _CROWDING if self.may_crowd(config, m) else 1
-        if spec.experts:
-            needed = max(STRIP_ROWS, _FAVOURS[-1] * m / used_experts(spec, m))
-            slowing = 1 + _ROOMY * max(0, math.log2(config.tokens / needed))
-            reading, main_loops = slowing * reading, slowing * main_loops
-        return (time + rates.start + _overlapped(reading, crowding * main_loops) + ends) / 1e3
+        needed = max(STRIP_ROWS, _FAVOURS[-1] * m / used_experts(spec, m))
+        slowing = 1 + _ROOMY * max(0, math.log2(config.tokens / needed)) if spec.experts else 1
+        return slowing * (time + rates.start + _overlapped(reading, crowding * main_loops) + ends) / 1e3
 
     def may_crowd(self, config: DecodingConfig, m: int) -> bool:
         """While another kernel drains, blocks that could each have an SM share the first free ones."""
@@ -166,7 +168,7 @@ class CostModel:
         rates, size = self.rates, self.decoding.operand.itemsize
         tiles, token_tiles, width = self._tiles(config, m)
         jobs = self._jobs(config, tiles)
-        if jobs > config.blocks_per_sm:
+        if jobs > config.blocks_per_sm and not self.spec.experts:
             # The blocks that take one tile more may share an SM.
             jobs = round_up(jobs, config.blocks_per_sm)
 
@@ -177,12 +179,17 @@ class CostModel:
         loaded = config.tokens if last > config.most_rows_in_boxes else round_up(last, config.box_rows)
         loading += rates.zero_row_byte * size * (loaded - last) / min(jobs, token_tiles)
         record = _overlapped(self._multiplying(config, width, min(jobs, config.blocks_per_sm)), loading)
+        if config.fragments > 1 and config.tokens > 128 and config.stages(self.decoding) < 4:
+            record *= _STARVING
         if self.spec.experts:
             record += rows * size / 2 * (_GATHERED_ROW_NS if self.spec.gathers else _EXPERT_ROW_NS)
 
         records = ceil_div(self.spec.k, config.k * config.split_k) * config.records
         later_waves = (ceil_div(jobs, config.blocks_per_sm) - 1) * (config.split_k > 1) * rates.later_cluster
         ends = jobs * (rates.tile + rates.stored_sum * width * config.channels)
+        if self.spec.experts:
+            # Another block, or a consumer that leads, multiplies in the meantime.
+            ends = (ends + jobs * _FINDING_NS) / (2 if config.blocks_per_sm > 1 or config.lead else 1)
         fragments = m * self.spec.n * self.spec.k / (4 * STRIP_ROWS * RECORD_K)
         at_full_power = fragments * size * rates.hot_token_byte / self.sm_count
         return _overlapped(jobs * records * record, at_full_power) + later_waves, ends
