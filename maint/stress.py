@@ -62,6 +62,7 @@ FAMILIES = (
     Family("linear", "fp8_block", 1300, 264, "fp8_block", prepared=True),
     Family("gated_linear", "mxfp4", 416, 144, prepared=True),
     Family("grouped_linear", "nvfp4", 416, 144, prepared=True),
+    Family("moe", "mxfp4", 416, 144, prepared=True),
 )
 
 
@@ -114,6 +115,12 @@ class Case:
             return partial(op, bs.quantize(host, family.format).to(device))
         if family.op == "rms_norm_quantize":
             return partial(op, x, normal(k).to(device), family.format)
+        if family.op == "moe":
+            shapes = (_EXPERTS, family.n, k), (_EXPERTS, k, family.n // 2)
+            stacks = [bs.quantize(normal(*each) / math.sqrt(k), family.format).to(device) for each in shapes]
+            ids = torch.randint(-2, _EXPERTS + 2, (self.m, 2), generator=generator)
+            routes = ids.to(device), normal(self.m, 2).to(device)
+            return partial(op, x, *(laid_out(w, emulate) for w in stacks), *routes, out_dtype=torch.float32)
         a = x if family.tokens == "bf16" else bs.quantize(host, family.tokens).to(device)
         experts, counts = _EXPERTS if family.op == "grouped_linear" else 1, []
         parts = [bs.quantize(normal(family.n, k) / math.sqrt(k), family.format) for _ in range(experts)]
@@ -122,8 +129,7 @@ class Case:
             ends = sorted(rng.choice([0, self.m, rng.randint(0, self.m)]) for _ in range(experts))
             counts = [torch.tensor(ends).diff(prepend=torch.tensor([0])).to(device)]
         if family.prepared:
-            kind = activation_kind(family.tokens)
-            w = RepackedTensor(w, kind) if emulate == "sm_90a" else lay_out(w, kind)
+            w = laid_out(w, emulate, family.tokens)
         return partial(op, a, w, *counts, out_dtype=torch.float32)
 
     def check(self, actual: Result) -> None:
@@ -135,11 +141,16 @@ class Case:
             ours, theirs = bs.dequantize(actual.cpu()), bs.dequantize(expected)
             assert (ours - theirs).norm() <= 1e-2 * theirs.norm(), "the values differ from the CPU's"
         else:
-            # FP8 tensor cores keep about 13 bits of a sum.
-            share = 2e-3 if self.family.tokens.startswith("fp8") else 5e-5
+            # FP8 tensor cores keep about 13 bits of a sum, and a hidden layer may round the other way.
+            share = 4e-3 if op == "moe" else 2e-3 if self.family.tokens.startswith("fp8") else 5e-5
             torch.testing.assert_close(
                 actual.cpu(), expected, rtol=0, atol=share * float(expected.abs().max())
             )
+
+
+def laid_out(w: bs.QuantizedTensor, emulate: str | None, tokens: str = "bf16") -> bs.QuantizedTensor:
+    kind = activation_kind(tokens)
+    return RepackedTensor(w, kind) if emulate == "sm_90a" else lay_out(w, kind)
 
 
 def same_bits(first: Result, second: Result) -> bool:

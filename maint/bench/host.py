@@ -43,6 +43,16 @@ def small_calls() -> dict[str, Call]:
     }
 
 
+def small_mixture() -> Call:
+    x, ids = torch.randn(1, 256, device="cuda").bfloat16(), torch.arange(2, device="cuda")[None]
+    gate_up, down = (
+        lay_out(bs.quantize(torch.randn(4, n, k, device="cuda"), "nvfp4"), x.dtype)
+        for n, k in ((256, 256), (256, 128))
+    )
+    weights = torch.rand(ids.shape, device="cuda")
+    return lambda _: bs.moe(x, gate_up, down, ids, weights)
+
+
 def small_layers() -> dict[str, tuple[Call, Call]]:
     """Gives a quantized layer and PyTorch's for each kind of call."""
 
@@ -64,11 +74,16 @@ def main() -> None:
     if not torch.cuda.is_available():
         sys.exit("the benchmark needs a CUDA GPU, and a build of PyTorch that sees it")
     ops, layers = small_calls(), small_layers()
-    calls = dict(ops)
+    calls = {**ops, "moe, of four launches": small_mixture()}
     for kind, (ours, plain) in layers.items():
         calls |= {f"bs.Linear, {kind}": ours, f"nn.Linear, {kind}": plain}
     with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda call: call(0), [*ops.values(), *(ours for ours, _ in layers.values())]))
+        list(
+            pool.map(
+                lambda call: call(0),
+                [*ops.values(), calls["moe, of four launches"], *(ours for ours, _ in layers.values())],
+            )
+        )
     laps = [{name: host_microseconds(call) for name, call in calls.items()} for _ in range(_ROUNDS)]
     times = {name: statistics.median(lap[name] for lap in laps) for name in calls}
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n")

@@ -14,10 +14,12 @@ import tl_blockscaled as bs
 from tests.amd.assembly import assert_no_scratch, count_main_loop
 from tests.kernels.test_sm120_pairs import RUN_ALL
 from tests.oracles.products import exact_in
+from tl_blockscaled.backends.choose import choose
 from tl_blockscaled.backends.gemm import backend_for
 from tl_blockscaled.formula import Formula
 from tl_blockscaled.ops.arguments import GemmArguments
 from tl_blockscaled.ops.call import Pin, run_gemm
+from tl_blockscaled.ops.repacked import RepackedTensor
 from tl_blockscaled.runtime import Target, typical_target
 from tl_blockscaled.specs.epilogue import Epilogue
 from tl_blockscaled.specs.gemm import GemmSpec
@@ -122,6 +124,24 @@ def compiled_loop(arch, name, fusion=None):
         counts = count_opcodes(main_loop(kernel.sass))
     work = re.compile(r"MMA|^LD[GSL]|mfma|wmma|_load_|^ds_read")
     return kernel.resources, {opcode: count for opcode, count in counts.items() if work.search(opcode)}
+
+
+@pytest.mark.parametrize(
+    ("arch", "activations"),
+    [("sm_90a", None), ("sm_120a", None), ("sm_120a", "nvfp4"), ("gfx950", None), ("gfx1201", "mxfp4")],
+)
+def test_the_gather_of_a_large_mixture_does_not_spill(arch, activations):
+    stacks = (bs.quantize(torch.zeros(2, n, 64), activations or "mxfp4") for n in (128, 64))
+    experts = bs.Experts(*stacks, gate=bs.clamped_swiglu, activations=activations)
+    if arch == "sm_90a":
+        experts.gate_up = RepackedTensor(experts.gate_up, torch.bfloat16)
+    spec = replace(experts._spec(torch.bfloat16, 8, torch.float32).gate_up, n=1536, k=2048, experts=128)
+    backend = backend_for(spec, typical_target(arch))
+    kernel = compile_kernel(backend.recipe(choose(backend, 8 * 4096)).trace(), arch)
+    assert kernel.resources.spill_bytes == 0
+    if arch == "sm_90a":
+        # Short of registers, ptxas would wait for every wgmma by itself.
+        assert 0 < 2 * kernel.sass.count("WARPGROUP.DEPBAR") < kernel.sass.count("HGMMA")
 
 
 @pytest.mark.parametrize("arch", ["gfx950", "gfx1201"])

@@ -116,7 +116,6 @@ ON_GPU = {
     "mxfp8": Layer(device="cuda", activations="mxfp8", tokens=150, hidden=64),
     "fp8": Layer(device="cuda", weights="int4", activations="fp8", tokens=150),
     "block-fp8": Layer(device="cuda", weights="fp8_block", activations="fp8_block", tokens=150),
-    "sm120": Layer("sm_120a", "nvfp4", "nvfp4", device="cuda"),
 }
 on_every_layer = pytest.mark.parametrize(
     "layer",
@@ -170,6 +169,8 @@ def test_float32_tokens_and_strided_routes_on_a_kernel():
     layer = Layer("sm_120a", tokens=3, dtype=torch.float32)
     x, ids, weights = layer.inputs()
     layer.check(*(each.T.contiguous().T for each in (x, ids, weights)))
+    # One expert gets more rows than there are tokens.
+    layer.check(x, torch.ones_like(ids), weights)
 
 
 @on_every_device

@@ -119,7 +119,7 @@ def add_gemm(
     a = Operand(given.a, spec.a, (given.gathered_from or m, spec.k))
     w, counts, order = Operand(given.w, spec.w, (spec.weight_rows, spec.k)), given.counts, given.order
     if rows > m:
-        a, counts, order = terms.add_split(plan, a, rows // m, counts, order)
+        a, counts, order = terms.add_split(plan, a, m, rows // m, counts, order)
     if spec.storage and not backend.spec.storage:
         plan.notes.append(
             "the weights' repack does not suit these activations, so every call undoes it; prepare again"

@@ -25,7 +25,6 @@ _ARCH = "sm_120a"
 _MOST_PLANNED_TOKENS = 8192
 _TOKENS_PER_EXPERT = (512, 128, 64, 32, 16, 4)
 _MOST_STAGES_PER_TILE = 4
-_FULL_SIDE = 128
 
 _LEAST_BUSY, _IDLE_PENALTY = 0.8, 1e6
 """A tile that keeps less of the SMs busy is chosen only if every candidate does."""
@@ -155,9 +154,6 @@ class BlockScaledBackend(BlockBackend):
     def _configs(self) -> list[BlockConfig]:
         uses_tma = self._full_tile.uses_tma(self.spec.k)
         tiles = persistent_tiles(*self._formats, self.target.sm_count) if uses_tma else ()
-        if self.spec.gathers:
-            # The producers of a full tile have no registers for both a gather and stream-K.
-            tiles = tuple(tile for tile in tiles if not (tile.split_k and tile.m == tile.n == _FULL_SIDE))
         return [config for tile in (*tiles, self._full_tile) if (config := self._fitted(tile))]
 
     def _fitted(self, tile: Tile) -> BlockConfig | None:

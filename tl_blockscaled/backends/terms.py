@@ -23,13 +23,16 @@ def count(kind: ActivationKind, operand: ActivationKind) -> int:
     return 3 if kind is torch.float32 or getattr(kind, "scale", None) == FLOAT32 else 2
 
 
-def add_split(plan: Plan, a: Operand, terms: int, counts: Any, order: Any) -> tuple[Operand, Slot, Any]:
+def add_split(
+    plan: Plan, a: Operand, m: int, terms: int, counts: Any, order: Any
+) -> tuple[Operand, Slot, Any]:
     """Turns each row into `terms` adjacent rows, and gives the counts and any order of those."""
     word = {2: "two", 3: "three"}[terms]
     plan.notes.append(f"activations are split exactly into {word} bfloat16 terms, at {word} times the work")
     is_quantized = isinstance(a.kind, Format)
     values = add_dequantize(plan, a.value, a.kind, a.shape, torch.float32) if is_quantized else a.value  # type: ignore[arg-type]
-    rows, counts = plan.unpack(2, _split, values, terms, counts)
+    rows = plan.call(_split, values, terms)
+    counts = plan.call(_split_counts, counts, m, terms)
     order = None if order is None else plan.call(_split_order, order, terms)
     return Operand(rows, torch.bfloat16, (a.shape[0] * terms, a.shape[1])), counts, order
 
@@ -52,13 +55,15 @@ def add_join(
     return plan.call(join, sums, bias, counts, residual)
 
 
+def _split_counts(counts: torch.Tensor | None, m: int, terms: int) -> torch.Tensor | None:
+    return None if counts is None else counts.clamp(0, m) * terms
+
+
 def _split_order(order: torch.Tensor, terms: int) -> torch.Tensor:
     return (order[:, None] * terms + torch.arange(terms, dtype=order.dtype, device=order.device)).flatten()
 
 
-def _split(
-    a: torch.Tensor, terms: int, counts: torch.Tensor | None
-) -> tuple[torch.Tensor, torch.Tensor | None]:
+def _split(a: torch.Tensor, terms: int) -> torch.Tensor:
     """The smallest term comes first."""
     heads, rest = [], a.detach().float().reshape(-1, a.shape[-1])
     for _ in range(terms):
@@ -66,5 +71,4 @@ def _split(
         head = (rest.view(torch.int32) & -(1 << 16)).view(torch.float32).where(~rest.isnan(), math.nan)
         heads.append(head.bfloat16())
         rest = (rest - head).nan_to_num_(0.0)
-    counts = None if counts is None else counts.clamp(0, len(rest)) * terms
-    return torch.stack(heads[::-1], 1).flatten(0, 1), counts
+    return torch.stack(heads[::-1], 1).flatten(0, 1)

@@ -92,7 +92,8 @@ class ExpertTiles:
 
     def _count(self, expert: Any) -> Any:
         words, last = self._counts.shape[0] // self._experts, self._experts - 1
-        low, high = (variable(self._counts[T.min(expert, last) * words + i]) for i in (0, words - 1))
+        first = variable(T.min(expert, last) * words)
+        low, high = (variable(self._counts[first + i]) for i in (0, words - 1))
         is_huge = T.And(words == 2, T.Or(high > 0, low < 0))
         return T.Select(T.Or(high < 0, expert > last), 0, T.Select(is_huge, self._work.m, low))
 

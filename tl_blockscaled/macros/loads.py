@@ -127,7 +127,8 @@ class Loads(ABC):
         index, base, count = _one_matrix(codes, axes, batch, matrix)
 
         def checked(i: Index) -> tuple[Index, Any]:
-            row = _integer("row_of", row_of(i))
+            # In an address, the expression would widen the thread's index, which ptxas then spills.
+            row = _integer("row_of", row_of(variable(i)))
             return _if_real(
                 base + T.cast(row, "int32"), _all_within((*index, row), (*axes[: len(index)], count))
             )

@@ -286,11 +286,6 @@ class _Gathered:
         return self.values[T.max(T.min(self.order[row], self.values.shape[0] - 1), 0)]
 
 
-def declare_order(spec: GemmSpec, m: Index) -> Any:
-    """Appends the parameter that lists the rows to gather, if there are any."""
-    return arg("Order", T.Tensor((m,), "int32")) if spec.gathers else None
-
-
 def _outer_scale(q: QuantizedTensor) -> torch.Tensor | float | None:
     """Gives the scale that no tile applies."""
     if q.format.per_row:

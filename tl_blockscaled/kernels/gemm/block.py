@@ -7,9 +7,9 @@ import tilelang.language as T
 
 from ...backends.block import BlockConfig
 from ...macros import BlockMma, Job, Output, Pipeline, Stage
-from ...macros.output import declare_order
 from ...runtime import Target
 from ...specs.gemm import GemmSpec
+from .order import activation_rows, declare_order
 
 
 def block_gemm(
@@ -18,7 +18,7 @@ def block_gemm(
     """Give `mma` if its operands are to lie in global memory in another way than usual."""
     m, n, k, mma = static_m or T.dynamic("m"), spec.weight_rows, spec.k, mma or BlockMma(config.tile)
     tokens, weights = (mma.b, mma.a) if config.swapped else (mma.a, mma.b)
-    rows = T.dynamic("rows") if spec.gathers else m
+    rows = activation_rows(spec, m)
     output = Output(spec.epilogue, m, spec.n, spec.experts, clears_rest=spec.clears_rest)
     pipeline = Pipeline(
         mma,

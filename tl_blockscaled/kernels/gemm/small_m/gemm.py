@@ -16,12 +16,13 @@ from ....layouts.strips import RECORD_K, STRIP_ROWS
 from ....macros import instructions
 from ....macros.codes import SOURCE
 from ....macros.jobs import Job, Jobs, wait_for_inputs
-from ....macros.output import OutputParameters, declare_order
+from ....macros.output import OutputParameters
 from ....macros.prepared.decoding import TOKEN_TYPES, declare_token_scales, table_param
 from ....macros.roles import OWN_SYNCHRONISATION
 from ....runtime import Target
 from ....specs.gemm import GemmSpec
 from ....toolchain.targets import VECTOR_BYTES
+from ..order import activation_rows, declare_order
 from .pairs import PairStep
 from .quads import QuadStep
 from .step import Held
@@ -37,7 +38,7 @@ def small_m_gemm(spec: GemmSpec, tile: SmallMConfig, target: Target, static_m: i
     scales_param = weights.scales_param() if isinstance(weights, RowMajorWeights) else table_param(decoding)
     stepper: Any = (QuadStep if decoding.is_fp8 else PairStep)(tile, decoding, weights)  # type: ignore[arg-type]
     strips = ceil_div(n, STRIP_ROWS)
-    rows = T.dynamic("rows") if spec.gathers else m
+    rows = activation_rows(spec, m)
     steps, vector_k = ceil_div(spec.k, stepper.k), VECTOR_BYTES // decoding.operand.itemsize
     groups, threads = tile.groups, tile.threads
     ahead = min(tile.prefetch_steps, ceil_div(spec.k, RECORD_K) // tile.split_k)

@@ -16,7 +16,7 @@ from ....integers import ceil_div
 from ....macros import codes, instructions
 from ....macros.jobs import Jobs, wait_for_inputs
 from ....macros.lookup import hold_int4_constants
-from ....macros.output import OutputParameters, declare_order
+from ....macros.output import OutputParameters
 from ....macros.prepared.consumer import Consumer
 from ....macros.prepared.decoding import TOKEN_TYPES, declare_token_scales, stage_table, table_param
 from ....macros.prepared.transposed import TransposedConsumer
@@ -25,6 +25,7 @@ from ....macros.roles import OWN_SYNCHRONISATION
 from ....macros.team import Team
 from ....runtime import Target
 from ....specs.gemm import GemmSpec
+from ..order import activation_rows, declare_order
 from .cluster import reduce_share
 from .main_loop import FIRST_FREE_BARRIER, MainLoop, sync_consumers
 from .share import Share, alloc_staged
@@ -44,7 +45,7 @@ def wgmma_gemm(spec: GemmSpec, tile: WgmmaConfig, target: Target, static_m: int 
         tile.consumers == 1 or not tile.lead < tile.stages(decoding) <= ceil_div(spec.k, tile.k)
     ):
         raise ValueError(f"{tile!r} can lead only another consumer, by less than a ring that its K fills")
-    rows = T.dynamic("rows") if spec.gathers else m
+    rows = activation_rows(spec, m)
     work, cluster = tile.work(spec, target, m), tile.split_k if tile.split_k > 1 else None
 
     @T.macro
