@@ -14,7 +14,7 @@ import torch
 import tl_blockscaled as bs
 from tl_blockscaled.backends import tuning
 from tl_blockscaled.backends.backend import Backend, Config
-from tl_blockscaled.backends.choose import shortlist
+from tl_blockscaled.backends.choose import choose, shortlist
 from tl_blockscaled.backends.decoding.backend import ANCHORS
 from tl_blockscaled.backends.gemm import backend_for
 from tl_blockscaled.cli._cases import SHAPES, Case, parse_shape, relative_error, values
@@ -100,7 +100,9 @@ def main() -> None:
     jobs = []
     for case, (n, k) in itertools.product(args.cases, args.shapes):
         backend = backend_of(case, n, k, target_of(torch.device("cuda")))
-        tiles = dict.fromkeys(tile for m in ANCHORS for tile in shortlist(backend, m, args.candidates))
+        tiles = dict.fromkeys(
+            tile for m in ANCHORS for tile in (choose(backend, m), *shortlist(backend, m, args.candidates))
+        )
         jobs.append((case, backend, list(tiles)))
     load_all(backend.recipe(tile) for _, backend, tiles in jobs for tile in tiles)
 
