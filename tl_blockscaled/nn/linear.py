@@ -9,13 +9,14 @@ import torch
 from torch.compiler import is_compiling
 
 from ..formats import MIN_TENSOR_SCALE, Format, GroupSize
+from ..formula import Formula
 from ..ops.ahead import LAYERS, start_layer
 from ..ops.arguments import GemmArguments, scale_kind
 from ..ops.autograd import multiply
 from ..ops.layer_spec import LayerSpec
 from ..ops.operands import activation_kind, check_bias, check_weights
 from ..ops.prepare import lay_out
-from ..ops.quantize import quantize
+from ..ops.quantize import dequantize, quantize
 from ..ops.repacked import RepackedTensor
 from ..specs.operands import ActivationKind
 from ..tensor import QuantizedTensor, TensorScale, as_tensor_scale
@@ -32,7 +33,8 @@ from .state import (
     weight_state,
 )
 
-_NOTHING_FUSED = tuple(GemmArguments._field_defaults.values())
+_NOTHING_ELSE = tuple(GemmArguments._field_defaults.values())[2:]
+"""The fields after `counts` and `formula`."""
 
 
 class Linear(torch.nn.Linear):
@@ -97,8 +99,7 @@ class Linear(torch.nn.Linear):
         return take_over(cls(weight, layer.bias, activations), layer, is_old_kept=True)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        x = under_autocast(input)
-        return self._multiply(x, self.bias, x.dtype)
+        return self._output(under_autocast(input), input)
 
     def extra_repr(self) -> str:
         activations = "" if self.activations is None else f", activations={self.activations}"
@@ -107,21 +108,47 @@ class Linear(torch.nn.Linear):
     def reset_parameters(self) -> None:
         raise RuntimeError("quantized weights cannot be initialized; reset the layer before quantizing it")
 
+    def _output(self, x: torch.Tensor, given: torch.Tensor) -> torch.Tensor:
+        """`x` is what autocast has made of `given`."""
+        return self._product(x, self._weight_for(x), self.bias, x.dtype)
+
     def _multiply(self, x: torch.Tensor, bias: torch.Tensor | None, out_dtype: torch.dtype) -> torch.Tensor:
+        return self._product(x, self._weight_for(x), bias, out_dtype)
+
+    def _weight_for(self, x: torch.Tensor) -> QuantizedTensor:
         if not is_compiling() and not self._is_laid_out and x.is_cuda:
             # Whoever built the model may have assigned other weights or activations since.
             self.weight, self._is_laid_out = lay_out(self.weight, self._kind), True
             if self.activations is not None:
                 start_layer(self, x)
+        return self.weight
+
+    def _product(
+        self,
+        x: torch.Tensor,
+        w: QuantizedTensor,
+        bias: torch.Tensor | None,
+        out_dtype: torch.dtype,
+        gate: Formula | None = None,
+    ) -> torch.Tensor:
+        """Treats `x` as this layer's input. `w` may hold other layers' rows too."""
         if self.input_order is not None:
             x = self._in_order(x, self.input_order)
         if self.pre_quant_scale is not None:
             x = x * self.pre_quant_scale.to(x.dtype)
         if self.activations is None:
-            return multiply((x, self.weight, bias, out_dtype, *_NOTHING_FUSED))
+            return multiply((x, w, bias, out_dtype, None, gate, *_NOTHING_ELSE))
         return multiply(
-            (self._quantized(x, self.activations), self.weight, bias, out_dtype, *_NOTHING_FUSED), x
+            (self._quantized(x, self.activations), w, bias, out_dtype, None, gate, *_NOTHING_ELSE), x
         )
+
+    def _matrix(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        """What the input is multiplied by, with `pre_quant_scale` and `input_order` folded in."""
+        if self.pre_quant_scale is None:
+            matrix = dequantize(self.weight, dtype)
+        else:
+            matrix = (dequantize(self.weight) * self.pre_quant_scale).to(dtype)
+        return matrix if self.input_order is None else matrix[:, self.input_order.argsort()]
 
     def _spec(self, dtype: torch.dtype) -> LayerSpec:
         w, bias = self.weight, None if self.bias is None else self.bias.dtype
@@ -186,20 +213,15 @@ class Linear(torch.nn.Linear):
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         # Only the device is taken from `fn`, so that `.half()` leaves scales alone.
         device = fn(torch.empty(0, dtype=torch.uint8, device=self.weight.device)).device
-        if device != self.weight.device:
-            if self.weight.device.type == "meta":
-                self._hold(_zeros_like(self.weight, device))
-                self.input_scale = None if self.input_scale is None else self._checked_input_scale(1.0)
-                if self.pre_quant_scale is not None:
-                    self.pre_quant_scale = torch.ones_like(self.pre_quant_scale, device=device)
-                if self.input_order is not None:
-                    self.input_order = torch.arange(len(self.input_order), device=device)
-            else:
-                self._hold(self.weight.to(device))
-                self.input_scale = None if self.input_scale is None else self.input_scale.to(device)
-                self.pre_quant_scale = self._checked_pre_quant_scale(self.pre_quant_scale)
-                self.input_order = self._checked_input_order(self.input_order)
+        self._move_weight(device)
+        for key, old in self._input_state().items():
+            if old.device != device:
+                setattr(self, key, _neutral(key, old, device) if old.is_meta else _own_copy(old.to(device)))
         return super()._apply(fn, recurse)
+
+    def _move_weight(self, device: torch.device) -> None:
+        if device != (w := self.weight).device:
+            self._hold(_zeros_like(w, device) if w.device.type == "meta" else w.to(device))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A copy or a pickle holds the row-major form.
@@ -261,14 +283,8 @@ class Linear(torch.nn.Linear):
 
     def _overwrite(self, weight: QuantizedTensor, scales: dict[str, torch.Tensor | None]) -> None:
         """In place, so that a captured CUDA graph reads the new values."""
-        held, changes = self.weight, []
-        if isinstance(held, RepackedTensor):
-            weight = RepackedTensor(weight, self._kind, like=held.decoding)
-        if weight._signature() == held._signature():
-            _copy_into(held._flatten()[0], weight._flatten()[0])
-        else:
-            self._hold_copy(weight)
-            changes.append("weights that are laid out in another way")
+        held = self.weight
+        changes = [] if self._overwrite_weight(weight) else ["weights that are laid out in another way"]
         for key, scale in scales.items():
             old = getattr(self, key)
             if old is not None and scale is not None:
@@ -282,6 +298,25 @@ class Linear(torch.nn.Linear):
                 "that was captured with this layer is stale, and must be captured again",
                 stacklevel=1,
             )
+
+    def _overwrite_weight(self, weight: QuantizedTensor) -> bool:
+        """Says whether it fitted in place."""
+        held = self.weight
+        if isinstance(held, RepackedTensor):
+            weight = RepackedTensor(weight, self._kind, like=held.decoding)
+        if fits := weight._signature() == held._signature():
+            _copy_into(held._flatten()[0], weight._flatten()[0])
+        else:
+            self._hold_copy(weight)
+        return fits
+
+
+def _neutral(key: str, like: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A scale or an order that changes no input."""
+    with torch.inference_mode(False):
+        if key == INPUT_ORDER:
+            return torch.arange(len(like), device=device)
+        return torch.ones_like(like, device=device)
 
 
 def _own_copy(tensor: torch.Tensor) -> torch.Tensor:
