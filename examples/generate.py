@@ -20,6 +20,7 @@ arguments = parser.parse_args()
 
 # Most CPUs multiply 16-bit floats slowly.
 model = bs.load_model(arguments.model, arguments.device, torch.float32 if arguments.device == "cpu" else None)
+bs.fuse_model(model)
 tokenizer = AutoTokenizer.from_pretrained(arguments.model)
 
 prompt = arguments.prompt

@@ -16,6 +16,7 @@ from .formats import (
     Format,
     Quantizer,
 )
+from .fusion import fuse_model
 from .gates import clamped_swiglu, swiglu
 from .interop import from_scaled_mm, from_torchao, to_scaled_mm, to_torchao
 from .nn import (
@@ -69,6 +70,7 @@ __all__ = [
     "explain",
     "from_scaled_mm",
     "from_torchao",
+    "fuse_model",
     "gated_linear",
     "grouped_linear",
     "hadamard_quantize",
