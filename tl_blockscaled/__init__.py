@@ -18,6 +18,7 @@ from .formats import (
 )
 from .fusion import fuse_model
 from .gates import clamped_swiglu, swiglu
+from .integrations import BlockScaledConfig, dequantize_model
 from .interop import from_scaled_mm, from_torchao, to_scaled_mm, to_torchao
 from .nn import (
     ColumnParallelLinear,
@@ -51,6 +52,7 @@ __all__ = [
     "MXFP8_E5M2",
     "NVFP4",
     "UINT4",
+    "BlockScaledConfig",
     "CheckpointError",
     "ColumnParallelLinear",
     "Experts",
@@ -67,6 +69,7 @@ __all__ = [
     "clamped_swiglu",
     "compile_gemm",
     "dequantize",
+    "dequantize_model",
     "explain",
     "from_scaled_mm",
     "from_torchao",

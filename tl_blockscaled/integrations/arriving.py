@@ -1,0 +1,112 @@
+"""Quantizes a model's weights one at a time as a loader brings them, and afterwards replaces its layers."""
+
+import warnings
+from typing import Any
+
+import torch
+
+from ..formats import NVFP4
+from ..nn.choosing import choose_layers
+from ..nn.expert_rounding import round_experts
+from ..nn.experts import Experts
+from ..nn.linear import Linear, activation_format
+from ..nn.model import put_layer
+from ..nn.replacing import matrix_of, paths_by_id, take_over
+from ..nn.roles import Why, describe, fused_groups
+from ..nn.wide_experts import STACKS, WideExperts
+from ..ops.quantize import quantize
+from ..reference.quantize import largest_magnitude, tensor_scale_for
+from ..tensor import QuantizedTensor
+from .config import BlockScaledConfig
+
+
+class Arrivals:
+    """Layers are quantized in groups: one layer, those that share a tensor scale, or one module of experts.
+
+    A group's wide weights stay in the model until the last of them is there. Then each gives way to a
+    stand-in of one element, so that the loader finishes on the model that it expects.
+    """
+
+    def __init__(self, model: torch.nn.Module, config: BlockScaledConfig) -> None:
+        self._config, self._quantizer = config, config._quantizer()
+        self.layers, self._left = choose_layers(model, config.filter)
+        is_shared = config.share_scales and self._quantizer.format.has_tensor_scale
+        shared = fused_groups(self.layers) if is_shared else []
+        self._groups = {name: [name] for name in self.layers} | {
+            name: each for each in shared for name in each
+        }
+        self._rounded: dict[str, tuple[QuantizedTensor, ...]] = {}
+        self.awaited = {
+            f"{name}.{key}" for name in self.layers for key in _keys_of(model.get_submodule(name))
+        }
+        # The loader has yet to make one parameter of those that are tied.
+        tied = getattr(model, "all_tied_weights_keys", {})
+        self.awaited -= {*tied, *tied.values()}
+
+    @property
+    def bytes_per_element(self) -> float:
+        format = self._quantizer.format
+        return format.element.bits / 8 + (
+            0 if format.per_row else format.scale.dtype.itemsize / format.block_size
+        )
+
+    def take(self, model: torch.nn.Module, key: str, tensor: torch.Tensor) -> torch.Tensor:
+        """Gives what the model should hold as that parameter."""
+        name, _, leaf = key.rpartition(".")
+        self.awaited.remove(key)
+        if tensor.shape != model.get_parameter(key).shape:
+            return tensor  # The loader reports it.
+        group = {each: model.get_submodule(each) for each in self._groups[name]}
+        setattr(group[name], leaf, _as_loaded(tensor))
+        if not any(getattr(layer, each).is_meta for layer in group.values() for each in _keys_of(layer)):
+            self._round(group)
+            for layer in group.values():
+                for each in _keys_of(layer):
+                    wide = getattr(layer, each)
+                    setattr(layer, each, _as_loaded(wide.new_zeros(()).expand(wide.shape)))
+        return getattr(group[name], leaf)
+
+    def finish(self, model: torch.nn.Module) -> None:
+        """Weights that were tied, or that the checkpoint lacked, are quantized only now."""
+        tokens, paths = activation_format(self._config.activations), paths_by_id(model)
+        for name in self.layers:
+            if name not in self._rounded:
+                self._round({each: model.get_submodule(each) for each in self._groups[name]})
+            old: Any = model.get_submodule(name)
+            weights, wide = self._rounded.pop(name), WideExperts.of(old)
+            if wide:
+                new: torch.nn.Module = Experts._in_place_of(wide, weights[0], weights[1], tokens)
+            else:
+                new = take_over(Linear(weights[0], old.bias, tokens), old)
+            for path in paths[id(old)]:
+                put_layer(model, path, new)
+        if lines := describe({name: why for name, why in self._left.items() if why is not Why.HEAD}):
+            warnings.warn(f"BlockScaledConfig left these unquantized: {'; '.join(lines)}", stacklevel=1)
+
+    def _round(self, group: dict[str, torch.nn.Module]) -> None:
+        config, rule = self._config, self._quantizer.rule
+        options: dict[str, Any] = {"group_size": config.group_size, "block_rows": config.block_rows}
+        scale = None
+        if len(group) > 1:
+            largest = torch.stack([largest_magnitude(matrix_of(layer)).cpu() for layer in group.values()])
+            scale = tensor_scale_for(largest.amax(), NVFP4, rule)
+        for name, layer in group.items():
+            try:
+                if wide := WideExperts.of(layer):
+                    self._rounded[name] = round_experts(wide, config.weights, rule, **options)[:2]
+                else:
+                    self._rounded[name] = (
+                        quantize(matrix_of(layer), config.weights, rule, scale, **options),
+                    )
+            except (TypeError, ValueError) as error:
+                raise type(error)(f"{name}: {error}") from error
+
+
+def _keys_of(layer: torch.nn.Module) -> tuple[str, ...]:
+    return STACKS if STACKS[0] in layer._parameters else ("weight",)
+
+
+def _as_loaded(tensor: torch.Tensor) -> torch.nn.Parameter:
+    parameter: Any = torch.nn.Parameter(tensor.detach())
+    parameter._is_hf_initialized = True
+    return parameter

@@ -1,0 +1,148 @@
+"""`dequantize_model`: float layers in the place of quantized ones."""
+
+from dataclasses import replace
+from typing import Any, cast
+
+import torch
+
+from ..checkpoints.errors import require
+from ..fusion import unfuse
+from ..nn.experts import Experts
+from ..nn.linear import Linear
+from ..nn.model import Model
+from ..nn.parallel import ColumnParallelLinear, ParallelExperts, RowParallelLinear
+from ..nn.replacing import linear_view, paths_by_id, take_over
+from ..nn.state import HIDDEN_SCALE, INPUT_KEYS, STACK_NAMES
+from ..nn.wide_experts import BIASES, STACKS
+from ..ops.quantize import dequantize
+from .config import BlockScaledConfig
+
+_OF_A_QUANTIZED_LAYER = ("activations", "_is_laid_out", *INPUT_KEYS)
+_OF_QUANTIZED_EXPERTS = (
+    *_OF_A_QUANTIZED_LAYER,
+    *STACK_NAMES,
+    *(f"{name}_bias" for name in STACK_NAMES),
+    HIDDEN_SCALE,
+    "gate",
+    "_wide",
+)
+_SPARSE_LLAMA4 = "tl_blockscaled.nn.llama4"
+"""By name, since importing it imports transformers."""
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+
+def dequantize_model(model: Model, dtype: torch.dtype | None = None) -> Model:
+    """Replaces the quantized layers and experts of `model` with float ones, in place, and returns it.
+
+    They hold the quantized values, with any `pre_quant_scale` and `input_order` folded in, and no longer
+    quantize their inputs. By default the weights take the type of the model's other parameters. It also
+    undoes `fuse_model` and `BlockScaledConfig`, so the result saves and trains as any model does.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"a model is a torch.nn.Module, not {type(model).__name__}")
+    if isinstance(model, Linear | Experts):
+        raise TypeError("a lone layer cannot be replaced in place; use dequantize on its weights")
+    if dtype not in (None, *_DTYPES):
+        raise TypeError(f"dtype must be one of {', '.join(map(str, _DTYPES))}, not {dtype!r}")
+    names = [name for name, module in model.named_modules() if isinstance(module, Linear | Experts)]
+    for name in names:
+        _check_replaceable(name, model.get_submodule(name))
+    own = [
+        each for name, each in model.named_parameters() if each.is_floating_point() and "lora_" not in name
+    ]
+    # The largest, as a model may keep a few small ones in float32.
+    usual = max(own, key=torch.numel).dtype if own else torch.get_default_dtype()
+    trains = not own or any(each.requires_grad for each in own)
+    unfuse(model)
+    _untie_quantized_heads(model)
+    paths = paths_by_id(model)
+    for name in names:
+        old: Any = model.get_submodule(name)
+        wanted = dtype or next((bias.dtype for bias in old.parameters()), usual)
+        with torch.inference_mode(False):
+            if isinstance(old, Experts):
+                new = _float_experts(old, wanted, trains)
+            else:
+                new = _float_layer(old, wanted, trains and not name.endswith(".base_layer"))
+        for path in paths[id(old)]:
+            model.set_submodule(path, new)
+    for module in model.modules():
+        if getattr(module, "quantization_method", None) == BlockScaledConfig.quant_method:
+            _forget_config(module)
+        if type(module).__module__ == _SPARSE_LLAMA4:
+            module.__class__ = type(module).__bases__[0]
+    return model
+
+
+def _check_replaceable(name: str, layer: Any) -> None:
+    if isinstance(layer, ColumnParallelLinear | RowParallelLinear | ParallelExperts):
+        raise TypeError(f"{name!r} is one process's share of a layer; dequantize before splitting")
+    if isinstance(layer, Experts) and layer._wide is None:
+        raise TypeError(
+            f"the experts {name!r} replaced no module of transformers', so there is none to put back"
+        )
+    if isinstance(layer, Linear) and type(layer).forward is not Linear.forward:
+        raise TypeError(f"{name!r} is a {type(layer).__name__}, whose own forward would be lost")
+
+
+def _float_layer(old: Any, dtype: torch.dtype, trains: bool) -> torch.nn.Module:
+    new: Any = linear_view(old._matrix(dtype), _converted(old.bias, dtype), trains)
+    # A quantized layer keeps the attributes of the Conv1D that it replaced.
+    if "nf" in vars(old):
+        weight, bias = torch.nn.Parameter(new.weight.detach().T.contiguous(), trains), new.bias
+        with torch.device("meta"):
+            new = require("transformers.pytorch_utils").Conv1D(old.out_features, old.in_features)
+        new.weight, new.bias = weight, bias
+    return _in_place_of(old, new, _OF_A_QUANTIZED_LAYER)
+
+
+def _float_experts(old: Any, dtype: torch.dtype, trains: bool) -> torch.nn.Module:
+    emptied = old._wide.emptied(dtype)
+    wide = replace(emptied, module=emptied.refilled(old.down.shape, old.down.device))
+    gate_up, down = (dequantize(each, dtype) for each in (old.gate_up, old.down))
+    for expert in range(old.num_experts):
+        values = gate_up[expert, 0::2], gate_up[expert, 1::2], down[expert]
+        for matrix, value in zip(wide.matrices(expert), values, strict=True):
+            matrix.copy_(value)
+    new = wide.module
+    for name in STACKS:
+        getattr(new, name).requires_grad_(trains)
+    biases = (None if old.gate_up_bias is None else wide.in_own_order(old.gate_up_bias), old.down_bias)
+    for name, bias in zip(BIASES, biases, strict=True):
+        if bias is not None:
+            setattr(new, name, torch.nn.Parameter(bias.detach().to(dtype), bias.requires_grad))
+    return _in_place_of(old, new, _OF_QUANTIZED_EXPERTS)
+
+
+def _in_place_of(old: torch.nn.Module, new: torch.nn.Module, not_carried: tuple[str, ...]) -> torch.nn.Module:
+    dropped = [name for name in not_carried if not hasattr(new, name)]
+    take_over(new, old)
+    for name in dropped:
+        vars(new).pop(name, None)
+        new._parameters.pop(name, None)
+    return new
+
+
+def _converted(bias: torch.nn.Parameter | None, dtype: torch.dtype) -> torch.nn.Parameter | None:
+    if bias is None or bias.dtype == dtype:
+        return bias
+    return torch.nn.Parameter(bias.detach().to(dtype), bias.requires_grad)
+
+
+def _untie_quantized_heads(model: torch.nn.Module) -> None:
+    """A head that was quantized no longer equals its embedding, and transformers would tie the two again."""
+    for module in model.modules():
+        tied = getattr(module, "all_tied_weights_keys", {})
+        modules = dict(module.named_modules(remove_duplicate=False)) if tied else {}
+        for name in [name for name in tied if isinstance(modules.get(name.removesuffix(".weight")), Linear)]:
+            del tied[name]
+            cast(Any, module).config.tie_word_embeddings = False
+
+
+def _forget_config(model: Any) -> None:
+    vars(model).pop("hf_quantizer", None)
+    vars(model).pop("quantization_method", None)
+    model.is_quantized = False
+    for module in model.modules():
+        for key in ("quantization_config", "_is_quantized"):
+            getattr(getattr(module, "config", None), "__dict__", {}).pop(key, None)
