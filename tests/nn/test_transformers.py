@@ -20,17 +20,36 @@ TINY = {
 }
 
 
-def test_the_benchmark_decodes_as_transformers_does_and_compiles_a_layer_once():
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+def test_the_documented_loop_gives_the_tokens_of_generate_and_compiles_once(attention):
     torch.compiler.reset()
-    model, backend = decode.random_llama(TINY, "cpu"), CompileCounterWithBackend("eager")
-    models = {"bf16": model, **decode.quantized_copies(model, "nvfp4")}
-    assert [isinstance(each.lm_head, bs.Linear) for each in models.values()] == [False, False, True]
-    wanted = model(torch.tensor([[5, 17, 3]])).logits[:, -1:].float()
-    decoders = {name: decode.Decoder(each, 8, backend) for name, each in models.items()}
-    assert max(decode.logit_errors(decoders).values()) < 0.03
-    assert (decoders["bf16"].logits_after([5, 17, 3]) - wanted).norm() < 0.01 * wanted.norm()
-    # One start, and a layer and a finish of each kind.
-    assert backend.frame_count == 5
+    model, backend = decode.random_llama(TINY, "cpu").float(), CompileCounterWithBackend("aot_eager")
+    for parameter in model.parameters():
+        parameter *= 5 if parameter.ndim == 2 else 1
+    bs.quantize_model(model, filter="*").set_attn_implementation(attention)
+    prompts, loop = torch.randint(3, 96, (2, 1, 4)), decode.documented_loop()
+    wanted = [model.generate(each, max_new_tokens=6, eos_token_id=None)[:, 4:] for each in prompts]
+    with torch.compiler.set_stance(force_backend=backend):
+        found = [torch.cat(list(loop(bs.fuse_model(model), each, 6)), 1) for each in prompts]
+    torch.testing.assert_close(found, wanted)
+    assert len(torch.cat(wanted).unique()) > 3
+    assert backend.frame_count == 1
+
+
+def test_the_benchmark_tells_wrong_tokens_and_missed_goals(capsys):
+    contender = decode.Contender(decode.CASES["fused"], decode.Job(TINY, "nvfp4", "cpu", 10))
+    runs = {way: run() for way, run in contender.ways.items()}
+    runs["generate"] = runs["generate"]._replace(tokens=torch.randint(96, (1, 10)))
+    agreement = contender.agreement(runs)
+    times = {"bf16": (2.0, 2.0), "fused": (1.0, 1.6)}
+    results = {
+        name: {"ms": dict(zip(runs, ms, strict=True)), "agreement": agreement} for name, ms in times.items()
+    }
+    assert decode.report(results)[1:] == [
+        "fused, by generate, gives wrong tokens, so its time means nothing",
+        "generate, static cache falls short of 1.5 times the speed of bf16",
+    ]
+    assert "| fused | generate, static cache | 1.600 | 1.25 | 1.00 |" in capsys.readouterr().out
 
 
 def test_a_quantized_model_generates_and_trains_what_lies_below():
