@@ -1,6 +1,5 @@
 """`Experts`: the MLPs of a mixture of experts, whose weights are quantized."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
@@ -14,19 +13,19 @@ from ..ops.moe import moe
 from ..ops.moe_arguments import MoeArguments
 from ..ops.operands import check_bias, check_weights
 from ..ops.prepare import lay_out
-from ..ops.repacked import RepackedTensor
 from ..specs.moe import MoeSpec
 from ..specs.operands import ActivationKind
 from ..tensor import QuantizedTensor, TensorScale, as_tensor_scale
 from .expert_rounding import round_experts
-from .linear import (
-    _copy_into,
-    _own_copy,
-    _warn_if_for_save_pretrained,
-    _zeros_like,
-    activation_format,
-    under_autocast,
+from .holding import (
+    overwrite_scales,
+    overwrite_weight,
+    own_copy,
+    warn_if_for_save_pretrained,
+    warn_of_stale_graphs,
+    zeros_like,
 )
+from .linear import activation_format, under_autocast
 from .replacing import take_over
 from .state import (
     HIDDEN_SCALE,
@@ -217,7 +216,7 @@ class Experts(torch.nn.Module):
 
     def _hold_copy(self, name: str, weight: QuantizedTensor) -> None:
         """Loading writes in place, which must not reach the caller's tensor, or another layer."""
-        self._hold(name, lay_out(weight, self._kind)._with_parts(_own_copy))
+        self._hold(name, lay_out(weight, self._kind)._with_parts(own_copy))
 
     def _hold_again(self) -> None:
         for name, weight in self._stacks().items():
@@ -235,7 +234,7 @@ class Experts(torch.nn.Module):
                     raise ValueError(f"{name} must be one value for all experts, not {tuple(scale.shape)}")
                 scale = scale if scale.is_meta else scale.cpu()
             value: Any = as_tensor_scale(scale, (), self.down.device, least=MIN_TENSOR_SCALE)
-            checked[name] = _own_copy(value)
+            checked[name] = own_copy(value)
         return checked
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
@@ -244,7 +243,7 @@ class Experts(torch.nn.Module):
         if device != self.down.device:
             is_empty = self.down.device.type == "meta"
             for name, weight in self._stacks().items():
-                self._hold(name, _zeros_like(weight, device) if is_empty else weight.to(device))
+                self._hold(name, zeros_like(weight, device) if is_empty else weight.to(device))
             for name, scale in self._scales().items():
                 setattr(self, name, torch.ones_like(scale, device=device) if is_empty else scale.to(device))
         if self._wide:
@@ -258,7 +257,7 @@ class Experts(torch.nn.Module):
         self._hold_again()
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        _warn_if_for_save_pretrained()
+        warn_if_for_save_pretrained()
         for name, weight in self._stacks().items():
             destination.update({prefix + stack_key(name, k): v for k, v in weight_state(weight).items()})
         destination.update({prefix + name: scale.clone() for name, scale in self._scales().items()})
@@ -303,30 +302,12 @@ class Experts(torch.nn.Module):
 
     def _overwrite(self, stacks: dict[str, QuantizedTensor], scales: dict[str, torch.Tensor | None]) -> None:
         """In place, so that a captured CUDA graph reads the new values."""
-        is_prepared = self.down.device.type == "cuda" or isinstance(self.down, RepackedTensor)
-        changes = []
+        before, changes = self.down, []
         for name, held in self._stacks().items():
-            weight = stacks[name].to(held.device)
-            if isinstance(held, RepackedTensor):
-                weight = RepackedTensor(weight, self._kind, like=held.decoding)
-            if weight._signature() == held._signature():
-                _copy_into(held._flatten()[0], weight._flatten()[0])
-            else:
+            if not overwrite_weight(held, weight := stacks[name].to(held.device), self._kind):
                 self._hold_copy(name, weight)
                 changes.append(f"a {name} that is laid out in another way")
-        for name, scale in scales.items():
-            old = getattr(self, name)
-            if old is not None and scale is not None:
-                _copy_into([old], [scale])
-            elif old is not scale:
-                setattr(self, name, scale)
-                changes.append(f"{'no' if scale is None else 'a new'} {name}")
-        if changes and is_prepared:
-            warnings.warn(
-                f"the state has {' and '.join(changes)}, so it could not be loaded in place; a CUDA graph "
-                "that was captured with these experts is stale, and must be captured again",
-                stacklevel=1,
-            )
+        warn_of_stale_graphs(before, changes + overwrite_scales(self, scales))
 
 
 def _check_stacks(gate_up: QuantizedTensor, down: QuantizedTensor) -> None:

@@ -1,7 +1,5 @@
 """`Linear`: a layer whose weights are quantized."""
 
-import inspect
-import warnings
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -20,6 +18,14 @@ from ..ops.quantize import dequantize, quantize
 from ..ops.repacked import RepackedTensor
 from ..specs.operands import ActivationKind
 from ..tensor import QuantizedTensor, TensorScale, as_tensor_scale
+from .holding import (
+    overwrite_scales,
+    overwrite_weight,
+    own_copy,
+    warn_if_for_save_pretrained,
+    warn_of_stale_graphs,
+    zeros_like,
+)
 from .replacing import matrix_of, take_over
 from .state import (
     INPUT_KEYS,
@@ -172,7 +178,7 @@ class Linear(torch.nn.Linear):
     def _hold_copy(self, weight: QuantizedTensor) -> None:
         """Loading writes in place, which must not reach the caller's tensor, or another layer."""
         self._hold(weight)
-        self.weight = self.weight._with_parts(_own_copy)
+        self.weight = self.weight._with_parts(own_copy)
 
     @property
     def _kind(self) -> ActivationKind:
@@ -186,7 +192,7 @@ class Linear(torch.nn.Linear):
         if isinstance(scale, torch.Tensor):
             scale = scale.cpu() if not scale.is_meta else scale
         checked = as_tensor_scale(scale, (), self.weight.device, least=MIN_TENSOR_SCALE)
-        return None if checked is None else _own_copy(checked)
+        return None if checked is None else own_copy(checked)
 
     def _checked_pre_quant_scale(self, scale: torch.Tensor | None) -> torch.Tensor | None:
         if scale is None:
@@ -197,13 +203,13 @@ class Linear(torch.nn.Linear):
             raise ValueError(
                 f"pre_quant_scale must have shape ({self.in_features},), not {tuple(scale.shape)}"
             )
-        return _own_copy(scale.to(self.weight.device))
+        return own_copy(scale.to(self.weight.device))
 
     def _checked_input_order(self, order: torch.Tensor | None) -> torch.Tensor | None:
         return (
             None
             if order is None
-            else _own_copy(checked_order(order, self._whole_features).to(self.weight.device))
+            else own_copy(checked_order(order, self._whole_features).to(self.weight.device))
         )
 
     @property
@@ -216,12 +222,12 @@ class Linear(torch.nn.Linear):
         self._move_weight(device)
         for key, old in self._input_state().items():
             if old.device != device:
-                setattr(self, key, _neutral(key, old, device) if old.is_meta else _own_copy(old.to(device)))
+                setattr(self, key, _neutral(key, old, device) if old.is_meta else own_copy(old.to(device)))
         return super()._apply(fn, recurse)
 
     def _move_weight(self, device: torch.device) -> None:
         if device != (w := self.weight).device:
-            self._hold(_zeros_like(w, device) if w.device.type == "meta" else w.to(device))
+            self._hold(zeros_like(w, device) if w.device.type == "meta" else w.to(device))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A copy or a pickle holds the row-major form.
@@ -233,7 +239,7 @@ class Linear(torch.nn.Linear):
         return {key: scale for key in INPUT_KEYS if (scale := getattr(self, key)) is not None}
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        _warn_if_for_save_pretrained()
+        warn_if_for_save_pretrained()
         state = weight_state(self.weight) | {key: each.clone() for key, each in self._input_state().items()}
         destination.update({prefix + key: part for key, part in state.items()})
         # Padded codes do not tell K.
@@ -285,28 +291,11 @@ class Linear(torch.nn.Linear):
         """In place, so that a captured CUDA graph reads the new values."""
         held = self.weight
         changes = [] if self._overwrite_weight(weight) else ["weights that are laid out in another way"]
-        for key, scale in scales.items():
-            old = getattr(self, key)
-            if old is not None and scale is not None:
-                _copy_into([old], [scale])
-            elif old is not scale:
-                setattr(self, key, scale)
-                changes.append(f"{'no' if scale is None else 'a new'} {key}")
-        if changes and (held.device.type == "cuda" or isinstance(held, RepackedTensor)):
-            warnings.warn(
-                f"the state has {' and '.join(changes)}, so it could not be loaded in place; a CUDA graph "
-                "that was captured with this layer is stale, and must be captured again",
-                stacklevel=1,
-            )
+        warn_of_stale_graphs(held, changes + overwrite_scales(self, scales))
 
     def _overwrite_weight(self, weight: QuantizedTensor) -> bool:
         """Says whether it fitted in place."""
-        held = self.weight
-        if isinstance(held, RepackedTensor):
-            weight = RepackedTensor(weight, self._kind, like=held.decoding)
-        if fits := weight._signature() == held._signature():
-            _copy_into(held._flatten()[0], weight._flatten()[0])
-        else:
+        if not (fits := overwrite_weight(self.weight, weight, self._kind)):
             self._hold_copy(weight)
         return fits
 
@@ -317,36 +306,6 @@ def _neutral(key: str, like: torch.Tensor, device: torch.device) -> torch.Tensor
         if key == INPUT_ORDER:
             return torch.arange(len(like), device=device)
         return torch.ones_like(like, device=device)
-
-
-def _own_copy(tensor: torch.Tensor) -> torch.Tensor:
-    # Autograd cannot save a tensor that was made in inference mode.
-    with torch.inference_mode(False):
-        return tensor.detach().clone()
-
-
-def _copy_into(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-    # Only this mode may write to tensors that were made in it.
-    with torch.inference_mode():
-        for target, source in zip(targets, sources, strict=True):
-            target.copy_(source)
-
-
-def _warn_if_for_save_pretrained() -> None:
-    """It has no hook, so it is known as the caller of `state_dict`. PEFT's, which is right, is not that."""
-    frame = inspect.currentframe()
-    while frame and frame.f_code.co_name in (
-        "_warn_if_for_save_pretrained",
-        "_save_to_state_dict",
-        "state_dict",
-    ):
-        frame = frame.f_back
-    if frame and frame.f_code.co_name == "save_pretrained":
-        warnings.warn(
-            "save_pretrained writes a bare state_dict of quantized layers, which from_pretrained would "
-            "replace with random weights; use tl_blockscaled.save(model, folder), and load_model to read it",
-            stacklevel=1,
-        )
 
 
 def activation_format(activations: str | Format | None) -> Format | None:
@@ -362,9 +321,3 @@ def under_autocast(x: torch.Tensor) -> torch.Tensor:
         )
     device = "cuda" if x.is_cuda else "cpu"
     return x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
-
-
-def _zeros_like(w: QuantizedTensor, device: torch.device) -> QuantizedTensor:
-    codes, scales = (torch.zeros_like(part, device=device) for part in (w.codes, w.scales))
-    tensor_scale = None if w.tensor_scale is None else torch.ones_like(w.tensor_scale, device=device)
-    return QuantizedTensor(codes, scales, w.format, w.shape, tensor_scale)
