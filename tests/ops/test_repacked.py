@@ -32,6 +32,14 @@ def test_a_repack_is_undone_and_never_saved(format, kind, hard):
     assert type(saved) is bs.QuantizedTensor
 
 
+@pytest.mark.parametrize("format", NAMES)
+def test_a_repacked_stack_gives_its_parts_and_moves(format):
+    w = bs.quantize(normal(111, 453).view(3, 37, 453), format)
+    repacked = RepackedTensor(w, torch.bfloat16)
+    assert_same_bytes(repacked, w)
+    assert repacked.to("meta").scales.shape == w.scales.shape
+
+
 @pytest.mark.parametrize("kind", [torch.bfloat16, bs.FP8], ids=str)
 @pytest.mark.parametrize("format", NAMES)
 def test_a_repack_is_as_small_as_the_weights(format, kind):

@@ -109,7 +109,7 @@ class RepackedTensor(QuantizedTensor):
 
     @property
     def scales(self) -> torch.Tensor:
-        return self.layout.pack(self.scale_bytes())
+        return self.layout.pack(self._scales_by_row())
 
     def scale_bytes(self) -> torch.Tensor:
         return self._scales_by_row().unflatten(0, self.shape[:-1])

@@ -28,7 +28,7 @@ _FAVOURS = (0.3, 0.8, 1.9)
 """Real routers have favourites, so three more have these multiples of the mean."""
 _EXPERT_ROW_NS, _GATHERED_ROW_NS = 0.15, 0.5
 """Each token of an expert's tile adds this to a record, since its copy holds the tensor cores up."""
-_FINDING_NS = 300
+_FINDING_NS = 600
 """It takes this long to find a tile among the experts."""
 _ROOMY = 0.1
 """Stages with twice the room that an expert's tokens need hold fewer weights, and take this much longer."""
@@ -188,8 +188,9 @@ class CostModel:
         later_waves = (ceil_div(jobs, config.blocks_per_sm) - 1) * (config.split_k > 1) * rates.later_cluster
         ends = jobs * (rates.tile + rates.stored_sum * width * config.channels)
         if self.spec.experts:
-            # Another block, or a consumer that leads, multiplies in the meantime.
-            ends = (ends + jobs * _FINDING_NS) / (2 if config.blocks_per_sm > 1 or config.lead else 1)
+            # A consumer that leads works in the meantime. So does another block, if both wait for memory.
+            is_hidden = config.lead or (config.blocks_per_sm > 1 and config.tokens == STRIP_ROWS)
+            ends = (ends + jobs * _FINDING_NS) / (2 if is_hidden else 1)
         fragments = m * self.spec.n * self.spec.k / (4 * STRIP_ROWS * RECORD_K)
         at_full_power = fragments * size * rates.hot_token_byte / self.sm_count
         return _overlapped(jobs * records * record, at_full_power) + later_waves, ends
