@@ -114,6 +114,15 @@ def test_a_state_with_wide_experts_comes_back_whole(family, assign):
     assert packed(bs.quantize_model(model))
 
 
+@pytest.mark.parametrize("part", ["model", "model.layers.1"])
+def test_a_part_of_a_model_takes_a_state_with_wide_experts(part):
+    earlier = bs.quantize_model(tiny_model("mixtral"), filter="*attn*").get_submodule(part)
+    ours = bs.quantize_model(tiny_model("mixtral")).get_submodule(part)
+    with pytest.warns(UserWarning, match="holds unquantized experts"):
+        ours.load_state_dict(earlier.state_dict())
+    torch.testing.assert_close(dict(ours.state_dict()), dict(earlier.state_dict()), rtol=0, atol=0)
+
+
 def test_the_float_models_state_is_refused():
     model = bs.quantize_model(tiny_model("mixtral"))
     with pytest.raises(RuntimeError, match="holds unquantized experts; load it before"):

@@ -35,7 +35,14 @@ def allow_unquantized(model: torch.nn.Module, conv1d: type, names: list[str]) ->
 
 def allow_wide_experts(model: torch.nn.Module) -> None:
     """Its experts were packed, and a state may hold them as they were."""
-    model.register_load_state_dict_pre_hook(_take_wide_experts)
+    for part in model.modules():
+        # Only by its quantized layers can a part tell such a state from the float model's.
+        if part is model or (_holds(part, Experts) and _holds(part, Linear)):
+            part.register_load_state_dict_pre_hook(_take_wide_experts)
+
+
+def _holds(model: torch.nn.Module, kind: type) -> bool:
+    return any(isinstance(each, kind) for each in model.modules())
 
 
 def _take_quantized(
@@ -84,7 +91,7 @@ def _take_unquantized(
 def _take_wide_experts(model: torch.nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
     """Rounding them would lose what was stored, so they take the place of the packed ones."""
     # The float model's state is about to be refused, and must change nothing.
-    if not any(map(is_codes_key, state)) and any(isinstance(each, Linear) for each in model.modules()):
+    if not any(map(is_codes_key, state)) and _holds(model, Linear):
         return
     paths, restored = paths_by_id(model), []
     for name, experts in list(model.named_modules()):
