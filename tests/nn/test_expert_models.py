@@ -123,6 +123,18 @@ def test_a_part_of_a_model_takes_a_state_with_wide_experts(part):
     torch.testing.assert_close(dict(ours.state_dict()), dict(earlier.state_dict()), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("trained", ["", "norm", "bias", "nothing"])
+def test_a_state_with_wide_experts_thaws_nothing(trained):
+    earlier = bs.quantize_model(tiny_model("gpt_oss"), filter="*attn*")
+    model = bs.quantize_model(tiny_model("gpt_oss"))
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(trained in name)
+    with pytest.warns(UserWarning, match="holds unquantized experts"):
+        model.load_state_dict(earlier.state_dict())
+    wanted = {name: trained in name for name, _ in earlier.named_parameters()}
+    assert {name: each.requires_grad for name, each in model.named_parameters()} == wanted
+
+
 def test_the_float_models_state_is_refused():
     model = bs.quantize_model(tiny_model("mixtral"))
     with pytest.raises(RuntimeError, match="holds unquantized experts; load it before"):

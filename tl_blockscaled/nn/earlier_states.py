@@ -15,7 +15,7 @@ from .experts import Experts
 from .linear import Linear
 from .replacing import paths_by_id, shape_of
 from .state import INPUT_SCALE, codes_key, is_codes_key, keys_of, read_weight
-from .wide_experts import STACKS
+from .wide_experts import BIASES, STACKS
 
 
 def allow_quantized(
@@ -94,9 +94,17 @@ def _take_wide_experts(model: torch.nn.Module, state: dict[str, Any], prefix: st
     if not any(map(is_codes_key, state)) and _holds(model, Linear):
         return
     paths, restored = paths_by_id(model), []
+    # Freezing the model could not reach the packed stacks.
+    all_train = all(each.requires_grad for each in model.parameters())
     for name, experts in list(model.named_modules()):
         if type(experts) is Experts and experts._wide and f"{prefix}{name}.{STACKS[0]}" in state:
             wide = experts._wide.refilled(experts.down.shape, experts.down.device).train(experts.training)
+            biases = dict(zip(BIASES, (experts.gate_up_bias, experts.down_bias), strict=True))
+            for leaf, parameter in wide.named_parameters():
+                bias = biases.get(leaf)
+                parameter.requires_grad_(
+                    all_train and parameter.requires_grad if bias is None else bias.requires_grad
+                )
             for path in paths[id(experts)]:
                 model.set_submodule(path, wide)
             restored.append(name)
