@@ -56,8 +56,11 @@ class ExpertTiles:
         granule = math.gcd(tokens, _ROW_GRANULE)
         if self._work.alignment[0] > 1 or granule == tokens:
             return ExpertRows(expert, variable(self._aligned(row) + number * tokens), row, end)
-        granules = T.max(self._tiles(row, end), 1) * granule
-        height = variable(T.truncdiv(end - row + granules - 1, granules) * granule)
+        tiles, granules = (
+            T.max(self._tiles(row, end), 1),
+            variable(T.truncdiv(end - row + granule - 1, granule)),
+        )
+        height = variable(T.truncdiv(granules + tiles - 1, tiles) * granule)
         token = variable(row + number * height)
         return ExpertRows(expert, token, token, variable(T.min(end, token + height)))
 

@@ -20,6 +20,9 @@ from .warpgroups import OPERAND_REGISTERS, WarpgroupTile
 SLAB_ROW_BYTES = 128
 """Tokens are staged in slabs of this many bytes along K, the width of the widest swizzle."""
 
+GATHERED_ROWS = 16
+"""A warpgroup copies this many rows of a slab at a time, with a vector for each thread."""
+
 PAIR_TABLE_BYTES = 256 * 32 * 4
 """The table has a pair of bfloat16 for each byte of codes, and a copy in each bank."""
 

@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass
 
+from ...integers import ceil_div
 from ...layouts import Index
 from ...layouts.strips import RECORD_K, STRIP_ROWS
 from ...runtime import Target
 from ...specs.epilogue import staging_bytes
 from ...specs.gemm import GemmSpec
 from ...tiling.decoding import PROMOTION_K, Decoding
-from ...tiling.prepared import SLAB_ROW_BYTES, StripLoop
+from ...tiling.prepared import GATHERED_ROWS, SLAB_ROW_BYTES, StripLoop
 from ...tiling.schedule import Schedule, Work
 from ...tiling.tile import MOST_STAGES, WARPGROUP_THREADS
 from ..backend import Config
@@ -166,6 +167,19 @@ class WgmmaConfig(StripLoop, _SharingAnSm):
         """Tells whether the tokens divide into these passes, which only promoted sums take."""
         is_whole = self.tokens % ((16 if decoding.token_format else 8) * self.passes) == 0
         return is_whole and (decoding.promotion_k is not None or (self.passes == 1 and not self.alternates))
+
+    def check_for(self, spec: GemmSpec) -> None:
+        assert spec.decoding is not None
+        if not (spec.is_fused if self.output_in_shared else spec.epilogue.suits_registers):
+            raise ValueError(f"{self!r} cannot finish {spec.epilogue}; change output_in_shared")
+        if self.gathers != spec.gathers or (self.gathers and self.tokens % GATHERED_ROWS):
+            raise ValueError(f"{self!r} must gather only if it is asked to, {GATHERED_ROWS} tokens at a time")
+        if self.split_k > 1 and (spec.experts or self.lead):
+            raise ValueError(f"{self!r} cannot split K for experts, or where a consumer leads")
+        if self.lead and (
+            self.consumers == 1 or not self.lead < self.stages(spec.decoding) <= ceil_div(spec.k, self.k)
+        ):
+            raise ValueError(f"{self!r} can lead only another consumer, by less than a ring that its K fills")
 
     def check(self, decoding: Decoding) -> None:
         batch_k = self.batch * decoding.mma_k

@@ -6,15 +6,13 @@ from typing import Any
 
 import tilelang.language as T
 
-from ...integers import ceil_div
-from ...tiling.prepared import SLAB_ROW_BYTES
+from ...tiling.prepared import GATHERED_ROWS, SLAB_ROW_BYTES
 from ...tiling.tile import WARPGROUP_THREADS
 from ...toolchain.targets import VECTOR_BYTES
 from ..buffers import show_write
 from ..instructions import copy_async_if
 
 _ACROSS = SLAB_ROW_BYTES // VECTOR_BYTES
-_ROWS_IN_A_LAP = WARPGROUP_THREADS // _ACROSS
 
 
 @dataclass(frozen=True)
@@ -30,7 +28,7 @@ class Gather:
     @staticmethod
     def alloc(staged: Any, slabs: int) -> "Gather":
         show_write(staged)
-        laps = ceil_div(int(staged.shape[1]), _ROWS_IN_A_LAP)
+        laps = int(staged.shape[1]) // GATHERED_ROWS
         return Gather(staged, slabs, T.alloc_local((laps + 1,), "uint32"))
 
     @property
@@ -42,7 +40,7 @@ class Gather:
         """Looks up a tile's rows. Only its first `rows` are copied, and the others stay as they were."""
         line = T.get_thread_binding() % WARPGROUP_THREADS // _ACROSS
         for lap in T.unroll(self._laps):
-            self.held[lap] = row_of(lap * _ROWS_IN_A_LAP + line)
+            self.held[lap] = row_of(lap * GATHERED_ROWS + line)
         self.held[self._laps] = T.max(rows - line, 0)
 
     @T.inline
@@ -56,11 +54,11 @@ class Gather:
         # Unfenced, each row's address would be kept through the loop, in two registers.
         T.warpgroup_fence_operand(self.held)
         for lap in T.unroll(self._laps):
-            row, within = lap * _ROWS_IN_A_LAP + thread // _ACROSS, thread % _ACROSS * each
+            row, within = lap * GATHERED_ROWS + thread // _ACROSS, thread % _ACROSS * each
             for slab in T.unroll(self.slabs):
                 column = (step * self.slabs + slab) * slab_k + within
                 copy_async_if(
-                    lap * _ROWS_IN_A_LAP < self.held[self._laps],
+                    lap * GATHERED_ROWS < self.held[self._laps],
                     self.staged[stage * self.slabs + slab, row, within],
                     A[T.int64(self.held[lap]), column if is_whole else T.min(column, k - each)],
                     VECTOR_BYTES if is_whole else T.Select(column < k, VECTOR_BYTES, 0),

@@ -12,7 +12,6 @@ from typing import Any
 import tilelang.language as T
 
 from ....backends.decoding.configs import WgmmaConfig
-from ....integers import ceil_div
 from ....macros import codes, instructions
 from ....macros.jobs import Jobs, wait_for_inputs
 from ....macros.lookup import hold_int4_constants
@@ -37,14 +36,7 @@ def wgmma_gemm(spec: GemmSpec, tile: WgmmaConfig, target: Target, static_m: int 
     decoding, m = spec.decoding, static_m or T.dynamic("m")
     assert decoding is not None
     tile.check(decoding)
-    if not (spec.is_fused if tile.output_in_shared else spec.epilogue.suits_registers):
-        raise ValueError(f"{tile!r} cannot finish {spec.epilogue}; change output_in_shared")
-    if tile.gathers != spec.gathers or (spec.experts and tile.split_k > 1):
-        raise ValueError(f"{tile!r} must gather only if it is asked to, and cannot split an expert's K")
-    if tile.lead and (
-        tile.consumers == 1 or not tile.lead < tile.stages(decoding) <= ceil_div(spec.k, tile.k)
-    ):
-        raise ValueError(f"{tile!r} can lead only another consumer, by less than a ring that its K fills")
+    tile.check_for(spec)
     rows = activation_rows(spec, m)
     work, cluster = tile.work(spec, target, m), tile.split_k if tile.split_k > 1 else None
 
