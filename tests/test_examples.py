@@ -55,12 +55,13 @@ def test_the_persistent_gemm_takes_at_most_forty_lines():
     assert len(inspect.getsourcelines(runpy.run_path(str(FOLDER / "09_pipeline.py"))["gelu_gemm"])[0]) <= 40
 
 
-def test_the_gathering_gemm_follows_the_contract():
+@pytest.mark.parametrize("counts", [[10, 0, 60], [0] * 37 + [10, 0, 60]])
+def test_the_gathering_gemm_follows_the_contract(counts):
     tile = Tile.default(find_atom("sm_120a", "mxfp4", "mxfp4"), 32)
     kernel = runpy.run_path(str(FOLDER / "10_gather.py"))["gathering_gemm"](
-        tile, Schedule.persistent(4), 3, 160, 384
+        tile, Schedule.persistent(4), len(counts), 160, 384
     )[0]
-    values = {"M": 70, "Counts": [10, 0, 60], "count_words": 3}
+    values = {"M": 70, "Counts": counts, "count_words": len(counts)}
     assert parse_issues(lower(kernel, "sm_120a"), values) == tile.issues()
 
 

@@ -215,13 +215,6 @@ def test_experts_in_a_model_of_ones_own(tmp_path):
         bs.save(model.state_dict(), tmp_path)
 
 
-def test_build_says_that_it_leaves_the_experts_kernels(capsys):
-    assert main(["build", str(FIXTURES / "gpt_oss"), "--gpu", "sm_90a:132"]) == 1
-    said = capsys.readouterr().err
-    assert "experts are not built ahead" in said
-    assert "no quantized linear layer" in said
-
-
 def test_layers_with_biases_load_to_the_meta_device(tmp_path):
     bs.save(bs.quantize_model(tiny_model("gpt_oss"), "mxfp4"), tmp_path)
     model = bs.load_model(tmp_path, "meta")

@@ -153,6 +153,11 @@ def test_a_config_gives_the_kernels_of_its_experts(gpu, weights, activations, li
     )
 
 
+def test_a_checkpoint_whose_only_quantized_weights_are_experts(listed):
+    factories = {factory for factory, *_ in listed(FIXTURES / "gpt_oss", "--gpu", "h100")}
+    assert {"routing:sort_kernel", "gemm.wgmma.gemm:wgmma_gemm", "routing:sum_kernel"} <= factories
+
+
 @pytest.mark.parametrize("width", [64, 36])
 def test_transposed_and_odd_weights_get_their_own_quantizers(width, listed, called, tmp_path):
     config = transformers.GPT2Config(n_embd=width, n_head=2, n_layer=1, vocab_size=64, dtype="float32")

@@ -78,7 +78,7 @@ class _Quantize(ConversionOps):
     def __init__(self, arrivals: Arrivals, files: Sequence[str]) -> None:
         self._arrivals, self._files = arrivals, files
 
-    def convert(self, input_dict: dict[str, Any], model: Any, **_: Any) -> dict[str, Any]:  # type: ignore[override]
+    def convert(self, input_dict: dict[str, Any], model: Any, **_: Any) -> dict[str, Any]:
         tensors = {key: each[0] if isinstance(each, list) else each for key, each in input_dict.items()}
         for key in tensors.keys() & self._arrivals.awaited:
             tensors[key] = self._arrivals.take(model, key, tensors[key])

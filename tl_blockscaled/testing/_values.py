@@ -86,10 +86,11 @@ def evaluate(expression: Expression, look_up: Callable[[str], Value]) -> Value:
         case "index", _, [Pointer() as pointer, index]:
             return Loaded(_advance(pointer, index))
         case "index", _, [item, index] if callable(item):
-            return item(constant(index, "an index into an array of integers"))
+            return sum(np.where(index == each, item(int(each)), 0) for each in np.unique(integers(index)))
         case "call", "__shfl_sync", [_, value, lane, _] if np.size(integers(value)) % WARP == 0:
             by_warp = np.reshape(integers(value), (-1, WARP))
-            return by_warp[:, constant(lane, "the lane of a shuffle") % WARP].repeat(WARP)
+            lanes = np.broadcast_to(integers(lane), by_warp.size).reshape(by_warp.shape)
+            return np.take_along_axis(by_warp, lanes % WARP, 1).ravel()
         case "unary", "*", [Pointer() as pointer]:
             return Loaded(pointer)
         case "unary", "&", [Loaded(address)]:
