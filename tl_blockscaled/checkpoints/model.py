@@ -23,7 +23,7 @@ from .errors import fault, require
 from .expert_names import ExpertNames, find_experts
 from .expert_values import as_parameters, can_stay_packed, read_packed
 from .files import CONFIG, GENERATION_CONFIG, Source, find
-from .saving import AUTO, Activations
+from .savable import AUTO, Activations
 from .schemes import AWQ
 from .settings import Settings
 

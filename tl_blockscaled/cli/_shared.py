@@ -15,7 +15,8 @@ from ..checkpoints.checkpoint import Origin, read_origin
 from ..checkpoints.entry import Entry
 from ..checkpoints.flavors import FLAVORS
 from ..checkpoints.output import Output, Replace
-from ..checkpoints.saving import Model, write
+from ..checkpoints.savable import Model
+from ..checkpoints.saving import write
 from ..checkpoints.shards import SHARD_BYTES
 from ..formats import Format, GroupSize
 from ..specs.operands import dtype_name

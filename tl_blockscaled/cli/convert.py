@@ -3,7 +3,7 @@
 import argparse
 
 from ..checkpoints.checkpoint import Checkpoint
-from ..checkpoints.saving import AUTO, as_model
+from ..checkpoints.savable import AUTO, as_model
 from ._shared import add_json, add_output, add_source, read_source, show, write_output, written_lines
 
 

@@ -17,7 +17,7 @@ from ..checkpoints.errors import first_line, require
 from ..checkpoints.flavors import SQUARE_ROWS, check_pair, needs_input_scale
 from ..checkpoints.model import build_model
 from ..checkpoints.quantizing import Quantizing, choose_weights
-from ..checkpoints.saving import Model
+from ..checkpoints.savable import Model
 from ..checkpoints.schemes import GPT_OSS, PACKINGS
 from ..formats import FP8_BLOCK, Format, Quantizer, get_format
 from ..formats.quantizer import BLOCK_ROWS

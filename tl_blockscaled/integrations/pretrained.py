@@ -4,7 +4,8 @@ import os
 from typing import Any
 
 from ..checkpoints.errors import require
-from ..checkpoints.saving import AUTO, save
+from ..checkpoints.savable import AUTO
+from ..checkpoints.saving import save
 from ..checkpoints.shards import SHARD_BYTES
 from ..fusion.overriding import Override
 from ..nn.experts import Experts
