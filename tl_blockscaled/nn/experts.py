@@ -289,16 +289,17 @@ class Experts(torch.nn.Module):
             return
         try:
             stacks = {name: _read_stack(ours, name, like) for name, like in self._stacks().items()}
-            self._checked_scales(ours)
+            scales = self._checked_scales(ours)
         except (TypeError, ValueError) as error:
             error_msgs.append(f"{prefix[:-1] or 'experts'}: {error}")
             return
         if local_metadata.get("assign_to_params_buffers"):
             for name, weight in stacks.items():
                 self._hold_copy(name, weight)
+            # The scales follow the weights, which may now be on another device.
             vars(self).update(self._checked_scales(ours))
         else:
-            self._overwrite(stacks, self._checked_scales(ours))
+            self._overwrite(stacks, scales)
 
     def _overwrite(self, stacks: dict[str, QuantizedTensor], scales: dict[str, torch.Tensor | None]) -> None:
         """In place, so that a captured CUDA graph reads the new values."""

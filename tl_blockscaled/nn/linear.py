@@ -9,13 +9,12 @@ from torch.compiler import is_compiling
 from ..formats import MIN_TENSOR_SCALE, Format, GroupSize
 from ..formula import Formula
 from ..ops.ahead import LAYERS, start_layer
-from ..ops.arguments import GemmArguments, scale_kind
+from ..ops.arguments import GemmArguments, scale_kind, storage_of
 from ..ops.autograd import multiply
 from ..ops.layer_spec import LayerSpec
 from ..ops.operands import activation_kind, check_bias, check_weights
 from ..ops.prepare import lay_out
 from ..ops.quantize import dequantize, quantize
-from ..ops.repacked import RepackedTensor
 from ..specs.operands import ActivationKind
 from ..tensor import QuantizedTensor, TensorScale, as_tensor_scale
 from .holding import (
@@ -158,7 +157,7 @@ class Linear(torch.nn.Linear):
 
     def _spec(self, dtype: torch.dtype) -> LayerSpec:
         w, bias = self.weight, None if self.bias is None else self.bias.dtype
-        stored = w.format, scale_kind(w), w.decoding if isinstance(w, RepackedTensor) else None
+        stored = w.format, scale_kind(w), storage_of(w)
         n, k = w.shape
         return LayerSpec(n, k, *stored, dtype, self.activations, bias, dtype, self.input_scale is not None)
 
@@ -269,16 +268,17 @@ class Linear(torch.nn.Linear):
             weight = read_weight(ours, self.weight)
             if (k := local_metadata.get("in_features", self.in_features)) != self.in_features:
                 raise ValueError(f"the state has {k} input features and the layer {self.in_features}")
-            self._checked_input_scales(ours)
+            scales = self._checked_input_scales(ours)
         except (TypeError, ValueError) as error:
             error_msgs.append(f"{prefix}weight: {error}")
             return
         missing_keys.extend(missing)
         if local_metadata.get("assign_to_params_buffers"):
             self._hold_copy(weight)
+            # The scales follow the weights, which may now be on another device.
             vars(self).update(self._checked_input_scales(ours))
         else:
-            self._overwrite(weight.to(self.weight.device), self._checked_input_scales(ours))
+            self._overwrite(weight.to(self.weight.device), scales)
 
     def _checked_input_scales(self, state: dict[str, Any]) -> dict[str, torch.Tensor | None]:
         return {

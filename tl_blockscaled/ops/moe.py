@@ -103,9 +103,13 @@ def _in_steps(given: MoeArguments) -> torch.Tensor:
     order, places, counts = sort_slots(ids, given.gate_up.shape[0])
 
     def product(
-        rows: torch.Tensor, w: QuantizedTensor, bias: Any, scale: TensorScale, *finish: Any
+        rows: torch.Tensor,
+        w: QuantizedTensor,
+        bias: Any,
+        scale: TensorScale,
+        dtype: torch.dtype,
+        formula: Formula | None,
     ) -> torch.Tensor:
-        dtype, formula = finish
         a = rows if given.activations is None else _quantized(rows, given.activations, scale, given.emulate)
         arguments = GemmArguments(a, w, bias, dtype, counts, formula, emulate=given.emulate)
         return multiply(tuple(arguments), None if a is rows else rows)
