@@ -5,7 +5,15 @@ from tl_blockscaled.toolchain import arch_of_capability, arch_of_device, get_arc
 
 
 @pytest.mark.parametrize(
-    ("capability", "arch"), [((12, 0), "sm_120a"), ((12, 1), "sm_121a"), ((9, 0), "sm_90a")]
+    ("capability", "arch"),
+    [
+        ((12, 0), "sm_120a"),
+        ((12, 1), "sm_121a"),
+        ((9, 0), "sm_90a"),
+        ((10, 0), "sm_100a"),
+        ((10, 3), "sm_103a"),
+        ((11, 0), "sm_110a"),
+    ],
 )
 def test_a_capability_gets_the_target_with_all_its_instructions(capability, arch):
     assert arch_of_capability(capability) == arch

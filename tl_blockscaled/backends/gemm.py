@@ -29,10 +29,14 @@ from .sm120 import BlockScaledBackend
 from .tensors import tensor_scale_arguments
 
 _SM120 = (BlockScaledBackend, MmaSyncBackend)
+_SM100 = (MmaSyncBackend,)
 BACKENDS: dict[str, Sequence[type[Backend]]] = {
     "sm_90a": (DecodingBackend, MmaSyncBackend),
     "sm_120a": _SM120,
     "sm_121a": _SM120,
+    "sm_100a": _SM100,
+    "sm_103a": _SM100,
+    "sm_110a": _SM100,
     "gfx950": (AmdBackend,),
     "gfx1201": (AmdBackend,),
 }

@@ -41,10 +41,14 @@ class Arch:
 ARCHS = {
     arch.name: arch
     for arch in (
-        # The typical cards are an H100 SXM, an RTX 5090, a GB10, an MI355X and an RX 9070 XT.
+        # The typical cards are an H100 SXM, an RTX 5090, a GB10, a B200, a B300, a Jetson Thor, an MI355X
+        # and an RX 9070 XT.
         Arch("sm_90a", (9, 0), 232_448, (12, 3), converts_e2m1=False, typical_sms=132, has_wgmma=True),
         Arch("sm_120a", (12, 0), 101_376, (12, 8), converts_e2m1=True, typical_sms=170),
         Arch("sm_121a", (12, 1), 101_376, (12, 9), converts_e2m1=True, typical_sms=48),
+        Arch("sm_100a", (10, 0), 232_448, (12, 9), converts_e2m1=True, typical_sms=148),
+        Arch("sm_103a", (10, 3), 232_448, (12, 9), converts_e2m1=True, typical_sms=148),
+        Arch("sm_110a", (11, 0), 232_448, (13, 0), converts_e2m1=True, typical_sms=20),
         Arch("gfx950", (), 163_840, (), converts_e2m1=False, typical_sms=256, lanes=64),
         Arch("gfx1201", (), 65_536, (), converts_e2m1=False, typical_sms=32),
     )
