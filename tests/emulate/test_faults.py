@@ -126,7 +126,10 @@ def test_bank_conflicts_are_counted_for_each_warp(load, conflicts):
 @pytest.mark.parametrize(
     ("statement", "name"),
     [
-        ('asm volatile("tcgen05.wait::ld.sync.aligned;");', "tcgen05.wait::ld.sync.aligned"),
+        (
+            'asm volatile("tcgen05.relinquish_alloc_permit.cta_group::2.sync.aligned;");',
+            "tcgen05.relinquish_alloc_permit.cta_group::2.sync.aligned",
+        ),
         ('asm("mov.u32 %0, %%smid;" : "=r"(zero));', "mov.u32 with the operands %0, %%smid"),
         ("zero = __match_any_sync(~0u, zero);", "__match_any_sync"),
     ],

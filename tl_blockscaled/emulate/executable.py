@@ -28,9 +28,18 @@ _FLAGS = (
 # Unoptimised, every access in the source is made, at its own width; and the build is quickest.
 _KERNEL_FLAGS = ("-O0", "-fwrapv", "-fsanitize=thread,bounds,integer-divide-by-zero")
 
-_OWN_HEADERS = {"common.h", "atomic.h", "debug.h", "math.h", "mma.h", "cuda_bf16_wrapper.h"}
-_OWN_HEADERS |= {"tcgen_05.h", "tcgen_05_ld.h", "tcgen_05_st.h", "wgmma.h"}
+_OWN_HEADERS = {"common.h", "atomic.h", "debug.h", "math.h", "mma.h", "cuda_bf16_wrapper.h", "wgmma.h"}
 """TileLang's headers that shim/ replaces, or that hold only what has no model."""
+_TCGEN05_HEADERS = {"tcgen_05.h", "tcgen_05_ld.h", "tcgen_05_st.h"}
+"""They are long, so only a kernel that calls into them gets them."""
+_TCGEN05_CALL = re.compile(r"tl::(?:tcgen05|tmem_|fence_view_async_tmem|make_sf_smem_desc)")
+_RESPELLINGS = {
+    # Here __half is half_t, so a conversion to each would be one too many.
+    r"#pragma once|.*operator __half\(\).*": "",
+    r"<DataType C_type": "<emu::Type C_type",
+    # nvcc guesses that these are templates.
+    r"::copy<": "::template copy<",
+}
 _KEPT_HIP_HEADERS = {"reduce.h", "scan.h", "threadblock_swizzle.h"}
 
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*[<"](.*?)[>"].*$', re.MULTILINE)
@@ -98,10 +107,12 @@ def _runtime() -> bytes:
 
 
 def _build(text: str, defines: Sequence[str]) -> Files:
-    cxx = find_cxx()
+    cxx, left_out = find_cxx(), _OWN_HEADERS | _TCGEN05_HEADERS
+    if _TCGEN05_CALL.search(text):
+        defines, left_out = [*defines, "-DTL_CUDA_ARCH_TCGEN05_ENABLED"], _OWN_HEADERS
     with tempfile.TemporaryDirectory() as folder:
         source, translated, kernel = (Path(folder, name) for name in ("kernel.cc", "kernel.ii", "kernel"))
-        source.write_text(_with_headers(text, set(), "kernel.cu"), encoding="utf-8")
+        source.write_text(_with_headers(text, set(), "kernel.cu", left_out), encoding="utf-8")
         shim = ROOT / ("shim/hip.h" if "-D__HIP__" in defines else "shim/tilelang.h")
         expanded = run([cxx, *_FLAGS, *defines, "-E", "-include", str(shim), str(source)])
         translated.write_text(_translated(expanded), encoding="utf-8")
@@ -144,7 +155,7 @@ def _entry_point(entries: Sequence[Entry]) -> str:
     return f"void emu::enter(int kernel, char *arguments) {{ {' '.join(calls)} }}\n"
 
 
-def _with_headers(text: str, seen: set[Path], name: str) -> str:
+def _with_headers(text: str, seen: set[Path], name: str, left_out: set[str]) -> str:
     """`text` with TileLang's headers written out, and no others: shim/ stands in for them."""
     from tilelang.env import TILELANG_TEMPLATE_PATH
 
@@ -155,14 +166,15 @@ def _with_headers(text: str, seen: set[Path], name: str) -> str:
         ).resolve()
         if not path.is_relative_to(Path(TILELANG_TEMPLATE_PATH).resolve()) or not path.is_file():
             return ""
-        if path.name in _OWN_HEADERS or path in seen:
+        if path.name in left_out or path in seen:
             return ""
         if path.parent.name == "hip" and path.name not in _KEPT_HIP_HEADERS:
             return ""
         seen.add(path)
-        # Here __half is half_t, so a conversion to each would be one too many.
-        header = re.sub(r"#pragma once|.*operator __half\(\).*", "", path.read_text(encoding="utf-8"))
-        header = _with_headers(header, seen, str(path))
+        header = path.read_text(encoding="utf-8")
+        for pattern, spelling in _RESPELLINGS.items():
+            header = re.sub(pattern, spelling, header)
+        header = _with_headers(header, seen, str(path), left_out)
         return f'{header}\n#line {text.count(chr(10), 0, match.end()) + 2} "{Path(name).name}"'
 
     return f'#line 1 "{Path(name).name}"\n{_INCLUDE.sub(expand, text)}'

@@ -93,9 +93,11 @@ class CpuKernel:
         for dtype, value in zip(entry.parameter_dtypes, call.values, strict=False):
             yield from _argument_bytes(dtype, value).ljust(_ARGUMENT_BYTES, b"\0")
 
-    def _fault(self, call: Call, seed: int, done: subprocess.CompletedProcess[str]) -> KernelFault:
+    def _fault(self, call: Call, seed: int, done: subprocess.CompletedProcess[str]) -> Exception:
         found = re.search(r"fault\t(.*?)\t(.*)", done.stderr, re.DOTALL)
         kind, message = found.groups() if found else ("crash", f"status {done.returncode}. {done.stderr}")
+        if kind == "no model":
+            return NoModel.of(message)
         lines = self.program.source.split("\n")
         numbers = sorted({int(each) for each in re.findall(r"\bline (\d+)", message)} - {0})
         quoted = (

@@ -38,6 +38,10 @@ def with_software(source: str, arch: str, gpu_arch: str, flags: list[str]) -> st
     capability = get_arch(gpu_arch).capability
     if capability[:1] == get_arch(arch).capability[:1]:
         return source
+    if re.search(r"tcgen05|tl::tmem_", source):
+        raise ValueError(
+            f"a {gpu_arch} has no room to stand in for tensor memory; emulate {arch} with .cpu() tensors"
+        )
 
     def replacement(asm: Asm) -> str | None:
         if any(opcode.startswith("setmaxnreg") for opcode in asm.opcodes):

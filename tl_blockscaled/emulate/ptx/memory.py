@@ -70,8 +70,8 @@ statement(r"cp.async.mbarrier.arrive.shared(?:::cta)?.b64", "emu::cp_async_arriv
 
 _CACHE_HINT = r"(?:.L2::cache_hint)?"
 _INWARDS = (
-    r"shared::(?:cta|cluster).global(?:.tile)?.mbarrier::complete_tx::bytes"
-    rf"(?P<multicast>.multicast::cluster)?{_CACHE_HINT}"
+    r"(?:cta_group::1.)?shared::(?:cta|cluster).global(?:.tile)?.mbarrier::complete_tx::bytes"
+    rf"(?P<multicast>.multicast::cluster)?(?:.cta_group::1)?{_CACHE_HINT}"
 )
 _OUTWARDS = rf"global.shared::cta(?:.tile)?.bulk_group{_CACHE_HINT}"
 statement(rf"cp.async.bulk.{_OUTWARDS}", "emu::bulk_store({0}, {1}, {2});")

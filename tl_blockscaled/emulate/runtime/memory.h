@@ -57,6 +57,9 @@ void check_shared_bounds(unsigned address, unsigned bytes, unsigned alignment, c
 
 string race(const char *deed, const Block &block, unsigned address, const Touch &other, bool other_writes) {
   const string place = shared_name(block, address) + (&block == self->block ? "" : " in " + name_of(block)), who = name_of_thread(other);
+  if (other.agent % AGENTS_PER_BLOCK >= QUEUES)
+    return text("%s %s while the tcgen05 instruction that %s issued at line %d may still be reading it; a tcgen05.commit of that thread, "
+                "or the wait for it, is missing", deed, place.c_str(), who.c_str(), other.line);
   if (other.in_flight)
     return text("%s %s while the %s that %s started at line %d may still be %s it; a wait is missing", deed, place.c_str(),
                 other.in_flight == COPY_IN_FLIGHT ? "copy" : "wgmma", who.c_str(), other.line, other_writes ? "writing" : "reading");
@@ -112,17 +115,19 @@ void fence_proxy_async() {
 
 std::map<int, string> unwritten_reads;
 
-void read_shared(unsigned address, unsigned bytes, const char *deed, Block &block = *self->block, Proxy proxy = GENERIC) {
-  const Touch now = touch_now(LANDED, proxy);
-  Touch *reads = reads_of(*self->warp, block);
+inline void read_shared(unsigned address, unsigned bytes, const char *deed, Block &block, const Touch now, Touch *reads) {
   for (unsigned byte = address; byte < address + bytes; ++byte) {
     const Touch &write = block.writes[byte];
     if (!is_past(write)) fault("race", race(deed, block, byte, write, true));
-    if (proxy == ASYNC) check_fenced(deed, block, byte, write, true);
+    if (now.proxy == ASYNC) check_fenced(deed, block, byte, write, true);
     if (write.time <= block.born && !unwritten_reads.count(self->line))
       unwritten_reads[self->line] = shared_name(block, byte);
     if (!reads[byte].in_flight) reads[byte] = now;
   }
+}
+
+void read_shared(unsigned address, unsigned bytes, const char *deed, Block &block = *self->block, Proxy proxy = GENERIC) {
+  read_shared(address, bytes, deed, block, touch_now(LANDED, proxy), reads_of(*self->warp, block));
 }
 
 void write_shared(unsigned address, unsigned bytes, const char *deed, Block &block = *self->block, Flight in_flight = LANDED,

@@ -8,6 +8,7 @@
 
 #include "copies.h"
 #include "stalls.h"
+#include "tcgen05.h"
 #include "wgmma.h"
 
 // Kernels see these as constants.
@@ -58,6 +59,7 @@ void start_block(Block &block, int born) {
   block.born = born;
   block.mbarriers.clear(), block.statics.clear(), block.visits.clear();
   for (NamedBarrier &barrier : block.barriers) barrier.arrived = barrier.votes = 0;
+  for (Queue &queue : block.queues) queue.thread = nullptr;
   block.shared_end = SHARED_START + launch.shared_bytes;
   poison(block.shared, block.shared_end);
   for (Warp &warp : block.warps) warp.clock.fill(born), ++warp.clock.time[warp.agent];
@@ -82,6 +84,7 @@ bool start_cluster() {
   for (const Block *block : cluster.blocks) {
     for (const Warp &warp : block->warps) born = std::max(born, warp.clock.time[warp.agent]);
     for (const Mbarrier &each : block->mbarriers) born = std::max(born, each.arriving.time[each.agent]);
+    for (const Queue &queue : block->queues) born = std::max(born, queue.clock.time[queue.agent]);
   }
   for (Block *block : cluster.blocks) start_block(*block, born);
   cluster.phase = 0, cluster.pending = cluster.alive = cluster_size * volume(launch.block);
@@ -176,7 +179,7 @@ void run_fiber() {
     for (NamedBarrier &barrier : block.barriers) try_barrier(block, barrier);
     leave_wgmmas();
     leave_cluster();
-    if (!block.alive) finish_copies(block), finish_warpgroups(block), check_visits(block), count_conflicts(block);
+    if (!block.alive) finish_copies(block), finish_warpgroups(block), finish_tensor_memory(block), check_visits(block), count_conflicts(block);
     suspend(Wait::nothing, 0);
   }
 }

@@ -22,14 +22,14 @@ using std::string;
 using std::vector;
 using Lanes = unsigned long long;
 
-constexpr int MAX_LANES = 64, MAX_WARPS = 32, MAX_MBARRIERS = 96, NAMED_BARRIERS = 16, MAX_CLUSTER = 16;
-constexpr int FENCED = MAX_WARPS + MAX_MBARRIERS, AGENTS_PER_BLOCK = FENCED + MAX_WARPS;
+constexpr int MAX_LANES = 64, MAX_WARPS = 32, MAX_MBARRIERS = 96, MAX_QUEUES = 8, NAMED_BARRIERS = 16, MAX_CLUSTER = 16;
+constexpr int QUEUES = MAX_WARPS + MAX_MBARRIERS, FENCED = QUEUES + MAX_QUEUES, AGENTS_PER_BLOCK = FENCED + MAX_WARPS;
 constexpr unsigned SHARED_WINDOW = 256 << 10, SHARED_START = 1024, STACK_BYTES = 512 << 10;
 constexpr int POISON = 0xFF;  // NaN as any float of 8 bits or more.
 
 int cluster_size = 1;
 
-// A vector clock. For each block of a cluster it has an entry for each warp, and one for each mbarrier's copies.
+// A vector clock. For each block of a cluster it has an entry for each warp, each mbarrier's copies and each queue.
 // `FENCED` entries after a warp's is the time up to which a proxy fence lies between that warp and this clock.
 struct Clock {
   int time[MAX_CLUSTER * AGENTS_PER_BLOCK];
@@ -41,7 +41,7 @@ struct Clock {
 
 enum Flight : unsigned short { LANDED, COPY_IN_FLIGHT, WGMMA_IN_FLIGHT };
 
-// TMA and wgmma reach shared memory through the async proxy, and everything else through the generic one.
+// TMA, wgmma and tcgen05 reach shared memory through the async proxy, and everything else through the generic one.
 enum Proxy : unsigned short { GENERIC, ASYNC };
 
 // The last time that someone touched a byte of shared memory.
@@ -155,6 +155,16 @@ struct Warp {
   unsigned wgmmas, wgmma_commits;
 };
 
+// The tcgen05.mma and tcgen05.cp instructions of one thread. `clock` is what has ended once they all have.
+struct Queue {
+  Thread *thread;
+  int agent;
+  Clock clock;
+  Touch *reads;
+};
+
+struct TensorMemory;
+
 struct Buffer {
   string name;
   Reg start, bytes;
@@ -178,10 +188,12 @@ struct Block {
   unsigned shared_end;
   vector<Buffer> statics;
   Touch *writes, *stores;  // The latter marks what a TMA store has yet to read.
-  vector<Touch *> reads;   // Of each warp that has read this memory.
+  vector<Touch *> reads;   // Of each warp or queue that has read this memory.
   std::map<int, Touch> visits;  // The last access by each warp of another block.
   NamedBarrier barriers[NAMED_BARRIERS];
   vector<Mbarrier> mbarriers;
+  Queue queues[MAX_QUEUES];
+  TensorMemory *tensor_memory;
   std::map<std::pair<Reg, const void *>, LoadSite> loads;
 };
 
@@ -254,6 +266,9 @@ string name_of_thread(const Touch &touch) {
   report_fault(kind, text("at line %d, %s of %s ", self->line, name_of_thread(self->index).c_str(),
                           name_of(*self->block).c_str()) + deed);
 }
+
+// For what only an operand's value selects. process.py raises NoModel.
+[[noreturn]] void no_model(const char *what) { report_fault("no model", text("%s, at line %d", what, self->line)); }
 
 void trap(const char *what) { fault("trap", what); }
 

@@ -2,31 +2,12 @@
 //
 // The sums are written at once, but the operands are held until the wait, and any use that could tell is a fault.
 #pragma once
+#include "descriptor.h"
 #include "mma.h"
 
 namespace emu {
 
 constexpr int WARPS_IN_GROUP = 4, REGISTERS_PER_SM = 64 << 10;
-
-// A matrix in shared memory, as the PTX ISA lays out the 64 bits.
-struct Descriptor {
-  unsigned start, leading, stride, width;  // In bytes. A width of 16 is no swizzle.
-
-  explicit Descriptor(Reg bits)
-      : start(bits % 0x4000 * 16), leading((bits >> 16) % 0x4000 * 16), stride((bits >> 32) % 0x4000 * 16),
-        width(bits >> 62 ? 256 >> (bits >> 62) : 16) {
-    if (bits >> 49 & 7) fault("limit", "gives wgmma a descriptor with a base offset, of which the emulator has no model");
-  }
-
-  // Of the 16 bytes that are piece `piece` of row `row`: of M or N, or if transposed, of K.
-  unsigned address(unsigned row, unsigned piece, bool transposed) const {
-    const unsigned across = width / 16;
-    const bool swapped = transposed && across == 1;
-    const unsigned plain = start + row % 8 * width + row / 8 * (swapped ? leading : stride) + piece % across * 16 +
-                           piece / across * (swapped ? stride : leading);
-    return plain ^ plain / 128 % across * 16;
-  }
-};
 
 inline unsigned *register_at(const Registers &registers, int index) {
   const void *place = registers.places ? registers.places[index] : static_cast<const unsigned *>(registers.array) + index;

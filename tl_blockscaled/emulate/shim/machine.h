@@ -64,6 +64,37 @@ void wgmma_commit();
 void wgmma_wait(unsigned groups_left);
 void set_max_registers(unsigned count);
 
+enum class TensorShape { s32x32b, s16x64b, s16x128b, s16x256b, s16x32bx2 };
+enum class TensorKind { f16, tf32, f8f6f4, i8, mxf8f6f4, mxf4, mxf4nvf4 };
+
+// A tcgen05.ld or tcgen05.st. If `packed`, a register is the low halves of two columns.
+struct TensorTransfer {
+  TensorShape shape;
+  bool stores, packed;
+  unsigned half_offset;
+};
+
+// A tcgen05.mma. `scales` counts those of one row, `arch` is __CUDA_ARCH__ and `form` is the instruction descriptor.
+struct TensorProduct {
+  TensorKind kind;
+  int scales, arch;
+  unsigned d;
+  bool a_in_tensor_memory;
+  Reg a, b;
+  unsigned form;
+  bool accumulates;
+  unsigned disabled_lanes, a_scales, b_scales;
+};
+
+void tensor_allocate(Reg address, unsigned columns);
+void tensor_deallocate(Reg address, unsigned columns);
+void tensor_relinquish();
+void tensor_transfer(const TensorTransfer &form, Reg address, int count, Reg *values);
+void tensor_wait(bool stores);
+void tensor_copy(int rows, int bits, Reg to, Reg descriptor, int arch);
+void tensor_product(const TensorProduct &product);
+void tensor_commit(Space space, Reg address, Reg ranks);
+
 Index cluster_shape();
 Index cluster_grid();
 Index cluster_position();

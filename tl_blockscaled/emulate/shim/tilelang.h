@@ -3,6 +3,7 @@
 #include <limits>
 
 #include "minifloats.h"
+#include "tcgen05.h"
 #include "threads.h"
 #include "wgmma.h"
 
@@ -73,7 +74,8 @@ struct DataType {
   using Type = emu::Type;
   static constexpr Type kInt4 = Type::s4, kUInt4 = Type::u4, kInt8 = Type::s8, kUInt8 = Type::u8, kInt32 = Type::s32,
                         kFloat8_e4m3 = Type::e4m3, kFloat8_e5m2 = Type::e5m2, kFloat16 = Type::f16, kBFloat16 = Type::bf16,
-                        kTensorFloat32 = Type::tf32, kFloat32 = Type::f32;
+                        kTensorFloat32 = Type::tf32, kFloat32 = Type::f32, kFloat6_e2m3fn = Type::e2m3, kFloat6_e3m2fn = Type::e3m2,
+                        kFloat4_e2m1fn = Type::e2m1;
 };
 
 // TileLang reaches the plain instruction through CUTLASS, so this one is bound by name.
