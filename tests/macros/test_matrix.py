@@ -8,6 +8,7 @@ import tl_blockscaled as bs
 from tests.macros.places import GPU, SM120, place_of, run
 from tl_blockscaled.formats import get_format
 from tl_blockscaled.macros import QuantizedMatrix
+from tl_blockscaled.testing import Place, assert_matches
 
 
 def round_trip(matrix, tile_shape, threads=512, codes=None, first_col=None):
@@ -71,6 +72,22 @@ def test_tiles_have_the_bytes_of_the_whole_tensor(emulate, format, rule, k, tile
     assert torch.equal(q.codes, expected.codes)
     unscaled = bs.QuantizedTensor(expected.codes, expected.scales, expected.format, x.shape)
     torch.testing.assert_close(y, bs.dequantize(unscaled), rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_dynamic_k_may_be_a_multiple_that_leaves_the_scales_no_padding():
+    steps = T.dynamic("steps")
+    matrix = QuantizedMatrix("mxfp8", (8, 128 * steps), "sm_120a")
+
+    @T.prim_func
+    def main(X: T.Tensor((steps, 8, 128), "float32"), Codes: matrix.codes(), Scales: matrix.scales()):
+        with T.Kernel(steps, threads=64) as step:
+            tile = T.alloc_fragment((8, 128), "float32")
+            T.copy(X[step, :, :], tile)
+            matrix.quantize(tile, Codes, Scales, 0, 128 * step)
+
+    x, q = torch.randn(2, 8, 128), matrix.empty("cpu", columns=256)
+    Place().build(main)(x, q.codes, q.scales)
+    assert_matches(q, bs.quantize(torch.cat(tuple(x), 1), "mxfp8"))
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,9 @@ def cells(top: Index, bottom: Index, left: Index, right: Index, thread: Index, t
     if not isinstance(width, int) or width:
         with T.serial(T.truncdiv(T.int64(bottom - top) * width - thread + threads - 1, threads)) as turn:
             index = turn * threads + thread
-            yield top + index // width, left + index % width
+            # TileLang may prove a dynamic width to be zero, and would then divide by it.
+            across = width if isinstance(width, int) else T.max(width, 1)
+            yield top + index // across, left + index % across
 
 
 @T.macro
