@@ -29,6 +29,7 @@ from .nn import (
     quantize_calibrated,
     quantize_model,
 )
+from .ops.attention import attention
 from .ops.autotune import autotune
 from .ops.chain import chained_linear
 from .ops.compiled import Gemm, compile_gemm
@@ -63,6 +64,7 @@ __all__ = [
     "QuantizedTensor",
     "Quantizer",
     "RowParallelLinear",
+    "attention",
     "autotune",
     "cat",
     "chained_linear",
