@@ -107,6 +107,17 @@ def mixture(tokens: int, activations: str | None, arch: str, device: str) -> Non
     assert (actual - expected).norm() < 2e-2 * expected.norm()
 
 
+def prefill(format: str, size: int, device: str) -> None:
+    """Its tiles overhang the queries, the keys and the head, and the first queries see no key."""
+    q, k, v = (
+        normal(rows, size).view(-1, tokens, size) for rows, tokens in ((600, 300), (140, 140), (280, 140))
+    )
+    given, options = (q, k, v[1:]), {"causal": "bottom_right", "format": format}
+    expected = bs.attention(*given, **options).float()
+    actual = bs.attention(*(each.to(device) for each in given), emulate=SM120, **options).cpu()
+    assert (actual - expected).norm() < 2e-2 * expected.norm()
+
+
 def planted(tool: str, device: str) -> None:
     import tilelang.language as T
 
@@ -164,6 +175,8 @@ GROUPS: list[dict[str, Case]] = [
     },
     {"moe-few": partial(mixture, 3, None, HOPPER), "moe-many": partial(mixture, 600, None, HOPPER)},
     {"sm120-moe": partial(mixture, 20, "nvfp4", SM120)},
+    {"sm120-prefill-nvfp4": partial(prefill, "nvfp4", 128)},
+    {"sm120-prefill-mxfp8": partial(prefill, "mxfp8", 56)},
 ]
 """The cases of a group share a process, as starting one under a tool takes longer than they do."""
 CASES = {name: case for group in GROUPS for name, case in group.items()}
