@@ -83,7 +83,7 @@ def test_a_compiled_gemm_refuses_other_operands():
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        ({"arch": "sm_80"}, ValueError, "choose from sm_90a"),
+        ({"arch": "sm_75"}, ValueError, "choose from sm_90a"),
         ({"arch": "sm_120"}, ValueError, "write 'sm_120a'"),
         ({"n": 0}, ValueError, "n must be a positive int"),
         ({"m": 1.5}, ValueError, "m must be a positive int"),

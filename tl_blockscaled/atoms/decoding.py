@@ -38,7 +38,9 @@ def find(arch: str, a: Kind, b: Kind, transpose_b: bool = False, always: bool = 
         atom = amd.decoding_atom(arch, a, b)
     else:
         are_bytes = fits_e4m3(a) and fits_e4m3(b) and not transpose_b and arch in _NVIDIA
-        type = FP8_TYPES[0] if are_bytes else _HALVES["f16" if "f16" in (a, b) else "bf16"]
+        # With no FP8 instruction, bytes widen most cheaply to float16.
+        type = _HALVES["f16" if are_bytes or "f16" in (a, b) else "bf16"]
+        type = FP8_TYPES[0] if are_bytes and arch in nvidia.FP8_ARCHS else type
         atom = amd.sixteen_bit_atom(arch, type.name) if arch in amd.ARCHS else nvidia.plain(type, type)
         left, right = (kind if isinstance(kind, Format) else None for kind in (a, b))
         sides = replace(atom.a, decoded=left), replace(atom.b, decoded=right, transposed=transpose_b)

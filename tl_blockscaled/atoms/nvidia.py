@@ -10,7 +10,9 @@ from .operand import FP8_TYPES, HALF_TYPES, REGISTER_BITS, AtomOperand, OperandT
 
 _SM120 = ("sm_120a", "sm_121a")
 SM100 = ("sm_100a", "sm_103a", "sm_110a")
-_PLAIN_ARCHS = ("sm_90a", *_SM120, *SM100)
+ADA = "sm_89"
+FP8_ARCHS = ("sm_90a", *_SM120, *SM100, ADA)
+_PLAIN_ARCHS = (*FP8_ARCHS, "sm_80", "sm_86", "sm_87")
 
 _QUAD = Digit("row", 1, 8)
 _SECOND_HALF = Digit("row", 8, 2)
@@ -40,7 +42,8 @@ def _instruction(a: AtomOperand, b: AtomOperand, accumulator: str, *modifiers: s
 
 def plain(a_type: OperandType, b_type: OperandType, accumulator: str = "float32") -> Atom:
     a, b = AtomOperand(a_type, _codes(a_type, _SECOND_HALF)), AtomOperand(b_type, _codes(b_type))
-    return Atom("plain", _instruction(a, b, accumulator), _PLAIN_ARCHS, a, b, _C, accumulator)
+    archs = FP8_ARCHS if a_type in FP8_TYPES else _PLAIN_ARCHS
+    return Atom("plain", _instruction(a, b, accumulator), archs, a, b, _C, accumulator)
 
 
 def _code_type(kind: str, format: Format) -> OperandType:

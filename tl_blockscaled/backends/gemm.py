@@ -37,6 +37,7 @@ BACKENDS: dict[str, Sequence[type[Backend]]] = {
     "sm_100a": _SM100,
     "sm_103a": _SM100,
     "sm_110a": _SM100,
+    **dict.fromkeys(("sm_80", "sm_86", "sm_87", "sm_89"), (MmaSyncBackend,)),
     "gfx950": (AmdBackend,),
     "gfx1201": (AmdBackend,),
 }

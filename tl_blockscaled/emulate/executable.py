@@ -67,7 +67,8 @@ def _arch_defines(arch: str) -> list[str]:
         return ["-D__HIP__", f"-D__{arch}__", f"-DEMU_LANES={get_arch(arch).lanes}"]
     major, minor = get_arch(arch).capability
     number = 100 * major + 10 * minor
-    defines = [f"-D__CUDA_ARCH{suffix}__={number}" for suffix in ("", "_LIST", "_SPECIFIC")]
+    suffixes = ("", "_LIST", "_SPECIFIC") if arch.endswith("a") else ("", "_LIST")
+    defines = [f"-D__CUDA_ARCH{suffix}__={number}" for suffix in suffixes]
     return [*defines, "-D__CUDACC_VER_MAJOR__=13", *block_scale_defines(arch)]
 
 

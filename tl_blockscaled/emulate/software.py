@@ -1,4 +1,4 @@
-"""Builds one GPU's source for an older GPU, with software for the instructions which that one lacks."""
+"""Builds one GPU's source for another GPU, with software for any instructions which that one lacks."""
 
 import re
 import tempfile
@@ -22,7 +22,9 @@ _HIDDEN = "emu_hidden "
 def compile_with_software(func: PrimFunc, arch: str, gpu_arch: str, edited: str | None) -> Kernel:
     if arch == gpu_arch and edited is None:
         return compile_kernel(func, arch)
-    if arch != gpu_arch and (get_arch(arch).is_amd or get_arch(gpu_arch).is_amd):
+    wanted, gpu = get_arch(arch), get_arch(gpu_arch)
+    is_too_old = gpu.predates_hopper and gpu.capability < wanted.capability
+    if arch != gpu_arch and (wanted.is_amd or gpu.is_amd or is_too_old):
         raise ValueError(f"a {gpu_arch} cannot stand in for a {arch}; emulate it with .cpu() tensors")
 
     def build() -> Files:
@@ -36,7 +38,7 @@ def compile_with_software(func: PrimFunc, arch: str, gpu_arch: str, edited: str 
 
 def with_software(source: str, arch: str, gpu_arch: str, flags: list[str]) -> str:
     capability = get_arch(gpu_arch).capability
-    if capability[:1] == get_arch(arch).capability[:1]:
+    if get_arch(arch).predates_hopper or capability[:1] == get_arch(arch).capability[:1]:
         return source
     if re.search(r"tcgen05|tl::tmem_", source):
         raise ValueError(

@@ -36,7 +36,7 @@ class Kernel:
     @cached_property
     def ptx(self) -> str:
         self._check_nvidia("PTX")
-        return compile_ptx(self.source, self.arch, self._manifest["flags"])
+        return compile_ptx(self.source, self._manifest.get("ptx_arch") or self.arch, self._manifest["flags"])
 
     @cached_property
     def sass(self) -> str:
@@ -124,21 +124,28 @@ def build_inputs(func: PrimFunc, arch: str) -> list[object]:
 
 def build_files(func: PrimFunc, lowered: Lowered, source: str, arch: str) -> Files:
     """What a `Kernel` is made from. `source` has the kernels of `lowered`, and is compiled for `arch`."""
+    ptx_arch = lowered.arch if lowered.arch != arch and get_arch(lowered.arch).predates_hopper else None
     if is_amd := get_arch(arch).is_amd:
         compiler, flags = clang.find_clang(arch).version, own_flags(func)
         binary, assembly, static = clang.compile_code_object(source, arch, flags)
         listings = {"kernel.s": assembly.encode()}
     else:
         compiler, flags = find_nvcc(arch).version, nvcc_flags(func)
-        (binary, static), listings = compile_cubin(source, arch, flags), {}
+        (binary, static), listings = compile_cubin(source, arch, flags, ptx_arch), {}
     resources = Resources(
         registers=max(used.registers for used in static.values()),
         spill_bytes=max(used.spill_bytes for used in static.values()),
         shared_bytes=max(static[each.name].shared_bytes + each.shared_bytes for each in lowered.launches),
     )
-    get_arch(arch).check_shared_bytes(resources.shared_bytes, name_of(func))
+    get_arch(ptx_arch or arch).check_shared_bytes(resources.shared_bytes, name_of(func))
     host = launcher_source(func, lowered, is_amd, compiler[0])
-    manifest = {"name": name_of(func), "arch": arch, "compiler": compiler, "flags": flags}
+    manifest = {
+        "name": name_of(func),
+        "arch": arch,
+        "ptx_arch": ptx_arch,
+        "compiler": compiler,
+        "flags": flags,
+    }
     return {
         "manifest.json": json.dumps(manifest | {"resources": asdict(resources)}).encode(),
         "kernel.cu": source.encode(),

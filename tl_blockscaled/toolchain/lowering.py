@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from . import fences, hip
+from . import ampere, fences, hip
 from .cache import source_digest
 from .logs import dropping_from_stderr
 from .targets import get_arch
@@ -62,6 +62,8 @@ def lower(func: PrimFunc, arch: str) -> Lowered:
     _check_atoms(func, arch)
     from tilelang.engine.lower import device_codegen_without_compile, lower_to_host_device_ir
 
+    is_old = get_arch(arch).predates_hopper
+    func = ampere.mended(func, name_of(func), arch) if is_old else func
     with _backend(func, arch) as context:
         host_mod, device_mod, *_ = lower_to_host_device_ir(func, context)
         launches = tuple(_launch_of(kernel) for kernel in device_mod.functions.values())
@@ -71,6 +73,7 @@ def lower(func: PrimFunc, arch: str) -> Lowered:
             _check_limits(launch, arch)
         printable = (hip if get_arch(arch).is_amd else fences).mended(device_mod)
         source = device_codegen_without_compile(printable, context).inspect_source()
+    source = ampere.with_stand_ins(source, arch) if is_old else source
     return Lowered(arch, source, launches, device_mod, host_mod)
 
 

@@ -59,9 +59,14 @@ def find_cxx() -> str:
     raise MissingTool("compiling a kernel needs a C++ compiler; install g++, or name one in CXX")
 
 
-def compile_cubin(source: str, arch: str, flags: Sequence[str]) -> tuple[bytes, dict[str, Resources]]:
-    """The binary, and what each kernel in it takes, counting only static shared memory."""
-    cubin, log = _compile(source, arch, flags, "cubin")
+def compile_cubin(
+    source: str, arch: str, flags: Sequence[str], ptx_arch: str | None = None
+) -> tuple[bytes, dict[str, Resources]]:
+    """The binary, and what each kernel in it takes, counting only static shared memory.
+
+    With `ptx_arch`, it is assembled from that older GPU's PTX, as a driver would do it.
+    """
+    cubin, log = _compile(source, arch, flags, "cubin", ptx_arch)
     return cubin, {name: _after_trading(used, name, source) for name, used in _parse_resources(log).items()}
 
 
@@ -76,14 +81,18 @@ def compile_ptx(source: str, arch: str, flags: Sequence[str]) -> str:
     return _compile(source, arch, flags, "ptx")[0].decode()
 
 
-def _compile(source: str, arch: str, flags: Sequence[str], kind: str) -> tuple[bytes, str]:
+def _compile(
+    source: str, arch: str, flags: Sequence[str], kind: str, ptx_arch: str | None = None
+) -> tuple[bytes, str]:
     from tilelang.env import CUTLASS_INCLUDE_DIR, TILELANG_TEMPLATE_PATH
 
     command = [
         find_nvcc(arch).path,
         f"-ccbin={find_cxx()}",
         f"--{kind}",
-        f"-arch={arch}",
+        f"-gencode=arch={ptx_arch.replace('sm', 'compute')},code={arch.removesuffix('a')}"
+        if ptx_arch
+        else f"-arch={arch}",
         "-O3",
         "-std=c++20",
     ]

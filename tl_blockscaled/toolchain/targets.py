@@ -30,6 +30,11 @@ class Arch:
     def is_amd(self) -> bool:
         return self.name.startswith("gfx")
 
+    @property
+    def predates_hopper(self) -> bool:
+        """Ampere and Ada have no TMA, clusters or dependent launch, and later GPUs can run their PTX."""
+        return not self.is_amd and self.capability < (9, 0)
+
     def check_shared_bytes(self, needed: int, what: str) -> None:
         if needed > self.shared_bytes:
             raise ValueError(
@@ -41,14 +46,18 @@ class Arch:
 ARCHS = {
     arch.name: arch
     for arch in (
-        # The typical cards are an H100 SXM, an RTX 5090, a GB10, a B200, a B300, a Jetson Thor, an MI355X
-        # and an RX 9070 XT.
+        # The typical cards are an H100 SXM, an RTX 5090, a GB10, a B200, a B300, a Jetson Thor, an A100,
+        # an RTX 3090, a Jetson AGX Orin, an RTX 4090, an MI355X and an RX 9070 XT.
         Arch("sm_90a", (9, 0), 232_448, (12, 3), converts_e2m1=False, typical_sms=132, has_wgmma=True),
         Arch("sm_120a", (12, 0), 101_376, (12, 8), converts_e2m1=True, typical_sms=170),
         Arch("sm_121a", (12, 1), 101_376, (12, 9), converts_e2m1=True, typical_sms=48),
         Arch("sm_100a", (10, 0), 232_448, (12, 9), converts_e2m1=True, typical_sms=148),
         Arch("sm_103a", (10, 3), 232_448, (12, 9), converts_e2m1=True, typical_sms=148),
         Arch("sm_110a", (11, 0), 232_448, (13, 0), converts_e2m1=True, typical_sms=20),
+        Arch("sm_80", (8, 0), 166_912, (12, 3), converts_e2m1=False, typical_sms=108),
+        Arch("sm_86", (8, 6), 101_376, (12, 3), converts_e2m1=False, typical_sms=82),
+        Arch("sm_87", (8, 7), 166_912, (12, 3), converts_e2m1=False, typical_sms=16),
+        Arch("sm_89", (8, 9), 101_376, (12, 3), converts_e2m1=False, typical_sms=128),
         Arch("gfx950", (), 163_840, (), converts_e2m1=False, typical_sms=256, lanes=64),
         Arch("gfx1201", (), 65_536, (), converts_e2m1=False, typical_sms=32),
     )
@@ -70,7 +79,7 @@ def get_arch(name: str) -> Arch:
 
 def arch_of_capability(capability: tuple[int, int], gpu: str = "this GPU") -> str:
     """The architecture for a compute capability such as (12, 0)."""
-    nvidia = [arch for arch in ARCHS.values() if not arch.is_amd]
+    nvidia = sorted((arch for arch in ARCHS.values() if not arch.is_amd), key=lambda arch: arch.capability)
     for arch in nvidia:
         if arch.capability == tuple(capability):
             return arch.name

@@ -81,7 +81,7 @@ def _extreme_halves(match: Match[str], o: Operands) -> str:
     return f"{o[0]} = {low} | {high} << 16;"
 
 
-@model(r"(?P<name>min|max).(?P<type>[su](?:32|64))")
+@model(r"(?P<name>min|max).(?P<type>[su](?:16|32|64))")
 def _integer_extreme(match: Match[str], o: Operands) -> str:
     return f"{o[0]} = {match['name']}({as_type(match['type'], o[1])}, {as_type(match['type'], o[2])});"
 

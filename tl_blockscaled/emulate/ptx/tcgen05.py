@@ -6,6 +6,7 @@ from ..assembly import Operands
 from .table import BLACKWELL, model, statement
 
 _ONE_BLOCK = "cta_group::1"
+_PLAIN_KIND = "kind::(?P<kind>f16|tf32|f8f6f4|i8)"
 _ARCH = "emu::ARCH"
 _REGISTERS = {"32x32b": 1, "16x64b": 1, "16x128b": 2, "16x256b": 4, "16x32bx2": 1}
 """For each repetition of a shape."""
@@ -53,18 +54,27 @@ model(rf"tcgen05.cp.{_ONE_BLOCK}.(?P<rows>32)x(?P<bits>128)b.warpx4", BLACKWELL)
 model(rf"tcgen05.cp.{_ONE_BLOCK}.(?P<rows>128)x(?P<bits>128|256)b", BLACKWELL)(_copy)
 
 
-def _product(kind: str, scales: int, o: Operands, rest: str) -> str:
-    a = f"{int(o.texts[1].startswith('['))}, {o[1]}"
-    operands = f"unsigned({o[0]}), {a}, {o[2]}, unsigned({o[3]}), bool({o[len(o) - 1]}), {rest}"
-    return f"emu::tensor_product({{emu::TensorKind::{kind}, {scales}, {_ARCH}, {operands}}});"
+def _product(kind: str, o: Operands, rest: str) -> str:
+    a = f".a_in_tensor_memory = {int(o.texts[1].startswith('['))}, .a = {o[1]}"
+    operands = f".d = unsigned({o[0]}), {a}, .b = {o[2]}, .form = unsigned({o[3]}), {rest}"
+    return f"emu::tensor_product({{.kind = emu::TensorKind::{kind}, .arch = {_ARCH}, {operands}}});"
 
 
-@model(rf"tcgen05.mma.{_ONE_BLOCK}.kind::(?P<kind>f16|tf32|f8f6f4|i8)", BLACKWELL)
+@model(rf"tcgen05.mma.{_ONE_BLOCK}.{_PLAIN_KIND}", BLACKWELL)
 def _plain_product(match: Match[str], o: Operands) -> str:
     has_mask = o.texts[4].startswith("{")
     if len(o) != 5 + has_mask:
         raise ValueError("D is scaled")
-    return _product(match["kind"], 0, o, f"unsigned({' | '.join(o.items(4)) if has_mask else 0})")
+    mask = " | ".join(o.items(4)) if has_mask else 0
+    return _product(
+        match["kind"], o, f".accumulates = bool({o[len(o) - 1]}), .masks = bool(unsigned({mask}))"
+    )
+
+
+@model(rf"tcgen05.mma.ws.{_ONE_BLOCK}.{_PLAIN_KIND}", BLACKWELL)
+def _weight_stationary_product(match: Match[str], o: Operands) -> str:
+    masks = o[5] if len(o) > 5 else 0
+    return _product(match["kind"], o, f".accumulates = bool({o[4]}), .masks = bool({masks}), .keeps_b = true")
 
 
 @model(
@@ -76,7 +86,8 @@ def _scaled_product(match: Match[str], o: Operands) -> str:
     scales = _SCALES[match["kind"]].get(match["block"])
     if scales is None or len(o) != 7:
         raise ValueError("no such instruction")
-    return _product(match["kind"], scales, o, f"0, unsigned({o[4]}), unsigned({o[5]})")
+    addresses = f".a_scales = unsigned({o[4]}), .b_scales = unsigned({o[5]})"
+    return _product(match["kind"], o, f".accumulates = bool({o[6]}), .scales = {scales}, {addresses}")
 
 
 @model(

@@ -157,7 +157,7 @@ struct QueuedProduct {
 };
 
 void tensor_product(const TensorProduct &product) {
-  if (product.disabled_lanes) no_model("tcgen05.mma with lanes of its output disabled");
+  if (product.masks) no_model("tcgen05.mma with a mask of lanes or columns");
   const ProductForm form(product, product.form);
   QueuedProduct{product, form, {TensorAccess::MMA, Reg(product.d) << 32 | form.m << 16 | form.n}}.run();
 }

@@ -65,6 +65,8 @@ struct ProductForm {
     const bool integers = product.kind == TensorKind::i8;
     const unsigned sums = bits >> 4 & 3;
     saturates = bits >> 3 & 1;
+    if (product.keeps_b && (m != 128 || bits >> 30)) no_model("tcgen05.mma.ws with fewer than 128 rows, or with a shift");
+    require(!product.keeps_b || n == 64 || n == 128 || n == 256, text("whose N is %d, not 64, 128 or 256", n));
     require(!(bits & (1 << 6 | 1 << 23 | bit_range(29, 31))) && (integers || !saturates), "which has reserved bits set");
     require(m == 64 || m == 128, text("whose M is %d, not 64 or 128", m));
     require(integers ? sums == 2 : sums == 1 || (sums == 0 && product.kind != TensorKind::tf32), "whose type of D the kind lacks");

@@ -74,16 +74,17 @@ struct TensorTransfer {
   unsigned half_offset;
 };
 
-// A tcgen05.mma. `scales` counts those of one row, `arch` is __CUDA_ARCH__ and `form` is the instruction descriptor.
+// A tcgen05.mma. `arch` is __CUDA_ARCH__, `form` is the instruction descriptor, and `scales` counts those of one row.
 struct TensorProduct {
   TensorKind kind;
-  int scales, arch;
+  int arch;
   unsigned d;
   bool a_in_tensor_memory;
   Reg a, b;
   unsigned form;
-  bool accumulates;
-  unsigned disabled_lanes, a_scales, b_scales;
+  bool accumulates, masks, keeps_b;  // The last is .ws.
+  int scales;
+  unsigned a_scales, b_scales;
 };
 
 void tensor_allocate(Reg address, unsigned columns);
