@@ -33,9 +33,11 @@ from .ops.attention import attention
 from .ops.autotune import autotune
 from .ops.chain import chained_linear
 from .ops.compiled import Gemm, compile_gemm
+from .ops.decode_attention import decode_attention
 from .ops.explain import explain
 from .ops.fused_quantize import hadamard_quantize, quantize_per_token, rms_norm_quantize, silu_mul_quantize
 from .ops.joining import interleave, stack
+from .ops.kv_cache import KVCache
 from .ops.linear import gated_linear, grouped_linear, linear
 from .ops.moe import moe
 from .ops.prepare import prepare
@@ -59,6 +61,7 @@ __all__ = [
     "Experts",
     "Format",
     "Gemm",
+    "KVCache",
     "Linear",
     "ParallelExperts",
     "QuantizedTensor",
@@ -70,6 +73,7 @@ __all__ = [
     "chained_linear",
     "clamped_swiglu",
     "compile_gemm",
+    "decode_attention",
     "dequantize",
     "dequantize_model",
     "explain",

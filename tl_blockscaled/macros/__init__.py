@@ -9,6 +9,7 @@ from .cooperative import CooperativeMma
 from .epilogue import Epilogue
 from .formula import sigmoid
 from .jobs import Job
+from .lane_codes import LaneCodes
 from .matrix import QuantizedMatrix
 from .operand import Operand, SharedOperand
 from .output import Output, OutputParameters
@@ -22,6 +23,7 @@ __all__ = [
     "CooperativeMma",
     "Epilogue",
     "Job",
+    "LaneCodes",
     "LaneOperand",
     "Operand",
     "Output",

@@ -12,7 +12,7 @@ Eager calls go around it, since the dispatcher would cost them more than a small
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, get_type_hints
+from typing import Annotated, Any, get_type_hints
 
 import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
@@ -25,25 +25,29 @@ from .repacked import RepackedTensor
 
 _LIBRARY = torch.library.Library("tl_blockscaled", "DEF")
 
+Changed = Annotated[torch.Tensor, "changed"]
+"""An op writes to a parameter of this type. It may have one, and then returns nothing."""
+
 _OPERAND, _FORMAT = "Tensor[] {0}, str {0}_form", "str {0}_key"
 _SCHEMAS: dict[object, str] = {
     QuantizedTensor: _OPERAND,
     Activations: _OPERAND,
     Format: _FORMAT,
     torch.Tensor: "Tensor {0}",
+    Changed: "Tensor(a!) {0}",
     torch.Tensor | None: "Tensor? {0}",
     torch.dtype: "ScalarType {0}",
     **{kind: f"{kind.__name__} {{0}}" for kind in (bool, int, float, str)},
     **{kind | None: f"{kind.__name__}? {{0}}" for kind in (int, float, str)},
 }
-_RESULTS: dict[object, str] = {torch.Tensor: "Tensor", list[torch.Tensor]: "Tensor[]"}
+_RESULTS: dict[object, str] = {torch.Tensor: "Tensor", list[torch.Tensor]: "Tensor[]", type(None): "()"}
 _PLAIN = "plain"
 
 Gradients = dict[str, torch.Tensor | None]
 
 
 class Op:
-    """Puts `run` behind the dispatcher. It takes positional arguments, and changes and returns none of them.
+    """Puts `run` behind the dispatcher. It takes positional arguments, and returns none of them.
 
     `fake` takes the same ones, checks them, and returns empty tensors like the results of `run`.
 
@@ -59,7 +63,7 @@ class Op:
         backward: Callable[..., Gradients] | None = None,
         saves: Sequence[str] = (),
     ) -> None:
-        hints = get_type_hints(run)
+        hints = get_type_hints(run, include_extras=True)
         result = _RESULTS[hints.pop("return")]
         self._schemas = {parameter: _SCHEMAS[hint] for parameter, hint in hints.items()}
         parameters = ", ".join(schema.format(parameter) for parameter, schema in self._schemas.items())

@@ -1,0 +1,222 @@
+"""Emits one warp's attention to a paged cache, 16 keys at a time. Codes go straight to its registers.
+
+Lane (g, q) is lane q of quad g. The scores come from the queries as A and the keys as B, which leaves the
+lane with keys 4q to 4q + 3 of row g. That is just how the second product takes its B, with the values as A.
+"""
+
+from collections.abc import Callable
+from itertools import product
+from typing import Any
+
+import tilelang.language as T
+import torch
+
+from ...atoms import find_atom
+from ...backends.kv_cache import MMA_ROWS, STEP_KEYS
+from ...layouts.pages import KEYS, VALUES
+from ...macros import LaneCodes, WarpMma
+from ...macros.bits import WORD_BITS, bits_of, elements_of, fold, fold_lanes, variable
+from ...macros.codes import widen
+from ...macros.prepared.decoding import load_words
+from ...specs.kv_cache import DecodeSpec
+from ...toolchain.targets import VECTOR_BYTES
+from .merge import COLUMNS, NO_SCORE
+
+_QUAD, _QUADS = 4, 8
+_SLACK = 8.0
+"""A score may pass its row's top by this much before the sums are rescaled, so they seldom are."""
+_ONES = 0x3F803F80
+
+
+class HeldRows:
+    """Holds this lane's share of some rows of a step: the keys, or the values."""
+
+    def __init__(self, spec: DecodeSpec, half: int, keys: list[int], first_key: Any, share: Any) -> None:
+        """The lane takes keys `first_key + keys[n]`, and its `share` of each with the others that do."""
+        self._spec, self._half, self._keys, self._first_key, self._share = spec, half, keys, first_key, share
+        self._lanes = _QUAD if half == KEYS else _QUADS
+        self.length = min(spec.head_dim // self._lanes, VECTOR_BYTES * 8 // spec.format.element.bits)
+        self.runs = spec.head_dim // self._lanes // self.length
+        self.codes = [[LaneCodes(spec.format, self.length) for _ in range(self.runs)] for _ in keys]
+
+    def column(self, run: int) -> Any:
+        """The lanes' runs alternate, so that each load reads adjacent bytes."""
+        return (run * self._lanes + self._share) * self.length
+
+    def load(self, Data: Any, head: Any, step: Any, page: Any) -> None:
+        """Lane n holds the `page` of the step's key n."""
+        layout, starts = self._spec.layout, None
+        for key, held in zip(self._keys, self.codes, strict=True):
+            if layout.tokens % STEP_KEYS:
+                own = variable(T.shfl_sync(page, self._first_key + key))
+                token = T.truncmod(step * STEP_KEYS + self._first_key + key, layout.tokens)
+                self._load_row(Data, held, self._starts(own, token, head), 0)
+            else:
+                token = T.truncmod(step, layout.tokens // STEP_KEYS) * STEP_KEYS + self._first_key
+                starts = starts or self._starts(page, token, head)
+                self._load_row(Data, held, starts, key)
+
+    def _starts(self, page: Any, token: Any, head: Any) -> tuple[Any, Any]:
+        """Gives the first byte of the lane's codes, and of its scales."""
+        layout, format, half = self._spec.layout, self._spec.format, self._half
+        token, column = variable(token), self.column(0)
+        code = layout.code(half, token, head, column * format.element.bits // 8)
+        scale = layout.scale(half, token, head, column // format.block_size)
+        code, scale = (variable(T.int64(page) * layout.nbytes + variable(each)) for each in (code, scale))
+        return code, scale
+
+    def _load_row(self, Data: Any, held: list[LaneCodes], starts: tuple[Any, Any], key: int) -> None:
+        """These steps lie in other digits of the layout than the lane's start, so their offsets add."""
+        layout, format, half = self._spec.layout, self._spec.format, self._half
+        for run, codes in enumerate(held):
+            column = run * self._lanes * self.length
+            code = layout.code(half, key, 0, column * format.element.bits // 8) - layout.code(half, 0, 0, 0)
+            scales = [
+                layout.scale(half, key, 0, block) - layout.scale(half, 0, 0, 0)
+                for block in range(column // format.block_size, layout.blocks)
+            ]
+            codes.load(Data[starts[0] + code], [Data[starts[1] + each] for each in scales].__getitem__)
+
+
+class WarpAttention:
+    """Holds a warp's queries, its running softmax, and the codes of its next step."""
+
+    def __init__(self, spec: DecodeSpec, rows: int, arch: str) -> None:
+        self._spec, self._groups = spec, range(rows // MMA_ROWS)
+        self._mma = mma = WarpMma(find_atom(arch, "bf16", "bf16", shape=(16, 8, 16)))
+        self.g, self.q = mma.lane() // _QUAD, mma.lane() % _QUAD
+        self.keys = HeldRows(spec, KEYS, [0, 2], self.g // 2 * 4 + self.g % 2, self.q)
+        self.values = HeldRows(spec, VALUES, [0, 1, 2, 3], 4 * self.q, self.g)
+        self.unit = self.keys.codes[0][0].unit
+        # A query of another type is the sum of two bfloat16.
+        parts = range(1 if spec.dtype == torch.bfloat16 else 2)
+        self._queries = [
+            [[mma.alloc_a() for _ in range(spec.head_dim // 32)] for _ in parts] for _ in self._groups
+        ]
+        self._sums = [[mma.alloc_accumulator() for _ in range(spec.head_dim // 16)] for _ in self._groups]
+        self._totals = [mma.alloc_accumulator() for _ in self._groups]
+        self._tops = T.alloc_local((len(self._groups),), "float32")
+        self._scores = T.alloc_local((len(self._groups), 4), "float32")
+
+    def start(self, Q: Any, rows: list[tuple[Any, Any]]) -> None:
+        """Takes the row of `Q`, and the head in it, of this lane's query in each group of rows."""
+        keys, per_word = self.keys, WORD_BITS // Q.dtype.bits
+        for group, (line, head) in enumerate(rows):
+            pairs: list[list[Any]] = [[] for _ in self._queries[group]]
+            for run in range(keys.runs):
+                words = T.alloc_local((keys.length // per_word,), "uint32")
+                for word in range(0, keys.length // per_word, 4):
+                    column = head * self._spec.head_dim + keys.column(run) + word * per_word
+                    load_words("ldg", Q[line, column], words, [word], 4)
+                values = [value for word in elements_of(words) for value in widen(str(Q.dtype), word)]
+                rest = [values[i] for i in keys.codes[0][run].order]
+                for part in pairs:
+                    rounded = [variable(T.cast(value, "bfloat16")) for value in rest]
+                    part += map(_pair, rounded[::2], rounded[1::2])
+                    rest = [
+                        value - T.cast(each, "float32") for value, each in zip(rest, rounded, strict=True)
+                    ]
+            # Only eight of A's rows would be used, so the other eight hold the next 16 elements.
+            for operands, part in zip(self._queries[group], pairs, strict=True):
+                for n, operand in enumerate(operands):
+                    _fill(operand, [part[4 * n + i] for i in (0, 2, 1, 3)])
+            for sums in (*self._sums[group], self._totals[group]):
+                T.evaluate(T.clear(sums))
+            T.buffer_store(self._tops, T.float32(NO_SCORE), [group])
+
+    def score(self, factor: Any) -> None:
+        """Multiplies the queries by the keys that are held."""
+        mma, b = self._mma, self._mma.alloc_b()
+        for half, held in enumerate(self.keys.codes):
+            pairs = [pair for codes in held for pair in codes.pairs()]
+            sums = [[mma.alloc_accumulator() for _ in range(2)] for _ in self._groups]
+            for n in range(len(pairs) // 2):
+                _fill(b, pairs[2 * n : 2 * n + 2])
+                for group in self._groups:
+                    for part in self._queries[group]:
+                        mma(part[n // 2], b, sums[group][n % 2])
+            for (group, (even, odd)), i in product(enumerate(sums), range(2)):
+                T.buffer_store(self._scores, (even[i] + odd[2 + i]) * factor, [group, 2 * half + i])
+
+    def mask(self, absent: Any, step: Any, sees: Callable[[Any, Any], Any], tokens: list[Any]) -> None:
+        """Drops each key whose bit is set in `absent`, and hides the others unless `sees(token, key)`."""
+        for n, held in enumerate(self.values.codes):
+            key = 4 * self.q + n
+            is_absent = T.bind(absent >> T.cast(key, "uint32") & 1 == 1)
+            for group in self._groups:
+                is_seen = T.And(T.Not(is_absent), sees(tokens[group], step * STEP_KEYS + key))
+                score = T.Select(is_seen, self._scores[group, n], -T.infinity("float32"))
+                T.buffer_store(self._scores, score, [group, n])
+            # An unused slot may hold NaN, which a weight of zero would not hide.
+            with T.If(is_absent), T.Then():
+                for codes in held:
+                    codes.clear()
+
+    def accumulate(self) -> None:
+        """Adds the values that are held, weighted by the scores."""
+        mma, a, weights = self._mma, self._mma.alloc_a(), []
+        for group in self._groups:
+            scores = [self._scores[group, n] for n in range(4)]
+            self._raise_top(group, variable(fold(T.max, scores)), [*self._sums[group], self._totals[group]])
+            weights.append(b := mma.alloc_b())
+            for n, score in enumerate(scores):
+                b[n] = T.exp2(score - self._tops[group])
+        first, second, third, fourth = self.values.codes
+        low, high = (
+            [pair for one, other in zip(*rows, strict=True) for pair in one.pairs_with(other)]
+            for rows in ((first, second), (third, fourth))
+        )
+        for n in range(len(low) // 2):
+            _fill(a, [*low[2 * n : 2 * n + 2], *high[2 * n : 2 * n + 2]])
+            for group in self._groups:
+                mma(a, weights[group], self._sums[group][n])
+        # Totalled by a product with ones, the weights count as they were rounded.
+        _fill(a, [T.uint32(_ONES)] * 4)
+        for group in self._groups:
+            mma(a, weights[group], self._totals[group])
+
+    def store(self, partials: Any, warp: Any, rows: Any) -> None:
+        """Writes the partial results of the first `rows` to `partials[warp]`."""
+        values, head_dim = self.values, self._spec.head_dim
+        for group, odd in product(self._groups, range(2)):
+            row = MMA_ROWS * group + 2 * self.q + odd
+            own = [sums[2 * half + odd] for sums in self._sums[group] for half in range(2)]
+            with T.If(row < rows), T.Then():
+                for first in range(0, len(own), COLUMNS):
+                    column = values.column(first // values.length) + first % values.length
+                    _store_columns(partials, (warp, row), column, own[first : first + COLUMNS])
+                with T.If(self.g == 0), T.Then():
+                    T.buffer_store(partials, self._totals[group][odd], [warp, row, head_dim + 1])
+        with T.If(self.q == 0), T.Then():
+            for group in self._groups:
+                T.buffer_store(partials, self._tops[group], [warp, MMA_ROWS * group + self.g, head_dim])
+
+    @T.inline
+    def _raise_top(self, group: int, largest: Any, accumulators: list[Any]) -> None:
+        if T.any_sync(largest > self._tops[group] + _SLACK) != 0:
+            top = variable(T.max(fold_lanes(T.max, largest, _QUAD), self._tops[group]))
+            fade = T.exp2(self._tops[group] - top)
+            self._tops[group] = top
+            _scale_rows(accumulators, [variable(T.shfl_sync(fade, _QUAD * (2 * self.q + i))) for i in (0, 1)])
+
+
+def _scale_rows(accumulators: list[Any], factors: list[Any]) -> None:
+    for sums, n in product(accumulators, range(4)):
+        T.buffer_store(sums, sums[n] * factors[n % 2], [n])
+
+
+def _fill(operand: Any, words: list[Any]) -> None:
+    for register, word in enumerate(words):
+        T.buffer_store(operand.registers, word, [register])
+
+
+def _pair(low: Any, high: Any) -> Any:
+    return bits_of(low) | bits_of(high) << 16
+
+
+def _store_columns(rows: Any, index: tuple[Any, ...], column: Any, values: list[Any]) -> None:
+    held = T.alloc_local((COLUMNS,), "float32")
+    for i, value in enumerate(values):
+        T.buffer_store(held, value, [i])
+    with T.vectorized(COLUMNS) as i:
+        T.buffer_store(rows, held[i], [*index, column + i])

@@ -1,0 +1,90 @@
+"""Brings a run of a row's codes to one lane's registers, and decodes it there for a 16-bit `WarpMma`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import tilelang.language as T
+
+from ..formats import FORMATS, NVFP4, FloatScale, Format, get_format
+from ..layouts.strips import BYTES, NIBBLES
+from ..tiling.decoding import Decoding
+from ..toolchain.targets import VECTOR_BYTES
+from . import codes, instructions
+from .bits import WORD_BITS, bits_of, elements_of, variable
+from .buffers import alloc_words
+from .decode import PairDecoder, mark_nan_scales
+from .instructions import permute_bytes
+from .prepared.decoding import load_words
+from .source import importing
+
+_FORMATS = [
+    each
+    for each in FORMATS.values()
+    if each.element.bits in (4, 8) and not isinstance(each.scale, FloatScale)
+]
+
+
+class LaneCodes:
+    """Holds `length` adjacent codes of one row, and their scales. Make it inside `T.Kernel`.
+
+    The codes fill 4, 8 or 16 bytes, and start on a multiple of their length. They decode exactly, to pairs of
+    bfloat16 in a uint32 each, which are the values over `unit`.
+    """
+
+    def __init__(self, format: str | Format, length: int) -> None:
+        format = get_format(format)
+        if format not in _FORMATS:
+            raise ValueError(f"LaneCodes decodes {', '.join(map(str, _FORMATS))}, not {format!r}")
+        lengths = [(VECTOR_BYTES >> n) * 8 // format.element.bits for n in (2, 1, 0)]
+        if length not in lengths:
+            raise ValueError(f"a lane loads one of {lengths} codes of {format} at once, not {length}")
+        self._format, self._decoder = format, PairDecoder(Decoding(format))
+        self._words = alloc_words("codes_local", length * format.element.bits // WORD_BITS)
+        self._scales = alloc_words("scales_local", max(length // format.block_size, 1))
+        self.unit: float = self._decoder.decoding.unit
+        self.order: tuple[int, ...] = tuple(
+            i // 8 * 8 + i % 2 * 4 + i % 8 // 2 if format.element.bits == 4 else i for i in range(length)
+        )
+        """`pairs` gives the elements in this order, which costs the fewest instructions."""
+        with importing(instructions.SOURCE, codes.SOURCE):
+            self.clear()
+
+    def load(self, first: Any, scale: Callable[[int], Any]) -> None:
+        """Starts to load from the element `first` of a global buffer. `scale(n)` is its nth block's byte."""
+        load_words("ldg", first, self._words, [0], int(self._words.shape[0]))
+        for block in range(int(self._scales.shape[0])):
+            T.buffer_store(self._scales, bits_of(scale(block)), [block])
+
+    def clear(self) -> None:
+        """Makes every value zero, whatever was loaded."""
+        T.evaluate(T.clear(self._words))
+        T.evaluate(T.clear(self._scales))
+
+    def pairs(self) -> list[Any]:
+        """Pairs the elements with each other, in `order`, for a product that sums along the row."""
+        factors = [self._factors(scale, 0) for scale in elements_of(self._scales)]
+        return self._decoded(elements_of(self._words), factors)
+
+    def pairs_with(self, other: "LaneCodes") -> list[Any]:
+        """Pairs each element with the same one of `other`, for a product that sums over rows."""
+        if (other._format, other.order) != (self._format, self.order):
+            raise ValueError("rows pair up only if they have the same format and length")
+        selectors = (0x5410, 0x7632) if self._format.element.bits == 4 else (0x5140, 0x7362)
+        words = zip(elements_of(self._words), elements_of(other._words), strict=True)
+        scales = zip(elements_of(self._scales), elements_of(other._scales), strict=True)
+        return self._decoded(
+            [variable(permute_bytes(*both, selector)) for both in words for selector in selectors],
+            [self._factors(permute_bytes(*both, 0x4040), 1) for both in scales],
+        )
+
+    def _factors(self, word: Any, second: int) -> Any:
+        word = mark_nan_scales(word) if self._format == NVFP4 else word
+        return variable(self._decoder.scales(word, T.uint32(0), 0, second, same_row=second == 0))
+
+    def _decoded(self, words: list[Any], factors: list[Any]) -> list[Any]:
+        places = NIBBLES[:4] if self._format.element.bits == 4 else BYTES[:4:2]
+        return [
+            self._decoder.weights(word, bits, factors[n * len(factors) // len(words)])
+            for n, word in enumerate(words)
+            for bits in places
+        ]
