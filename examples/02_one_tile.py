@@ -32,7 +32,8 @@ def one_tile(tile):
 
 
 def main(place):
-    tile = Tile(find_atom(place.arch, "mxfp4", "mxfp4"), shape=(32, 64, 128))
+    atom = find_atom(place.arch, "mxfp4", "mxfp4")
+    tile = Tile(atom, shape=(max(32, atom.m), 64, 128))  # SM100's instruction has 128 rows.
     a, b = (bs.quantize(torch.randn(rows, tile.k), "mxfp4") for rows in (tile.m, tile.n))
     expected = bs.dequantize(a) @ bs.dequantize(b).T
 

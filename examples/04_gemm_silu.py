@@ -38,7 +38,8 @@ def gemm_silu(tile, N, K):
 
 def main(place):
     M, N, K = 70, 128, 384
-    tile = Tile(find_atom(place.arch, "mxfp8", "mxfp4"), shape=(64, 64, 128))
+    atom = find_atom(place.arch, "mxfp8", "mxfp4")
+    tile = Tile(atom, shape=(max(64, atom.m), 64, 128))
     a, b = bs.quantize(torch.randn(M, K), "mxfp8"), bs.quantize(torch.randn(N, K) / K**0.5, "mxfp4")
     bias = torch.randn(N)
     expected = torch.nn.functional.silu(bs.dequantize(a) @ bs.dequantize(b).T + bias)

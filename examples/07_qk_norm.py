@@ -51,7 +51,8 @@ def main(place):
     y = (bs.dequantize(bs.quantize(x, "mxfp4")) @ bs.dequantize(w).T).view(M, heads, head_size)
     expected = bs.quantize(torch.nn.functional.rms_norm(y, (head_size,), gain, 1e-6).view(M, -1), "mxfp8")
 
-    tile = Tile(find_atom(place.arch, "mxfp4", "mxfp4"), shape=(32, head_size, K))
+    atom = find_atom(place.arch, "mxfp4", "mxfp4")
+    tile = Tile(atom, shape=(max(32, atom.m), head_size, K))
     out = QuantizedMatrix("mxfp8", (M, heads * head_size), place.arch)
     q = out.empty(place.device)
     inputs = [each.to(place.device) for each in (x, w.codes, w.scales, gain)]

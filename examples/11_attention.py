@@ -90,7 +90,8 @@ def main(place):
     exact = bs.dequantize(q), bs.dequantize(k), bs.dequantize(vt).mT
     expected = torch.nn.functional.scaled_dot_product_attention(*exact, is_causal=True)
 
-    kernel = attention(find_atom(place.arch, "nvfp4", "nvfp4"), Schedule.per_tile(), heads, S, D)
+    atom = find_atom(place.arch, "nvfp4", "nvfp4")
+    kernel = attention(atom, Schedule.per_tile(), heads, S, D, rows=max(64, atom.m))
     parts = [part.to(place.device) for each in (q, k, vt) for part in (each.codes, each.scales)]
     y = torch.empty(*heads, S, D, dtype=torch.bfloat16, device=place.device)
     place.build(kernel)(*parts, float(q.tensor_scale * k.tensor_scale) / D**0.5, float(vt.tensor_scale), y)

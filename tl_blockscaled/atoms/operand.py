@@ -103,12 +103,16 @@ class AtomOperand:
         """Items of `type.dtype` that `k` elements take."""
         return k if self.type.bits >= 8 else k * self.type.bits // 8
 
+    @property
+    def matrix_run(self) -> int:
+        """Items of a row that ldmatrix or tcgen05 finds at the start of each 16 bytes."""
+        return self.columns(MATRIX_ROW_BYTES * 8 // self.type.slot_bits)
+
     def matrix_column(self, column: Index) -> Index:
-        """Where ldmatrix wants that item of a row: it widens codes from a run at the start of 16 bytes."""
+        """Where they want that item of a row."""
         if not self.is_widened:
             return column
-        run = self.columns(MATRIX_ROW_BYTES * 8 // self.type.slot_bits)
-        return column // run * MATRIX_ROW_BYTES + column % run
+        return column // self.matrix_run * MATRIX_ROW_BYTES + column % self.matrix_run
 
     def matrix_reader(self, lane: Index) -> tuple[Index, Index]:
         """The lane and register that get the start of the row whose address `lane` gives to ldmatrix."""

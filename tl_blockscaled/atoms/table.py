@@ -6,12 +6,13 @@ import torch
 
 from ..formats import FORMATS, Format, get_format
 from ..formats.format import checked_name
-from . import amd, decoding, nvidia, wgmma
+from . import amd, decoding, nvidia, tcgen05, wgmma
 from .atom import Atom
 
 OperandName = str | Format | torch.dtype
 
 ATOMS: tuple[Atom, ...] = (*nvidia.ATOMS, *amd.ATOMS)
+_FOR_TILES = (*ATOMS, *wgmma.ATOMS, *tcgen05.ATOMS)
 
 _PLAIN_TYPES = dict.fromkeys(side.type for atom in ATOMS if not atom.is_scaled for side in (atom.a, atom.b))
 # float32 is no name for tf32, which drops 13 of its bits.
@@ -24,6 +25,8 @@ def family_of(atom: Atom) -> str:
     """Names the kind of tensor core that an atom is for. Each kind has its own tiles and macros."""
     if amd.is_amd(atom) or atom.kind == decoding.KIND:
         return "waves"
+    if isinstance(atom, tcgen05.TensorAtom):
+        return tcgen05.FAMILY
     return atom.kind if atom.kind in (wgmma.KIND, wgmma.PREPARED_KIND) else "mma.sync"
 
 
@@ -82,7 +85,7 @@ def find_atom(
     must_decode = transpose_b or kind == decoding.KIND
     is_as_stored = not must_decode and all(each.is_built_in for each in kinds if isinstance(each, Format))
     names = str(kinds[0]), str(kinds[1])
-    found = list(_matching((*ATOMS, *wgmma.ATOMS), arch, *names, None, None)) if is_as_stored else []
+    found = list(_matching(_FOR_TILES, arch, *names, None, None)) if is_as_stored else []
     if prepared and not must_decode and (repacked := wgmma.prepared_atom(arch, *kinds)):
         found = [repacked]
     elif not found and (decoded := decoding.find(arch, *kinds, transpose_b, must_decode)):
@@ -105,12 +108,12 @@ def _kind_of(operand: OperandName) -> decoding.Kind:
 
 
 def _nearest(arch: str, a: str, b: str) -> str:
-    if others := _matching((*ATOMS, *wgmma.ATOMS), arch, a, b, None, None):
+    if others := _matching(_FOR_TILES, arch, a, b, None, None):
         return "there is " + _listed((f"kind={atom.kind!r} at shape={atom.shape}" for atom in others), "and")
     hints = []
-    if others := _matching((*ATOMS, *wgmma.ATOMS), arch, a, None, None, None):
+    if others := _matching(_FOR_TILES, arch, a, None, None, None):
         hints.append(f"{a} goes with " + _listed((atom.b.name for atom in others), "or"))
-    if others := _matching((*ATOMS, *wgmma.ATOMS), None, a, b, None, None):
+    if others := _matching(_FOR_TILES, None, a, b, None, None):
         hints.append(
             f"there is {a} x {b} on " + _listed((name for atom in others for name in atom.archs), "and")
         )

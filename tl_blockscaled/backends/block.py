@@ -11,7 +11,7 @@ from ..specs.gemm import GemmSpec
 from ..tiling import Tile
 from ..tiling.schedule import Schedule, Work
 from ..tiling.waves import WaveOperand
-from .backend import Backend, Config
+from .backend import Backend, Config, used_experts
 from .operands import Operand, as_stored, row_scales
 from .plan import Plan
 
@@ -63,8 +63,19 @@ class BlockConfig(Config):
 
 
 class BlockBackend(Backend):
+    def weight_bytes(self, m: int) -> int:
+        """Counts the bytes of the weights that `m` rows are likely to need."""
+        spec = self.spec
+        return used_experts(spec, m) * spec.n * (spec.w.code_bytes(spec.k) + spec.w.blocks(spec.k))
+
     def operands(self, plan: Plan, config: BlockConfig, a: Operand, w: Operand) -> list[Any]:
         return [*as_stored(plan, a), *as_stored(plan, w), row_scales(plan, a), row_scales(plan, w)]
+
+
+def piece_bytes(work: Work) -> int:
+    """Counts the bytes of the float32 sums that stream-K writes and then reads."""
+    pieces = work.cut_tiles + min(work.cut_tiles * work.steps, work.schedule.blocks)
+    return 2 * 4 * pieces * work.tokens * work.channels
 
 
 def treatments(tile: Any) -> list[str]:

@@ -25,11 +25,12 @@ from .mma_sync import MmaSyncBackend
 from .operands import Operand, add_matrix
 from .plan import Plan, Slot
 from .quantize import add_quantize, empty_scales, with_leading_axes
+from .sm100 import TensorMemoryBackend
 from .sm120 import BlockScaledBackend
 from .tensors import tensor_scale_arguments
 
 _SM120 = (BlockScaledBackend, MmaSyncBackend)
-_SM100 = (MmaSyncBackend,)
+_SM100 = (TensorMemoryBackend, MmaSyncBackend)
 BACKENDS: dict[str, Sequence[type[Backend]]] = {
     "sm_90a": (DecodingBackend, MmaSyncBackend),
     "sm_120a": _SM120,

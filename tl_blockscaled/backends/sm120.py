@@ -16,8 +16,7 @@ from ..specs.epilogue import STAGED_ROWS, staging_bytes
 from ..specs.gemm import GemmSpec
 from ..tiling import Tile
 from ..tiling.tile import MOST_STAGES
-from .backend import used_experts
-from .block import BlockBackend, BlockConfig
+from .block import BlockBackend, BlockConfig, piece_bytes
 from .persistent import PersistentTile, config_of
 from .tuning import NARROW_TOKENS, WIDE_TOKENS, size_class
 
@@ -94,14 +93,12 @@ class BlockScaledBackend(BlockBackend):
         blocks = config.schedule.blocks
         loading = (tile.a.stage_bytes + tile.b.stage_bytes) / _L2_BYTES_PER_NS
         multiplying = tile.m * tile.n // (tile.atom.m * tile.atom.n) * tile.steps * _ATOM_NS + _STEP_NS
-        weight_bytes = used_experts(spec, m) * spec.n * (spec.w.code_bytes(spec.k) + spec.w.blocks(spec.k))
-        reading = weight_bytes / (_MEMORY_BYTES_PER_NS * blocks)
+        reading = self.weight_bytes(m) / (_MEMORY_BYTES_PER_NS * blocks)
         # Nothing hides the first stage's load, or the last tile's store.
         time = loading + max(reading, work.longest * max(loading, multiplying))
         time += 2 * tile.m * tile.n / _L2_BYTES_PER_NS
         if config.schedule.is_stream_k:
-            pieces = work.cut_tiles + min(work.cut_tiles * work.steps, blocks)
-            time += _SECOND_KERNEL_NS + 2 * 4 * pieces * tile.m * tile.n / (_L2_BYTES_PER_NS * blocks)
+            time += _SECOND_KERNEL_NS + piece_bytes(work) / (_L2_BYTES_PER_NS * blocks)
             # The second kernel reads the counts too.
             time += _COUNTS_NS * bool(spec.experts)
         return time * (_IDLE_PENALTY if work.busy < _LEAST_BUSY else 1)

@@ -6,7 +6,7 @@ from typing import Any
 
 import tilelang.language as T
 
-from ..atoms import Atom, AtomOperand, find_atom, wgmma
+from ..atoms import Atom, AtomOperand, find_atom, tcgen05, wgmma
 from ..atoms.amd import is_amd
 from ..atoms.operand import MATRIX_ROW_BYTES, REGISTER_BYTES
 from ..layouts import Index
@@ -55,7 +55,7 @@ class ScaleWord:
 
 def declare_mma(atom: Atom) -> Any:
     """Gives a context that brings what `emit_mma` and `widen` call. It must hold a kept statement."""
-    if atom.kind in (wgmma.KIND, wgmma.PREPARED_KIND):
+    if atom.kind in (wgmma.KIND, wgmma.PREPARED_KIND) or isinstance(atom, tcgen05.TensorAtom):
         raise ValueError(f"{atom} takes a whole warpgroup; make a Tile of it, and use BlockMma")
     if is_amd(atom):
         return importing(note_archs(atom), amd.mma_source(atom))

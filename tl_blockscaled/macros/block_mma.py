@@ -22,6 +22,9 @@ from .prepared.weights import PreparedWeights, SharedStrips
 from .roles import Release
 from .storage import Storage
 from .swizzled import SwizzledOperand
+from .tcgen05.instructions import declare_tcgen05
+from .tcgen05.operand import DescribedShared
+from .tcgen05.product import multiply_tensor
 from .team import current_role
 from .waves.operand import SharedWaveOperand
 from .waves.product import multiply_waves
@@ -42,6 +45,7 @@ class MmaFamily(NamedTuple):
 _FAMILIES = {
     "mma.sync": MmaFamily(declare_mma, multiply_warps, SwizzledOperand, SwizzledOperand),
     "wgmma": MmaFamily(declare_wgmma, multiply_warpgroups, SwizzledOperand, SwizzledOperand),
+    "tcgen05": MmaFamily(declare_tcgen05, multiply_tensor, DescribedShared, DescribedShared),
     "waves": MmaFamily(declare_mma, multiply_waves, SharedWaveOperand, SharedWaveOperand),
     "prepared": MmaFamily(
         declare_wgmma, multiply_prepared, SharedTokens, SharedStrips, PreparedWeights, PreparedAccumulator

@@ -20,6 +20,14 @@ _MOVE_REGISTER = guarded(
 }""",
 )
 
+_ADD_REGISTER = guarded(
+    "bs_add_register",
+    """
+__device__ __forceinline__ void bs_add_register(void* to, int index, float value) {
+  ((float*)to)[index] += value;
+}""",
+)
+
 STORE_SOURCE = guarded(
     "bs_store_if",
     by_vendor("")
@@ -116,6 +124,12 @@ def move_registers(source: Any, target: Any, count: int) -> None:
     """Copies a thread's floats in their order, between a local and a fragment whose layout is known."""
     with importing(_MOVE_REGISTER), T.unroll(count) as index:
         T.evaluate(T.call_extern("handle", "bs_move_register", target.data, source.data, index))
+
+
+def add_registers(source: Any, target: Any, first: int) -> None:
+    """Adds a local's floats to those that a thread holds of `target`, from its register `first` on."""
+    with importing(_ADD_REGISTER), T.unroll(source.shape[0]) as index:
+        T.evaluate(T.call_extern("handle", "bs_add_register", target.data, first + index, source[index]))
 
 
 def laid_out(name: str, layout: Any, value: Callable[..., Any]) -> Any:

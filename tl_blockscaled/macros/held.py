@@ -70,7 +70,7 @@ def from_fragment(
 
 def _stays_in_registers(operand: Any, fragment: Any) -> bool:
     def has_whole_rows(tile: Tile) -> bool:
-        is_mma_sync = not (tile.is_transposed or is_amd(tile.atom))
+        is_mma_sync = not (tile.by_warpgroups or is_amd(tile.atom))
         return is_mma_sync and tile.warps == (operand.whole_tile.warps[0], 1)
 
     sources = (tile for known, tile in noted("accumulators") if known.same_as(fragment))

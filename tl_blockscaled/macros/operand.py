@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -168,7 +168,7 @@ class SharedOperand(Loads):
     stage: tuple[Index, ...] = ()
     """If a kernel keeps its own stages, this is the one in use."""
     read_asynchronously = False
-    """It is set where wgmma reads the tile, which sees what threads wrote only after a fence."""
+    """It is set where the tensor cores read the tile, and see what threads wrote only after a fence."""
 
     def __init__(self, operand: Operand, stages: tuple[int, ...]) -> None:
         self.operand, self._stages = operand, stages
@@ -314,12 +314,12 @@ class SharedOperand(Loads):
 class StagedCodes:
     """Indexes the stage that a tile had selected, as if it were a matrix of its own."""
 
-    def __init__(self, shared: SharedOperand) -> None:
-        self._buffer, self._stage = shared.codes, shared.stage
+    def __init__(self, shared: SharedOperand, column: Callable[[Index], Index] = lambda item: item) -> None:
+        self._buffer, self._stage, self._column = shared.codes, shared.stage, column
         self.dtype = self._buffer.dtype
 
     def __getitem__(self, index: tuple[Index, Index]) -> Any:
-        return self._buffer[*self._stage, *index]
+        return self._buffer[*self._stage, index[0], self._column(index[1])]
 
 
 def _are_scales_of(matrix: StoredMatrix, scales: Any) -> bool:

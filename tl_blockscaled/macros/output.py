@@ -238,8 +238,8 @@ class OutputParameters:
 
     def _store(self, sums: Sums, job: Job, inputs: dict[str, Any]) -> None:
         # On the other tensor cores, a lane's neighbours hold too few adjacent outputs of a gate.
-        is_hopper = (role := current_role()) is not None and role.tile.is_transposed
-        if self.staging is None or (is_hopper and self.epilogue.suits_registers and sums.run > 1):
+        has_runs = (role := current_role()) is not None and role.tile.by_warpgroups
+        if self.staging is None or (has_runs and self.epilogue.suits_registers and sums.run > 1):
             self.store_from_registers(sums, job)
         else:
             self.staging.store(sums, job, inputs)

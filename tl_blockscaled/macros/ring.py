@@ -21,6 +21,7 @@ class Registers(NamedTuple):
     producer: int
     consumer: int
     converter: int = 0
+    """The issuing warp's warpgroup gets as many."""
 
 
 def _nothing(*_: Any) -> None:
@@ -46,10 +47,12 @@ class Crew(NamedTuple):
     producers: int = WARP_LANES
     """One warp is enough to start TMA's copies. Any others are made by a whole warpgroup."""
     converters: int = 0
+    issuers: int = 0
+    """The first warp of these starts products that end without it. A crew has these or converters."""
 
     @property
     def first_producer(self) -> int:
-        return self.consumers + self.converters
+        return self.consumers + self.converters + self.issuers
 
     @property
     def threads(self) -> int:
@@ -80,17 +83,15 @@ class Ring:
         consume: Callable[[Any], None],
         start_converting: Callable[[], OnStep] | None = None,
         hooks: Hooks = Hooks(),  # noqa: B008
+        issue: Callable[[], None] | None = None,
     ) -> None:
         """Splits the block into its roles. The first threads `consume(warp)`.
 
         For each step of each job the producers call `fill`, which starts the copies to that stage, and any
-        converters `convert`, once those have landed. Each role starts the jobs for itself, since whatever is
-        held while the roles trade their registers would be spilled.
+        converters `convert`, once those have landed. An issuing warp calls `issue` once. Each role starts
+        the jobs for itself, since whatever is held while the roles trade their registers would be spilled.
         """
-        self.cursor[0] = 0
-        self.cursor[1] = 0
-        if self.converted > 0:
-            self.cursor[2] = 0
+        self.rewind()
         # After a shuffle, ptxas knows that a warp branches as one, and uses uniform registers.
         warp = variable(T.shfl_sync(T.get_thread_binding() // WARP_LANES, 0))
         if warp >= crew.first_producer // WARP_LANES:
@@ -110,6 +111,14 @@ class Ring:
             jobs.start(block)
             hooks.wait()
             self._follow(jobs, convert, _nothing)
+        elif issue is not None and warp >= crew.consumers // WARP_LANES:
+            if crew.registers is not None:
+                T.dec_max_nreg(crew.registers.converter)
+            if warp == crew.consumers // WARP_LANES:
+                _assume_threads(crew.consumers, WARP_LANES)
+                jobs.start(block)
+                hooks.wait()
+                issue()
         else:
             if crew.registers is not None:
                 T.inc_max_nreg(crew.registers.consumer)
@@ -117,6 +126,13 @@ class Ring:
             jobs.start(block)
             hooks.wait()
             consume(warp)
+
+    @T.inline
+    def rewind(self) -> None:
+        self.cursor[0] = 0
+        self.cursor[1] = 0
+        if self.converted > 0:
+            self.cursor[2] = 0
 
     @T.inline
     def _follow(self, jobs: Jobs, on_step: OnStep, begin: Callable[[Job], None]) -> None:
@@ -176,6 +192,12 @@ class Ring:
     def wait_until_full(self) -> Any:
         stage = self._stage()
         T.mbarrier_wait_parity(self.full[stage], self.cursor[1])
+        return stage
+
+    @T.inline
+    def wait_until_empty(self) -> Any:
+        stage = self._stage()
+        T.mbarrier_wait_parity(self.empty[stage], self.cursor[1] ^ 1)
         return stage
 
     @T.inline

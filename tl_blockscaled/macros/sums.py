@@ -8,6 +8,7 @@ from typing import Any
 import tilelang.language as T
 
 from ..tiling import Tile
+from ..toolchain.targets import VECTOR_BYTES
 from .bits import variable
 from .team import Team
 
@@ -25,7 +26,7 @@ class Sums:
     offset: Callable[[Any, Any], tuple[Any, Any]]
     """This maps a row and column to their distance from `first`, in tokens and channels."""
     run: int
-    """Each run of this many columns, one, two or four, is adjacent channels."""
+    """Each run of this many columns, a power of two, is adjacent channels."""
     tile: tuple[int, int]
     team: Team
 
@@ -47,7 +48,8 @@ class Sums:
         shape: Any = (grid.atoms[0] * tall, grid.atoms[1] * wide)[order]
         first: Any = grid.c_position(team.thread, 0)[order]
         sides: Any = grid.shape[:2][order]
-        run = 2 if shape[1] > 1 and offset(0, 1)[1] == 1 else 1
+        are_adjacent = shape[1] > 1 and offset(0, 1)[1] == 1
+        run = 1 if not are_adjacent else wide if tile.by_warpgroups else 2
         return Sums(values, shape, register, first, offset, run, sides, team)
 
     def every(self, count: int) -> "Sums":
@@ -78,7 +80,7 @@ class Sums:
         With `skipped`, it leaves out so many first rows, and the tile may also overhang the first column.
         """
         n = int(matrix.shape[1])
-        run = math.gcd(n, self.run)
+        run = math.gcd(n, self.run, 8 * VECTOR_BYTES // matrix.dtype.bits)
         held = T.alloc_local((run,), matrix.dtype)
         remaining = variable(T.min(rows, self.tile[0]) - self.first[0])
         row, column = variable(T.int64(top) + self.first[0]), variable(T.int64(left + self.first[1]))

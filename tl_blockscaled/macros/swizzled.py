@@ -88,13 +88,23 @@ class SwizzledOperand(SharedOperand):
         return self._place.without_padding(value, tile.first_block(step))
 
     def _take(self, window: Window) -> None:
-        if current_role() or not window.is_box:
+        if current_role() or not self._takes_boxes(window):
             return super()._take(window)
         # Rows that TMA cannot address go by cp.async, and the other operand's too: one pipeline, one kind.
         uses_tma = window.suits_tma and self.operand.whole_tile.uses_tma(multiple_of(window.matrix.k))
         for first, destination in self._boxes(window):
             T.evaluate(T.copy(first, destination, disable_tma=not uses_tma))
         self.expect(window)
+
+    def _takes_boxes(self, window: Window) -> bool:
+        return window.is_box
+
+    def _copy_bytes(self, window: Window) -> int:
+        return window.matrix.row_alignment
+
+    def _column(self, item: Index) -> Index:
+        """Says where an item of a stored row lies in the staged row."""
+        return item
 
     def _round(self, tile: Any) -> None:
         current_team().sync()
@@ -115,7 +125,8 @@ class SwizzledOperand(SharedOperand):
 
     @T.inline
     def _copy_codes(self, window: Window, thread: Index, threads: int) -> None:
-        (rows, items), size = map(int, self.codes.shape[-2:]), window.matrix.row_alignment
+        tile, size = self.operand.tile, self._copy_bytes(window)
+        rows, items = tile.stored_shape[0], tile.stored_shape[1] * tile.stored_bits // self.codes.dtype.bits
         each = size * 8 // self.codes.dtype.bits
         across, end = items // each, window.matrix.codes_shape[1]
         for lap in T.unroll(ceil_div(rows * across, threads), unroll_factor=4):
@@ -126,7 +137,7 @@ class SwizzledOperand(SharedOperand):
                     T.int64(T.min(source, window.matrix.rows - 1)), T.min(column, end - each)
                 ]
                 valid = T.Select(T.And(real, column < end), size, 0)
-                instructions.copy_async(self.codes[*self.stage, row, item], first, size, valid)
+                instructions.copy_async(self.codes[*self.stage, row, self._column(item)], first, size, valid)
 
     @T.inline
     def _copy_scales(self, window: Window, thread: Index, threads: int) -> None:
@@ -155,9 +166,8 @@ class SwizzledOperand(SharedOperand):
         first = k // count * (len(words) * 32 // item_bits)
         with importing(STORE_SOURCE):
             for n, word in enumerate(words):
-                store_shared_if(
-                    kept, self.codes[*self.stage, row, first + 32 * n // item_bits], 0, word, n == 0
-                )
+                target = self.codes[*self.stage, row, self._column(first + 32 * n // item_bits)]
+                store_shared_if(kept, target, 0, word, n == 0)
             for n, scale in enumerate(scales):
                 block = tile.atom.format.block_size
                 byte, wanted = (k // block + n) % REGISTER_BYTES, T.And(kept, k % block == 0)
@@ -172,7 +182,7 @@ class SwizzledOperand(SharedOperand):
         format = self.operand.tile.format
         if format is None:
             return self.codes[*self.stage, row, k]
-        element = read_element(format.element, StagedCodes(self), row, k)
+        element = read_element(format.element, StagedCodes(self, self._column), row, k)
         if self.scales is None:
             return element
         shift = T.cast(8 * (k // format.block_size % REGISTER_BYTES), "uint32")
@@ -214,6 +224,11 @@ class _Place:
         parts = self._tile.scales_shape[0] // self._tile.rows
         # The remainder changes nothing, but gives TileLang the bounds.
         return self._held[self._PART] % parts * self._tile.rows if parts > 1 else 0
+
+    @property
+    def is_untidy(self) -> Any:
+        """Tells whether the chunks hold other rows before the tile's, or scales past K."""
+        return T.Or(self._held[self._PART] != 0, self._held[self._LAST_MASK] != -1)
 
     def without_padding(self, word: Any, block: Index) -> Any:
         """Clears any bytes past K from the word of that block. Their codes are zero, but 0 x NaN is NaN."""

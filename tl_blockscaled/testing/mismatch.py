@@ -103,7 +103,8 @@ class _Comparison:
         threads, registers = map(
             torch.as_tensor, self.tile.accumulator_owner(rows % self.tile.m, cols % self.tile.n)
         )
-        return threads // self.tile.atom.lanes, threads % self.tile.atom.lanes, registers
+        lanes = self.tile.threads // math.prod(self.tile.warps)
+        return threads // lanes, threads % lanes, registers
 
     def _example(self, row: int, col: int, origin: Sequence[int] | None) -> str:
         own, holder = f"{self.name}[{row}, {col}]", "its place"

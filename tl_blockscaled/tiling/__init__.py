@@ -1,6 +1,6 @@
 """Describes how atoms cover a thread block, and the selector contract that follows."""
 
-from . import prepared, warpgroups, waves  # noqa: F401 - They register their kinds of tile.
+from . import prepared, tensor_memory, warpgroups, waves  # noqa: F401 - They register their kinds of tile.
 from .issue import Issue, OperandUse
 from .operand import TileOperand
 from .schedule import Schedule

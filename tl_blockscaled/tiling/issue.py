@@ -36,3 +36,30 @@ class Issue:
     b: OperandUse
     instruction: str = field(default="", repr=False)
     """This is the name in assembly, which says what types the instruction takes the registers for."""
+
+
+@dataclass(frozen=True)
+class DescriptorUse:
+    """Says what one of SM100's MMAs takes of its A or B."""
+
+    code_offset: int
+    """The descriptor's address is this many bytes into the staged codes."""
+    descriptor: int
+    """These are its other bits."""
+    scale_id: int
+    scale_offsets: tuple[int, ...]
+    """The MMA reads the columns to which the chunks at these bytes of the staged scales were copied."""
+    scale_descriptor: int
+    """Those copies had this descriptor, but for its address."""
+
+
+@dataclass(frozen=True)
+class TensorIssue:
+    """Describes one of SM100's MMAs of a K tile, with A and B in the instruction's own order."""
+
+    step: int
+    descriptor: int
+    """This is the instruction descriptor, which holds the types, the shape and both scale ids."""
+    a: DescriptorUse
+    b: DescriptorUse
+    instruction: str = field(default="", repr=False)

@@ -53,6 +53,8 @@ class Tile:
 
     is_transposed: ClassVar[bool] = False
     """It is set where the hardware, and so `grid`, takes B first."""
+    by_warpgroups: ClassVar[bool] = False
+    """It is set where whole warpgroups hold the sums, and the tensor cores read shared memory."""
 
     def __new__(cls, atom: Any = None, *args: Any, **kwargs: Any) -> "Tile":
         """The atom's family decides the class."""
@@ -216,6 +218,9 @@ class Tile:
         check_counts("warps", self.warps, 2)
         check_sizes(stages=self.stages)
         check_choice("order", self.order, get_args(Order))
+        self._check_threads()
+
+    def _check_threads(self) -> None:
         if self.threads > (most := self._most_threads):
             raise ValueError(
                 f"warps={self.warps} is {self.threads} threads, and a tile has at most {most}: "

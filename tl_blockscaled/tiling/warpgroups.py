@@ -33,7 +33,7 @@ class PlainTileOperand(TileOperand):
 class WarpgroupTile(Tile, family="wgmma"):
     """`Tile` gives this for a wgmma atom. Only the number of `warps` matters, and `order` is ignored."""
 
-    is_transposed = True
+    is_transposed = by_warpgroups = True
 
     @cached_property
     def a(self) -> TileOperand:

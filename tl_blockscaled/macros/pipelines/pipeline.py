@@ -23,6 +23,7 @@ from .cuts import add_pieces
 from .producer import ProducerPipeline
 from .program import Program
 from .registers import RegisterPipeline
+from .tensor import TensorPipeline
 
 
 class Pipeline:
@@ -102,6 +103,8 @@ class Pipeline:
         program.set_pass_configs()
         if self._passes_through_registers:
             RegisterPipeline(program, self._prefetch).run(jobs)
+        elif TensorPipeline.suits(program, jobs):
+            TensorPipeline(program).run(jobs)
         else:
             ProducerPipeline(program).run(jobs)
         if work.schedule.is_stream_k:

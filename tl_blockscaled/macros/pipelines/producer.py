@@ -20,9 +20,9 @@ from .cuts import Exchange, alloc_exchange
 from .program import Program, State
 
 _TWO_WARPGROUPS = 2 * WARPGROUP_THREADS
-_FIRST_TURN_BARRIER, _FIRST_TEAM_BARRIER = 1, 3
+_FIRST_TURN_BARRIER, FIRST_TEAM_BARRIER = 1, 3
 _CONVERTER_BARRIER = 15
-_MOST_ACCUMULATORS_AS_LAUNCHED = 64
+MOST_ACCUMULATORS_AS_LAUNCHED = 64
 _REGISTERS = {
     (False, False): Registers(40, 232),
     (True, False): Registers(56, 224),
@@ -37,7 +37,7 @@ class ProducerPipeline:
 
     def __init__(self, program: Program) -> None:
         self._program, tile, schedule = program, program.tile, program.work.schedule
-        takes_turns = program.is_plain and schedule.is_persistent and not tile.is_transposed
+        takes_turns = program.is_plain and schedule.is_persistent and not tile.by_warpgroups
         self._ranks = schedule.ranks
         self._teams = 2 if takes_turns and tile.threads == WARPGROUP_THREADS and self._ranks == 1 else 1
         # wgmma reads a stage until the next has begun, and only then can it be released.
@@ -65,10 +65,7 @@ class ProducerPipeline:
             decoded = min(stages, *self._decoded_tiles) if crew.converters > 0 else 0
             ring = alloc_ring(stages, releases, crew, decoded)
             exchange = alloc_exchange(program, block) if self._ranks > 1 else None
-            tiles = {name: operand.alloc_stages(stages) for name, operand in program.operands.items()}
-            if crew.producers > WARP_LANES:
-                for tile in tuple(tiles.values()):
-                    show_write(tile.codes, tile.scales)
+            tiles = self._alloc_tiles(stages)
             wait_for_inputs(program.dependent_launch)
             own = ring, crew, tiles
             fill, consume = partial(self._fill, *own), partial(self._consume, *own, jobs, exchange)
@@ -76,17 +73,27 @@ class ProducerPipeline:
             with importing(instructions.SOURCE):
                 ring.run(jobs, block, crew, fill, consume, converting)
 
-    def _hire(self) -> Crew:
+    def _alloc_tiles(self, stages: int) -> dict[str, Any]:
+        tiles = {name: operand.alloc_stages(stages) for name, operand in self._program.operands.items()}
+        if self._crew.producers > WARP_LANES:
+            for tile in tiles.values():
+                show_write(tile.codes, tile.scales)
+        return tiles
+
+    def _loads_by_tma(self) -> bool:
         """Rehearses the loads, to see which threads they need."""
-        program, tile = self._program, self._program.tile
-        by_threads: list[bool] = []
+        program, by_tma = self._program, []
 
         def hear(name: str, window: Window) -> None:
-            by_threads.append(not program.operands[name].kind.goes_by_tma(window))
+            by_tma.append(program.operands[name].kind.goes_by_tma(window))
 
-        program.rehearse_loads(hear)
-        by_tma, converts, consumers = not any(by_threads), bool(self._converted), self._teams * tile.threads
-        is_light = program.accumulators * tile.accumulators <= _MOST_ACCUMULATORS_AS_LAUNCHED
+        program.rehearse_step(partial(program.trace_load, take=hear))
+        return all(by_tma)
+
+    def _hire(self) -> Crew:
+        program, tile = self._program, self._program.tile
+        by_tma, converts, consumers = self._loads_by_tma(), bool(self._converted), self._teams * tile.threads
+        is_light = program.accumulators * tile.accumulators <= MOST_ACCUMULATORS_AS_LAUNCHED
         is_light &= program.start is None and not (tile.atom.a.is_widened or tile.atom.b.is_widened)
         trades = consumers == _TWO_WARPGROUPS and not is_light
         return Crew(
@@ -137,7 +144,7 @@ class ProducerPipeline:
     ) -> None:
         program, threads, teams = self._program, self._program.tile.threads, self._teams
         index = warp // (threads // WARP_LANES) if teams > 1 else 0
-        barrier = _FIRST_TEAM_BARRIER + index if program.is_plain else None
+        barrier = FIRST_TEAM_BARRIER + index if program.is_plain else None
         role = program.role(Team(threads, teams, index, barrier))
         for number in T.serial(jobs.count):
             job = jobs[number]
@@ -151,17 +158,20 @@ class ProducerPipeline:
                     self._step(ring, crew, tiles, role, job, step, state)
                 if teams > 1 and number + 1 < jobs.count:
                     instructions.barrier_arrive(_FIRST_TURN_BARRIER + 1 - index, crew.consumers)
-                for acc in state.accumulators:
-                    acc.settle()
+                state.settle()
                 if self._defers and job.first_step < job.last_step:
                     ring.release_previous()
-                if exchange is not None:
-                    exchange.add_up(state.accumulators, role.team, number)
-                if job.found and (exchange is None or exchange.rank == 0):
-                    program.end(role, job, state)
+                self._end(role, job, state, exchange, number)
             else:
                 ring.skip(job.last_step - job.first_step)
         program.clear_rest(role, jobs, crew.consumers)
+
+    @T.inline
+    def _end(self, role: Role, job: Job, state: State, exchange: Exchange | None, number: Any) -> None:
+        if exchange is not None:
+            exchange.add_up(state.accumulators, role.team, number)
+        if job.found and (exchange is None or exchange.rank == 0):
+            self._program.end(role, job, state)
 
     def _step(
         self, ring: Ring, crew: Crew, tiles: Any, role: Role, job: Job, step: Any, state: State

@@ -26,8 +26,8 @@ _ENOUGH_STAGES = 3
 """Beyond this many stages, nothing else in shared memory grows with them."""
 _TILELANGS_BYTES = 3 * 1024
 """This is room for the barriers, and for the workspaces that TileLang adds to reductions."""
-_WGMMA_STAGED_SUMS = 64 * 128
-"""Hopper has the room to stage this many sums at a time, which saves barriers."""
+_WARPGROUP_STAGED_SUMS = 64 * 128
+"""Hopper and SM100 have the room to stage this many sums at a time, which saves barriers."""
 
 
 class Stage:
@@ -49,6 +49,10 @@ class State(NamedTuple):
     accumulators: tuple[Accumulator, ...]
     own: tuple[Any, ...]
     """This is what the author's `start` returned."""
+
+    def settle(self) -> None:
+        for acc in self.accumulators:
+            acc.settle()
 
 
 @dataclass(frozen=True)
@@ -107,16 +111,16 @@ class Program:
         loaders = {name: Loader(operand, partial(take, name)) for name, operand in self.operands.items()}
         self.load(Stage(loaders, job, step), job, step)
 
-    def rehearse_loads(self, take: Callable[[str, Window], None]) -> None:
-        """Traces the loads for a job of which nothing is known."""
+    def rehearse_step(self, on_step: Callable[[Job, Any], None]) -> Any:
+        """Traces `on_step` for a job and a step of which nothing is known."""
 
         def emit() -> None:
             with T.Kernel(1) as unknown:
                 job = Job._make([unknown] * len(Job._fields))
                 job = job._replace(work=self.work, batch=(unknown,) * len(self.work.batch))
-                self.trace_load(job, unknown, take)
+                on_step(job, unknown)
 
-        rehearse(emit)
+        return rehearse(emit)
 
     def begin(self, role: Role, job: Job) -> State:
         own = () if self.start is None else call_in(role, self.start, job)
@@ -158,6 +162,6 @@ class Program:
 
     @property
     def _staged_rows(self) -> int:
-        if not self.tile.is_transposed:
+        if not self.tile.by_warpgroups:
             return STAGED_ROWS // 2
-        return _WGMMA_STAGED_SUMS // self.work.channels // 8 * 8
+        return _WARPGROUP_STAGED_SUMS // self.work.channels // 8 * 8

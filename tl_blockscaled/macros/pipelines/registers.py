@@ -37,8 +37,7 @@ class RegisterPipeline:
                 if job.found:
                     state = program.begin(role, job)
                     self._main_loop(role, stages, job, state)
-                    for acc in state.accumulators:
-                        acc.settle()
+                    state.settle()
                     program.end(role, job, state)
             program.clear_rest(role, jobs, team.threads)
 

@@ -19,12 +19,15 @@ def rehearse(emit: Callable[[], None]) -> Any:
     return builder.get()
 
 
+def nodes_of(statement: Any) -> list[Any]:
+    nodes: list[Any] = []
+    tirx.stmt_functor.post_order_visit(statement, nodes.append)
+    return nodes
+
+
 def shared_bytes(func: Any) -> int:
     """Counts the shared memory that a function allocates, with each buffer on the widest boundary."""
-    buffers: list[Any] = []
-    tirx.stmt_functor.post_order_visit(
-        func.body, lambda node: buffers.extend(getattr(node, "alloc_buffers", ()))
-    )
+    buffers = (each for node in nodes_of(func.body) for each in getattr(node, "alloc_buffers", ()))
     shared = (each for each in buffers if each.scope() in ("shared", "shared.dyn"))
     return sum(
         round_up(math.prod(map(int, each.shape)) * each.dtype.bits // 8, _ALIGNMENT) for each in shared

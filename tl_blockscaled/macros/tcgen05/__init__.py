@@ -1,0 +1,1 @@
+"""Runs `BlockMma` on SM100, whose tensor cores keep their scales and sums in tensor memory."""
