@@ -53,10 +53,14 @@ class ScaleWord:
     thread_id: Index
 
 
-def declare_mma(atom: Atom) -> Any:
-    """Gives a context that brings what `emit_mma` and `widen` call. It must hold a kept statement."""
+def check_is_for_a_warp(atom: Atom) -> None:
     if atom.kind in (wgmma.KIND, wgmma.PREPARED_KIND) or isinstance(atom, tcgen05.TensorAtom):
         raise ValueError(f"{atom} takes a whole warpgroup; make a Tile of it, and use BlockMma")
+
+
+def declare_mma(atom: Atom) -> Any:
+    """Gives a context that brings what `emit_mma` and `widen` call. It must hold a kept statement."""
+    check_is_for_a_warp(atom)
     if is_amd(atom):
         return importing(note_archs(atom), amd.mma_source(atom))
     widths = sorted({side.type.bits for side in (atom.a, atom.b) if side.is_widened})

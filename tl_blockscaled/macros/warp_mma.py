@@ -25,6 +25,7 @@ class WarpMma:
     def __init__(self, atom: Atom) -> None:
         if not isinstance(atom, Atom):
             raise TypeError(f"WarpMma takes an Atom, such as find_atom returns, not {atom!r}")
+        assembly.check_is_for_a_warp(atom)
         self.atom = atom
         self._accumulators: list[Any] = []
 

@@ -4,7 +4,7 @@ The facts about instructions are stated here anew, so that a check of a tile doe
 """
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -63,12 +63,20 @@ def trace(source: str, values: Values) -> list[list[Mma]]:
     """The MMAs that one block runs, in turns. The first load after a wait starts a turn."""
     kernel, threads = parse_kernel(source)
     instructions = {_TILELANG_MMA: _TILELANG_INSTRUCTION, **dict(_WRAPPER.findall(source))}
-    tracer = _Tracer(kernel, threads, values, instructions)
+    tracer = Tracer(kernel, threads, values, instructions)
     tracer.run(kernel.body)
     return [turn for turn in tracer.turns if turn]
 
 
-class _Tracer:
+def check_roles(sources: Iterable[tuple[int, str, str]]) -> None:
+    """Takes each read's line, buffer and role. Offsets alone would not show a read of the wrong buffer."""
+    roles: dict[str, str] = {}
+    for line, buffer, role in sources:
+        if roles.setdefault(buffer, role) != role:
+            raise SourceError(f"line {line}: {buffer} supplies both {roles[buffer]} and {role}")
+
+
+class Tracer:
     def __init__(
         self, kernel: Statement, threads: int, values: Values, instructions: Mapping[str, str]
     ) -> None:

@@ -91,6 +91,10 @@ def evaluate(expression: Expression, look_up: Callable[[str], Value]) -> Value:
             by_warp = np.reshape(integers(value), (-1, WARP))
             lanes = np.broadcast_to(integers(lane), by_warp.size).reshape(by_warp.shape)
             return np.take_along_axis(by_warp, lanes % WARP, 1).ravel()
+        case "call", "tl::tl_shuffle_elect", []:
+            return (integers(look_up("threadIdx.x")) % WARP == 0).astype(np.int64)
+        case "call", "bs_tcgen05_address", [Pointer()]:
+            return 0
         case "unary", "*", [Pointer() as pointer]:
             return Loaded(pointer)
         case "unary", "&", [Loaded(address)]:

@@ -1,11 +1,14 @@
-"""Reads the selector contract back out of generated CUDA."""
+"""Reads the contract of selectors or descriptors back out of generated CUDA."""
 
 from collections import Counter
+from collections.abc import Iterator
+from typing import Any
 
 from ..tiling import Issue, OperandUse
 from ..toolchain import Kernel, Lowered, get_arch
 from ._syntax import SourceError
-from ._trace import Mma, MmaOperand, Values, trace
+from ._tensor_trace import tensor_issues, tensor_products, uses_tensor_memory
+from ._trace import Mma, MmaOperand, Values, check_roles, trace
 from ._values import Pointer, Widened
 
 
@@ -20,13 +23,15 @@ def parse_issues(
     `{"m": 300, "blockIdx.x": 2, "Counts": [100, 200]}`.
 
     Of several products, each gives its own list, and they are joined in the order in which they first run.
-    `product` picks one.
+    `product` picks one. On SM100 an issue holds the MMA's descriptors and scale ids.
     """
     if not isinstance(program, Lowered | Kernel | str):
         raise TypeError(f"expected CUDA source or lower(func, arch), not {type(program).__name__}")
     if not isinstance(program, str) and get_arch(program.arch).is_amd:
         raise ValueError(f"parse_issues reads CUDA, not HIP for {program.arch}; use emulate.build")
-    products = _by_product(trace(program if isinstance(program, str) else program.source, values or {}))
+    source = program if isinstance(program, str) else program.source
+    readers: Any = (tensor_products, tensor_issues) if uses_tensor_memory(source) else (_products, _repeated)
+    products, issues_of = readers[0](source, values or {}), readers[1]
     if not products:
         raise SourceError("the kernel runs no block-scaled MMA")
     if product is not None and product not in range(len(products)):
@@ -34,13 +39,13 @@ def parse_issues(
             f"the kernel has {len(products)} products, counted from 0, and no product {product!r}"
         )
     chosen = products if product is None else [products[product]]
-    return [issue for turns in chosen for issue in _repeated(turns)]
+    return [issue for turns in chosen for issue in issues_of(turns)]
 
 
-def _by_product(turns: list[list[Mma]]) -> list[list[list[Mma]]]:
+def _products(source: str, values: Values) -> list[list[list[Mma]]]:
     """A product has its own accumulator, or its own operands."""
     products: dict[tuple[str, ...], dict[int, list[Mma]]] = {}
-    for number, turn in enumerate(turns):
+    for number, turn in enumerate(trace(source, values)):
         for mma in turn:
             sources = (each.codes[0].address.buffer if each.codes else "" for each in (mma.a, mma.b))
             products.setdefault((mma.accumulator[0], *sources), {}).setdefault(number, []).append(mma)
@@ -61,7 +66,7 @@ def _repeated(turns: list[list[Mma]]) -> list[Issue]:
 
 
 def _issues(turn: list[Mma], first_turn: list[Mma]) -> list[Issue]:
-    _check_buffers(turn)
+    check_roles(_sources(turn))
     a_stage, b_stage = _stage(turn[0].a, first_turn[0].a), _stage(turn[0].b, first_turn[0].b)
     issues = []
     steps: Counter[tuple[str, int]] = Counter()
@@ -100,14 +105,9 @@ def _offsets(pointer: Pointer, stage: int) -> tuple[int, ...]:
     return tuple((pointer.offset - stage).tolist())
 
 
-def _check_buffers(turn: list[Mma]) -> None:
-    """Offsets alone would not show a read of the wrong buffer."""
-    roles: dict[str, str] = {}
+def _sources(turn: list[Mma]) -> Iterator[tuple[int, str, str]]:
     for mma in turn:
         for side, operand in (("A", mma.a), ("B", mma.b)):
             for part, loaded in (*(("codes", codes) for codes in operand.codes), ("scales", operand.scales)):
-                if loaded is None:
-                    continue
-                buffer, role = loaded.address.buffer, f"{side}'s {part}"
-                if roles.setdefault(buffer, role) != role:
-                    raise SourceError(f"line {mma.line}: {buffer} supplies both {roles[buffer]} and {role}")
+                if loaded is not None:
+                    yield mma.line, loaded.address.buffer, f"{side}'s {part}"

@@ -9,6 +9,7 @@ from tvm import tirx
 from ...atoms.tcgen05 import COLUMNS, LEAST_COLUMNS
 from ...tiling.tensor_memory import TensorTile
 from ...tiling.tile import WARPGROUP_THREADS
+from ...toolchain import get_arch
 from .. import instructions
 from ..bits import WARP_LANES, variable
 from ..jobs import Job, Jobs, wait_for_inputs
@@ -24,6 +25,8 @@ from .rehearsal import nodes_of, rehearse
 
 _ALLOCATED_BARRIER = 15
 _REGISTERS = Registers(producer=56, consumer=208, converter=40)
+_RESERVED_BYTES = 1024
+"""An SM has this much more shared memory than one block can ask for."""
 _STEP = "rehearsed_step"
 
 
@@ -76,7 +79,7 @@ class TensorPipeline(ProducerPipeline):
         with T.Kernel(jobs.blocks, threads=crew.threads, cluster_dims=cluster) as block:
             ring, sums = alloc_ring(stages, 1, crew), alloc_ring(self._slots, crew.consumers)
             exchange = alloc_exchange(program, block) if self._ranks > 1 else None
-            slot = T.alloc_shared((1,), "int32")
+            slot = T.alloc_shared((self._slot_words(stages),), "int32")
             tiles = self._alloc_tiles(stages)
             # Columns that were held before this wait could be those that the kernel before still needs.
             wait_for_inputs(program.dependent_launch)
@@ -90,6 +93,17 @@ class TensorPipeline(ProducerPipeline):
                     partial(self._finish, sums, slot, jobs, exchange),
                     issue=partial(self._issue, ring, sums, slot, tiles, jobs),
                 )
+
+    def _slot_words(self, stages: int) -> int:
+        """One word takes the columns' address. More keep an SM from holding blocks that get no columns.
+
+        Such a block waits for another to end, which in clusters could be waiting for it.
+        """
+        if self._ranks == 1:
+            return 1
+        operands, arch = self._program.operands.values(), get_arch(self._tile.atom.archs[0])
+        least = (arch.shared_bytes + _RESERVED_BYTES) // (COLUMNS // self._columns + 1)
+        return max(1, (least - stages * sum(operand.tile.stage_bytes for operand in operands)) // 4)
 
     @T.inline
     def _issue(self, ring: Ring, sums: Ring, slot: Any, tiles: Any, jobs: Jobs) -> None:

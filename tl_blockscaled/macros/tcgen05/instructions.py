@@ -45,6 +45,20 @@ __device__ __forceinline__ void bs_tcgen05_fence_before() {
 }
 __device__ __forceinline__ void bs_tcgen05_fence_after() {
   asm volatile("tcgen05.fence::after_thread_sync;" : : : "memory");
+}
+__device__ __forceinline__ void bs_open_barrier(const void* barrier) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;"
+      : : "r"((unsigned)__cvta_generic_to_shared(barrier)) : "memory");
+}
+__device__ __forceinline__ void bs_wait_for_barrier(const void* barrier) {
+  for (unsigned ended = 0; !ended;)
+    asm volatile("{ .reg .pred p;\n"
+        "mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"
+        : "=r"(ended) : "r"((unsigned)__cvta_generic_to_shared(barrier)), "r"(0) : "memory");
+}
+__device__ __forceinline__ void bs_close_barrier(const void* barrier) {
+  asm volatile("mbarrier.inval.shared::cta.b64 [%0];"
+      : : "r"((unsigned)__cvta_generic_to_shared(barrier)) : "memory");
 }"""
 
 _MMA_SOURCE = r"""
@@ -120,9 +134,7 @@ def multiply(
 
 def commit(barrier: Any) -> None:
     """One whole warp calls this. The barrier gets an arrival once all that the warp started is done."""
-    # Every election picks the same lane, and a commit tracks only what its own thread started.
-    with T.If(T.shuffle_elect(WARP_LANES)), T.Then():
-        _call("bs_tcgen05_commit", T.address_of(barrier))
+    _commit(T.address_of(barrier))
 
 
 def load(address: Any, into: Any, count: int) -> None:
@@ -142,6 +154,34 @@ def fence_before() -> None:
 def fence_after() -> None:
     """This goes between a wait for such a signal and the use of tensor memory."""
     _call("bs_tcgen05_fence_after")
+
+
+class OneArrival:
+    """An mbarrier that serves once each time it is opened. `T.Pipelined` would rewrite one that it knew."""
+
+    def __init__(self) -> None:
+        self._word = named("done", T.alloc_shared((1,), "uint64"))
+
+    def open(self) -> None:
+        """One thread calls this, and a barrier of the caller's follows."""
+        _call("bs_open_barrier", self._word.access_ptr("w"))
+
+    def commit(self) -> None:
+        _commit(self._word.access_ptr("r"))
+
+    def wait(self) -> None:
+        # Warp specialisation cannot place a `T.While`, so the wrapper spins.
+        _call("bs_wait_for_barrier", self._word.access_ptr("r"))
+
+    def close(self) -> None:
+        """One thread calls this once all have waited."""
+        _call("bs_close_barrier", self._word.access_ptr("w"))
+
+
+def _commit(barrier: Any) -> None:
+    # Every election picks the same lane, and a commit tracks only what its own thread started.
+    with T.If(T.shuffle_elect(WARP_LANES)), T.Then():
+        _call("bs_tcgen05_commit", barrier)
 
 
 def _call(name: str, *arguments: Any) -> None:

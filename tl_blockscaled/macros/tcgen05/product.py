@@ -82,7 +82,9 @@ def _add_to_registers(tile: TensorTile, a: DescribedShared, b: DescribedShared, 
     It takes all columns, because a block may never ask for more than it did before.
     """
     team, width = current_team(), _load_width(tile)
-    slot, done = T.alloc_shared((1,), "int32"), T.alloc_barrier([1])
+    slot, done = T.alloc_shared((1,), "int32"), instructions.OneArrival()
+    if team.thread == 0:
+        done.open()
     if team.thread < WARP_LANES:
         instructions.allocate(slot, COLUMNS)
     # Threads may have written the operands, and TMA may write them next.
@@ -93,8 +95,8 @@ def _add_to_registers(tile: TensorTile, a: DescribedShared, b: DescribedShared, 
     tensor_memory = variable(instructions.allocated_address(slot))
     if team.thread < WARP_LANES:
         start_product(tile, a, b, tensor_memory, tensor_memory + tile.sum_columns, False)
-        instructions.commit(done[0])
-    T.mbarrier_wait_parity(done[0], 0)
+        done.commit()
+    done.wait()
     instructions.fence_after()
     part = named("part", T.alloc_local((width,), "float32"))
     for first in tuple(range(0, tile.accumulators, width)):
@@ -106,9 +108,8 @@ def _add_to_registers(tile: TensorTile, a: DescribedShared, b: DescribedShared, 
     if team.thread < WARP_LANES:
         instructions.fence_after()
         instructions.free(tensor_memory, COLUMNS)
-    # An empty phase follows each product's, so no thread needs to count them.
     if team.thread == 0:
-        T.mbarrier_arrive(done[0])
+        done.close()
 
 
 def _load_width(tile: TensorTile) -> int:
