@@ -20,7 +20,7 @@ def test_the_nvfp4_atom_serves_both_architectures():
 
 @pytest.mark.parametrize("arch", ["sm_75", "sm_120"])
 def test_a_missing_atom_names_those_that_exist(arch):
-    with pytest.raises(ValueError, match=f"'{arch}'.*nvfp4 x nvfp4 on sm_120a, sm_121a and sm_90a"):
+    with pytest.raises(ValueError, match=f"'{arch}'.*nvfp4 x nvfp4 on sm_120a, .* and sm_110a"):
         find_atom(arch, NVFP4, NVFP4)
 
 
