@@ -18,7 +18,7 @@ from .formats import (
 )
 from .fusion import fuse_model
 from .gates import clamped_swiglu, swiglu
-from .integrations import BlockScaledConfig, dequantize_model
+from .integrations import BlockScaledConfig, dequantize_model, quantized_cache
 from .interop import from_scaled_mm, from_torchao, to_scaled_mm, to_torchao
 from .nn import (
     ColumnParallelLinear,
@@ -95,6 +95,7 @@ __all__ = [
     "quantize_calibrated",
     "quantize_model",
     "quantize_per_token",
+    "quantized_cache",
     "rms_norm_quantize",
     "save",
     "silu_mul_quantize",

@@ -3,7 +3,8 @@
 from . import adapters
 from .config import BlockScaledConfig
 from .dequantizing import dequantize_model
+from .generation import quantized_cache
 
 adapters.watch_for_lora()
 
-__all__ = ["BlockScaledConfig", "dequantize_model"]
+__all__ = ["BlockScaledConfig", "dequantize_model", "quantized_cache"]
