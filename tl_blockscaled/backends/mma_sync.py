@@ -12,10 +12,12 @@ from typing import Any
 
 from ..atoms import decoding, find_atom
 from ..formats.format import check_for_kernels
+from ..layouts.strips import RECORD_K
 from ..runtime import Target
 from ..specs.gemm import GemmSpec
 from ..tiling import Tile
 from ..tiling.schedule import Schedule
+from ..toolchain import get_arch
 from .backend import Config, used_experts
 from .block import BlockBackend, BlockConfig, treatments
 from .decoding.backend import DecodingBackend
@@ -27,6 +29,8 @@ _TILE_STEPS = 4
 """Where shared memory has room for a deeper tile, registers do not."""
 _MOST_SMALL_M_TOKENS = 32
 """The small-M GEMM reads and decodes all weights again for every 16 tokens."""
+_SMALL_M_WARPS = 16
+"""With this many on an SM, a thread has 128 registers. With three quarters of them it has 168."""
 _ANCHORS = (*range(8192, 1024, -512), *range(1024, 64, -64), 64, 32, 16, 1)
 
 _LAUNCH_US, _SECOND_KERNEL_US, _COUNTS_US = 2.2, 1.5, 1.0
@@ -47,7 +51,7 @@ class MmaSyncBackend(BlockBackend):
         return DecodingBackend.lower(spec, target) or replace(spec, a=sixteen_bits(spec))
 
     def candidates(self, m: int) -> Sequence[Config]:
-        return *(self._small_m.candidates(m) if self._small_m else ()), *self._tiles
+        return *self._small_m_configs, *self._tiles
 
     def cost(self, config: Any, m: int) -> float:
         """Estimates microseconds."""
@@ -82,6 +86,16 @@ class MmaSyncBackend(BlockBackend):
     def _small_m(self) -> DecodingBackend | None:
         lowered = DecodingBackend.lower(self.spec, self.target)
         return DecodingBackend(self.spec, self.target) if lowered and lowered.a == self.spec.a else None
+
+    @cached_property
+    def _small_m_configs(self) -> Sequence[Any]:
+        configs = self._small_m.candidates(1) if self._small_m else ()
+        if not get_arch(self.target.arch).predates_hopper:
+            return configs
+        # The same code takes more registers there, and more again for ragged rows, so an SM gets fewer warps.
+        depth = 1 if self.spec.k % RECORD_K else 2
+        roomy = (each for each in configs if each.warps * each.blocks_per_sm == _SMALL_M_WARPS)
+        return list(dict.fromkeys(replace(each, warps=each.warps * 3 // 4, depth=min(each.depth, depth)) for each in roomy))
 
     @cached_property
     def _tiles(self) -> list[BlockConfig]:

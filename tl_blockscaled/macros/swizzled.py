@@ -15,6 +15,7 @@ from . import codes as codecs
 from . import instructions
 from .bits import WARP_LANES, variable
 from .buffers import STORE_SOURCE, multiple_of, named, store_shared_if
+from .copies import copy_codes
 from .fragments import read_element
 from .loads import Window
 from .operand import Operand, SharedOperand, StagedCodes
@@ -70,7 +71,7 @@ class SwizzledOperand(SharedOperand):
         if not window.can_be_copied:
             return super().carry(window, thread, threads)
         with importing(instructions.SOURCE):
-            self._copy_codes(window, thread, threads)
+            copy_codes(window, self._place_of, self._copy_bytes(window), thread, threads)
             if self.scales is not None:
                 self._copy_scales(window, thread, threads)
 
@@ -123,21 +124,8 @@ class SwizzledOperand(SharedOperand):
             boxes.append((chunks[row, window.k_tile * self.scales.shape[-2], 0], self.scales))
         return boxes
 
-    @T.inline
-    def _copy_codes(self, window: Window, thread: Index, threads: int) -> None:
-        tile, size = self.operand.tile, self._copy_bytes(window)
-        rows, items = tile.stored_shape[0], tile.stored_shape[1] * tile.stored_bits // self.codes.dtype.bits
-        each = size * 8 // self.codes.dtype.bits
-        across, end = items // each, window.matrix.codes_shape[1]
-        for lap in T.unroll(ceil_div(rows * across, threads), unroll_factor=4):
-            row, item = (lap * threads + thread) // across, (lap * threads + thread) % across * each
-            if row < rows:
-                (source, real), column = window.row_of(row), window.k_tile * items + item
-                first = window.flat_codes[
-                    T.int64(T.min(source, window.matrix.rows - 1)), T.min(column, end - each)
-                ]
-                valid = T.Select(T.And(real, column < end), size, 0)
-                instructions.copy_async(self.codes[*self.stage, row, self._column(item)], first, size, valid)
+    def _place_of(self, row: Index, item: Index) -> Any:
+        return self.codes[*self.stage, row, self._column(item)]
 
     @T.inline
     def _copy_scales(self, window: Window, thread: Index, threads: int) -> None:

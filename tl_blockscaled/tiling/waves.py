@@ -15,7 +15,8 @@ import torch
 from ..atoms import Atom, AtomOperand
 from ..atoms.amd import CDNA4, RDNA4
 from ..atoms.decoding import PIECE, holds_product, scale_run
-from ..atoms.operand import REGISTER_BITS, REGISTER_BYTES
+from ..atoms.nvidia import ADA
+from ..atoms.operand import FP8_TYPES, REGISTER_BITS, REGISTER_BYTES
 from ..integers import ceil_div
 from ..layouts import MFMA_GROUP, Digit, Index
 from ..toolchain.targets import VECTOR_BYTES
@@ -180,10 +181,15 @@ class WaveTile(Tile, family="waves"):
         return "sums" in (self.a.scales_on, self.b.scales_on)
 
     @property
+    def has_partial_sums(self) -> bool:
+        """Ada's FP8 instruction keeps only about 13 bits of a sum, so it always gets short ones."""
+        return self.scales_sums or (self.atom.archs == (ADA,) and self.atom.a.type in FP8_TYPES)
+
+    @property
     def batch_steps(self) -> int:
-        """Counts the K steps that are summed before the scales of the sums apply, or else gives one."""
+        """Counts the K steps of a partial sum, or else gives one."""
         blocks = [side.atom.format.block_size for side in (self.a, self.b) if side.scales_on == "sums"]
-        return math.gcd(self.k, *blocks) // self.atom.k if blocks else 1
+        return math.gcd(self.k, *blocks) // self.atom.k if self.has_partial_sums else 1
 
     @cached_property
     def subtile(self) -> tuple[int, int]:
@@ -228,7 +234,7 @@ class WaveTile(Tile, family="waves"):
 
     def _registers_for(self, rows: int, cols: int) -> int:
         """Counts registers for sums, a prefetched pass, addresses, and a subtile's operands and scales."""
-        total = self.accumulators + _ADDRESS_REGISTERS + self.scales_sums * self.atom.c.elements
+        total = self.accumulators + _ADDRESS_REGISTERS + self.has_partial_sums * self.atom.c.elements
         for side, atoms, sum_scales in ((self.a, rows, self.atom.c.elements), (self.b, cols, 1)):
             scales = {"instruction": ceil_div(atoms, 2), "sums": atoms * sum_scales}.get(
                 str(side.scales_on), 0

@@ -13,9 +13,10 @@ from ...layouts import Index
 from ...tiling.waves import WaveOperand
 from ...toolchain.targets import VECTOR_BYTES, get_arch
 from .. import codes as codecs
-from .. import roles
+from .. import instructions, roles
 from ..bits import elements_of, read_code, variable
 from ..buffers import STORE_SOURCE, alloc_words, named, store_shared_if
+from ..copies import copy_codes
 from ..loads import Window
 from ..operand import Operand, SharedOperand, StagedCodes
 from ..pieces import operand_words, span
@@ -58,6 +59,24 @@ class SharedWaveOperand(SharedOperand):
         with self._own_pieces(window) as (first, row, k):
             kept = None if is_plain and not clears_rows else window.row_of(row)[1]
             self._store(row, k, *window.matrix.fetched(window.column + k, held, first, kept, window.end))
+
+    def can_copy(self, window: Window) -> bool:
+        """Tells whether `start_copy` is to do the work of `fetch` and `commit`, as on Ampere and Ada."""
+        side, is_aligned = self.tile.atom, window.matrix.row_alignment == VECTOR_BYTES
+        is_ready = side.decoded is None or side.decoded.element.name == side.type.name
+        suits = is_ready and not self.tile.reads_scales and window.can_be_copied and is_aligned
+        return suits and get_arch(self.operand.arch).predates_hopper
+
+    def start_copy(self, window: Window) -> None:
+        """Starts the tile on its way by cp.async. The caller waits for it."""
+        self.is_loaded = True
+        per_word = REGISTER_BITS // window.codes.dtype.bits
+
+        def place_of(row: Index, item: Index) -> Any:
+            return self.codes[*self.stage, row, item // per_word]
+
+        with importing(instructions.SOURCE):
+            copy_codes(window, place_of, VECTOR_BYTES, T.get_thread_binding(), self.tile.threads)
 
     def words_at(self, row: Index, byte: Index, count: int) -> Any:
         """Gives `count` registers of the operand's `row`, from that byte of its K on."""

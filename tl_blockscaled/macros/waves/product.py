@@ -37,7 +37,9 @@ def multiply_waves(tile: WaveTile, a: Any, b: Any, acc: Any, release: Release) -
         b_held = _Held(
             b, tile.subtile[1], tile.batch_steps, [col for _, col in places[: tile.atom.c.vector_width]]
         )
-        partial = named("partial", T.alloc_local((len(places),), "float32")) if tile.scales_sums else None
+        partial = (
+            named("partial", T.alloc_local((len(places),), "float32")) if tile.has_partial_sums else None
+        )
         for batch in tile.batches():
             if tile.subtile != (tile.a.atoms, tile.b.atoms) and is_amd(tile.atom):
                 # The compiler would otherwise move later reads up, and undo the split.
