@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -136,13 +137,16 @@ GATED = Epilogue(
 )
 FORMS = {
     "plain": {},
+    "ragged": {"k": 4131, "epilogue": GATED, "experts": 8, "gathers": True},
     "gated": {"epilogue": GATED},
     "experts": {"epilogue": GATED, "experts": 8, "gathers": True},
 }
-SAMPLE = [("sm_80", BF16, bs.NVFP4, "plain"), ("sm_89", bs.FP8, bs.FP8, "experts")]
+SAMPLE = [("sm_80", BF16, bs.NVFP4, "plain"), ("sm_89", bs.FP8, bs.FP8, "plain")]
 EVERYTHING = [
     *(("sm_80", BF16, weights, "plain") for weights in WEIGHTS),
     *(("sm_86", torch.float16, weights, "experts") for weights in WEIGHTS),
+    *(("sm_86", BF16, weights, "ragged") for weights in WEIGHTS),
+    ("sm_89", bs.FP8, bs.FP8, "ragged"),
     *(("sm_87", BF16, get_format(name), "gated") for name in ("nvfp4", "mxfp8", "int4")),
     *(("sm_89", BF16, get_format(name), "plain") for name in ("nvfp4", "mxfp6_e3m2", "fp8")),
     *itertools.product(
@@ -153,7 +157,7 @@ EVERYTHING = [
 
 @pytest.mark.parametrize(("arch", "a", "w", "form"), SAMPLE + EVERYTHING * RUN_ALL, ids=str)
 def test_the_gemms_fit_and_do_not_spill(arch, a, w, form):
-    backend = backend_for(GemmSpec(4096, 4096, a, w, **FORMS[form]), typical_target(arch))
+    backend = backend_for(replace(GemmSpec(4096, 4096, a, w), **FORMS[form]), typical_target(arch))
     for config in dict.fromkeys(choose(backend, m) for m in ((1, 16, 64, 512, 4096) if RUN_ALL else (8192,))):
         kernel = compile_kernel(backend.recipe(config).trace(), arch)
         assert kernel.resources.spill_bytes == 0, config

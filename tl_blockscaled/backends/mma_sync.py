@@ -18,6 +18,7 @@ from ..specs.gemm import GemmSpec
 from ..tiling import Tile
 from ..tiling.schedule import Schedule
 from ..toolchain import get_arch
+from ..toolchain.targets import VECTOR_BYTES
 from .backend import Config, used_experts
 from .block import BlockBackend, BlockConfig, treatments
 from .decoding.backend import DecodingBackend
@@ -27,6 +28,8 @@ from .plan import Plan
 _TILE_TOKENS = (16, 32, 64, 128)
 _TILE_STEPS = 4
 """Where shared memory has room for a deeper tile, registers do not."""
+_RAGGED_TILE_K = 64
+"""Rows that no vector can load take a register for each byte. Ampere has few left beside partial sums."""
 _MOST_SMALL_M_TOKENS = 32
 """The small-M GEMM reads and decodes all weights again for every 16 tokens."""
 _SMALL_M_WARPS = 16
@@ -90,20 +93,21 @@ class MmaSyncBackend(BlockBackend):
     @cached_property
     def _small_m_configs(self) -> Sequence[Any]:
         configs = self._small_m.candidates(1) if self._small_m else ()
-        if not get_arch(self.target.arch).predates_hopper:
-            return configs
-        # The same code takes more registers there, and more again for ragged rows, so an SM gets fewer warps.
-        depth = 1 if self.spec.k % RECORD_K else 2
-        roomy = (each for each in configs if each.warps * each.blocks_per_sm == _SMALL_M_WARPS)
-        return list(dict.fromkeys(replace(each, warps=each.warps * 3 // 4, depth=min(each.depth, depth)) for each in roomy))
+        return _for_ampere(configs, self.spec.k) if self._predates_hopper else configs
+
+    @property
+    def _predates_hopper(self) -> bool:
+        return get_arch(self.target.arch).predates_hopper
 
     @cached_property
     def _tiles(self) -> list[BlockConfig]:
         atom = find_atom(self.target.arch, self.spec.a, self.spec.w, kind=decoding.KIND)
-        defaults = (Tile.default(atom, m) for m in _TILE_TOKENS)
-        tiles = [replace(tile, shape=(tile.m, tile.n, _TILE_STEPS * atom.k)) for tile in defaults]
+        defaults: list[Any] = [Tile.default(atom, m) for m in _TILE_TOKENS]
+        is_tight = self._predates_hopper and self.spec.k % VECTOR_BYTES != 0 and defaults[0].has_partial_sums
+        k = _RAGGED_TILE_K if is_tight else _TILE_STEPS * atom.k
+        tiles = [replace(tile, shape=(tile.m, tile.n, k)) for tile in defaults]
         # With new scales for the sums of every instruction, the widest tile would spill.
-        if _scales_every_sum(tiles[-1]):
+        if is_tight or _scales_every_sum(tiles[-1]):
             tiles.pop()
         schedules = Schedule.persistent(self.target.sm_count), Schedule.stream_k(self.target.sm_count)
         return [BlockConfig(tile, schedule) for schedule in schedules for tile in tiles]
@@ -121,6 +125,17 @@ class MmaSyncBackend(BlockBackend):
             # The second kernel reads the counts too.
             time += _COUNTS_US * bool(spec.experts)
         return time
+
+
+def _for_ampere(configs: Sequence[Any], k: int) -> list[Any]:
+    """The small-M GEMM would spill there, so an SM gets fewer warps. Ragged rows take a register a byte."""
+    depth, strips = (1, 2) if k % RECORD_K else (2, math.inf)
+    kept = (
+        each
+        for each in configs
+        if each.warps * each.blocks_per_sm == _SMALL_M_WARPS and each.strips <= strips
+    )
+    return [replace(each, warps=each.warps * 3 // 4, depth=min(each.depth, depth)) for each in kept]
 
 
 def _scales_every_sum(tile: Any) -> bool:

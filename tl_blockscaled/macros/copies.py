@@ -12,7 +12,9 @@ from .loads import Window
 
 
 @T.macro
-def copy_codes(window: Window, place_of: Callable[[Index, Index], Any], size: int, thread: Index, threads: int) -> None:
+def copy_codes(
+    window: Window, place_of: Callable[[Index, Index], Any], size: int, thread: Index, threads: int
+) -> None:
     """Copies `size` bytes at a time to the shared element `place_of(row, item)`, and zeros past any edge."""
     tile, item_bits = window.matrix.tile, window.codes.dtype.bits
     rows, items = tile.stored_shape[0], tile.stored_shape[1] * tile.stored_bits // item_bits
