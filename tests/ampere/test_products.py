@@ -49,6 +49,8 @@ SIZES = (FEW, MANY)
     ],
 )
 def test_linear(place, kind, weights, k, m):
+    # A GPU has time for enough rows to get the widest tile.
+    m *= 39 if (place.device, m) == ("cuda", MANY) else 1
     (a, a_values), (w, w_values), bias = (
         activations(kind, m, k),
         exact_in(weights, 139, k, seed=0),
@@ -140,8 +142,9 @@ def test_a_chain(place, m):
 
 @pytest.mark.parametrize("arch", SHARED_BYTES)
 def test_weights_are_read_in_place_by_a_kernel_that_suits_m(arch):
-    for weights, (m, kernel) in itertools.product(WEIGHTS, ((1, "small-M"), (4096, "decoding tiles"))):
-        w = bs.quantize(torch.empty(4096, 4096, device="meta"), weights)
+    kernels = ((1, "small-M"), (16, "small-M"), (4096, "decoding tiles"))
+    for weights, n, (m, kernel) in itertools.product(WEIGHTS, (139, 4096), kernels):
+        w = bs.quantize(torch.empty(n, 4096, device="meta"), weights)
         told = bs.explain(torch.empty(m, 4096, dtype=BF16, device="meta"), w, arch=arch)
         assert kernel in told.kernel
         assert not told.extra_steps

@@ -65,6 +65,16 @@ def test_it_passes_on_hopper_in_emulation(capsys):
     assert any("small-M" in check["detail"] for check in checks)
 
 
+@pytest.mark.parametrize(
+    ("arch", "device"), [("sm_89", "cpu"), pytest.param("sm_80", "cuda", marks=pytest.mark.gpu)]
+)
+def test_it_passes_on_ampere_and_ada(capsys, arch, device):
+    only = [] if os.environ.get("TL_BLOCKSCALED_TEST_ALL") else ["--only", "bf16 x nvfp4 at M = 5"]
+    status, out, _ = selftest(capsys, "--device", device, "--emulate", arch, *only)
+    assert status == 0, out
+    assert re.search(r"\nok +linear bf16 x nvfp4 at M = 5 +small-M", out)
+
+
 @pytest.mark.parametrize(("arch", "sample"), [("gfx950", "f8f6f4, mxfp4 first"), ("gfx1201", "chain")])
 def test_it_passes_on_amd_in_emulation(capsys, arch, sample):
     only = [] if os.environ.get("TL_BLOCKSCALED_TEST_ALL") else ["--only", sample]

@@ -59,7 +59,8 @@ class MmaSyncBackend(BlockBackend):
     def cost(self, config: Any, m: int) -> float:
         """Estimates microseconds."""
         if isinstance(config, BlockConfig):
-            return self._tile_cost(config, m)
+            is_one_pass = self._predates_hopper and bool(self._small_m_configs) and m <= _TILE_TOKENS[0]
+            return math.inf if is_one_pass else self._tile_cost(config, m)
         assert self._small_m is not None
         is_few = m <= _MOST_SMALL_M_TOKENS * (self.spec.experts or 1)
         return self._small_m.cost(config, m) if is_few else math.inf

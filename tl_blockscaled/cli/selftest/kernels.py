@@ -71,6 +71,20 @@ def hopper(place: Place) -> Iterator[Check]:
     yield decoded("bf16", "mxfp8", 130)
 
 
+def ampere(place: Place) -> Iterator[Check]:
+    """Each width of code and kind of scale meets both kernels. Ada multiplies the last two in FP8."""
+    for activations, weights in (
+        ("bf16", "nvfp4"),
+        ("bf16", "mxfp8"),
+        ("bf16", "mxfp6_e3m2"),
+        ("fp16", "uint4"),
+    ):
+        yield from (decoded(activations, weights, m) for m in (5, 600))
+    yield decoded("nvfp4", "nvfp4", 40)
+    yield decoded("fp8", "fp8", 600)
+    yield decoded("fp8_block", "int4", 130)
+
+
 def decoded(activations: str, weights: str, m: int, repacked: bool = False) -> Check:
     """`linear` on random operands, with whichever kernel it takes."""
     name = f"linear {activations} x {weights} at M = {m}" + ", prepared" * repacked
