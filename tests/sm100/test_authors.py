@@ -65,7 +65,7 @@ def stays_in_tensor_memory(kernel):
     return "bs_add_register" not in lower(kernel, ARCH).source
 
 
-@sampled("rows", [], (16, 128))
+@sampled("rows", [16], [128])
 def test_two_accumulators_stay_in_tensor_memory_and_a_job_may_have_no_steps(rows):
     mma = default_mma(ARCH, rows=rows)
     stage, output = {"x": mma.a, "gate": mma.b, "up": mma.b}, Output(Epilogue("float32"), M, N)

@@ -129,13 +129,19 @@ class TensorPipeline(ProducerPipeline):
         tcgen05.free(tensor_memory, self._columns)
 
     def _multiply(self, tiles: Any, tensor_memory: Any, turn: Any, job: Job, step: Any) -> None:
-        program, tile, begun = self._program, self._tile, set()
+        program, tile = self._program, self._tile
+        begun: set[int] = set()
+        tidied: set[Any] = set()
         scales = tensor_memory + self._slots * self._job_columns
 
         def add(number: int, a: Any, b: Any) -> None:
+            for operand in (a, b):
+                if operand not in tidied:
+                    operand.tidy_scales()
             sums = tensor_memory + turn * self._job_columns + number * tile.sum_columns
             start_product(tile, a, b, sums, scales, True if number in begun else step > job.first_step)
             begun.add(number)
+            tidied.update((a, b))
 
         state = State(tuple(TensorSums(tile, partial(add, n)) for n in range(program.accumulators)), ())
         program.step(program.role(Team(tile.threads)), tiles, job, step, state, None)

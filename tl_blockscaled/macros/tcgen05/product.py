@@ -38,10 +38,11 @@ def multiply_tensor(
 def start_product(
     tile: TensorTile, a: DescribedShared, b: DescribedShared, sums: Any, scales: Any, adds: Any
 ) -> None:
-    """One whole warp starts `sums = a @ b.T`, or if it `adds`, `+=`. `scales` are columns that it may use."""
+    """One whole warp starts `sums = a @ b.T`, or if it `adds`, `+=`. `scales` are columns that it may use.
+
+    It must have tidied the operands' scales, and may not do so again before the product has ended.
+    """
     sides = tile.in_instruction_order(a, b)
-    for side in sides:
-        side.tidy_scales()
     with T.If(T.shuffle_elect(WARP_LANES)), T.Then():
         (a_codes, a_scales), (b_codes, b_scales) = (side.descriptors() for side in sides)
         columns: dict[tuple[int, tuple[int, ...]], int] = {}
@@ -94,6 +95,8 @@ def _add_to_registers(tile: TensorTile, a: DescribedShared, b: DescribedShared, 
     instructions.fence_after()
     tensor_memory = variable(instructions.allocated_address(slot))
     if team.thread < WARP_LANES:
+        a.tidy_scales()
+        b.tidy_scales()
         start_product(tile, a, b, tensor_memory, tensor_memory + tile.sum_columns, False)
         done.commit()
     done.wait()
