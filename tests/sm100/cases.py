@@ -25,7 +25,7 @@ def sampled(names, sample, every):
 
 
 def config_named(name, spec, target):
-    found = backend_for(spec, target).candidates(1)
+    found = (each for m in (8, 16, 32, 4096) for each in backend_for(spec, target).candidates(m))
     return {f"{each.tile.m}x{each.tile.n}-{each.schedule.kind}": each for each in found}[name]
 
 

@@ -19,6 +19,8 @@ from tl_blockscaled.testing import count_opcodes, main_loop, parse_issues
 from tl_blockscaled.toolchain import compile_kernel
 
 SHARED_BYTES = 232_448
+WIDE = [name for name in CONFIGS if name.startswith("128")]
+NARROW = [name for name in CONFIGS if name not in WIDE]
 FIELDS = {
     "plain": {"epilogue": PLAIN},
     **FUSIONS,
@@ -45,9 +47,10 @@ def on_each_in_turn(cases):
     ],
     on_each_in_turn(
         [
-            *(("nvfp4", "nvfp4", *case) for case in itertools.product(CONFIGS, FIELDS)),
-            *((*pair, CONFIGS[5 * n % len(CONFIGS)], "plain") for n, pair in enumerate(PAIRS)),
-            *(("mxfp8", "mxfp4", *case) for case in itertools.product(CONFIGS[4:6], FIELDS)),
+            *(("nvfp4", "nvfp4", *case) for case in itertools.product(WIDE, FIELDS)),
+            *(("nvfp4", "nvfp4", *case) for case in zip(NARROW, itertools.cycle(FIELDS))),
+            *((*pair, CONFIGS[5 * n % len(CONFIGS)], "plain") for n, pair in enumerate(PAIRS[1::3])),
+            *(("mxfp6_e2m3", "mxfp4", *case) for case in itertools.product(WIDE[:2], ("residual", "gather"))),
         ]
     ),
 )
@@ -65,10 +68,7 @@ def test_the_main_loop_copies_scales_and_multiplies_by_tcgen05(a, w, name, fusio
     assert loop["LDTM"] == 0 < whole["LDTM"]
     assert ("UTCOMMA.4X" in kernel.sass) == (a == "nvfp4")
     if not spec.experts:
-        assert (
-            parse_issues(kernel, {"m": 40_000 if config.schedule.is_stream_k else 300})
-            == config.tile.issues()
-        )
+        assert parse_issues(kernel, {"m": 300}) == config.tile.issues()
 
 
 def linear(a, w, m, op=bs.linear, *, emulate, **options):

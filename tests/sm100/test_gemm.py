@@ -185,6 +185,26 @@ def test_the_emulator_names_a_planted_fault(name):
     assert re.match(kind, raised.value.kind), raised.value
 
 
+def test_every_signal_about_tensor_memory_has_its_fence():
+    """The emulator ignores these fences, and they leave no SASS."""
+    body = victim()[0].source.rpartition("__launch_bounds__")[2]
+    events = {
+        "wait": r"\.wait\(",
+        "meet": "bs_barrier_sync",
+        "signal": r"\.arrive\(",
+        "use": "tcgen05_(?:copy|load|free)",
+    }
+    events |= {"before": "fence_before", "after": "fence_after"}
+    found = re.finditer("|".join(f"(?P<{name}>{pattern})" for name, pattern in events.items()), body)
+    order = " ".join(each.lastgroup for each in found)
+    assert len(re.findall("(?:wait|meet) after use", order)) == 3
+    assert not re.search("(wait|meet) use|use (signal|meet)|(?<!before) meet", order), order
+
+
+def test_the_scales_past_k_would_reach_the_sums_if_they_were_not_cleared():
+    assert not is_exact(lambda source: re.sub(r"(?m)^ +bs_store_if\(.*", "", source))
+
+
 @sampled("name", ["A's scale id"], WRONG_VALUES)
 def test_a_wrong_descriptor_gives_wrong_values(name):
     assert not is_exact(WRONG_VALUES[name])

@@ -6,6 +6,7 @@ import re
 
 import pytest
 
+from tests.authored import pipelined_gemm
 from tl_blockscaled import MXFP4, MXFP6_E2M3, NVFP4
 from tl_blockscaled.atoms import find_atom
 from tl_blockscaled.kernels.sm120 import GemmConfig, gemm
@@ -26,7 +27,8 @@ def source_of(a, w):
 
 @pytest.fixture(scope="module")
 def sources():
-    return source_of(NVFP4, NVFP4), source_of(MXFP6_E2M3, MXFP4)
+    on_sm100 = pipelined_gemm(Tile(find_atom("sm_100a", MXFP4, MXFP4), (16, 128, 256)), n=256, k=768)
+    return source_of(NVFP4, NVFP4), source_of(MXFP6_E2M3, MXFP4), lower(on_sm100, "sm_100a").source
 
 
 def mutant(source, rng):
@@ -47,7 +49,7 @@ def test_mutants_give_issues_or_a_source_error(sources):
     refused = 0
     for seed in range(MUTANTS):
         try:
-            parse_issues(mutant(sources[seed % 2], random.Random(seed)))
+            parse_issues(mutant(sources[seed % len(sources)], random.Random(seed)))
         except SourceError:
             refused += 1
     assert 0 < refused < MUTANTS

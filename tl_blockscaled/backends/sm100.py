@@ -3,6 +3,7 @@
 Its costs only rank tiles. They follow from a B200's rated speeds and from guesses, not from timings.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -14,7 +15,7 @@ from ..specs.gemm import GemmSpec
 from ..tiling import Schedule, Tile
 from ..tiling.tile import MOST_STAGES
 from .block import BlockBackend, BlockConfig, piece_bytes
-from .tuning import NARROW_TOKENS, WIDE_TOKENS
+from .tuning import NARROW_TOKENS, WIDE_TOKENS, size_class
 
 _PAIRS = {(atom.a.format, atom.b.format) for atom in tcgen05.ATOMS}
 _GRIDS = {
@@ -29,6 +30,8 @@ _TOKENS_PER_EXPERT = (512, 128, 64, 32, 16, 4)
 _ATOM_NS, _STEP_NS, _SECOND_KERNEL_NS, _COUNTS_NS = 2.15, 20, 1500, 1000
 _SHARED_BYTES_PER_NS, _L2_BYTES_PER_NS, _MEMORY_BYTES_PER_NS = 240, 80, 40
 """These rates are for each SM."""
+_NOT_OVERLAPPED = 0.25
+"""Of the time to read the weights and the time of the steps, the longer hides all but this of the other."""
 
 
 class TensorMemoryBackend(BlockBackend):
@@ -39,7 +42,10 @@ class TensorMemoryBackend(BlockBackend):
         return replace(spec, storage=None) if (spec.a, spec.w) in _PAIRS else None
 
     def candidates(self, m: int) -> Sequence[BlockConfig]:
-        return self._configs
+        # An expert may have few tokens however many there are in all.
+        least = 0 if self.spec.experts else min(size_class(m), NARROW_TOKENS[-1])
+        most = least if least and m <= NARROW_TOKENS[-1] else math.inf
+        return [config for config in self._configs if least <= config.tile.m <= most]
 
     def cost(self, config: BlockConfig, m: int) -> float:
         """Estimates nanoseconds."""
@@ -49,8 +55,9 @@ class TensorMemoryBackend(BlockBackend):
         atoms = sums // (tile.atom.m * tile.atom.n) * tile.steps
         multiplying = max(atoms * _ATOM_NS, stage_bytes / _SHARED_BYTES_PER_NS) + _STEP_NS
         reading = self.weight_bytes(m) / (_MEMORY_BYTES_PER_NS * blocks)
+        shorter, longer = sorted((reading, work.longest * max(loading, multiplying)))
         # Nothing hides the first stage's load, or the last tile's store.
-        time = loading + max(reading, work.longest * max(loading, multiplying)) + 2 * sums / _L2_BYTES_PER_NS
+        time = loading + longer + _NOT_OVERLAPPED * shorter + 2 * sums / _L2_BYTES_PER_NS
         if config.schedule.is_stream_k:
             time += _SECOND_KERNEL_NS + piece_bytes(work) / (_L2_BYTES_PER_NS * blocks)
             # The second kernel reads the counts too.
@@ -61,7 +68,7 @@ class TensorMemoryBackend(BlockBackend):
     def anchors(self) -> Sequence[int]:
         if self.spec.experts:
             return *NARROW_TOKENS, *(m * self.spec.experts for m in _TOKENS_PER_EXPERT)
-        return *NARROW_TOKENS[::-1], *range(_MOST_PLANNED_TOKENS, NARROW_TOKENS[-1], -WIDE_TOKENS)
+        return *NARROW_TOKENS, *range(_MOST_PLANNED_TOKENS, NARROW_TOKENS[-1], -WIDE_TOKENS)
 
     def describe(self, config: BlockConfig, m: int) -> tuple[str, list[str]]:
         reasons, tile, schedule = (

@@ -41,10 +41,17 @@ def unconfirmed(place: Place) -> Iterator[Check]:
     for name, probe in (
         ("padding bits of FP4 and FP6 codes", _padding_bits),
         ("bit 7 of a ue4m3 scale", _scale_sign),
-        ("conversion to e2m1", _conversion),
         ("bytes that a padded TMA load counts", _padded_load),
     ):
-        yield Check(f"probe {name}", partial(_of_the_model, probe) if place.emulated else probe)
+        yield _probe(name, probe, place)
+
+
+def conversion(place: Place) -> Iterator[Check]:
+    yield _probe("conversion to e2m1", _conversion, place)
+
+
+def _probe(name: str, probe: Any, place: Place) -> Check:
+    return Check(f"probe {name}", partial(_of_the_model, probe) if place.emulated else probe)
 
 
 def _of_the_model(probe: Any, place: Place) -> str:

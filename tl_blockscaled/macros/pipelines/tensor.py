@@ -40,10 +40,12 @@ class TensorPipeline(ProducerPipeline):
     def __init__(self, program: Program) -> None:
         assert isinstance(program.tile, TensorTile)
         self._tile = tile = program.tile
-        self._job_columns = program.accumulators * tile.sum_columns
+        # Each accumulator starts where an allocation of its own could.
+        self._sum_columns = max(tile.sum_columns, LEAST_COLUMNS)
+        self._job_columns = program.accumulators * self._sum_columns
         self._slots = 2 if 2 * self._job_columns + tile.scale_columns <= COLUMNS else 1
         used = self._slots * self._job_columns + tile.scale_columns
-        self._columns = max(LEAST_COLUMNS, 1 << (used - 1).bit_length())
+        self._columns = 1 << (used - 1).bit_length()
         super().__init__(program)
 
     @staticmethod
@@ -138,7 +140,7 @@ class TensorPipeline(ProducerPipeline):
             for operand in (a, b):
                 if operand not in tidied:
                     operand.tidy_scales()
-            sums = tensor_memory + turn * self._job_columns + number * tile.sum_columns
+            sums = tensor_memory + turn * self._job_columns + number * self._sum_columns
             start_product(tile, a, b, sums, scales, True if number in begun else step > job.first_step)
             begun.add(number)
             tidied.update((a, b))
@@ -159,7 +161,7 @@ class TensorPipeline(ProducerPipeline):
             # A job with no steps keeps the zeros of its registers.
             if job.first_step < job.last_step:
                 for n, acc in tuple(enumerate(state.accumulators)):
-                    load_sums(tile, own_sums + turn * self._job_columns + n * tile.sum_columns, acc.values)
+                    load_sums(tile, own_sums + turn * self._job_columns + n * self._sum_columns, acc.values)
                 tcgen05.wait_for_loads()
             tcgen05.fence_before()
             sums.release(turn)
