@@ -66,7 +66,7 @@ def test_the_main_loop_copies_scales_and_multiplies_by_tcgen05(a, w, name, fusio
     assert (loop[mma], loop["UTCBAR"]) == (4, 1)
     assert loop["UTCCP"] == whole["UTCCP"] == chunks * (3 if "256" in name else 2)
     assert loop["LDTM"] == 0 < whole["LDTM"]
-    assert ("UTCOMMA.4X" in kernel.sass) == (a == "nvfp4")
+    assert any(f"UTCOMMA.{each}" in kernel.sass for each in ("4X", "BLOCK16")) == (a == "nvfp4")
     if not spec.experts:
         assert parse_issues(kernel, {"m": 300}) == config.tile.issues()
 
