@@ -83,6 +83,19 @@ def test_it_passes_on_amd_in_emulation(capsys, arch, sample):
     assert out.startswith(f"Self-test of {arch} in emulation")
 
 
+def test_it_passes_on_sm100_in_emulation(capsys):
+    only = [] if os.environ.get("TL_BLOCKSCALED_TEST_ALL") else ["--only", "tcgen05 mxf4, mxfp4"]
+    status, out, _ = selftest(capsys, "--device", "cpu", "--emulate", "sm_100a", *only)
+    assert status == 0, out
+    assert re.search(r"\nok +atoms tcgen05 mxf4, mxfp4 x mxfp4 +exact", out)
+
+
+def test_an_sm100_gets_every_atom_and_tile_and_is_timed():
+    checks = table.checks_for(Place("sm_103a", torch.device("cuda", 0), emulated=False))
+    starts = ("atoms tcgen05", "gemm nvfp4", "gemm mx", "speed")
+    assert [sum(name.startswith(start) for name in checks) for start in starts] == [3 + 25, 12 + 1, 4, 10]
+
+
 @pytest.mark.gpu
 def test_it_passes_on_the_gpu_and_times_beside_torch(capsys):
     status, out, _ = selftest(capsys)

@@ -91,9 +91,8 @@ def _check_gemm(a_format: str, w_format: str, config: BlockConfig, k: int, place
     tile = config.tile
     for m in (tile.m + 2, 1):
         a, w, expected = distinct_operands(m, n := 3 * tile.n + 6, k, a_format, w_format)
-        given = GemmArguments(
-            *(_with_nan_padding(each).to(place.device) for each in (a, w)), None, torch.float32
-        )
+        tokens, weights = (_with_nan_padding(each).to(place.device) for each in (a, w))
+        given = GemmArguments(tokens, weights, None, torch.float32)
         try:
             assert_matches(run_gemm(given, Pin(place.target, config)), expected, tile=tile, operands=(a, w))
         except AssertionError as error:

@@ -3,25 +3,29 @@
 from collections.abc import Callable, Iterable
 
 from ...toolchain import ARCHS
-from . import amd, atoms, kernels, probes, speed
+from . import amd, atoms, kernels, probes, sm100, speed
 from .check import Check, Place
 
 _HOPPER, _SM120 = ("sm_90a",), ("sm_120a", "sm_121a")
+_SM100 = ("sm_100a", "sm_103a", "sm_110a")
 _AMPERE_AND_ADA = tuple(name for name, arch in ARCHS.items() if arch.predates_hopper)
 _CDNA4, _RDNA4 = ("gfx950",), ("gfx1201",)
 
 SUITES: tuple[tuple[tuple[str, ...], Callable[[Place], Iterable[Check]]], ...] = (
-    (_HOPPER + _SM120 + _AMPERE_AND_ADA, probes.limits),
+    (_HOPPER + _SM120 + _SM100 + _AMPERE_AND_ADA, probes.limits),
     (tuple(ARCHS), atoms.checks),
+    (_SM100, sm100.atoms),
+    (_SM120 + _SM100, probes.conversion),
     (_SM120, probes.unconfirmed),
     (tuple(ARCHS), kernels.quantizers),
     (_SM120, kernels.block_scaled),
-    (_SM120, kernels.sm120_decoding),
+    (_SM100, sm100.gemms),
+    (_SM120 + _SM100, kernels.sm120_decoding),
     (_HOPPER, kernels.hopper),
     (_AMPERE_AND_ADA, kernels.ampere),
     (_CDNA4 + _RDNA4, amd.gemms),
     (_RDNA4, amd.chained),
-    (_SM120, speed.sm120),
+    (_SM120 + _SM100, speed.sm120),
     (_HOPPER + _AMPERE_AND_ADA, speed.hopper),
 )
 
