@@ -8,7 +8,7 @@ import tl_blockscaled as bs
 from tests.formats.cases import assert_as_the_oracle_says, assert_same_bytes, quantizer_inputs
 from tests.macros.places import place_of, run
 from tl_blockscaled.macros import QuantizedMatrix, Quantizer
-from tl_blockscaled.macros.stochastic import noise
+from tl_blockscaled.macros.stochastic import SOURCE, noise
 from tl_blockscaled.reference import stochastic
 
 
@@ -79,7 +79,8 @@ def test_a_lane_that_holds_a_pair_gets_the_bits_of_its_place():
     def main(Bits: T.Tensor((64,), "uint32")):
         with T.Kernel(1, threads=32):
             col = 2 * T.get_thread_binding()
-            Bits[col], Bits[col + 1] = noise(-7, 5, col, 2)
+            T.import_source(SOURCE)
+            Bits[col], Bits[col + 1] = [word >> 16 * half & 0xFFFF for word, half in noise(-7, 5, col, 2)]
 
     run(place_of("sm_90a"), main, bits := torch.zeros(64, dtype=torch.uint32))
     assert bits.tolist() == stochastic.noise(torch.tensor(-7), torch.tensor([5]), 64)[0].tolist()

@@ -49,7 +49,7 @@ def rounded_up(value, format):
     return math.copysign(scales[min(np.searchsorted(scales, abs(value)), len(scales) - 1)], value)
 
 
-def scale_and_quotients(block, format, rule, tensor_scale, given):
+def scale_and_quotients(block, format, rule, tensor_scale, given, is_stochastic):
     """Of a float32 block that is finite and not zero."""
     name, largest, g = format.name, np.abs(block).max(), F32(tensor_scale)
     if rule == "given":
@@ -64,6 +64,10 @@ def scale_and_quotients(block, format, rule, tensor_scale, given):
         scale = float(half(largest / F32(-8 if block.max() == largest else 8)))
     else:
         scale = rounded_up(largest / F32({"nvfp4": 6, "int4": 7}.get(name, 448)) / g, format)
+        if name == "nvfp4" and is_stochastic:
+            # As if float32's exponent had no ends.
+            mantissa, exponent = np.frexp(F32(scale) * g)
+            return scale, np.ldexp(block, -exponent) * (F32(1) / mantissa * F32(1 + 2**-21))
     return scale, block / (F32(scale) * g)
 
 
@@ -115,6 +119,8 @@ def quantized_values(x, quantizer, tensor_scale=1.0, seed=None, given=None):
                     x[at], format, quantizer.rule, own, None if seed is None else chances[at]
                 )
             else:
-                scale, quotients = scale_and_quotients(x[at], format, quantizer.rule, tensor_scale, own)
+                scale, quotients = scale_and_quotients(
+                    x[at], format, quantizer.rule, tensor_scale, own, seed is not None
+                )
                 out[at] = elements(quotients, format.name, None if seed is None else chances[at]) * scale
     return out

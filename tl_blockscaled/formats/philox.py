@@ -4,28 +4,35 @@ The key is the seed. The counter is (column // 8, row, 0, 0), and its four words
 elements, the first lowest. So an element's bits depend on its place alone, and not on who rounds it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 NOISE_BITS = 16
 RUN = 8
 """One counter serves this many elements of a row."""
 
+PRODUCTS_WITHOUT_ROW = (0, 1, 3, 4)
+"""Counted in the order in which `philox` asks for them, these products do not depend on the row."""
+
 _ROUNDS = 7
 _MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
 _KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
 
 
+def round_keys(key: tuple[Any, Any], add: Callable[[Any, int], Any]) -> list[tuple[Any, Any]]:
+    """Gives the two words that each round takes. `add` wraps around."""
+    (first, second), steps = key, _KEY_STEPS
+    return [(add(first, n * steps[0] % 2**32), add(second, n * steps[1] % 2**32)) for n in range(_ROUNDS)]
+
+
 def philox(
     counter: tuple[Any, Any, Any, Any],
-    key: tuple[Any, Any],
+    keys: Iterable[tuple[Any, Any]],
     multiply: Callable[[Any, int], tuple[Any, Any]],
-    add: Callable[[Any, int], Any],
 ) -> tuple[Any, Any, Any, Any]:
-    """Gives four random words. `multiply` gives a product's high and low words, and `add` wraps around."""
+    """Gives four random words. `multiply` gives a product's high and low words."""
     a, b, c, d = counter
-    for turn in range(_ROUNDS):
-        first, second = (add(word, turn * step % 2**32) for word, step in zip(key, _KEY_STEPS, strict=True))
+    for first, second in keys:
         (high_a, low_a), (high_c, low_c) = multiply(a, _MULTIPLIERS[0]), multiply(c, _MULTIPLIERS[1])
         a, b, c, d = high_c ^ b ^ first, low_c, high_a ^ d ^ second, low_a
     return a, b, c, d

@@ -4,6 +4,17 @@ from .format import Format
 from .integer import Integer
 from .minifloat import FLOAT32_MANTISSA_BITS, Minifloat
 
+MODERATE = 2.0**60
+"""Quotients and remainders of numbers between this and its reciprocal stay within float32's range."""
+SHIFT = 2.0**90
+"""This or its reciprocal makes any other float32 moderate."""
+
+NUDGE = 1 + 2.0**-21
+"""Ahead of stochastic rounding, NVFP4's `ceil` multiplies by the scale's reciprocal times this.
+
+That outweighs all the roundings and is less than the least noise, so a value that the format holds stays.
+"""
+
 _SEARCH_TOP_SCALE = 256.0
 """Leaves the largest block room for the codes that `search` tries above it."""
 

@@ -27,6 +27,12 @@ def decode_finite(kind: Minifloat, code: Any) -> Any:
     return T.ieee_mul(as_float(bits), T.float32(2.0 ** (FLOAT32_BIAS - kind.bias)))
 
 
+def decode_normal(kind: Minifloat, code: Any) -> Any:
+    """Undoes `encode_normal`."""
+    biased = code + (FLOAT32_BIAS - kind.bias << kind.mantissa_bits)
+    return as_float(biased << FLOAT32_MANTISSA_BITS - kind.mantissa_bits)
+
+
 def encode_normal(kind: Minifloat, magnitude: Any, rounding: Rounding) -> Any:
     """Gives the code of a value that lies between `kind.min_normal` and `kind.max`."""
     dropped, bits = FLOAT32_MANTISSA_BITS - kind.mantissa_bits, as_bits(magnitude)

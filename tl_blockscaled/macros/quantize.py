@@ -10,6 +10,7 @@ from typing import Any
 import tilelang.language as T
 
 from ..formats import MIN_TENSOR_SCALE, Format, Quantizer
+from ..formats.rules import NUDGE
 from . import codes, rules, stochastic
 from .bits import WARP_LANES, elements_of, fold, fold_lanes, is_finite, nan, variable
 from .rules import BlockScale, choose_scale, peak_of, peaks_of
@@ -26,7 +27,7 @@ __all__ = [
     "tensor_scale_for",
 ]
 
-SOURCE = codes.SOURCE + rules.SOURCE
+SOURCE = codes.SOURCE + rules.SOURCE + stochastic.SOURCE
 """A kernel that uses this module passes this to `T.import_source`."""
 
 _SATURATING = 2.0**20
@@ -81,15 +82,17 @@ def encode_values(
 
     They round to nearest, or with `noise` stochastically.
     """
-    _apply(scale, values)
+    _apply(scale, values, bool(noise) and scale.may_multiply)
     kind, scaled = format.element, elements_of(values)
     zeros = codes.repeated(kind.zero_code, kind.bits)
     bound = None if scale.reach is None else codes.saturation_bound(kind, arch)
     if noise:
+        if not isinstance(scale.may_clip, bool):
+            _saturate(values, kind.max, scale.may_clip)
         if scale.zero_point is not None:
             zero_point = variable(codes.decode_zero_point(scale.zero_point))
             scaled = [T.ieee_add(value, zero_point) for value in scaled]
-        packed = stochastic.encode_words(kind, scaled, noise)
+        packed = stochastic.encode_words(kind, scaled, noise, scale.may_clip is True)
     else:
         if bound is not None:
             _saturate(values, kind.max, scale.reach >= bound)
@@ -127,7 +130,7 @@ def _saturate(values: Any, most: float, is_needed: Any) -> None:
 
 
 @T.macro
-def _apply(scale: BlockScale, values: Any) -> None:
+def _apply(scale: BlockScale, values: Any, is_nudged: bool) -> None:
     if scale.divisor is None:
         for i in T.unroll(values.shape[0]):
             values[i] = T.ieee_mul(values[i], scale.factor)
@@ -136,5 +139,10 @@ def _apply(scale: BlockScale, values: Any) -> None:
             bound = variable(T.abs(scale.divisor) * _SATURATING)
             for i in T.unroll(values.shape[0]):
                 values[i] = T.min(T.max(T.ieee_mul(values[i], scale.shift), -bound), bound)
-        for i in T.unroll(values.shape[0]):
-            values[i] = rules.quotient(values[i], scale.divisor, scale.factor)
+        if is_nudged:
+            factor = variable(T.ieee_mul(scale.factor, T.float32(NUDGE)))
+            for i in T.unroll(values.shape[0]):
+                values[i] = T.ieee_mul(values[i], factor)
+        else:
+            for i in T.unroll(values.shape[0]):
+                values[i] = rules.quotient(values[i], scale.divisor, scale.factor)

@@ -11,11 +11,11 @@ import tilelang.language as T
 from ..formats import U4, UE4M3, FloatScale, Format, Integer, Minifloat, Scale, ScaleAndZero
 from ..formats.format import check_for_kernels
 from ..formats.minifloat import FLOAT32_BIAS, FLOAT32_MANTISSA_BITS
-from ..formats.rules import exponent_carry, float_scale_target, search_offsets
+from ..formats.rules import MODERATE, SHIFT, exponent_carry, float_scale_target, search_offsets
 from .amd import conversions
 from .bits import WORD_BITS, as_bits, as_float, elements_of, fold, fold_lanes, is_finite, variable
 from .codes import decode_scale, round_to_code
-from .minifloat import decode_finite, encode_normal, encode_up, round_magnitude
+from .minifloat import decode_finite, decode_normal, encode_normal, encode_up, round_magnitude
 from .source import by_vendor, guarded
 
 _MAX_OR_NAN = r"""
@@ -26,12 +26,21 @@ __device__ __forceinline__ float bs_max_or_nan(float a, float b) {
 }
 """
 
-SOURCE = guarded("bs_rules", by_vendor(conversions.MAX_OR_NAN, _MAX_OR_NAN))
+_RECIPROCAL = r"""
+// This is __frcp_rn for moderate numbers, without its test for the others.
+__device__ __forceinline__ float bs_moderate_reciprocal(float x) {
+  float estimate;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(estimate) : "f"(x));
+  return __fmaf_rn(estimate, -__fmaf_rn(x, estimate, -1.0f), estimate);
+}
+"""
+_AMD_RECIPROCAL = r"""
+__device__ __forceinline__ float bs_moderate_reciprocal(float x) { return 1.0f / x; }"""
 
-_MODERATE = 2.0**60
-"""Quotients and remainders of numbers between this and its reciprocal stay within float32's range."""
-_SHIFT = 2.0**90
-"""This or its reciprocal makes any other float32 moderate."""
+SOURCE = guarded("bs_rules", by_vendor(conversions.MAX_OR_NAN + _AMD_RECIPROCAL, _MAX_OR_NAN + _RECIPROCAL))
+
+_SCALE_RANGE = 2.0**12
+"""No normal block scale, nor its product with an element, is further from 1 than this."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +61,10 @@ class BlockScale:
     """This uint32 is added to the scaled values, if the format has one."""
     reach: Any = None
     """This is the largest scaled magnitude, under a rule that seldom takes that far past the last element."""
+    may_clip: Any = True
+    """This tells whether a scaled value may pass the last element by more than a few roundings."""
+    may_multiply: bool = False
+    """This tells whether stochastic rounding spares the division. See `formats.rules.NUDGE`."""
 
 
 def peak_of(format: Format, values: Any) -> Any:
@@ -121,15 +134,10 @@ def _under_tensor_scale(
     format: Format, rule: str, largest: Any, values: Any, tensor_scale: Any, lanes: int
 ) -> BlockScale:
     scale, inverse = elements_of(tensor_scale)
-    wanted = _over_both(largest, format.element.max, scale, inverse)
-    capped = variable(T.min(wanted, T.float32(UE4M3.max)))
-    usable = is_finite(largest) & is_finite(scale)
     if rule == "ceil":
-        code = variable(encode_up(UE4M3, capped))
-        divisor = T.ieee_mul(decode_finite(UE4M3, code), scale)
-        chosen = _dividing(_code_and_mask(format, code, usable, code != 0), divisor, largest)
-        # The quotient may be a little more than the product.
-        return replace(chosen, reach=largest * chosen.shift * chosen.factor + 0.5)
+        return _rounded_up_under(format, largest, scale, inverse)
+    capped = _wanted_under(format, largest, scale, inverse)
+    usable = is_finite(largest) & is_finite(scale)
     code = variable(encode_normal(UE4M3, T.max(capped, T.float32(UE4M3.min_normal)), "nearest"))
     if rule == "search":
 
@@ -143,15 +151,23 @@ def _under_tensor_scale(
     return BlockScale(*_code_and_mask(format, code, usable, largest != 0), factor, reach=reach)
 
 
+def _moderate_over_both(largest: Any, most: float, scale: Any, inverse: Any) -> Any:
+    return quotient(variable(quotient(largest, T.float32(most), T.float32(1 / most))), scale, inverse)
+
+
 @T.macro
 def _over_both(largest: Any, most: float, scale: Any, inverse: Any) -> Any:
     """Gives `largest / most / scale`."""
     wanted = T.alloc_var("float32")
-    if T.max(T.max(scale, inverse), largest) < _MODERATE and largest > 1 / _MODERATE:
-        wanted = quotient(variable(quotient(largest, T.float32(most), T.float32(1 / most))), scale, inverse)
+    if T.max(T.max(scale, inverse), largest) < MODERATE and largest > 1 / MODERATE:
+        wanted = _moderate_over_both(largest, most, scale, inverse)
     else:
         wanted = T.ieee_fdiv(T.ieee_fdiv(largest, T.float32(most)), scale)
     return wanted
+
+
+def _wanted_under(format: Format, largest: Any, scale: Any, inverse: Any) -> Any:
+    return variable(T.min(_over_both(largest, format.element.max, scale, inverse), T.float32(UE4M3.max)))
 
 
 def _by_power_of_two(format: Format, rule: str, largest: Any, values: Any, lanes: int) -> BlockScale:
@@ -169,9 +185,8 @@ def _by_power_of_two(format: Format, rule: str, largest: Any, values: Any, lanes
         )
     stored = _code_and_mask(format, T.cast(code, "uint32"), is_finite(largest), largest != 0)
     factor = variable(_power_of_two(FLOAT32_BIAS - code))
-    return BlockScale(
-        *stored, factor, reach=T.ieee_mul(largest, factor) if rule in ("even", "ceil") else None
-    )
+    reach = T.ieee_mul(largest, factor) if rule in ("even", "ceil") else None
+    return BlockScale(*stored, factor, reach=reach, may_clip=rule != "ceil")
 
 
 def _by_given(format: Format, largest: Any, given: Any, tensor_scale: Any) -> BlockScale:
@@ -275,10 +290,10 @@ def _code_and_mask(format: Format, code: Any, usable: Any, nonzero: Any) -> tupl
 
 def _dividing(code_and_mask: tuple[Any, Any], divisor: Any, largest: Any) -> BlockScale:
     size = T.abs(divisor := variable(divisor))
-    is_small, is_large = size < 1 / _MODERATE, size > _MODERATE
-    shift = T.Select(is_small, T.float32(_SHIFT), T.Select(is_large, T.float32(1 / _SHIFT), T.float32(1)))
+    is_small, is_large = size < 1 / MODERATE, size > MODERATE
+    shift = T.Select(is_small, T.float32(SHIFT), T.Select(is_large, T.float32(1 / SHIFT), T.float32(1)))
     shifted = variable(T.ieee_mul(divisor, shift))
-    is_extreme = is_small | (T.max(size, largest) > _MODERATE)
+    is_extreme = is_small | (T.max(size, largest) > MODERATE)
     return BlockScale(*code_and_mask, variable(T.ieee_frcp(shifted)), shifted, is_extreme, shift)
 
 
@@ -297,3 +312,41 @@ def _float_bits(kind: FloatScale, value: Any) -> Any:
 def _max_or_nan(a: Any, b: Any) -> Any:
     """Gives the larger value, or NaN if either is one. `T.max` would drop a NaN."""
     return T.call_pure_extern("float32", "bs_max_or_nan", a, b)
+
+
+@T.macro
+def _rounded_up_under(format: Format, largest: Any, scale: Any, inverse: Any) -> Any:
+    """Most blocks get a normal scale, from moderate numbers. They skip all that the others need."""
+    code, keep = T.alloc_var("uint32"), T.alloc_var("uint32")
+    factor, divisor, shift = T.alloc_var("float32"), T.alloc_var("float32"), T.alloc_var("float32")
+    most = format.element.max
+    wanted = variable(_moderate_over_both(largest, most, scale, inverse))
+    is_moderate = T.max(scale, inverse) < MODERATE / _SCALE_RANGE
+    is_usual = variable(is_moderate & (wanted > UE4M3.min_normal) & (wanted <= UE4M3.max))
+    if is_usual:
+        code = encode_normal(UE4M3, wanted, "ceil")
+        divisor = T.ieee_mul(decode_normal(UE4M3, code), scale)
+        factor = T.call_pure_extern("float32", "bs_moderate_reciprocal", divisor)
+        keep = T.uint32(0xFFFFFFFF)
+        shift = T.float32(1)
+    else:
+        up = variable(encode_up(UE4M3, _wanted_under(format, largest, scale, inverse)))
+        stored = _code_and_mask(format, up, is_finite(largest) & is_finite(scale), up != 0)
+        chosen = _dividing(stored, T.ieee_mul(decode_finite(UE4M3, up), scale), largest)
+        code = chosen.code
+        divisor = chosen.divisor
+        factor = chosen.factor
+        keep = chosen.keep
+        shift = chosen.shift
+    reach = T.Select(is_usual, T.float32(most), T.infinity("float32"))
+    return BlockScale(
+        code,
+        keep,
+        factor,
+        divisor,
+        T.Not(is_usual),
+        shift,
+        reach=reach,
+        may_clip=T.Not(is_usual),
+        may_multiply=True,
+    )

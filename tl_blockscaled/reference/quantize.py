@@ -47,6 +47,7 @@ def quantize_as(
             quantizer.rule,
             None if row_scales is None else row_scales[chunk][:: quantizer.block_rows],
             None if given is None else given[bands],
+            seed is not None,
         )
         count = chunk.stop - chunk.start
         scales[chunk] = shared.repeat_interleave(quantizer.block_rows, 0)[:count]

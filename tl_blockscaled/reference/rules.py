@@ -8,7 +8,7 @@ import torch
 
 from ..formats import UE4M3, UE8M0, FloatScale, Format, Integer, Minifloat, ScaleAndZero
 from ..formats.minifloat import FLOAT32_MANTISSA_BITS
-from ..formats.rules import exponent_carry, float_scale_target, search_offsets
+from ..formats.rules import MODERATE, NUDGE, SHIFT, exponent_carry, float_scale_target, search_offsets
 
 
 class ScaledBlocks(NamedTuple):
@@ -26,6 +26,7 @@ def scale_blocks(
     rule: str,
     tensor_scale: torch.Tensor | None,
     given: torch.Tensor | None = None,
+    is_stochastic: bool = False,
 ) -> ScaledBlocks:
     """Chooses a scale for each of [rows, blocks, block size]. A tensor scale is [rows, 1].
 
@@ -38,7 +39,7 @@ def scale_blocks(
     if given is not None:
         return _by_given(blocks, largest, format, given, tensor_scale)
     if tensor_scale is not None:
-        return _under_tensor_scale(blocks, largest, format, rule, tensor_scale)
+        return _under_tensor_scale(blocks, largest, format, rule, tensor_scale, is_stochastic)
     if isinstance(format.scale, FloatScale):
         return _by_floats(blocks, largest, format, rule)
     return _by_powers_of_two(blocks, largest, format, rule)
@@ -50,12 +51,18 @@ def divide(x: torch.Tensor, divisor: float) -> torch.Tensor:
 
 
 def _under_tensor_scale(
-    blocks: torch.Tensor, largest: torch.Tensor, format: Format, rule: str, tensor_scale: torch.Tensor
+    blocks: torch.Tensor,
+    largest: torch.Tensor,
+    format: Format,
+    rule: str,
+    tensor_scale: torch.Tensor,
+    is_stochastic: bool,
 ) -> ScaledBlocks:
     wanted = divide(largest, format.element.max) / tensor_scale
     if rule == "ceil":
         scales = UE4M3.encode(wanted, "ceil")
-        elements = blocks / (UE4M3.decode(scales) * tensor_scale)[..., None]
+        divisor = (UE4M3.decode(scales) * tensor_scale)[..., None]
+        elements = _nudged_quotient(blocks, divisor) if is_stochastic else blocks / divisor
     else:
         scales, inverse = UE4M3.encode(wanted.clamp(min=UE4M3.min_normal)), tensor_scale.reciprocal()
         if rule == "search":
@@ -63,6 +70,12 @@ def _under_tensor_scale(
             scales = scales.where(largest.isnan(), best)
         elements = blocks * (inverse / UE4M3.decode(scales))[..., None]
     return ScaledBlocks(scales, elements, ~(largest > 0) | (scales == 0))
+
+
+def _nudged_quotient(x: torch.Tensor, divisor: torch.Tensor) -> torch.Tensor:
+    shift = torch.ones_like(divisor).masked_fill_(divisor < 1 / MODERATE, SHIFT)
+    shift.masked_fill_(divisor > MODERATE, 1 / SHIFT)
+    return x * shift * ((divisor * shift).reciprocal() * NUDGE)
 
 
 def _by_powers_of_two(blocks: torch.Tensor, largest: torch.Tensor, format: Format, rule: str) -> ScaledBlocks:

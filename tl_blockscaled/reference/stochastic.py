@@ -4,7 +4,7 @@ import torch
 
 from ..formats import Element, Minifloat
 from ..formats.minifloat import FLOAT32_BIAS, FLOAT32_MANTISSA_BITS
-from ..formats.philox import NOISE_BITS, RUN, philox
+from ..formats.philox import NOISE_BITS, RUN, philox, round_keys
 from ..integers import ceil_div
 
 _WORD = 0xFFFFFFFF
@@ -13,8 +13,8 @@ _WORD = 0xFFFFFFFF
 def noise(seed: torch.Tensor, rows: torch.Tensor, k: int) -> torch.Tensor:
     """Gives the random bits of the first `k` elements of the rows with these numbers, as int32 [rows, k]."""
     runs = torch.arange(ceil_div(k, RUN), device=rows.device)
-    key = seed & _WORD, seed >> 32 & _WORD
-    words = philox((runs, rows[:, None], 0, 0), key, _multiply, lambda word, step: word + step & _WORD)
+    keys = round_keys((seed & _WORD, seed >> 32 & _WORD), lambda word, step: word + step & _WORD)
+    words = philox((runs, rows[:, None], 0, 0), keys, _multiply)
     halves = [word >> shift & (1 << NOISE_BITS) - 1 for word in words for shift in (0, NOISE_BITS)]
     return torch.stack([half.int() for half in halves], -1).flatten(1)[:, :k]
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import tilelang.language as T
 
-from ...formats import GIVEN
+from ...formats import GIVEN, NVFP4
 from ...formats.rules import peak_count
 from ...macros.bits import WARP_LANES, WORD_BITS, fold, fold_lanes, variable
 from ...macros.codes import widen
@@ -48,6 +48,9 @@ def quantize_tiles_kernel(spec: QuantizeSpec, arch: str) -> Any:
         T.annotate_pass_configs({"tl.disable_safe_memory_legalize": True})
         with T.Kernel(tiles.grid, threads=walk.threads) as block:
             T.import_source(SOURCE)
+            if spec.rounding == "stochastic" and format == NVFP4 and tiles.input.per_word > 1:
+                # Left alone, the compiler holds several rows' noise while it waits for their loads.
+                T.annotate_min_blocks_per_sm(3)
             held, values = tiles.input.alloc()
             words = T.alloc_local((tiles.input.code_words,), "uint32")
             matrix, top, piece = _place(tiles, block)
