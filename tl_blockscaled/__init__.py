@@ -26,6 +26,9 @@ from .nn import (
     Linear,
     ParallelExperts,
     RowParallelLinear,
+    TrainingLinear,
+    convert_for_inference,
+    convert_for_training,
     quantize_calibrated,
     quantize_model,
 )
@@ -42,6 +45,7 @@ from .ops.linear import gated_linear, grouped_linear, linear
 from .ops.moe import moe
 from .ops.prepare import prepare
 from .ops.quantize import dequantize, quantize
+from .ops.quantize_both import quantize_both
 from .tensor import QuantizedTensor, cat
 
 __all__ = [
@@ -67,12 +71,15 @@ __all__ = [
     "QuantizedTensor",
     "Quantizer",
     "RowParallelLinear",
+    "TrainingLinear",
     "attention",
     "autotune",
     "cat",
     "chained_linear",
     "clamped_swiglu",
     "compile_gemm",
+    "convert_for_inference",
+    "convert_for_training",
     "decode_attention",
     "dequantize",
     "dequantize_model",
@@ -92,6 +99,7 @@ __all__ = [
     "open_checkpoint",
     "prepare",
     "quantize",
+    "quantize_both",
     "quantize_calibrated",
     "quantize_model",
     "quantize_per_token",

@@ -10,10 +10,11 @@ import torch
 from ..formats import GIVEN, FloatScale, Format
 from ..formats.format import check_for_kernels
 from ..formats.parts import padding_code
+from ..formats.quantizer import ROTATION_SIGNS
 from ..formats.rules import peak_count, tensor_scale_target
 from ..integers import ceil_div, round_up
 from ..runtime import Target
-from ..specs.quantize import DequantizeSpec, QuantizeSpec
+from ..specs.quantize import BothSpec, DequantizeSpec, QuantizeSpec
 from ..tensor import scale_layout
 from ..tiling.schedule import MOST_CLUSTER_BLOCKS
 from ..tiling.walk import PIECE, TILE_ROWS, Panel, Walk
@@ -80,6 +81,40 @@ def plan_quantize_tiles(target: Target, spec: QuantizeSpec, shape: Sequence[int]
     operands = x, seed, block_scales, peaks, *tensor_scale, codes, scales
     plan.launch("quantize.tiles:quantize_tiles_kernel", (spec, target.arch), *operands)
     return plan.returning(_as_stored(plan, codes, format, shape), scales, used)
+
+
+def plan_quantize_both(target: Target, spec: BothSpec, shape: Sequence[int], is_given: bool) -> Plan:
+    """Takes a matrix, a seed, and two tensor scales if they are given. Gives the three parts of each."""
+    plan = Plan(target, inputs=4)
+    x, seed, *given = plan.inputs
+    operands, results, finding = [], [], []
+    for quantizer, scale, (rows, k) in zip(
+        spec.quantizers, given, both_shapes(shape, spec.rotates), strict=True
+    ):
+        format, used = quantizer.format, None
+        check_for_kernels(format)
+        tensor_scale: list[Any] = [0.0, None, None]
+        if format.has_tensor_scale:
+            *tensor_scale, used = plan.unpack(4, tensor_scale_arguments, scale, (rows, k), plan.device)
+        parts = plan.empty((rows, format.code_bytes(k)), torch.uint8), empty_scales(plan, format, rows, k)
+        operands += [*tensor_scale, *parts]
+        results += [*parts, used]
+        finding.append(tensor_scale[1])
+    if not is_given and any(each.format.has_tensor_scale for each in spec.quantizers):
+        targets = (
+            tensor_scale_target(each.format, each.rule) if each.format.has_tensor_scale else None
+            for each in spec.quantizers
+        )
+        arguments = spec.dtype, spec.aligned, spec.rotates, *targets
+        plan.launch("quantize.both:both_tensor_scales_kernel", arguments, x, *finding)
+    plan.launch("quantize.both:quantize_both_kernel", (spec, target.arch), x, seed, *operands)
+    return plan.returning(*results)
+
+
+def both_shapes(shape: Sequence[int], rotates: bool) -> tuple[tuple[int, int], tuple[int, int]]:
+    """Gives the shapes of a matrix and of its transpose, whose rows a rotation pads to whole runs."""
+    rows, k = shape
+    return (rows, k), (k, round_up(rows, len(ROTATION_SIGNS)) if rotates else rows)
 
 
 def plan_dequantize(

@@ -12,6 +12,9 @@ GIVEN = "given"
 
 BLOCK_ROWS = (1, 16, 32, 64, 128)
 
+ROTATION_SIGNS = tuple(1 if sign == "+" else -1 for sign in "+++-+------+-+--")
+"""Each run of 16 tokens takes these ahead of a Hadamard matrix, which alone would pile up their mean."""
+
 _Size = TypeVar("_Size")
 
 

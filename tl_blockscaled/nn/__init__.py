@@ -5,6 +5,7 @@ from .feedback import quantize_calibrated
 from .linear import Linear
 from .model import quantize_model
 from .parallel import ColumnParallelLinear, ParallelExperts, RowParallelLinear
+from .training import TrainingLinear, convert_for_inference, convert_for_training
 
 __all__ = [
     "ColumnParallelLinear",
@@ -12,6 +13,9 @@ __all__ = [
     "Linear",
     "ParallelExperts",
     "RowParallelLinear",
+    "TrainingLinear",
+    "convert_for_inference",
+    "convert_for_training",
     "quantize_calibrated",
     "quantize_model",
 ]

@@ -62,12 +62,13 @@ class Op:
         fake: Callable[..., Any],
         backward: Callable[..., Gradients] | None = None,
         saves: Sequence[str] = (),
+        tags: Sequence[torch.Tag] = (),
     ) -> None:
         hints = get_type_hints(run, include_extras=True)
         result = _RESULTS[hints.pop("return")]
         self._schemas = {parameter: _SCHEMAS[hint] for parameter, hint in hints.items()}
         parameters = ", ".join(schema.format(parameter) for parameter, schema in self._schemas.items())
-        _LIBRARY.define(f"{name}({parameters}) -> {result}", tags=(torch.Tag.pt2_compliant_tag,))
+        _LIBRARY.define(f"{name}({parameters}) -> {result}", tags=(torch.Tag.pt2_compliant_tag, *tags))
         self.overload = getattr(getattr(torch.ops, _LIBRARY.ns), name).default
         _LIBRARY.impl(name, lambda *flat: run(**self._rebuilt(flat)), "CompositeExplicitAutograd")
         torch.library.register_fake(self.overload, lambda *flat: fake(**self._rebuilt(flat)), lib=_LIBRARY)

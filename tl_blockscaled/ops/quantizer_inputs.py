@@ -18,7 +18,7 @@ def run_time_inputs(
     block_scales: torch.Tensor | float | None,
 ) -> tuple[torch.Tensor, tuple[torch.Tensor | None, torch.Tensor | None, int]]:
     """Gives `x` as it is to be stored, and then the seed, the given scales and `block_rows`."""
-    seed = _seed(quantizer, seed, generator, x.device)
+    seed = seed_for(quantizer.is_stochastic, seed, generator, x.device)
     quantizer.check_inputs(tensor_scale, seed, block_scales)
     if quantizer.transposed and x.ndim < 2:
         raise ValueError(f"a quantizer that transposes needs two axes, not the shape {tuple(x.shape)}")
@@ -28,14 +28,14 @@ def run_time_inputs(
     return x, (seed, _block_scales(quantizer, block_scales, x), quantizer.block_rows)
 
 
-def _seed(
-    quantizer: Quantizer,
+def seed_for(
+    is_stochastic: bool,
     seed: int | torch.Tensor | None,
     generator: torch.Generator | None,
     device: torch.device,
 ) -> torch.Tensor | None:
     """Gives int64 [1] on `device`. A seed that is drawn there is new in each replay of a CUDA graph."""
-    if seed is None and generator is None and not quantizer.is_stochastic:
+    if seed is None and generator is None and not is_stochastic:
         return None
     if seed is not None and generator is not None:
         raise ValueError("a generator is there to draw the seed; pass seed or generator, not both")

@@ -3,6 +3,7 @@
 import torch
 
 from ..formats import MIN_TENSOR_SCALE
+from ..formats.quantizer import ROTATION_SIGNS
 from .rules import divide
 
 
@@ -22,6 +23,13 @@ def hadamard(x: torch.Tensor, size: int) -> torch.Tensor:
         low, high = rotated.reshape(x.numel() // (2 * distance), 2, distance).unbind(1)
         rotated = torch.stack((low + high, low - high), 1)
     return rotated.reshape(x.shape) * size**-0.5
+
+
+def rotated(x: torch.Tensor) -> torch.Tensor:
+    """Pads rows with zeros to whole runs of the rotation's signs, and gives `hadamard` of the signed runs."""
+    size = len(ROTATION_SIGNS)
+    padded = torch.nn.functional.pad(x.float(), (0, -x.shape[-1] % size))
+    return hadamard(padded * padded.new_tensor(ROTATION_SIGNS).repeat(padded.shape[-1] // size), size)
 
 
 def token_scales(x: torch.Tensor, target: float) -> torch.Tensor:

@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from ..formats import Format
+from ..formats import Format, Quantizer
 from ..formats.quantizer import ElementRounding
 from ..tiling.walk import Walk
 
@@ -33,6 +33,22 @@ class QuantizeSpec(NamedTuple):
     @property
     def needs_whole_row(self) -> bool:
         return self.step == "rms_norm" or self.tensor_scale == "per_token" or self.format.per_row
+
+
+class BothSpec(NamedTuple):
+    """Asks for a matrix and for its transpose."""
+
+    along_rows: Quantizer
+    down_columns: Quantizer
+    rotates: bool
+    """This tells whether the transpose is rotated first."""
+    dtype: torch.dtype = torch.bfloat16
+    aligned: bool = True
+    """This tells whether every row starts on a vector and is whole vectors."""
+
+    @property
+    def quantizers(self) -> tuple[Quantizer, Quantizer]:
+        return self.along_rows, self.down_columns
 
 
 class DequantizeSpec(NamedTuple):

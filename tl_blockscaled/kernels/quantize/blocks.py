@@ -80,7 +80,6 @@ def tensor_scale_kernel(spec: QuantizeSpec, target: float) -> Any:
     """Raises the one value in `Scale` to the tensor scale that puts the largest of `X` on `target`."""
     input = Input.of(spec)
     walk, (matrix, shape) = input.walk, input.matrix()
-    warps = walk.threads // WARP_LANES
 
     @T.prim_func
     def find_tensor_scale(X: matrix, Scale: T.Tensor((1,), "float32")) -> None:  # type: ignore[valid-type]
@@ -88,8 +87,6 @@ def tensor_scale_kernel(spec: QuantizeSpec, target: float) -> Any:
         with T.Kernel(walk.grid(shape), threads=walk.threads) as block:
             held, values = input.alloc()
             largest = T.alloc_var("float32")
-            largest_of_warp = T.alloc_shared((warps,), "float32")
-            thread = T.get_thread_binding()
             row, first = first_item(walk, block, shape)
             largest = 0
             T.pdl_sync()
@@ -98,15 +95,23 @@ def tensor_scale_kernel(spec: QuantizeSpec, target: float) -> Any:
             for item in T.unroll(walk.items):
                 widen_piece(input, held, item, values)
                 largest = T.max(largest, largest_finite(values))
-            largest = T.warp_reduce_max(largest)
-            if thread % WARP_LANES == 0:
-                largest_of_warp[thread // WARP_LANES] = largest
-            T.sync_threads()
-            if thread == 0:
-                for warp in T.unroll(warps):
-                    largest = T.max(largest, largest_of_warp[warp])
-                # Positive floats are ordered as their bits are, and only integers have an atomic maximum.
-                bits = T.reinterpret(tensor_scale_for(largest, target), "int32")
-                T.atomic_max(T.view(Scale, dtype="int32")[0], bits)
+            raise_tensor_scale(Scale, largest, target, walk.threads)
 
     return find_tensor_scale
+
+
+@T.macro
+def raise_tensor_scale(Scale: Any, own: Any, target: float, threads: int) -> None:
+    """Raises `Scale[0]` to suit the largest of the magnitudes that a block's threads `own`."""
+    warps, thread = threads // WARP_LANES, T.get_thread_binding()
+    largest, largest_of_warp = T.alloc_var("float32"), T.alloc_shared((warps,), "float32")
+    largest = T.warp_reduce_max(own)
+    if thread % WARP_LANES == 0:
+        largest_of_warp[thread // WARP_LANES] = largest
+    T.sync_threads()
+    if thread == 0:
+        for warp in T.unroll(warps):
+            largest = T.max(largest, largest_of_warp[warp])
+        # Positive floats are ordered as their bits are, and only integers have an atomic maximum.
+        bits = T.reinterpret(tensor_scale_for(largest, target), "int32")
+        T.atomic_max(T.view(Scale, dtype="int32")[0], bits)

@@ -1,7 +1,7 @@
 """Holds what a fused quantizer does in float32 to a thread's pieces, between loading and quantizing them."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -77,20 +77,29 @@ def _silu_mul(row: Row, spec: QuantizeSpec) -> None:
 
 
 def _hadamard(row: Row, spec: QuantizeSpec) -> None:
-    """Rotates each run of `spec.size` elements, with the very sums of `reference.fused.hadamard`."""
     row.start()
-    lane, width = T.get_thread_binding() % WARP_LANES, row.input.walk.width
     for values in row.pieces:
-        held = elements_of(values)
-        for distance in (1 << bit for bit in range(spec.size.bit_length() - 1)):
-            if distance < width:
-                sums = [held[i ^ distance] + (-x if i & distance else x) for i, x in enumerate(held)]
-            else:
-                sign = variable(T.Select(lane & distance // width == 0, T.float32(1), T.float32(-1)))
-                sums = [T.ieee_fmaf(x, sign, variable(T.shfl_xor(x, distance // width))) for x in held]
-            held = [variable(each) for each in sums]
-        for i, value in enumerate(held):
-            T.buffer_store(values, T.ieee_mul(value, T.float32(spec.size**-0.5)), [i])
+        rotate(values, spec.size)
+
+
+def rotate(values: Any, size: int, signs: Sequence[int] = ()) -> None:
+    """Rotates each run of `size` elements in place, with the very sums of `reference.fused.hadamard`.
+
+    Adjacent lanes hold the rest of a run that is longer than the float32 local `values`.
+    """
+    held, lane = elements_of(values), T.get_thread_binding() % WARP_LANES
+    if signs:
+        held = [x if sign > 0 else -x for x, sign in zip(held, signs, strict=True)]
+    for distance in (1 << bit for bit in range(size.bit_length() - 1)):
+        if distance < len(held):
+            sums = [held[i ^ distance] + (-x if i & distance else x) for i, x in enumerate(held)]
+        else:
+            apart = distance // len(held)
+            sign = variable(T.Select(lane & apart == 0, T.float32(1), T.float32(-1)))
+            sums = [T.ieee_fmaf(x, sign, variable(T.shfl_xor(x, apart))) for x in held]
+        held = [variable(each) for each in sums]
+    for i, value in enumerate(held):
+        T.buffer_store(values, T.ieee_mul(value, T.float32(size**-0.5)), [i])
 
 
 STEPS: dict[str | None, Callable[[Row, QuantizeSpec], None]] = {
