@@ -3,6 +3,7 @@
 python -m maint.bench.quantizers [--shape 16384x8192] [--formats mxfp4 ...] [--walks [8x4x128x16 ...]]
 
 `--walks` also tries each format's default rule with other walks, written run x items x threads x width.
+`--training` times the quantizers of a training step instead.
 """
 
 import argparse
@@ -29,6 +30,8 @@ from tl_blockscaled.runtime import typical_target
 from tl_blockscaled.specs.quantize import QuantizeSpec
 from tl_blockscaled.tiling.walk import Walk
 from tl_blockscaled.toolchain import arch_of_device
+
+from . import training_quantizers
 
 LEAST_SHARE = 0.93
 """Of a copy's bytes per second, for a format's default rule."""
@@ -163,9 +166,12 @@ def main() -> None:
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
     parser.add_argument("--walks", nargs="*", type=parse_walk, help="with none named, a few likely ones")
     parser.add_argument("--json", type=Path, help="also write every figure there")
+    parser.add_argument("--training", action="store_true", help="time the quantizers of a training step")
     args = parser.parse_args()
     if not torch.cuda.is_available():
         sys.exit("the benchmark needs a CUDA GPU, and a build of PyTorch that sees it")
+    if args.training:
+        return training_quantizers.run(args.shape, "cuda", args.json)
 
     formats = [
         get_format(name, size)
