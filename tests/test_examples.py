@@ -34,7 +34,7 @@ def test_it_matches_pytorch(name, emulate, capsys):
 
 
 CANNOT = [("08_lora_rope.py", "gfx950"), ("08_lora_rope.py", "gfx1201")]
-FAMILIES = ("sm_90a", "sm_100a", "gfx950", "gfx1201")
+FAMILIES = ("sm_90a", "sm_100a", "sm_80", "gfx950", "gfx1201")
 OTHERS = [each for each in itertools.product(EXAMPLES, FAMILIES) if each not in CANNOT]
 SAMPLE = [("03", "sm_90a"), ("09", "sm_90a"), ("09", "gfx950"), ("10", "sm_90a"), ("11", "gfx1201")]
 SAMPLE += [("03", "sm_100a")]

@@ -40,12 +40,13 @@ class Form:
     negated: bool = False
     adds: bool = True
     a_in_tensor_memory: bool = False
+    stationary: bool = False
 
     @property
     def opcode(self):
         kind, _, block = self.kind.partition(".")
         suffix = f".block_scale.{block or 'block32'}" if self.kind in SCALES else ""
-        return f"tcgen05.mma.cta_group::1.kind::{kind}{suffix}"
+        return f"tcgen05.mma{'.ws' * self.stationary}.cta_group::1.kind::{kind}{suffix}"
 
     def in_cute(self, number):
         def named(name):
@@ -82,6 +83,7 @@ FORMS = [
     Form("f16", "f16", "f16", 8, m=64, a_in_tensor_memory=True),
     Form("f8f6f4", "e4m3", "e2m1", 32, a_in_tensor_memory=True),
     Form("f8f6f4", "e3m2", "e2m3", 24, m=64, adds=False),
+    Form("f8f6f4", "e5m2", "e4m3", 128, stationary=True),
     Form("tf32", "tf32", "tf32", 16),
     Form("i8", "s8", "u8", 32, d="s32"),
 ]

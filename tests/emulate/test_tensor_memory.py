@@ -194,6 +194,11 @@ def test_a_planted_fault_is_caught_in_any_order(name):
         assert caught.value.kind == kind
 
 
+def test_tma_may_overwrite_the_address_that_an_allocation_wrote():
+    spare = "tl::tmem_allocate(a, 32); uint32_t third = 320; tl::tmem_deallocate(&third, 32);"
+    assert is_exact(planted(r"tl::tmem_allocate.*32.*", rf"\g<0> {spare}"))
+
+
 def test_pairs_of_blocks_have_no_model():
     with pytest.raises(emulate.NoModel, match="cta_group::2"):
         is_exact(planted("tcgen05_cp<false>", "tcgen05_cp<true>"))

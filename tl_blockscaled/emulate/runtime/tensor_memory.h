@@ -159,6 +159,8 @@ struct Allocate {
     const char *deed = "has tcgen05.alloc write";
     check_shared_bounds(address, sizeof column, sizeof column, deed);
     write_shared(address, sizeof column, deed);
+    // The PTX ISA names no proxy for this write, and kernels that run on a B200 let TMA overwrite it with no fence.
+    std::fill_n(self->block->writes + address, sizeof column, touch_now(LANDED, ASYNC));
     memcpy(from_shared(address), &column, sizeof column);
   }
 };
