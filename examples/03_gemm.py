@@ -14,7 +14,7 @@ def tile_for(arch):
     atom = find_atom(arch, bs.NVFP4, bs.NVFP4)
     if arch == "sm_90a":
         return Tile(atom, shape=(128, 256, 256), warps=(4, 2), stages=3)
-    if arch.startswith("gfx"):
+    if arch.startswith(("gfx", "sm_8")):
         return Tile(atom)  # NVFP4 is staged as bfloat16 there, so less of K fits.
     return Tile(atom, shape=(128, 128, 256), warps=(2, 2))
 

@@ -121,8 +121,8 @@ def test_experts_with_any_counts(place, kind, weights, m):
 
 @everywhere(
     "weights kind tokens",
-    [("sm_86", "mxfp4", None, 150)],
-    [("sm_80", "nvfp4", None, 2), ("sm_80", "nvfp4", "nvfp4", 150)],
+    [],
+    [("sm_86", "mxfp4", None, 150), ("sm_80", "nvfp4", None, 2), ("sm_80", "nvfp4", "nvfp4", 150)],
     [("sm_89", "int4", "fp8", 150), ("sm_87", "fp8_block", "fp8_block", 23), ("sm_80", "mxfp8", "mxfp8", 3)],
 )
 def test_a_mixture_of_experts(place, weights, kind, tokens):
