@@ -54,6 +54,14 @@ def quantizer(format: str, k: int, arch: str, device: str) -> None:
     assert torch.equal(actual.scales, expected.scales)
 
 
+def both_orientations(k: int, device: str) -> None:
+    x, options = normal(130, k), {"rounding": "stochastic", "seed": 1, "rotate": True}
+    actual = bs.quantize_both(x.to(device), "nvfp4", emulate=emulated_if_on_cpu(device), **options)
+    for ours, expected in zip(actual, bs.quantize_both(x, "nvfp4", **options), strict=True):
+        assert torch.equal(ours.codes.cpu(), expected.codes)
+        assert torch.equal(ours.scales.cpu(), expected.scales)
+
+
 def hopper_gemm(
     tokens: str,
     weights: str | bs.Format,
@@ -145,6 +153,7 @@ GROUPS: list[dict[str, Case]] = [
         "quantize-mxfp4-unaligned": partial(quantizer, "mxfp4", 531, HOPPER),
         "quantize-int4": partial(quantizer, "int4", 528, HOPPER),
         "quantize-fp8": partial(quantizer, "fp8", 528, HOPPER),
+        "quantize-both": partial(both_orientations, 168),
     },
     {
         "small-m": partial(hopper_gemm, "bf16", "nvfp4", 5, "SmallMConfig"),

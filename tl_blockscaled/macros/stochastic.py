@@ -16,22 +16,26 @@ from .buffers import describe
 from .codes import join_fields
 from .source import by_vendor, guarded
 
-_PORTABLE = r"""
-template <int half> __device__ __forceinline__ unsigned bs_add_half(unsigned to, unsigned word, int shift) {
-  return to + ((half ? word >> 16 : word & 0xFFFF) << shift);
+_AMD = r"""
+template <int upper> __device__ __forceinline__ unsigned bs_add_half(unsigned to, unsigned word, int shift) {
+  return to + ((upper ? word >> 16 : word & 0xFFFF) << shift);
 }
 template <unsigned mask> __device__ __forceinline__ unsigned bs_select_bits(unsigned set, unsigned clear) {
   return (set & mask) | (clear & ~mask);
 }
-template <int half> __device__ __forceinline__ unsigned bs_product_word(unsigned a, unsigned b) {
-  return (unsigned long long)a * b >> 32 * half;
+template <int upper> __device__ __forceinline__ unsigned bs_product_word(unsigned a, unsigned b) {
+  return (unsigned long long)a * b >> 32 * upper;
+}
+template <unsigned picks> __device__ __forceinline__ unsigned bs_pick_bytes(unsigned low, unsigned high) {
+  constexpr unsigned pairs = (picks | picks << 8) & 0x00FF00FF;
+  return __builtin_amdgcn_perm(high, low, (pairs | pairs << 4) & 0x0F0F0F0F);
 }
 __device__ __forceinline__ unsigned bs_kept(unsigned word) { return word; }"""
-# From the plain forms, nvcc makes two or three instructions of each.
+# From the plain forms, nvcc makes more instructions.
 _PTX = r"""
-template <int half> __device__ __forceinline__ unsigned bs_add_half(unsigned to, unsigned word, int shift) {
+template <int upper> __device__ __forceinline__ unsigned bs_add_half(unsigned to, unsigned word, int shift) {
   unsigned d;
-  asm("dp2a.lo.u32.u32 %0, %1, %2, %3;" : "=r"(d) : "r"(word), "r"(1u << (shift + 8 * half)), "r"(to));
+  asm("dp2a.lo.u32.u32 %0, %1, %2, %3;" : "=r"(d) : "r"(word), "r"(1u << (shift + 8 * upper)), "r"(to));
   return d;
 }
 template <unsigned mask> __device__ __forceinline__ unsigned bs_select_bits(unsigned set, unsigned clear) {
@@ -39,11 +43,14 @@ template <unsigned mask> __device__ __forceinline__ unsigned bs_select_bits(unsi
   asm("lop3.b32 %0, %1, %2, %3, 0xe4;" : "=r"(d) : "r"(set), "r"(clear), "r"(mask));
   return d;
 }
-template <int half> __device__ __forceinline__ unsigned bs_product_word(unsigned a, unsigned b) {
+template <int upper> __device__ __forceinline__ unsigned bs_product_word(unsigned a, unsigned b) {
   unsigned words[2];
   asm("{ .reg .b64 product; mul.wide.u32 product, %2, %3; mov.b64 {%0, %1}, product; }"
       : "=r"(words[0]), "=r"(words[1]) : "r"(a), "r"(b));
-  return words[half];
+  return words[upper];
+}
+template <unsigned picks> __device__ __forceinline__ unsigned bs_pick_bytes(unsigned low, unsigned high) {
+  return __byte_perm(low, high, picks);
 }
 __device__ __forceinline__ unsigned bs_kept(unsigned word) {
   unsigned d;
@@ -51,7 +58,7 @@ __device__ __forceinline__ unsigned bs_kept(unsigned word) {
   return d;
 }"""
 
-SOURCE = guarded("bs_stochastic", by_vendor(_PORTABLE, _PTX))
+SOURCE = guarded("bs_stochastic", by_vendor(_AMD, _PTX))
 
 Seed = Any
 """This is an int, an integer expression, or a buffer that holds one integer."""
@@ -170,7 +177,7 @@ def _select_bits(mask: int, where_set: Any, where_clear: Any) -> Any:
 
 
 def _bytes_of(low: Any, high: Any, selector: int) -> Any:
-    return T.call_pure_extern("uint32", "__byte_perm", low, high, T.uint32(selector))
+    return T.call_pure_extern("uint32", f"bs_pick_bytes<{selector}>", low, high)
 
 
 def _key(seed: Seed) -> tuple[Any, Any]:

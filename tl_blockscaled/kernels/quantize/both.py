@@ -38,6 +38,7 @@ class Result:
         self,
         quantizer: Quantizer,
         arch: str,
+        is_staged: bool,
         shape: tuple[Any, Any],
         corner: tuple[Any, Any],
         line: Any,
@@ -47,14 +48,18 @@ class Result:
         Scales: Any,
     ) -> None:
         """`line` is the first of the square's lines of which this thread takes a piece."""
-        self.quantizer, self.arch, self.shape, self.corner = quantizer, arch, shape, corner
+        self.quantizer, self.arch, format = quantizer, arch, quantizer.format
         self.tensor_scale, self.Codes, self.Scales, self.line = tensor_scale, Codes, Scales, line
-        self.staged = T.alloc_shared((SIDE * self.blocks,), "uint8")
+        self.staged = T.alloc_shared((SIDE * self.blocks,), "uint8") if is_staged else None
         """The scales wait here, to be stored as whole chunks."""
+        scales, first = (shape[0], format.blocks(shape[1])), corner[1] // format.block_size
+        self.first_scale = KMAJOR_CHUNK.offset((wide(corner[0]), first), scales)
+        self.scale_bytes = T.min(self.blocks, KMAJOR_CHUNK.padded_shape(scales)[1] - first) * SIDE
+        """The square's chunks lie end to end, and the last may lie past the result's."""
         self.row = kept(corner[0] + line)
         self.piece = kept(corner[1] // PIECE + T.get_thread_binding() % PIECES)
         self.noise = NoiseOfColumns(seed, self.piece * PIECE, PIECE) if quantizer.is_stochastic else None
-        pieces = quantizer.format.padded(shape[1]) // PIECE
+        pieces = format.padded(shape[1]) // PIECE
         self.lines_left = kept(T.Select(self.piece < pieces, shape[0] - self.row, 0))
 
     @property
@@ -71,6 +76,8 @@ def quantize_both_kernel(spec: BothSpec, arch: str) -> Any:
     row_bytes, column_bytes = T.dynamic("row_bytes"), T.dynamic("column_bytes")
     row_scales, column_scales = T.dynamic("row_scales", "int64"), T.dynamic("column_scales", "int64")
     shares_rows = max(first.block_rows, second.block_rows) > 1
+    # A square of float32 takes all the shared memory that some GPUs give a block.
+    is_staged = square.per_word > 1
 
     @T.prim_func
     def quantize_both(
@@ -107,7 +114,7 @@ def quantize_both_kernel(spec: BothSpec, arch: str) -> Any:
                 share_cell_peaks(square, peak, cells)
             T.sync_threads()
             along = Result(
-                first, arch, (rows, k), (top, left), square.first_row(), seed, scale, Codes, Scales
+                first, arch, is_staged, (rows, k), (top, left), square.first_row(), seed, scale, Codes, Scales
             )
             for turn in T.serial(square.rows_each // 2):
                 # Two pieces share the loop's costs, and some of their noise's arithmetic.
@@ -118,7 +125,9 @@ def quantize_both_kernel(spec: BothSpec, arch: str) -> Any:
                 # The second result's scales may be given the memory of `cells`.
                 T.sync_threads()
             column, seed_t = square.first_word() * square.per_word, None if seed is None else ~seed
-            down = Result(second, arch, (k, rows), (left, top), column, seed_t, scale_t, CodesT, ScalesT)
+            down = Result(
+                second, arch, is_staged, (k, rows), (left, top), column, seed_t, scale_t, CodesT, ScalesT
+            )
             for turn in T.serial(square.words_each):
                 words = square.read_columns(shared, turn)
                 for which in tuple(range(square.per_word)):
@@ -126,9 +135,10 @@ def quantize_both_kernel(spec: BothSpec, arch: str) -> Any:
                     if spec.rotates:
                         rotate(values, PIECE, ROTATION_SIGNS)
                     _quantize_piece(down, turn * square.per_vector + which, values, cells, True)
-            T.sync_threads()
-            _store_scales(along, square.threads)
-            _store_scales(down, square.threads)
+            if is_staged:
+                T.sync_threads()
+                _store_scales(along, square.threads)
+                _store_scales(down, square.threads)
 
     return quantize_both
 
@@ -213,21 +223,21 @@ def _quantize_piece(result: Result, further: Any, values: Any, cells: Any, is_co
     inside = further < result.lines_left
     if inside:
         store_words(words, result.Codes, row, result.piece)
+    stored = T.cast(T.Select(inside, code, T.uint32(0)), "uint8")
+    # A thread's lines lie within a run of 32, so their offsets add.
+    place = KMAJOR_CHUNK.offset((result.line, piece // lanes), (SIDE, result.blocks)) + further * _LINE_STEP
     if piece % lanes == 0:
-        # A thread's lines lie within a run of 32, so their offsets add.
-        first = KMAJOR_CHUNK.offset((result.line, piece // lanes), (SIDE, result.blocks))
-        result.staged[first + further * _LINE_STEP] = T.cast(T.Select(inside, code, T.uint32(0)), "uint8")
+        if result.staged is not None:
+            result.staged[place] = stored
+        elif place < result.scale_bytes:
+            result.Scales[result.first_scale + place] = stored
 
 
 @T.macro
 def _store_scales(result: Result, threads: int) -> None:
-    """Each thread takes an equal share. A square's last chunk may lie past the result's."""
-    format, (rows, k), (top, left) = result.quantizer.format, result.shape, result.corner
-    shape, first, thread = (rows, format.blocks(k)), left // format.block_size, T.get_thread_binding()
     words = T.view(result.staged, (SIDE * result.blocks // _WORD_BYTES,), "uint32")
-    start = variable(KMAJOR_CHUNK.offset((wide(top), first), shape))
-    end = variable(T.min(result.blocks, KMAJOR_CHUNK.padded_shape(shape)[1] - first) * (SIDE // _WORD_BYTES))
+    start, size = variable(result.first_scale), variable(result.scale_bytes)
     for turn in T.unroll(T.ceildiv(words.shape[0], threads)):
-        word = turn * threads + thread
-        if word < end:
+        word = turn * threads + T.get_thread_binding()
+        if word * _WORD_BYTES < size:
             T.stg32(result.Scales[start + word * _WORD_BYTES], words[word])
