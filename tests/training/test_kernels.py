@@ -6,11 +6,16 @@ import torch
 import tl_blockscaled as bs
 from maint.bench import training_quantizers
 from tl_blockscaled.backends import plan
+from tl_blockscaled.kernels.quantize.both import quantize_both_kernel
 from tl_blockscaled.ops import training
 from tl_blockscaled.ops.call import forget_launches
+from tl_blockscaled.ops.prepare import lay_out_quickly
+from tl_blockscaled.ops.repacked import RepackedTensor
 from tl_blockscaled.ops.training_ahead import StepSpec
 from tl_blockscaled.runtime import target_of
+from tl_blockscaled.specs.quantize import BothSpec
 from tl_blockscaled.specs.training import padded_tokens
+from tl_blockscaled.toolchain import compile_kernel
 
 EVERYTHING = bool(os.environ.get("TL_BLOCKSCALED_TEST_ALL"))
 
@@ -116,3 +121,35 @@ def test_a_gpu_step_is_the_product_of_its_operands_and_replays_differ(products):
             replays.append([each.float().cpu() for each in gradients])
     for one, other, eager in zip(*replays, first[1:], strict=True):
         assert 0.1 < (one - other).norm() / eager.float().norm().cpu() < 0.4
+
+
+COMPILED = [("sm_90a", torch.bfloat16)]
+MORE_COMPILED = [
+    ("sm_120a", torch.bfloat16),
+    ("sm_86", torch.float32),
+    ("gfx950", torch.bfloat16),
+    ("gfx1201", torch.float32),
+]
+
+
+@pytest.mark.parametrize(("arch", "dtype"), COMPILED + MORE_COMPILED * EVERYTHING)
+def test_the_quantizer_of_gradients_compiles_without_spills(arch, dtype):
+    how = bs.Quantizer("nvfp4", rounding="stochastic")
+    kernel = compile_kernel(quantize_both_kernel(BothSpec(how, how, True, dtype), arch), arch)
+    assert kernel.resources.spill_bytes == 0
+
+
+LAYOUTS = [("nvfp4", bs.NVFP4), ("mxfp4", torch.bfloat16), ("int4", bs.FP8)]
+MORE_LAYOUTS = [(name, torch.bfloat16) for name in ("int4", "uint4", "fp8", "fp8_block")]
+MORE_LAYOUTS += [(bs.formats.get_format("uint4", "row", torch.float16), bs.INT4)]
+
+
+@pytest.mark.parametrize(("weights", "kind"), LAYOUTS + MORE_LAYOUTS * EVERYTHING, ids=str)
+def test_qat_lays_weights_out_as_a_layer_on_hopper_does(weights, kind):
+    w = bs.quantize(torch.randn(80, 200), weights)
+    (parts, form), expected = (
+        lay_out_quickly(w, kind, "sm_90a")._flatten(),
+        RepackedTensor(w, kind)._flatten(),
+    )
+    assert form == expected[1]
+    assert all(map(torch.equal, parts, expected[0]))

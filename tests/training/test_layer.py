@@ -5,6 +5,8 @@ import warnings
 
 import pytest
 import torch
+import transformers
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import tl_blockscaled as bs
@@ -242,7 +244,6 @@ def test_it_learns(recipe):
 
 
 def test_gpt2_keeps_its_state_and_its_tied_head():
-    transformers = pytest.importorskip("transformers")
     config = transformers.GPT2Config(
         vocab_size=50, n_embd=32, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0
     )
@@ -291,3 +292,38 @@ def test_a_refusal_leaves_the_model_as_it_was():
 def test_refusals(call, error, message):
     with pytest.raises(error, match=message):
         call(torch.nn.Linear(8, 8))
+
+
+def test_other_transforms_are_refused():
+    layer, x = layer_of("mxfp8"), torch.randn(4, 40)
+    with pytest.raises(RuntimeError, match="setup_context"):
+        torch.func.grad(lambda x: layer(x).sum())(x)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+        layer(forward_ad.make_dual(x, x))
+
+
+@every_recipe
+def test_a_trained_model_is_saved_and_loaded(recipe, tmp_path):
+    config = transformers.LlamaConfig(
+        vocab_size=50, hidden_size=64, intermediate_size=96, num_hidden_layers=1, num_attention_heads=2
+    )
+    model, tokens = transformers.LlamaForCausalLM(config), torch.randint(50, (2, 9))
+    bs.convert_for_training(model, recipe, **RECIPES[recipe])
+    model(tokens, labels=tokens).loss.backward()
+    torch.optim.SGD(model.parameters(), 0.1).step()
+    expected = model.eval()(tokens).logits
+    # On its own sample, a fixed scale is the one that training found.
+    bs.save(bs.convert_for_inference(model, calibration=[tokens]), tmp_path / "saved")
+    assert torch.equal(model(tokens).logits, expected)
+    loaded = bs.load_model(tmp_path / "saved", dtype=torch.float32)
+    torch.testing.assert_close(loaded(tokens).logits, expected, atol=0.02, rtol=0)
+
+
+def test_experts_are_left_with_a_warning():
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 2}
+    model = transformers.MixtralForCausalLM(
+        transformers.MixtralConfig(vocab_size=50, num_hidden_layers=1, **sizes)
+    )
+    with pytest.warns(UserWarning, match="stacked experts"):
+        bs.convert_for_training(model)
+    assert sum(isinstance(each, bs.TrainingLinear) for each in model.modules()) == 4

@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 import torch
 
 from ..formats import FloatScale, Format
+from ..runtime import Target
 from ..specs.gemm import GemmSpec
 from ..specs.operands import ActivationKind, dtype_name
 from ..tensor import QuantizedTensor, aligned
+from ..tiling.decoding import Decoding
 from .plan import Plan, Slot
 from .quantize import add_dequantize
 from .tensors import as_matrix, flat
@@ -32,6 +34,20 @@ def as_stored(plan: Plan, x: Operand) -> list[Any]:
         return [add_matrix(plan, x.value), None]
     codes, scales = plan.unpack(2, attrgetter("codes", "scales"), x.value)
     return [add_matrix(plan, codes), None if x.kind.per_row and not x.kind.has_zero_points else scales]
+
+
+def add_strips(plan: Plan, stored: list[Any], format: Format, shape: tuple[int, int]) -> Slot:
+    """Repacks what `as_stored` gives, for the plain `Decoding` of its format."""
+    strips = plan.empty(Decoding(format).strips.shape(*shape), torch.uint32)
+    plan.launch("repack:repack_kernel", (format, *shape), *stored, strips)
+    return strips
+
+
+def plan_strips(target: Target, format: Format, shape: tuple[int, int]) -> Plan:
+    plan = Plan(target, inputs=1)
+    return plan.returning(
+        add_strips(plan, as_stored(plan, Operand(plan.inputs[0], format, shape)), format, shape)
+    )
 
 
 def as_tokens(plan: Plan, a: Operand, spec: GemmSpec) -> Slot:

@@ -1,19 +1,22 @@
 """`TrainingLinear`: a layer whose weight trains, and whose products are quantized."""
 
 import warnings
+from collections.abc import Iterable
 from typing import Any, Self
 
 import torch
 
-from ..formats import Format, GroupSize, Quantizer, get_format
+from ..formats import NVFP4, Format, GroupSize, Quantizer, get_format
 from ..ops.operands import check_float_dtype
 from ..ops.quantize import format_variant
 from ..ops.training import quantized_weight, training_linear
 from ..ops.training_ahead import TRAINING_LAYERS
 from ..specs.training import QAT, RECIPES, TrainingRecipe
+from .batches import Batch
+from .calibration import Observed, borrowed_largest, observe
 from .choosing import Filter, choose_layers
 from .linear import Linear, activation_format, under_autocast
-from .model import Model
+from .model import Model, input_scale_for
 from .replacing import check_not_offloaded, is_conv1d, paths_by_id, shape_of, take_over
 from .roles import Why, describe
 from .wide_experts import WideExperts
@@ -100,11 +103,10 @@ class TrainingLinear(torch.nn.Linear):
     def _matrix(self) -> torch.Tensor:
         return self.weight.T if self._is_transposed else self.weight
 
-    def _quantized(self) -> Linear:
+    def _quantized(self, input_scale: torch.Tensor | None = None) -> Linear:
         _check_whole(self.weight)
-        return Linear(
-            quantized_weight(self._matrix.detach(), self._recipe), self.bias, self._recipe.activations
-        )
+        weight = quantized_weight(self._matrix.detach(), self._recipe)
+        return Linear(weight, self.bias, self._recipe.activations, input_scale)
 
     def _replaced_by(self, new: Linear, is_kept: bool) -> Linear:
         take_over(new, self, is_kept)
@@ -161,19 +163,42 @@ def convert_for_training(
     return model
 
 
-def convert_for_inference(model: Model) -> Model:
-    """Puts its `to_inference()` in the place of each `TrainingLinear` of `model`, and returns `model`."""
+def convert_for_inference(model: Model, *, calibration: Iterable[Batch] | None = None) -> Model:
+    """Puts its `to_inference()` in the place of each `TrainingLinear` of `model`, and returns `model`.
+
+    `calibration` is sample batches, as for `quantize_model`. They fix the `input_scale` of NVFP4 activations,
+    which a checkpoint needs, and change no weight.
+    """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"a model is a torch.nn.Module, not {type(model).__name__}")
     if isinstance(model, TrainingLinear):
         raise TypeError("a lone layer cannot be replaced in place; use layer.to_inference()")
-    made = {each: each._quantized() for each in model.modules() if isinstance(each, TrainingLinear)}
-    if not made:
+    layers = {name: each for name, each in model.named_modules() if isinstance(each, TrainingLinear)}
+    if not layers:
         raise ValueError(
             f"this {type(model).__name__} has no TrainingLinear; quantize_model takes other layers"
         )
+    scaled = [name for name, each in layers.items() if each._recipe.activations == NVFP4]
+    scales = {} if calibration is None else _input_scales(model, scaled, calibration)
+    made = {each: each._quantized(scales.get(name)) for name, each in layers.items()}
     _put(model, {old: old._replaced_by(new, is_kept=False) for old, new in made.items()})
     return model
+
+
+def _input_scales(
+    model: torch.nn.Module, names: list[str], batches: Iterable[Batch]
+) -> dict[str, torch.Tensor]:
+    largest = {
+        name: seen.largest for name, seen in observe(model, names, batches) if isinstance(seen, Observed)
+    }
+    lent = {name: borrowed_largest(name, largest) for name in names if name not in largest}
+    if lent:
+        warnings.warn(
+            f"no calibration batch reached {len(lent)} layers, such as {next(iter(lent))!r}, so they took "
+            "the input_scale of their like; give more batches",
+            stacklevel=3,
+        )
+    return {name: input_scale_for(each) for name, each in (largest | lent).items()}
 
 
 def _put(model: torch.nn.Module, replacements: dict[Any, Any]) -> None:

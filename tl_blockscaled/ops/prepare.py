@@ -4,15 +4,17 @@ import torch
 
 from ..backends.choose import configs_for_all_m
 from ..backends.gemm import backend_for, repacks
+from ..backends.operands import plan_strips
 from ..formats import Format
 from ..runtime import load_all, target_of
 from ..specs.operands import ActivationKind
 from ..tensor import QuantizedTensor
+from ..tiling.decoding import Decoding
 from .arguments import GemmArguments
-from .call import run_gemm
+from .call import find_launch, run_gemm
 from .operands import activation_kind, check_bias, check_float_dtype, check_rounding, check_weights
-from .quantize import quantize
-from .repacked import RepackedTensor
+from .quantize import has_kernel, quantize
+from .repacked import RepackedTensor, best_decoding
 
 
 def prepare(
@@ -66,3 +68,15 @@ def lay_out(w: QuantizedTensor, kind: ActivationKind, round_weights: bool = Fals
         return w
     is_ready = isinstance(w, RepackedTensor) and w.suits(kind, round_weights)
     return w if is_ready else RepackedTensor(w, kind, round_weights)
+
+
+def lay_out_quickly(w: QuantizedTensor, kind: ActivationKind, emulate: str | None = None) -> QuantizedTensor:
+    """Gives what `lay_out` does for a matrix, by a kernel that never waits for the GPU where there is one."""
+    format = w.format
+    if not has_kernel(w.device, w.shape, emulate) or not repacks(format, target_of(w.device, emulate)):
+        return w
+    if best_decoding(format, kind, False) != Decoding(format):
+        return RepackedTensor(w, kind)
+    return RepackedTensor(
+        w, kind, strips=find_launch(plan_strips, w.device, emulate, format, tuple(w.shape))(w)
+    )

@@ -49,8 +49,12 @@ class RepackedTensor(QuantizedTensor):
         round_weights: bool = False,
         *,
         like: Decoding | None = None,
+        strips: torch.Tensor | None = None,
     ) -> None:
-        """It takes the decoding `like`, in place of the best, if that can hold these weights."""
+        """It takes the decoding `like`, in place of the best, if that can hold these weights.
+
+        The caller may bring the `strips` of that decoding.
+        """
         format, scales = w.format, w.scale_bytes()
         folded = fold_scales(w) if format.scale == UE8M0 else None
         span = folded.span if folded else 0
@@ -66,7 +70,9 @@ class RepackedTensor(QuantizedTensor):
             scales, self.row_scales = folded.scale_bytes, folded.row_scales.view(-1)
         elif format.per_row:
             self.row_scales = w.scale_values().view(-1)
-        self.strips = strips_of(w, self.decoding.strips, self.decoding.is_fp8, scales)
+        self.strips = (
+            strips_of(w, self.decoding.strips, self.decoding.is_fp8, scales) if strips is None else strips
+        )
         self.table = self.decoding.table().to(w.device) if self.decoding.uses_table else None
         super().__init__(self.strips, self.strips, format, w.shape, w.tensor_scale)
         # Made now, it is one constant for torch.compile to guard.

@@ -23,7 +23,7 @@ from .arguments import GemmArguments
 from .call import run_gemm
 from .library import Op, empty_parts
 from .operands import check_float_dtype
-from .prepare import lay_out
+from .prepare import lay_out_quickly
 from .quantize import check_input, dequantize, quantize
 from .quantize_both import run_both
 from .quantizer_inputs import seed_for
@@ -131,7 +131,7 @@ def _forward(
     w = quantized_weight(weight, recipe, emulate)
     if not recipe.backward:
         # The layout chooses the kernel, and so the order of the sums.
-        w = lay_out(w, format or torch.bfloat16)
+        w = lay_out_quickly(w, format or torch.bfloat16, emulate)
     y = run_gemm(GemmArguments(a, w, bias, x.dtype, emulate=emulate))
     # Autograd would forbid changing a view in place.
     return [y.view(*x.shape[:-1], len(weight)).detach(), *kept]

@@ -6,14 +6,12 @@ from functools import cached_property
 from operator import attrgetter
 from typing import Any
 
-import torch
-
 from ...formats import FP8, MXFP8, NVFP4
 from ...runtime import Target
 from ...specs.gemm import GemmSpec
-from ...tiling.decoding import FP8_TOKENS, Decoding
+from ...tiling.decoding import FP8_TOKENS
 from ..backend import Backend
-from ..operands import Operand, as_stored, as_tokens, row_scales, sixteen_bits
+from ..operands import Operand, add_strips, as_stored, as_tokens, row_scales, sixteen_bits
 from ..plan import Plan
 from .candidates import DecodingConfig, candidates
 from .configs import WgmmaConfig
@@ -73,9 +71,7 @@ class DecodingBackend(Backend):
         weights = as_stored(plan, w)
         if isinstance(config, WgmmaConfig):
             plan.notes.append("weights are repacked on every call; prepare(w) does that once")
-            shape = spec.weight_rows, spec.k
-            strips = plan.empty(Decoding(spec.w).strips.shape(*shape), torch.uint32)
-            plan.launch("repack:repack_kernel", (spec.w, *shape), *weights, strips)
+            strips = add_strips(plan, weights, spec.w, (spec.weight_rows, spec.k))
             return [tokens, strips, None, row_scales(plan, a), row_scales(plan, w)]
         return [tokens, *weights, row_scales(plan, a), row_scales(plan, w)]
 
