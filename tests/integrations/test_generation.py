@@ -82,7 +82,7 @@ def check_logits(model, found, mask, most):
 
 
 @pytest.mark.parametrize("max_cache_len", [None, 2300])
-@pytest.mark.parametrize("seed", range(100 if EVERYTHING else 6))
+@pytest.mark.parametrize("seed", range(100 if EVERYTHING else 4))
 def test_any_history_attends_as_with_the_usual_cache(max_cache_len, seed):
     """Both formats hold these keys and values exactly, so only a misplaced token makes a difference."""
     draw = random.Random(seed)

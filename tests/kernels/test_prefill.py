@@ -27,7 +27,7 @@ def recipes(format, size):
     return list(dict.fromkeys(plan_attention(typical_target("sm_120a"), spec, shape, False).recipes))
 
 
-@pytest.mark.parametrize(("format", "size"), KINDS if EVERYTHING else KINDS[:1], ids=str)
+@pytest.mark.parametrize(("format", "size"), KINDS if EVERYTHING else [(bs.MXFP8, 128)], ids=str)
 def test_both_products_are_block_scaled_and_p_stays_in_registers(format, size):
     kernel = compile_kernel(recipes(format, size)[-1].trace(), "sm_120a")
     (instruction, depth), loop = MMAS[format], main_loop(kernel.sass)

@@ -50,7 +50,7 @@ def on_device(x, device):
 
 KINDS = [(format, size) for format in LEAST_COSINE for size in (64, 128)]
 KERNELS = [
-    *(Route(*kind, emulate="sm_120a") for kind in (KINDS if EVERYTHING else KINDS[::2])),
+    *(Route(*kind, emulate="sm_120a") for kind in (KINDS if EVERYTHING else KINDS[:1])),
     *(pytest.param(Route(*kind, "cuda", "sm_120a"), marks=pytest.mark.gpu) for kind in KINDS),
 ]
 on_kernels = pytest.mark.parametrize("route", KERNELS, ids=str)
