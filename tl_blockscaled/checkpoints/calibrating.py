@@ -11,6 +11,7 @@ from ..formats import FP8, NVFP4, Format, get_format
 from ..nn.batches import Batch
 from ..nn.calibration import borrowed_largest, largest_inputs
 from ..nn.model import input_scale_for, quantize_layers, warn_of_idle_experts
+from ..nn.recipe import Recipe
 from .architecture import Architecture
 from .entry import input_scale_of
 from .expert_names import find_experts
@@ -44,17 +45,11 @@ class Calibration:
             for layer, name in self._weights.items()
             if (scale := plain.shared_scale(name)) is not None
         }
-        steps = quantize_layers(
-            self._model,
-            self.layers,
-            self._format(),
-            activations,
-            plain.rule,
-            None,
-            shared,
-            batches,
-            plain.block_rows,
-        )
+        rotations = {
+            layer: plain.rotations[name] for layer, name in self._weights.items() if name in plain.rotations
+        }
+        recipe = Recipe(self._format(), activations, plain.rule, None, plain.block_rows, rotations)
+        steps = quantize_layers(self._model, self.layers, recipe, shared, batches)
         done: dict[str, Reader] = {}
         splitter, idle = Splitter(), []
         for layer, most, idle_experts in steps:
@@ -79,6 +74,9 @@ class Calibration:
             )
         for name in chosen if is_fixed else ():
             most = largest[name] if name in largest else borrowed_largest(name, largest)
+            if name in plain.rotations and name not in done:
+                # What was seen was not rotated, and a rotation may gather a whole run in one place.
+                most = most * plain.rotations[name] ** 0.5
             scale = input_scale_for(most) if activations == NVFP4 else most / FP8.element.max
             done[input_scale_of(name)] = scale.clone
         return Deferred(done)

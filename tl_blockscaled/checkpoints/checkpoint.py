@@ -11,13 +11,14 @@ import torch
 from ..formats import FORMATS
 from .claims import QUANTIZATION_KEYS, read_claims, read_configs
 from .contents import list_entries
-from .entry import Entry, Value, input_order_of
+from .entry import Entry, Value, input_order_of, input_rotation_of
 from .errors import fault
 from .files import CONFIG, INDEX, QUANTIZATION_CONFIGS, Source, Stamp, companions, find, locate
 from .gguf_file import is_gguf, list_gguf_entries
 from .kv_cache import KvCache, read_kv_cache
 from .settings import Settings
 from .stored import list_tensors
+from .transforms import with_rotations
 
 Device = torch.device | str | int
 
@@ -114,8 +115,9 @@ def load(source: Source, device: Device = "cpu", *, revision: str | None = None)
     Each tensor goes to `device` before the next is read.
 
     A weight in GPTQ's activation order has its columns sorted by group, and multiplies `x[..., input_order]`.
+    One with an `input_rotation` multiplies `x` only once each run of that has been multiplied by the matrix.
     """
-    return Loaded(Checkpoint(_warning_of_order(read_origin(source, revision)), device))
+    return Loaded(Checkpoint(_warning_of_inputs(read_origin(source, revision)), device))
 
 
 def open_checkpoint(
@@ -125,16 +127,22 @@ def open_checkpoint(
 
     Once it has been used, a tensor whose file has been changed or replaced is a `CheckpointError`.
     """
-    origin = _warning_of_order(read_origin(source, revision))
+    origin = _warning_of_inputs(read_origin(source, revision))
     return Checkpoint(origin, device, origin.folder or origin.files[0])
 
 
-def _warning_of_order(origin: Origin) -> Origin:
+def _warning_of_inputs(origin: Origin) -> Origin:
     """Whoever multiplies such a weight by the input as it is gets a wrong result, and no error."""
     if names := [name for name, entry in origin.entries.items() if entry.input_order]:
         warnings.warn(
             f"{len(names)} weights, such as {names[0]!r}, are in activation order: their columns are sorted, "
             f"so give Linear {input_order_of(names[0])!r} as its input_order, as load_model does",
+            stacklevel=3,
+        )
+    if names := [name for name in origin.entries if input_rotation_of(name) in origin.entries]:
+        warnings.warn(
+            f"{len(names)} weights, such as {names[0]!r}, are for rotated inputs, so give Linear "
+            f"{input_rotation_of(names[0])!r} as its input_rotation, as load_model does",
             stacklevel=3,
         )
     return origin
@@ -151,7 +159,7 @@ def read_origin(source: Source, revision: str | None = None) -> Origin:
     embedded = metadata.get(QUANTIZATION_KEYS[0])
     described = read_configs(folder, None if embedded is None else Settings.read(first, embedded))
     config = Settings.read(file) if (file := find(folder, CONFIG)) else None
-    entries = list_entries(stored, metadata, read_claims(described, stored))
+    entries = with_rotations(list_entries(stored, metadata, read_claims(described, stored)), described)
     origin = Origin(files.weights, folder, config, entries, others, stamps, read_kv_cache(described))
     if not origin.is_current:
         raise fault(folder or first, "it was changed or replaced while it was being opened; open it again")

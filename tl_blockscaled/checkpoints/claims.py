@@ -36,7 +36,6 @@ MLX_KEY = "quantization"
 
 _LINEAR, _EMBEDDING = "Linear", "Embedding"
 _LOOSE_PACKINGS = ("", "mixed-precision", "naive-quantized", "int-quantized")
-_FOLDED_LOCATIONS = ("weight_input", "weight_output")
 
 Rule = tuple[Callable[[str], object], Scheme | None]
 
@@ -170,7 +169,6 @@ def _modelopt(config: Settings, layers: Container[str]) -> Claims | None:
 
 
 def _compressed_tensors(config: Settings, layers: Container[str]) -> Claims | None:
-    _check_rotations(config.section("transform_config"))
     if (sparsity := config.section("sparsity_config").word("format", "dense")) != "dense":
         raise fault(
             config.file, f"its sparsity_config stores weights as {sparsity!r}, which is not supported"
@@ -184,35 +182,19 @@ def _compressed_tensors(config: Settings, layers: Container[str]) -> Claims | No
     # A name goes before a pattern, and a pattern before a class.
     targets.sort(
         key=lambda each: (
-            _is_class(each[0], layers),
+            is_class(each[0], layers),
             each[0].startswith("re:"),
             each[0].title() != _EMBEDDING,
         )
     )
     patterns = Patterns(config.file)
     rules: list[Rule] = [
-        (_target(patterns, name, layers), None)
+        (matcher_of(patterns, name, layers), None)
         for name in config.names("ignore")
-        if not _is_class(name, layers)
+        if not is_class(name, layers)
     ]
-    rules += [(_target(patterns, name, layers), scheme) for name, scheme in targets]
+    rules += [(matcher_of(patterns, name, layers), scheme) for name, scheme in targets]
     return Claims(config.file, COMPRESSED_TENSORS, rules) if targets else None
-
-
-def _check_rotations(transforms: Settings) -> None:
-    """Those that are wholly in the weights ask nothing of a reader."""
-    for name, group in transforms.section("config_groups").sections():
-        steps: list[Any] = group.get("apply", [])
-        places = [
-            Settings(group.file, step).word("location") if isinstance(step, dict) else "" for step in steps
-        ]
-        for place in places or [""]:
-            if place not in _FOLDED_LOCATIONS:
-                raise fault(
-                    group.file,
-                    f"the rotation {name!r} of its transform_config is not folded into the weights (its "
-                    f"location is {place!r}), and rotating activations is not supported",
-                )
 
 
 def _group_scheme(group: Settings, usual_packing: str) -> Scheme:
@@ -319,16 +301,16 @@ def _anything(layer: str) -> bool:
     return True
 
 
-def _is_class(target: str, layers: Container[str]) -> bool:
+def is_class(target: str, layers: Container[str]) -> bool:
     if target in layers and target != _LINEAR:
         return False
     return (target[:1].isupper() and "." not in target) or target.title() in (_LINEAR, _EMBEDDING)
 
 
-def _target(patterns: Patterns, target: str, layers: Container[str]) -> Callable[[str], object]:
+def matcher_of(patterns: Patterns, target: str, layers: Container[str]) -> Callable[[str], object]:
     if target.startswith("re:"):
         return patterns.matcher(target.removeprefix("re:"))
-    if not _is_class(target, layers):
+    if not is_class(target, layers):
         return target.__eq__
     return re.compile("embed").search if target.title() == _EMBEDDING else _anything
 

@@ -169,6 +169,12 @@ def _of_transformers(written: Written) -> Iterator[str]:
             f"{_TRANSFORMERS} drops the tensor scales of NVFP4 experts such as {experts[0]!r}, and gives "
             "wrong logits; load them with load_model, or quantize to mxfp4 or int4"
         )
+    if rotated := written.rotations.weights:
+        yield (
+            f"{_TRANSFORMERS} does not read the transform_config, so it leaves the inputs of layers such as "
+            f"{layer_of(rotated[0])!r} unrotated, and gives wrong logits; use load_model, or give the "
+            "config's steps at the location 'input' to compressed-tensors' apply_transform_config"
+        )
     if written.reordered:
         yield (
             f"{_TRANSFORMERS} refuses weights in activation order, such as {min(written.reordered)!r}, with "

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..formats import Format
-from ..nn.state import INPUT_KEYS, INPUT_ORDER, INPUT_SCALE, PRE_QUANT_SCALE
+from ..nn.state import INPUT_KEYS, INPUT_ORDER, INPUT_ROTATION, INPUT_SCALE, PRE_QUANT_SCALE
 from ..tensor import QuantizedTensor
 
 Value = torch.Tensor | QuantizedTensor
@@ -43,6 +43,10 @@ def pre_quant_scale_of(name: str) -> str:
 
 def input_order_of(name: str) -> str:
     return f"{layer_of(name)}.{INPUT_ORDER}"
+
+
+def input_rotation_of(name: str) -> str:
+    return f"{layer_of(name)}.{INPUT_ROTATION}"
 
 
 def inputs_of(name: str) -> tuple[str, ...]:

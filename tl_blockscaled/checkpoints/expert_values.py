@@ -13,7 +13,7 @@ from ..nn.experts import Experts
 from ..nn.wide_experts import STACKS, WideExperts
 from ..ops.joining import interleave, stack
 from ..tensor import QuantizedTensor
-from .entry import Entry, Value, pre_quant_scale_of
+from .entry import Entry, Value, input_rotation_of, pre_quant_scale_of
 from .expert_names import ExpertNames
 
 Reader = Callable[[], Value]
@@ -31,7 +31,9 @@ def can_stay_packed(experts: ExpertNames, entries: Mapping[str, Entry]) -> bool:
         and all(isinstance(entry.kind, Format) for entry in ours)
         and len({entry.activations for entry in ours}) == 1
         and not any(entry.input_order for entry in ours)
-        and not any(pre_quant_scale_of(name) in entries for name in experts.names)
+        and not any(
+            of(name) in entries for name in experts.names for of in (pre_quant_scale_of, input_rotation_of)
+        )
     )
 
 

@@ -39,6 +39,11 @@ def check_pair(flavor: str, pair: Pair) -> None:
             raise ValueError(f"{flavor} has no name for {format}; choose from {', '.join(PACKINGS)}")
 
 
+def check_holds_rotations(flavor: str) -> None:
+    if flavor != COMPRESSED_TENSORS:
+        raise ValueError(f"{flavor} cannot say that a layer's input is rotated; use {COMPRESSED_TENSORS}")
+
+
 def needs_input_scale(flavor: str, activations: Format | None, weights: Format) -> bool:
     if activations is None:
         return False

@@ -12,13 +12,14 @@ from ..nn.experts import Experts
 from ..nn.linear import Linear, activation_format
 from ..nn.model import put_layer
 from ..nn.replacing import take_over
-from ..nn.state import HIDDEN_SCALE, INPUT_SCALE, is_codes_key
+from ..nn.rotation import rotate
+from ..nn.state import HIDDEN_SCALE, INPUT_KEYS, INPUT_SCALE, is_codes_key
 from ..nn.wide_experts import BIASES, STACKS, WideExperts
 from ..ops.quantize import dequantize
 from ..tensor import QuantizedTensor
 from .architecture import TRANSPOSED_EXPERTS, Architecture, class_and_config, conv1d_weights
 from .checkpoint import Checkpoint, Device, Origin, read_origin
-from .entry import input_order_of, input_scale_of, inputs_of, layer_of, pre_quant_scale_of
+from .entry import input_rotation_of, input_scale_of, inputs_of, layer_of, pre_quant_scale_of
 from .errors import fault, require
 from .expert_names import ExpertNames, find_experts
 from .expert_values import as_parameters, can_stay_packed, read_packed
@@ -71,10 +72,11 @@ def build_model(origin: Origin, device: Device, dtype: torch.dtype | None, activ
         assert isinstance(weight, QuantizedTensor)
         format, is_fixed = _activations_of(name, origin, activations)
         scale: Any = tensors.get(input_scale_of(name)) if is_fixed else None
-        smoothing: Any = tensors.get(pre_quant_scale_of(name))
-        order: Any = tensors.get(input_order_of(name))
+        inputs: dict[str, Any] = {
+            key: tensors.get(f"{layer_of(name)}.{key}") for key in INPUT_KEYS if key != INPUT_SCALE
+        }
         _move_biases(old, ["bias"], device)
-        new = Linear(weight.to(device), old.bias, format, scale, pre_quant_scale=smoothing, input_order=order)
+        new = Linear(weight.to(device), old.bias, format, scale, **inputs)
         layer = take_over(new, old)
         for path in paths:
             model.set_submodule(path, layer)
@@ -209,11 +211,11 @@ class _Builder:
         entries = self._origin.entries
         if not isinstance(value := entries[name].read(), QuantizedTensor):
             return value
-        if smoothing := entries.get(pre_quant_scale_of(name)):
-            scale: Any = smoothing.read()
-            values = (dequantize(value) * scale).to(self.dtype)
-        else:
-            values = dequantize(value, self.dtype)
+        smoothing: Any = entries.get(pre_quant_scale_of(name))
+        rotation: Any = entries.get(input_rotation_of(name))
+        values = dequantize(value, torch.float32 if smoothing or rotation else self.dtype)
+        values = rotate(values, rotation.read().T) if rotation else values
+        values = (values * smoothing.read() if smoothing else values).to(self.dtype)
         if order := entries[name].input_order:
             values = values[..., order().argsort()]
         return values.mT.contiguous() if name in self._turned else values

@@ -3,17 +3,20 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from itertools import chain
 
 import torch
 
 from ..formats import GROUP_SIZES, Format, GroupSize, get_format
+from ..nn.recipe import warn_of_unrotated
 from ..nn.roles import Why, describe, fused_groups, is_stacked
+from ..nn.rotation import check_widths, hadamard_matrix, rotated
 from ..ops.operands import FLOAT_DTYPES
-from ..ops.quantize import quantize
+from ..ops.quantize import format_variant, quantize
 from ..reference.quantize import largest_magnitude, tensor_scale_for
 from .architecture import Architecture, conv1d_weights
 from .checkpoint import Device, Origin
-from .entry import Entry, Value, layer_of
+from .entry import Entry, Value, input_rotation_of, layer_of
 from .errors import fault
 from .expert_names import ExpertNames, as_matrices, find_experts, has_gpt_oss_form
 from .expert_values import Cut, with_stacks_cut
@@ -99,6 +102,19 @@ def choose_weights(
     return Choice(entries, format, [name for name in entries if name in written], left, turned, is_gpt_oss)
 
 
+def choose_rotations(choice: Choice, architecture: Architecture | None, size: int | None) -> dict[str, int]:
+    """By the weights' names. Experts have none, or they could not stay packed."""
+    if size is None:
+        return {}
+    shapes = {name: choice.entries[name].shape for name in choice.names}
+    experts = {name for each in find_experts(shapes, architecture) for name in each.names}
+    names = [name for name, shape in shapes.items() if len(shape) == 2 and name not in experts]
+    check_widths(size, {layer_of(name): shapes[name][name not in choice.turned] for name in names})
+    rotations = dict.fromkeys(names, size)
+    warn_of_unrotated([layer_of(name) for name in shapes if name not in rotations])
+    return rotations
+
+
 def _cut(source: ExpertNames, architecture: Architecture, keeps_stacks: bool) -> Cut:
     wide = architecture.experts[source.layer]
     return Cut(
@@ -149,9 +165,12 @@ class Quantizing(Mapping[str, Value]):
         share_scales: bool,
         device: Device,
         block_rows: int = 1,
+        rotations: Mapping[str, int] | None = None,
     ) -> None:
         self.origin, self.choice, self.rule, self.block_rows = origin, choice, rule, block_rows
         self._entries, self._names, self._device = choice.entries, set(choice.names), device
+        self.rotations = dict(rotations or {})
+        self._matrices = {input_rotation_of(name): size for name, size in self.rotations.items()}
         weights = {layer_of(name): name for name in choice.names}
         groups = fused_groups(weights) if share_scales and choice.format.has_tensor_scale else []
         self._group_of = {
@@ -160,28 +179,32 @@ class Quantizing(Mapping[str, Value]):
         self._shared: dict[tuple[str, ...], torch.Tensor] = {}
 
     def __getitem__(self, name: str) -> Value:
+        if name in self._matrices:
+            return hadamard_matrix(self._matrices[name])
         if name not in self._names:
             return self._entries[name].read()
         tensor_scale, weight = self.shared_scale(name), self._read(name)
         if not all(bound.isfinite() for bound in weight.aminmax()):
             raise fault(self._entries[name].file, "it holds NaN or Inf; mend it, or exclude it", name)
-        weight, format = weight.to(self._device), self.choice.format
+        format = format_variant(self.choice.format, weight, None, None)
+        weight = rotated(weight.to(self._device), self.rotations.get(name))
         return quantize(weight, format, self.rule, tensor_scale, block_rows=self.block_rows).cpu()
 
     def __contains__(self, name: object) -> bool:
-        return name in self._entries
+        return name in self._entries or name in self._matrices
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._entries)
+        return chain(self._entries, self._matrices)
 
     def __len__(self) -> int:
-        return len(self._entries)
+        return len(self._entries) + len(self._matrices)
 
     def shared_scale(self, name: str) -> torch.Tensor | None:
         if (group := self._group_of.get(name)) is None:
             return None
         if group not in self._shared:
-            largest = torch.stack([largest_magnitude(self._read(member)) for member in group]).amax()
+            matrices = (rotated(self._read(member), self.rotations.get(member)) for member in group)
+            largest = torch.stack(list(map(largest_magnitude, matrices))).amax()
             self._shared[group] = tensor_scale_for(largest, self.choice.format, self.rule)
         return self._shared[group]
 

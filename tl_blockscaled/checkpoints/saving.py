@@ -11,6 +11,7 @@ import torch
 
 from ..formats import NVFP4, Format
 from ..nn.linear import activation_format
+from ..nn.rotation import checked_matrix
 from ..nn.state import INPUT_KEYS, INPUT_SCALE, PRE_QUANT_SCALE, WEIGHT_KEYS, is_codes_key
 from ..tensor import QuantizedTensor, as_tensor_scale
 from . import flavors
@@ -19,7 +20,7 @@ from .atomic import staged
 from .checkpoint import Origin, origin_of, read_origin
 from .claims import QUANTIZATION_KEYS, without_quantization
 from .engines import known_problems
-from .entry import Value, input_order_of, input_scale_of, inputs_of, pre_quant_scale_of
+from .entry import Value, input_order_of, input_rotation_of, input_scale_of, inputs_of, pre_quant_scale_of
 from .errors import CheckpointError
 from .files import (
     CONFIG,
@@ -164,6 +165,13 @@ class _Writer:
         if isinstance(order := tensors.get(input_order_of(name)), torch.Tensor):
             parts |= flavors.in_activation_order(name, w, order)
             written.reordered.add(name)
+        if isinstance(rotation := tensors.get(input_rotation_of(name)), torch.Tensor):
+            flavors.check_holds_rotations(self._flavor)
+            if w.ndim != 2 or name in written.reordered:
+                raise ValueError(
+                    "a file holds a rotation only for a matrix whose columns are in their own order"
+                )
+            parts |= written.rotations.add(name, checked_matrix(rotation.cpu(), w.shape[-1]))
         if flavors.block_rows_of(w) > 1:
             written.in_squares.add(name)
         if w.format.has_tensor_scale:

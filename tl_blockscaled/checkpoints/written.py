@@ -13,6 +13,7 @@ from .entry import layer_of
 from .flavors import SQUARE_ROWS, Pair, modelopt_algorithm
 from .kv_cache import KvCache
 from .schemes import AWQ_ALGORITHM, GPT_OSS, MODELOPT, PACKINGS, quantization_arguments
+from .transforms import WrittenRotations
 
 HEAD = "lm_head"
 
@@ -40,6 +41,7 @@ class Written:
     """Those with an input_order."""
     in_squares: set[str] = field(default_factory=set)
     """Those in fp8_block whose rows share their scales."""
+    rotations: WrittenRotations = field(default_factory=WrittenRotations)
 
     @cached_property
     def plain_matrices(self) -> list[str]:
@@ -92,6 +94,7 @@ class Written:
             return config | self._modelopt_algorithms() | {"producer": _PRODUCER}
         packings = {PACKINGS[format.name] for format, *_ in weights}
         packing = packings.pop() if len(packings) == 1 else "mixed-precision"
+        config |= self.rotations.config(self._layers_of)
         return config | {"format": packing, "quantization_status": "compressed"}
 
     def modelopt_config(self) -> dict[str, Any]:

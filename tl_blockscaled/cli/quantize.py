@@ -14,9 +14,9 @@ from ..checkpoints.checkpoint import Origin
 from ..checkpoints.engines import UnsharedScales
 from ..checkpoints.entry import layer_of
 from ..checkpoints.errors import first_line, require
-from ..checkpoints.flavors import SQUARE_ROWS, check_pair, needs_input_scale
+from ..checkpoints.flavors import SQUARE_ROWS, check_holds_rotations, check_pair, needs_input_scale
 from ..checkpoints.model import build_model
-from ..checkpoints.quantizing import Quantizing, choose_weights
+from ..checkpoints.quantizing import Quantizing, choose_rotations, choose_weights
 from ..checkpoints.savable import Model
 from ..checkpoints.schemes import GPT_OSS, PACKINGS
 from ..formats import FP8_BLOCK, Format, Quantizer, get_format
@@ -26,6 +26,7 @@ from ..nn.feedback import best_rule
 from ..nn.linear import activation_format
 from ..nn.model import calibrated_rule
 from ..nn.roles import Why, describe
+from ..nn.rotation import ROTATION_SIZES
 from . import _shared
 
 
@@ -61,6 +62,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="do not share a tensor scale among layers that engines fuse",
     )
+    add(
+        "--rotation",
+        type=int,
+        choices=ROTATION_SIZES,
+        help="rotate runs of this many input features by Hadamard's matrix, which helps mxfp4",
+    )
     add("--calibrate", type=Path, metavar="TEXT_FILE", help="round to suit this text; loads the whole model")
     add("--samples", type=_shared.positive, default=16, help="pieces of that text (default: %(default)s)")
     add("--sample-tokens", type=_shared.positive, default=512, help="tokens in each (default: %(default)s)")
@@ -81,6 +88,8 @@ def run(arguments: argparse.Namespace) -> None:
     rule = Quantizer(format, rule, block_rows=block_rows).rule
     tokens = activation_format(activations)
     check_pair(arguments.flavor, (format, tokens))
+    if arguments.rotation:
+        check_holds_rotations(arguments.flavor)
     is_fixed = needs_input_scale(arguments.flavor, tokens, format)
     if is_fixed and not arguments.calibrate:
         raise ValueError(
@@ -98,7 +107,10 @@ def run(arguments: argparse.Namespace) -> None:
         arguments.flavor,
         tokens,
     )
-    tensors: Any = Quantizing(origin, choice, rule, not arguments.separate_scales, device, block_rows)
+    rotations = choose_rotations(choice, architecture, arguments.rotation)
+    tensors: Any = Quantizing(
+        origin, choice, rule, not arguments.separate_scales, device, block_rows, rotations
+    )
     if arguments.calibrate:
         tensors = ChainMap(_calibrated(tensors, architecture, tokens, is_fixed, device, arguments), tensors)
     model = Model.from_origin(tensors, origin)
@@ -108,6 +120,7 @@ def run(arguments: argparse.Namespace) -> None:
     report |= {
         "flavor": GPT_OSS if choice.is_gpt_oss else arguments.flavor,
         "rule": "calibrated" if arguments.calibrate else rule,
+        "rotation": arguments.rotation,
         "left_unquantized": [name for name, why in choice.left.items() if why is Why.PART_BLOCK],
         "left": {name: why.value for name, why in choice.left.items()},
         "chosen_by": "names" if architecture is None else "architecture",

@@ -75,6 +75,7 @@ class Whole(Linear):
         # Not the layers themselves: a cycle would keep a deleted model's weights until the next collection.
         self.parameters_of_layers = [layer._parameters for layer in layers]
         super().__init__(self._joined([layer.weight for layer in layers]), None, layers[0].activations)
+        self._hadamard_size = layers[0]._hadamard_size
 
     def joined_bias(self) -> torch.Tensor | None:
         """Made for each call, since the layers' own may be trained, loaded or converted."""
@@ -108,6 +109,7 @@ class Whole(Linear):
     def note_inputs(self, index: int, layer: Linear) -> None:
         self.inputs[index] = _inputs_of(layer)
         self.inputs_agree = all(each == self.inputs[0] for each in self.inputs)
+        self._hadamard_size = layer._hadamard_size
         if self.inputs_agree and self.activations != layer.activations:
             self.activations = layer.activations
             self._hold(self.weight)

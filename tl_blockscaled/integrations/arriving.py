@@ -5,17 +5,16 @@ from typing import Any
 
 import torch
 
-from ..formats import NVFP4
+from ..formats import get_format
 from ..nn.choosing import choose_layers
 from ..nn.expert_rounding import round_experts
 from ..nn.experts import Experts
-from ..nn.linear import Linear, activation_format
+from ..nn.linear import activation_format
 from ..nn.model import put_layer
-from ..nn.replacing import matrix_of, paths_by_id, take_over
+from ..nn.recipe import Recipe, rotations_for
+from ..nn.replacing import paths_by_id
 from ..nn.roles import Why, describe, fused_groups
 from ..nn.wide_experts import STACKS, WideExperts
-from ..ops.quantize import quantize
-from ..reference.quantize import largest_magnitude, tensor_scale_for
 from ..tensor import QuantizedTensor
 from .config import BlockScaledConfig
 
@@ -30,6 +29,14 @@ class Arrivals:
     def __init__(self, model: torch.nn.Module, config: BlockScaledConfig) -> None:
         self._config, self._quantizer = config, config._quantizer()
         self.layers, self._left = choose_layers(model, config.filter)
+        self._recipe = Recipe(
+            get_format(config.weights),
+            activation_format(config.activations),
+            self._quantizer.rule,
+            config.group_size,
+            config.block_rows,
+            rotations_for(model, self.layers, config.rotation),
+        )
         is_shared = config.share_scales and self._quantizer.format.has_tensor_scale
         shared = fused_groups(self.layers) if is_shared else []
         self._groups = {name: [name] for name in self.layers} | {
@@ -68,7 +75,7 @@ class Arrivals:
 
     def finish(self, model: torch.nn.Module) -> None:
         """Weights that were tied, or that the checkpoint lacked, are quantized only now."""
-        tokens, paths = activation_format(self._config.activations), paths_by_id(model)
+        tokens, paths = self._recipe.tokens, paths_by_id(model)
         for name in self.layers:
             if name not in self._rounded:
                 self._round({each: model.get_submodule(each) for each in self._groups[name]})
@@ -77,7 +84,7 @@ class Arrivals:
             if wide:
                 new: torch.nn.Module = Experts._in_place_of(wide, weights[0], weights[1], tokens)
             else:
-                new = take_over(Linear(weights[0], old.bias, tokens), old)
+                new = self._recipe.in_place_of(name, old, weights[0])
             for path in paths[id(old)]:
                 put_layer(model, path, new)
         if lines := describe({name: why for name, why in self._left.items() if why is not Why.HEAD}):
@@ -86,18 +93,13 @@ class Arrivals:
     def _round(self, group: dict[str, torch.nn.Module]) -> None:
         config, rule = self._config, self._quantizer.rule
         options: dict[str, Any] = {"group_size": config.group_size, "block_rows": config.block_rows}
-        scale = None
-        if len(group) > 1:
-            largest = torch.stack([largest_magnitude(matrix_of(layer)).cpu() for layer in group.values()])
-            scale = tensor_scale_for(largest.amax(), NVFP4, rule)
+        scale = self._recipe.shared_scale(group.items()) if len(group) > 1 else None
         for name, layer in group.items():
             try:
                 if wide := WideExperts.of(layer):
                     self._rounded[name] = round_experts(wide, config.weights, rule, **options)[:2]
                 else:
-                    self._rounded[name] = (
-                        quantize(matrix_of(layer), config.weights, rule, scale, **options),
-                    )
+                    self._rounded[name] = (self._recipe.round(name, layer, scale),)
             except (TypeError, ValueError) as error:
                 raise type(error)(f"{name}: {error}") from error
 

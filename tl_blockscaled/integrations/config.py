@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Self
 from ..formats import Format, GroupSize, Quantizer, get_format
 from ..nn.choosing import Filter, _as_patterns
 from ..nn.linear import activation_format
+from ..nn.rotation import check_size
 from .versions import check_version
 
 
@@ -29,12 +30,14 @@ class BlockScaledConfig:
     group_size: GroupSize = None
     block_rows: int = 1
     share_scales: bool = False
+    rotation: int | None = None
 
     quant_method: ClassVar[str] = "tl_blockscaled"
 
     def __post_init__(self) -> None:
         self._quantizer()
         activation_format(self.activations)
+        check_size(self.rotation)
         if self.filter is not None and (not callable(self.filter) or isinstance(self.filter, type)):
             self.filter = _as_patterns(self.filter)
         _register()

@@ -17,7 +17,7 @@ from ..nn.wide_experts import BIASES, STACKS
 from ..ops.quantize import dequantize
 from .config import BlockScaledConfig
 
-_OF_A_QUANTIZED_LAYER = ("activations", "_is_laid_out", *INPUT_KEYS)
+_OF_A_QUANTIZED_LAYER = ("activations", "_is_laid_out", "_hadamard_size", *INPUT_KEYS)
 _OF_QUANTIZED_EXPERTS = (
     *_OF_A_QUANTIZED_LAYER,
     *STACK_NAMES,
@@ -34,9 +34,9 @@ _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 def dequantize_model(model: Model, dtype: torch.dtype | None = None) -> Model:
     """Replaces the quantized layers and experts of `model` with float ones, in place, and returns it.
 
-    They hold the quantized values, with any `pre_quant_scale` and `input_order` folded in, and no longer
-    quantize their inputs. By default the weights take the type of the model's other parameters. It also
-    undoes `fuse_model` and `BlockScaledConfig`, so the result saves and trains as any model does.
+    They hold the quantized values, with any rotation, `pre_quant_scale` and `input_order` folded in, and no
+    longer quantize their inputs. By default the weights take the type of the model's other parameters. It
+    also undoes `fuse_model` and `BlockScaledConfig`, so the result saves and trains as any model does.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"a model is a torch.nn.Module, not {type(model).__name__}")

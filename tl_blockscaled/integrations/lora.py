@@ -17,6 +17,7 @@ from ..checkpoints.flavors import block_rows_of
 from ..nn.feedback import best_rule
 from ..nn.linear import Linear
 from ..nn.replacing import is_conv1d, linear_view
+from ..nn.rotation import rotate
 from ..ops.quantize import quantize
 from ..reference.quantize import largest_magnitude, tensor_scale_for
 from ..tensor import QuantizedTensor
@@ -144,6 +145,7 @@ def _rounded_for(layer: Linear, matrix: torch.Tensor) -> QuantizedTensor:
     old = layer.weight
     matrix = matrix if layer.input_order is None else matrix[:, layer.input_order]
     matrix = matrix if layer.pre_quant_scale is None else matrix / layer.pre_quant_scale
+    matrix = matrix if layer.input_rotation is None else rotate(matrix, layer.input_rotation.T.inverse())
     if (scale := old.tensor_scale) is not None:
         largest = matrix.abs().amax(1) if scale.ndim else largest_magnitude(matrix)
         needed = tensor_scale_for(largest, old.format, "nearest")

@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from .batches import Batch, Call, calls_of
 from .feedback import gram_matrix
 from .replacing import for_inference, shape_of
+from .rotation import rotated
 from .wide_experts import Routes, WideExperts, routes_of_copies
 
 _PASS_BYTES = 4 << 30
@@ -32,7 +33,7 @@ class Observed:
 
 
 def observe(
-    model: torch.nn.Module, names: list[str], batches: Iterable[Batch]
+    model: torch.nn.Module, names: list[str], batches: Iterable[Batch], rotations: Mapping[str, int]
 ) -> Iterator[tuple[str, Observed | Routes | None]]:
     """Each layer's name and what it saw in all its calls, or None if no sample reached it.
 
@@ -43,7 +44,7 @@ def observe(
     with for_inference(model):
         calls = calls_of(model, batches)
     for group in _passes(model, names, sum(call.positions for call in calls)):
-        seen = _run(model, group, calls)
+        seen = _run(model, group, calls, rotations)
         yield from ((name, seen.pop(name, None)) for name in group)
 
 
@@ -90,7 +91,9 @@ def _passes(model: torch.nn.Module, names: list[str], tokens: int) -> list[list[
     return groups
 
 
-def _run(model: torch.nn.Module, names: list[str], calls: list[Call]) -> dict[str, Observed | Routes]:
+def _run(
+    model: torch.nn.Module, names: list[str], calls: list[Call], rotations: Mapping[str, int]
+) -> dict[str, Observed | Routes]:
     seen: dict[str, Observed] = {}
     routed: dict[str, list[Routes]] = defaultdict(list)
 
@@ -101,7 +104,7 @@ def _run(model: torch.nn.Module, names: list[str], calls: list[Call]) -> dict[st
             routed[name].append(_routes(call, name, wide, args, kwargs))
             return
         (x,) = args or kwargs.values()
-        x = call.tokens_in(x, name)
+        x = rotated(call.tokens_in(x, name), rotations.get(name))
         if x.numel():
             gram, largest = gram_matrix(x), x.abs().amax().float()
             if name in seen:

@@ -19,7 +19,7 @@ _DAMPING = 0.01
 _BATCH = 256
 """Columns whose errors reach the rest of the matrix in one product."""
 
-_ROW_RUN = 32
+ROW_RUN = 32
 """Columns to take together where the whole row shares a scale."""
 
 
@@ -84,10 +84,10 @@ def _round(
 ) -> QuantizedTensor:
     """`plain` gives the format and the tensor scale, and the block scales too if they are kept."""
     format, (n, k) = plain.format, w.shape
-    run = format.block_size or _ROW_RUN
+    run = format.block_size or ROW_RUN
     missing = -k % run
     gram = torch.nn.functional.pad(gram, (0, missing, 0, missing))
-    order = _busiest_first(gram.diagonal(), run)
+    order = busiest_first(gram.diagonal(), run)
     spread, sensitivity = _feedback(gram[order[:, None], order])
     # The matrix is transposed, so that each step works on contiguous memory.
     columns = torch.nn.functional.pad(w.float(), (0, missing)).T[order]
@@ -101,9 +101,9 @@ def _round(
         for first in range(start, stop, run):
             here, later = slice(first, first + run), slice(first + run, stop)
             block = 0 if format.per_row else blocks[first // run]
-            tried = scales[None, :, block] if keeps_scales else _candidates(columns[here].T, plain)
+            tried = scales[None, :, block] if keeps_scales else candidate_scales(columns[here].T, plain)
             zero_points = format.scale.zero_points(tried) if isinstance(format.scale, ScaleAndZero) else None
-            elements, errors = _try_scales(
+            elements, errors = try_scales(
                 columns[here],
                 format.scale.decode(tried) * unit,
                 zero_points,
@@ -123,7 +123,7 @@ def _round(
     return QuantizedTensor.from_parts(packed, scales, format, plain.tensor_scale, w.shape, format.group_size)
 
 
-def _busiest_first(energy: torch.Tensor, run: int) -> torch.Tensor:
+def busiest_first(energy: torch.Tensor, run: int) -> torch.Tensor:
     """Columns with large inputs go first, while many others can make up for them. Blocks stay together."""
     blocks = energy.view(-1, run)
     within = blocks.argsort(dim=1, descending=True, stable=True)
@@ -133,19 +133,24 @@ def _busiest_first(energy: torch.Tensor, run: int) -> torch.Tensor:
 
 def _feedback(gram: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """How much of column i's error column j takes, [i, j], and what a unit of it still costs the outputs."""
-    mean = gram.diagonal().mean()
-    if mean > 0:
-        gram /= mean
-    gram.diagonal().add_(_DAMPING)
-    # With gram = R @ R.T and R upper triangular, R's inverse is the Cholesky factor of gram's inverse.
-    root = torch.linalg.cholesky(gram.flip(0, 1)).flip(0, 1)
+    # The root's inverse is the Cholesky factor of gram's inverse.
+    root = damped_root(gram, _DAMPING)
     identity = torch.eye(len(root), dtype=root.dtype, device=root.device)
     factor = torch.linalg.solve_triangular(root, identity, upper=True)
     sensitivity = root.diagonal().clone()
     return factor.mul_(sensitivity[:, None]), sensitivity
 
 
-def _candidates(block: torch.Tensor, plain: QuantizedTensor) -> torch.Tensor:
+def damped_root(gram: torch.Tensor, damping: float) -> torch.Tensor:
+    """The upper triangular R with gram = R @ R.T, once `gram` has been scaled and damped in place."""
+    mean = gram.diagonal().mean()
+    if mean > 0:
+        gram /= mean
+    gram.diagonal().add_(damping)
+    return torch.linalg.cholesky(gram.flip(0, 1)).flip(0, 1)
+
+
+def candidate_scales(block: torch.Tensor, plain: QuantizedTensor) -> torch.Tensor:
     """The stored scales to try for `block` [N, block size]: [tries, N]."""
     format, tensor_scale = plain.format, plain.tensor_scale
     per_row = None if tensor_scale is None else tensor_scale.expand(len(block))[:, None]
@@ -156,25 +161,28 @@ def _candidates(block: torch.Tensor, plain: QuantizedTensor) -> torch.Tensor:
     return (first.scales.T + offsets[:, None]).clamp_(0, format.scale.max_code).byte()
 
 
-def _try_scales(
+def try_scales(
     block: torch.Tensor,
     scales: torch.Tensor,
     zero_points: torch.Tensor | None,
     spread: torch.Tensor,
     element: Element,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Rounds `block` [run, N] under each of `scales` [tries, N]: elements and errors [run, tries, N].
+    """Rounds `block` [..., run, N] under each of `scales` [..., tries, N].
 
-    The elements have any zero points added.
+    Gives elements and errors [..., run, tries, N]. The elements have any zero points added.
     """
-    values = (block[:, None] / scales).contiguous()
+    scales = scales[..., None, :, :]
+    values = (block[..., None, :] / scales).contiguous()
     if zero_points is not None:
-        values += zero_points
-    elements, flat = torch.empty_like(values), values.view(len(block), -1)
-    for column in range(len(block)):
-        elements[column] = _nearest(values[column], element)
-        values[column] -= elements[column]
-        flat[column + 1 :].addr_(spread[column, column + 1 :], flat[column], alpha=-1)
+        values += zero_points[..., None, :, :]
+    elements = torch.empty_like(values)
+    flat, rounded = values.flatten(-2), elements.flatten(-2)
+    for column in range(block.shape[-2]):
+        here, later = slice(column, column + 1), slice(column + 1, None)
+        rounded[..., here, :] = _nearest(flat[..., here, :], element)
+        error = flat[..., here, :].sub_(rounded[..., here, :])
+        flat[..., later, :].addcmul_(spread[..., here, later].mT, error, value=-1)
     return elements, values.mul_(scales)
 
 

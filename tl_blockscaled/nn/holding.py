@@ -61,7 +61,7 @@ def overwrite_scales(layer: torch.nn.Module, scales: Mapping[str, torch.Tensor |
     changes = []
     for name, scale in scales.items():
         old = getattr(layer, name)
-        if old is not None and scale is not None:
+        if old is not None and scale is not None and old.shape == scale.shape:
             _copy_into([old], [scale])
         elif old is not scale:
             setattr(layer, name, scale)

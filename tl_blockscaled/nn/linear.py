@@ -4,17 +4,19 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import torch
+from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
-from ..formats import MIN_TENSOR_SCALE, Format, GroupSize
+from ..formats import MIN_TENSOR_SCALE, Format, GroupSize, get_format
 from ..formula import Formula
 from ..ops.ahead import LAYERS, start_layer
 from ..ops.arguments import GemmArguments, scale_kind, storage_of
 from ..ops.autograd import multiply
+from ..ops.fused_quantize import hadamard_quantize
 from ..ops.layer_spec import LayerSpec
 from ..ops.operands import activation_kind, check_bias, check_weights
 from ..ops.prepare import lay_out
-from ..ops.quantize import dequantize, quantize
+from ..ops.quantize import dequantize, format_variant, quantize
 from ..specs.operands import ActivationKind
 from ..tensor import QuantizedTensor, TensorScale, as_tensor_scale
 from .holding import (
@@ -26,9 +28,11 @@ from .holding import (
     zeros_like,
 )
 from .replacing import matrix_of, take_over
+from .rotation import Rotation, check_size, checked_matrix, hadamard_matrix, is_hadamard, rotate, rotated
 from .state import (
     INPUT_KEYS,
     INPUT_ORDER,
+    INPUT_ROTATION,
     INPUT_SCALE,
     PRE_QUANT_SCALE,
     WEIGHT_KEYS,
@@ -48,7 +52,9 @@ class Linear(torch.nn.Linear):
     `activations` names a format to quantize `x` to on each call; its gradient passes straight through that.
     `input_scale` fixes the tensor scale of NVFP4 activations, which otherwise comes from each `x`.
     `pre_quant_scale` [K] multiplies `x`, as ModelOpt's AWQ asks. Before all else, `input_order` [K] makes `x`
-    into `x[..., input_order]`, for weights whose columns GPTQ's activation order has sorted by group.
+    into `x[..., input_order]`, for weights whose columns GPTQ's activation order has sorted by group. After
+    both, each run of `x` is multiplied by the matrix `input_rotation`, which the weights must undo. A size in
+    its place means Hadamard's matrix, which costs no pass of its own where `x` is quantized.
 
     The layer holds its own copy of the weights, laid out for the device that they are on, and
     `load_state_dict` writes to that in place. `state_dict` is row-major wherever they are. A call on a GPU
@@ -58,7 +64,10 @@ class Linear(torch.nn.Linear):
     weight: QuantizedTensor  # type: ignore[assignment]
     pre_quant_scale: torch.Tensor | None = None
     input_order: torch.Tensor | None = None
+    input_rotation: torch.Tensor | None = None
     _is_laid_out: bool
+    _hadamard_size: int = 0
+    """That of `input_rotation`, if the quantizer can apply it."""
 
     def __init__(
         self,
@@ -69,6 +78,7 @@ class Linear(torch.nn.Linear):
         *,
         pre_quant_scale: torch.Tensor | None = None,
         input_order: torch.Tensor | None = None,
+        input_rotation: Rotation = None,
     ) -> None:
         # nn.Linear's own constructor would allocate weights.
         torch.nn.Module.__init__(self)
@@ -80,6 +90,7 @@ class Linear(torch.nn.Linear):
         self.input_scale = self._checked_input_scale(input_scale)
         self.pre_quant_scale = self._checked_pre_quant_scale(pre_quant_scale)
         self.input_order = self._checked_input_order(input_order)
+        self.input_rotation = input_rotation  # type: ignore[assignment]
         if bias is not None and not isinstance(bias, torch.nn.Parameter):
             bias = torch.nn.Parameter(bias, requires_grad=bias.requires_grad)
         self.register_parameter("bias", bias)
@@ -96,19 +107,35 @@ class Linear(torch.nn.Linear):
         tensor_scale: TensorScale = None,
         group_size: GroupSize = None,
         block_rows: int = 1,
+        rotation: int | None = None,
     ) -> Self:
-        """`layer` with its weights quantized as `quantize` would, and the same bias and hooks."""
-        weight = quantize(
-            matrix_of(layer), weights, rule, tensor_scale, group_size=group_size, block_rows=block_rows
-        )
-        return take_over(cls(weight, layer.bias, activations), layer, is_old_kept=True)
+        """`layer` with its weights quantized as `quantize` would, and the same bias and hooks.
+
+        With a `rotation`, runs of that many input features are rotated by Hadamard's matrix first.
+        """
+        matrix, format = matrix_of(layer), weights
+        check_size(rotation)
+        if rotation is not None:
+            checked_matrix(rotation, matrix.shape[1])
+            format = format_variant(get_format(weights), matrix, group_size, None)
+            matrix, group_size = rotated(matrix, rotation), None
+        weight = quantize(matrix, format, rule, tensor_scale, group_size=group_size, block_rows=block_rows)
+        new = cls(weight, layer.bias, activations)
+        new.input_rotation = rotation  # type: ignore[assignment]
+        return take_over(new, layer, is_old_kept=True)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         return self._output(under_autocast(input), input)
 
     def extra_repr(self) -> str:
         activations = "" if self.activations is None else f", activations={self.activations}"
-        return f"{super().extra_repr()}, weights={self.weight.format}{activations}"
+        rotation = "" if self.input_rotation is None else f", rotation={len(self.input_rotation)}"
+        return f"{super().extra_repr()}, weights={self.weight.format}{activations}{rotation}"
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == INPUT_ROTATION:
+            value = self._noted_rotation(value)
+        super().__setattr__(name, value)
 
     def reset_parameters(self) -> None:
         raise RuntimeError("quantized weights cannot be initialized; reset the layer before quantizing it")
@@ -142,24 +169,40 @@ class Linear(torch.nn.Linear):
         if self.pre_quant_scale is not None:
             x = x * self.pre_quant_scale.to(x.dtype)
         if self.activations is None:
+            x = self._rotated(x)
             return multiply((x, w, bias, out_dtype, None, gate, *_NOTHING_ELSE))
-        return multiply(
-            (self._quantized(x, self.activations), w, bias, out_dtype, None, gate, *_NOTHING_ELSE), x
-        )
+        if not self._hadamard_size:
+            x = self._rotated(x)
+        a = self._quantized(x, self.activations)
+        if self._hadamard_size and _has_derivatives(x):
+            x = self._rotated(x)
+        return multiply((a, w, bias, out_dtype, None, gate, *_NOTHING_ELSE), x)
+
+    def _rotated(self, x: torch.Tensor) -> torch.Tensor:
+        if self.input_rotation is None:
+            return x
+        if x.shape[-1:] != (self.in_features,):
+            raise ValueError(
+                f"the input is {tuple(x.shape)}, and the layer has {self.in_features} input features"
+            )
+        return rotate(x, self.input_rotation)
 
     def _matrix(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-        """What the input is multiplied by, with `pre_quant_scale` and `input_order` folded in."""
-        if self.pre_quant_scale is None:
+        """What the input is multiplied by, with its rotation, `pre_quant_scale` and order folded in."""
+        if self.pre_quant_scale is None and self.input_rotation is None:
             matrix = dequantize(self.weight, dtype)
         else:
-            matrix = (dequantize(self.weight) * self.pre_quant_scale).to(dtype)
+            matrix = dequantize(self.weight)
+            matrix = matrix if self.input_rotation is None else rotate(matrix, self.input_rotation.T)
+            matrix = (matrix if self.pre_quant_scale is None else matrix * self.pre_quant_scale).to(dtype)
         return matrix if self.input_order is None else matrix[:, self.input_order.argsort()]
 
     def _spec(self, dtype: torch.dtype) -> LayerSpec:
         w, bias = self.weight, None if self.bias is None else self.bias.dtype
         stored = w.format, scale_kind(w), storage_of(w)
         n, k = w.shape
-        return LayerSpec(n, k, *stored, dtype, self.activations, bias, dtype, self.input_scale is not None)
+        inputs = self.input_scale is not None, self._hadamard_size
+        return LayerSpec(n, k, *stored, dtype, self.activations, bias, dtype, *inputs)
 
     def _in_order(self, x: torch.Tensor, order: torch.Tensor) -> torch.Tensor:
         if x.shape[-1:] != order.shape:
@@ -167,6 +210,9 @@ class Linear(torch.nn.Linear):
         return x.index_select(-1, order)
 
     def _quantized(self, x: torch.Tensor, format: Format) -> QuantizedTensor:
+        """It also rotates `x`, if that is by Hadamard's matrix."""
+        if self._hadamard_size:
+            return hadamard_quantize(x, format, tensor_scale=self.input_scale, size=self._hadamard_size)
         return quantize(x, format, tensor_scale=self.input_scale)
 
     def _hold(self, weight: QuantizedTensor) -> None:
@@ -210,6 +256,20 @@ class Linear(torch.nn.Linear):
             if order is None
             else own_copy(checked_order(order, self._whole_features).to(self.weight.device))
         )
+
+    def _checked_input_rotation(self, rotation: Rotation) -> torch.Tensor | None:
+        """On the meta device it keeps its values, which decide the layer's kernels."""
+        if rotation is None:
+            return None
+        matrix, device = checked_matrix(rotation, self.in_features), self.weight.device
+        if matrix.is_meta:
+            matrix = hadamard_matrix(len(matrix))
+        return own_copy(matrix if device.type == "meta" else matrix.to(device))
+
+    def _noted_rotation(self, rotation: Rotation) -> torch.Tensor | None:
+        matrix = self._checked_input_rotation(rotation)
+        self._hadamard_size = len(matrix) if matrix is not None and is_hadamard(matrix) else 0
+        return matrix
 
     @property
     def _whole_features(self) -> int:
@@ -277,6 +337,7 @@ class Linear(torch.nn.Linear):
             self._hold_copy(weight)
             # The scales follow the weights, which may now be on another device.
             vars(self).update(self._checked_input_scales(ours))
+            self._noted_rotation(self.input_rotation)
         else:
             self._overwrite(weight.to(self.weight.device), scales)
 
@@ -285,19 +346,26 @@ class Linear(torch.nn.Linear):
             INPUT_SCALE: self._checked_input_scale(state.get(INPUT_SCALE)),
             PRE_QUANT_SCALE: self._checked_pre_quant_scale(state.get(PRE_QUANT_SCALE)),
             INPUT_ORDER: self._checked_input_order(state.get(INPUT_ORDER)),
+            INPUT_ROTATION: self._checked_input_rotation(state.get(INPUT_ROTATION)),
         }
 
     def _overwrite(self, weight: QuantizedTensor, scales: dict[str, torch.Tensor | None]) -> None:
         """In place, so that a captured CUDA graph reads the new values."""
-        held = self.weight
+        held, size = self.weight, self._hadamard_size
         changes = [] if self._overwrite_weight(weight) else ["weights that are laid out in another way"]
-        warn_of_stale_graphs(held, changes + overwrite_scales(self, scales))
+        changes += overwrite_scales(self, scales)
+        self._noted_rotation(self.input_rotation)
+        warn_of_stale_graphs(held, changes or ["another kind of rotation"] * (size != self._hadamard_size))
 
     def _overwrite_weight(self, weight: QuantizedTensor) -> bool:
         """Says whether it fitted in place."""
         if not (fits := overwrite_weight(self.weight, weight, self._kind)):
             self._hold_copy(weight)
         return fits
+
+
+def _has_derivatives(x: torch.Tensor) -> bool:
+    return (x.requires_grad and torch.is_grad_enabled()) or forward_ad._current_level >= 0
 
 
 def _neutral(key: str, like: torch.Tensor, device: torch.device) -> torch.Tensor:

@@ -7,17 +7,17 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from ..formats import NVFP4, Format, GroupSize, Quantizer, get_format
-from ..ops.quantize import quantize
-from ..reference.quantize import largest_magnitude, tensor_scale_for
+from ..reference.quantize import tensor_scale_for
 from . import earlier_states
 from .batches import Batch
 from .calibration import borrowed_largest, observe
 from .choosing import Filter, choose_layers
 from .expert_rounding import round_experts
 from .experts import Experts
-from .feedback import best_rule, round_with_feedback
-from .linear import Linear, activation_format
-from .replacing import check_not_offloaded, is_conv1d, matrix_of, paths_by_id, take_over
+from .feedback import best_rule
+from .linear import activation_format
+from .recipe import Recipe, rotations_for
+from .replacing import check_not_offloaded, is_conv1d, paths_by_id
 from .roles import Why, describe, fused_groups
 from .state import HIDDEN_SCALE, INPUT_SCALE
 from .wide_experts import WideExperts, is_llama4_block
@@ -45,6 +45,7 @@ def quantize_model(
     group_size: GroupSize = None,
     block_rows: int = 1,
     share_scales: bool = False,
+    rotation: int | None = None,
     calibration: Iterable[Batch] | None = None,
     progress: Callable[[int, int], object] | None = None,
 ) -> Model:
@@ -61,6 +62,9 @@ def quantize_model(
 
     `share_scales` gives one tensor scale to layers that serving engines fuse, such as q, k and v.
 
+    `rotation` is a size, such as 32. Runs of that many input features are rotated by Hadamard's matrix, in
+    the weights now and in each input as it is quantized. Experts are not rotated.
+
     `calibration` is sample batches for the model: tensors, or tuples or dicts of arguments. With them, each
     layer is rounded as `quantize_calibrated` does, and NVFP4 activations get a fixed `input_scale`.
 
@@ -74,9 +78,10 @@ def quantize_model(
     names, left = choose_layers(model, filter)
     check_not_offloaded(model, names)
     conv1d = {name: type(layer) for name in names if is_conv1d(layer := model.get_submodule(name))}
-    shared = _shared_scales(model, names, rule) if share_scales and format.has_tensor_scale else {}
+    recipe = Recipe(format, tokens, rule, group_size, block_rows, rotations_for(model, names, rotation))
+    shared = _shared_scales(model, names, recipe) if share_scales and format.has_tensor_scale else {}
     largest: dict[str, torch.Tensor] = {}
-    steps = quantize_layers(model, names, format, tokens, rule, group_size, shared, calibration, block_rows)
+    steps = quantize_layers(model, names, recipe, shared, calibration)
     idle: list[str] = []
     for done, (name, found, idle_experts) in enumerate(steps, 1):
         largest |= {} if found is None else {name: found}
@@ -128,32 +133,29 @@ def input_scale_for(largest: torch.Tensor) -> torch.Tensor:
 def quantize_layers(
     model: torch.nn.Module,
     names: list[str],
-    format: Format,
-    tokens: Format | None,
-    rule: str,
-    group_size: GroupSize,
+    recipe: Recipe,
     tensor_scales: Mapping[str, torch.Tensor],
     calibration: Iterable[Batch] | None,
-    block_rows: int = 1,
 ) -> Iterator[Step]:
     """Replaces each in turn."""
 
     def of_layer(name: str, layer: Any, seen: Any) -> tuple[torch.nn.Module, Step]:
-        matrix, scale = matrix_of(layer), tensor_scales.get(name)
-        scale = scale if scale is None else scale.to(matrix.device)
-        if seen is None:
-            weight = quantize(matrix, format, rule, scale, group_size=group_size, block_rows=block_rows)
-        else:
-            weight = round_with_feedback(matrix, seen.gram, format, scale, group_size, block_rows)
-        return take_over(Linear(weight, layer.bias, tokens), layer), Step(name, seen and seen.largest, [])
+        weight = recipe.round(name, layer, tensor_scales.get(name), seen and seen.gram)
+        return recipe.in_place_of(name, layer, weight), Step(name, seen and seen.largest, [])
 
     def of_experts(name: str, layer: Any, seen: Any) -> tuple[torch.nn.Module, Step]:
         wide: Any = WideExperts.of(layer)
-        gate_up, down, idle, largest = round_experts(wide, format, rule, group_size, block_rows, seen)
+        gate_up, down, idle, largest = round_experts(
+            wide, recipe.format, recipe.rule, recipe.group_size, recipe.block_rows, seen
+        )
         step = Step(name, largest, [] if largest is None else idle)
-        return Experts._in_place_of(wide, gate_up, down, tokens), step
+        return Experts._in_place_of(wide, gate_up, down, recipe.tokens), step
 
-    samples = ((name, None) for name in names) if calibration is None else observe(model, names, calibration)
+    samples = (
+        ((name, None) for name in names)
+        if calibration is None
+        else observe(model, names, calibration, recipe.rotations)
+    )
     paths = paths_by_id(model)
     for name, seen in samples:
         layer: Any = model.get_submodule(name)
@@ -161,7 +163,7 @@ def quantize_layers(
             quantized, step = (of_experts if WideExperts.of(layer) else of_layer)(name, layer, seen)
         except (TypeError, ValueError) as error:
             raise type(error)(f"{name}: {error}") from error
-        if step.largest is not None and tokens == NVFP4:
+        if step.largest is not None and recipe.tokens == NVFP4:
             _fix_input_scale(quantized, step.largest)
         for path in paths[id(layer)]:
             put_layer(model, path, quantized)
@@ -185,10 +187,10 @@ def _fix_input_scale(layer: Any, largest: torch.Tensor) -> None:
         layer.input_scale = input_scale_for(largest).to(layer.weight.device)
 
 
-def _shared_scales(model: torch.nn.Module, names: list[str], rule: str) -> dict[str, torch.Tensor]:
+def _shared_scales(model: torch.nn.Module, names: list[str], recipe: Recipe) -> dict[str, torch.Tensor]:
     scales = {}
     for group in fused_groups(names):
-        largest = [largest_magnitude(matrix_of(model.get_submodule(name))) for name in group]
-        most = torch.stack([each.to(largest[0].device) for each in largest]).amax()
-        scales.update(dict.fromkeys(group, tensor_scale_for(most, NVFP4, rule)))
+        scales |= dict.fromkeys(
+            group, recipe.shared_scale((name, model.get_submodule(name)) for name in group)
+        )
     return scales

@@ -1,5 +1,6 @@
 """Layers cut across the processes of a `torch.distributed` group, which give the whole layer's results."""
 
+import math
 from itertools import pairwise
 from typing import Any
 
@@ -8,11 +9,13 @@ import torch.distributed as dist
 
 from ..formats import NVFP4, Format
 from ..ops.layer_spec import LayerSpec
-from ..ops.quantize import quantize
+from ..ops.quantize import format_variant, quantize
+from ..reference.fused import token_scales
 from ..reference.quantize import tensor_scale_for
 from ..tensor import QuantizedTensor
 from .experts import Experts
 from .linear import Linear, under_autocast
+from .rotation import rotated
 
 
 class ColumnParallelLinear(Linear):
@@ -33,6 +36,7 @@ class ColumnParallelLinear(Linear):
             layer.input_scale,
             pre_quant_scale=layer.pre_quant_scale,
             input_order=layer.input_order,
+            input_rotation=layer.input_rotation,
         )
         self.group, self.gather_output = group, gather_output
 
@@ -52,6 +56,7 @@ class RowParallelLinear(Linear):
     ) -> None:
         _check_layer(layer)
         unit = max(format.padded(1) for format in (layer.weight.format, layer.activations) if format)
+        unit = unit if layer.input_rotation is None else math.lcm(unit, len(layer.input_rotation))
         columns = _share(layer.in_features, unit, "input features", group)
         smoothing = None if layer.pre_quant_scale is None else layer.pre_quant_scale[columns]
         super().__init__(
@@ -60,6 +65,7 @@ class RowParallelLinear(Linear):
             layer.activations,
             layer.input_scale,
             pre_quant_scale=smoothing,
+            input_rotation=layer.input_rotation,
         )
         self.group, self.split_input = group, split_input
         self.input_order = self._checked_input_order(layer.input_order)
@@ -90,6 +96,13 @@ class RowParallelLinear(Linear):
     def _quantized(self, x: torch.Tensor, format: Format) -> QuantizedTensor:
         """Scales that depend on a whole row or tensor come from every process's share."""
         x = x.detach()
+        spans_shares = format.per_row or (format == NVFP4 and self.input_scale is None and x.numel() > 0)
+        if self._hadamard_size and spans_shares:
+            format, x = format_variant(format, x, None, None), rotated(x, self._hadamard_size)
+            if format == NVFP4:
+                scales = token_scales(x, format.max)
+                dist.all_reduce(scales, dist.ReduceOp.MAX, self.group)
+                return quantize(x, format, tensor_scale=scales)
         if format == NVFP4 and self.input_scale is None and x.numel():
             largest = x.abs().nan_to_num(0.0, 0.0).amax().float()
             dist.all_reduce(largest, dist.ReduceOp.MAX, self.group)

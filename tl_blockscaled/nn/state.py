@@ -7,6 +7,7 @@ weight_tensor_scale   float32 [] or [N], if there is one. It multiplies.
 input_scale           float32 [], if there is one
 pre_quant_scale       [K], if there is one
 input_order           int64 [K], if there is one
+input_rotation        float32 [size, size], if there is one
 
 Experts have those keys twice, with `gate_up` and `down` in the place of `weight` and with an axis of experts
 first. They may also have `input_scale` and `hidden_scale`, both float32 [].
@@ -22,7 +23,8 @@ from ..formats.parts import padding_code
 from ..tensor import QuantizedTensor
 
 INPUT_SCALE, PRE_QUANT_SCALE, INPUT_ORDER = "input_scale", "pre_quant_scale", "input_order"
-INPUT_KEYS = (INPUT_SCALE, PRE_QUANT_SCALE, INPUT_ORDER)
+INPUT_ROTATION = "input_rotation"
+INPUT_KEYS = (INPUT_SCALE, PRE_QUANT_SCALE, INPUT_ORDER, INPUT_ROTATION)
 HIDDEN_SCALE = "hidden_scale"
 STACK_NAMES = ("gate_up", "down")
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import product, zip_longest
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -36,11 +36,15 @@ class LayerSpec(NamedTuple):
     bias: torch.dtype | None
     out_dtype: torch.dtype
     has_input_scale: bool = False
+    rotation: int = 0
+    """This is the size of the Hadamard rotation that its quantizer applies, if any."""
 
     @property
     def gemm(self) -> GemmSpec:
         format = self._input_format
         a_scale: ScaleKind | None = "scalar" if format and format.has_tensor_scale else None
+        if a_scale and self._scales_each_token:
+            a_scale = "per_row"
         bias = None if self.bias is None else dtype_name(self.bias)
         epilogue = Epilogue(dtype_name(self.out_dtype), a_scale, self.weight_scale, bias)
         a = format.for_kernels if format else self.dtype
@@ -48,11 +52,19 @@ class LayerSpec(NamedTuple):
 
     def recipes(self, target: Target, m: int | None = None) -> Iterator[Recipe]:
         """Lists the kernels for `m` tokens, or else those for every number."""
-        if format := self._input_format:
+        if (format := self._input_format) and self.rotation:
+            source: Any = "per_token" if format.has_tensor_scale and self._scales_each_token else "given"
+            spec = QuantizeSpec(format, format.rules[0], self.dtype, source, "hadamard", size=self.rotation)
+            yield from plan_quantize(target, spec, self._input.shape).recipes
+        elif format:
             yield from quantizer_recipes(target, self._input, format, format.rules[0], self.has_input_scale)
         gemm = self.gemm
         for config in [None] if m else configs_for_all_m(backend_for(gemm, target)):
             yield from plan_gemm(target, gemm, (m or 1,), config).recipes
+
+    @property
+    def _scales_each_token(self) -> bool:
+        return bool(self.rotation) and not self.has_input_scale
 
     @property
     def _input(self) -> torch.Tensor:
