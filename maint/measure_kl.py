@@ -1,6 +1,7 @@
 """Measures what quantizing costs a language model: KL divergence from float32, in nats per token.
 
-python -m maint.measure_kl nvfp4 nvfp4:search nvfp4:calibrated
+python -m maint.measure_kl nvfp4 nvfp4:search nvfp4:calibrated nvfp4:distilled
+python -m maint.measure_kl --activations mxfp4 --rotation 32 mxfp4:calibrated
 python -m maint.measure_kl --of cache nvfp4 nvfp4:search nvfp4:uncentred
 python -m maint.measure_kl --of prefill nvfp4 mxfp8
 
@@ -29,6 +30,7 @@ from tl_blockscaled.integrations.ledger import MOST_DECODED_TOKENS
 
 TEST_SHAPE = (4, 1024)
 PROMPT_TOKENS = 64
+METHODS = {"calibrated": "calibrate", "distilled": "distill"}
 CALIBRATION_SHAPE = (16, 512)
 CALIBRATION_MODULES = ("pickletools", "difflib", "turtle", "smtplib", "statistics", "heapq", "ftplib", "pdb")
 
@@ -90,12 +92,13 @@ def main() -> None:
     parser.add_argument(
         "recipes",
         nargs="+",
-        help="FORMAT or FORMAT:RULE; for weights also FORMAT:calibrated or a checkpoint's folder; a cache's "
-        "may end in :uncentred; prefill takes only FORMAT",
+        help="FORMAT or FORMAT:RULE; for weights also FORMAT:calibrated, FORMAT:distilled or a checkpoint's "
+        "folder; a cache's may end in :uncentred; prefill takes only FORMAT",
     )
     parser.add_argument("--of", choices=("weights", "cache", "prefill"), default="weights")
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--activations", help="a format to quantize activations to")
+    parser.add_argument("--rotation", type=int, help="how many input features to rotate together")
     parser.add_argument("--share-scales", action="store_true", help="as checkpoints for serving engines do")
     parser.add_argument("--calibration", type=Path, help="a text file to calibrate on")
     arguments = parser.parse_args()
@@ -112,8 +115,8 @@ def main() -> None:
             report(recipe, partial(run, model, recipe), tests, exact)
             continue
         format, _, rule = recipe.partition(":")
-        how = {"calibration": samples} if rule == "calibrated" else {"rule": rule or None}
-        start = time.perf_counter()
+        how = {"calibration": samples, "method": METHODS[rule]} if rule in METHODS else {"rule": rule or None}
+        start = time.process_time()
         if Path(recipe).is_dir():
             quantized = bs.load_model(recipe, dtype=torch.float32)
         else:
@@ -122,10 +125,13 @@ def main() -> None:
                 format,
                 arguments.activations,
                 share_scales=arguments.share_scales,
+                rotation=arguments.rotation,
                 **how,
             )
-        seconds = time.perf_counter() - start
-        report(recipe, partial(log_probabilities, quantized), tests, exact, f"   made in {seconds:.0f} s")
+        seconds = time.process_time() - start
+        report(
+            recipe, partial(log_probabilities, quantized), tests, exact, f"   made in {seconds:.0f} s of CPU"
+        )
 
 
 if __name__ == "__main__":

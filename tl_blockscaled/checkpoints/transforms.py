@@ -132,9 +132,7 @@ def _rotations_of(step: _Step, weights: list[str], entries: Mapping[str, Entry])
             if is_needed:
                 raise step.fault(f"needs the tensor {own!r}, which is missing")
             return None
-        if (entry := entries[key]).shape != shape or (entry.kind in _FLOATS) != (
-            part == "weight"
-        ):
+        if (entry := entries[key]).shape != shape or (entry.kind in _FLOATS) != (part == "weight"):
             raise fault(
                 entry.file, f"it is {entry.kind} {list(entry.shape)}, and no rotation of {shape[0]}", key
             )

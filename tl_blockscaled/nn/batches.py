@@ -36,14 +36,14 @@ class Call:
         )
         return max((shape.numel() for shape in shapes), default=0)
 
-    def run(self, model: torch.nn.Module) -> None:
+    def run(self, model: torch.nn.Module) -> Any:
         device = next(model.parameters()).device
 
         def moved(value: Any) -> Any:
             # A model may change its input in place, and a batch may run several times.
             return value.to(device, copy=True) if isinstance(value, torch.Tensor) else value
 
-        model(*map(moved, self.args), **{key: moved(value) for key, value in self.kwargs.items()})
+        return model(*map(moved, self.args), **{key: moved(value) for key, value in self.kwargs.items()})
 
     def tokens_in(self, x: torch.Tensor, layer: str) -> torch.Tensor:
         """The rows of a layer's input that are no padding."""

@@ -43,7 +43,14 @@ def observe(
     """
     with for_inference(model):
         calls = calls_of(model, batches)
-    for group in _passes(model, names, sum(call.positions for call in calls)):
+    yield from observe_calls(model, names, calls, rotations)
+
+
+def observe_calls(
+    model: torch.nn.Module, names: list[str], calls: list[Call], rotations: Mapping[str, int]
+) -> Iterator[tuple[str, Observed | Routes | None]]:
+    tokens = sum(call.positions for call in calls)
+    for group in passes_for({name: _bytes_kept(model.get_submodule(name), tokens) for name in names}):
         seen = _run(model, group, calls, rotations)
         yield from ((name, seen.pop(name, None)) for name in group)
 
@@ -75,14 +82,17 @@ def borrowed_largest(name: str, largest: Mapping[str, torch.Tensor]) -> torch.Te
     )
 
 
-def _passes(model: torch.nn.Module, names: list[str], tokens: int) -> list[list[str]]:
+def _bytes_kept(layer: torch.nn.Module, tokens: int) -> int:
+    if wide := WideExperts.of(layer):
+        return wide.dtype.itemsize * tokens * wide.sizes[1]
+    return torch.float32.itemsize * shape_of(layer)[1] ** 2
+
+
+def passes_for(sizes: Mapping[str, int]) -> list[list[str]]:
+    """The layers to watch in each pass over the samples, given the bytes that are kept for each."""
     groups: list[list[str]] = []
     room = 0
-    for name in names:
-        if wide := WideExperts.of(layer := model.get_submodule(name)):
-            size = wide.dtype.itemsize * tokens * wide.sizes[1]
-        else:
-            size = torch.float32.itemsize * shape_of(layer)[1] ** 2
+    for name, size in sizes.items():
         if size > room or not groups:
             groups.append([])
             room = _PASS_BYTES

@@ -5,6 +5,8 @@ move to make up for each one's error. On reaching a block, every row rounds it o
 `search` would try, and keeps the scale that adds least to the error of the outputs.
 """
 
+from collections.abc import Mapping
+
 import torch
 
 from ..formats import Element, FloatScale, Format, GroupSize, Integer, ScaleAndZero, get_format, pack_codes
@@ -64,15 +66,19 @@ def round_with_feedback(
     group_size: GroupSize,
     block_rows: int = 1,
 ) -> QuantizedTensor:
-    for name, values in (("weights", w), ("sample inputs", gram)):
-        if not values.isfinite().all():
-            raise ValueError(f"the {name} hold NaN or Inf, which calibration would spread; remove them")
+    check_finite({"weights": w, "sample inputs": gram})
     rule = best_rule(format, block_rows)
     plain = quantize(w, format, rule, tensor_scale, group_size=group_size, block_rows=block_rows)
     if w.numel() == 0:
         return plain
     with torch.no_grad(), torch.autocast(w.device.type, enabled=False):
         return _round(w, gram, plain, plain.format.per_row or block_rows > 1)
+
+
+def check_finite(tensors: Mapping[str, torch.Tensor | None]) -> None:
+    for name, values in tensors.items():
+        if values is not None and not values.isfinite().all():
+            raise ValueError(f"the {name} hold NaN or Inf, which calibration would spread; remove them")
 
 
 def best_rule(format: str | Format, block_rows: int = 1) -> str | None:

@@ -1,10 +1,12 @@
 """`quantize_model`: quantizes a model's layers, and puts the new ones in their place."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeVar
 
 import torch
+from tqdm import tqdm
 
 from ..formats import NVFP4, Format, GroupSize, Quantizer, get_format
 from ..reference.quantize import tensor_scale_for
@@ -12,11 +14,12 @@ from . import earlier_states
 from .batches import Batch
 from .calibration import borrowed_largest, observe
 from .choosing import Filter, choose_layers
+from .distilling import Distilled, Progress, distill
 from .expert_rounding import round_experts
 from .experts import Experts
 from .feedback import best_rule
 from .linear import activation_format
-from .recipe import Recipe, rotations_for
+from .recipe import Recipe, Step, naming, rotations_for
 from .replacing import check_not_offloaded, is_conv1d, paths_by_id
 from .roles import Why, describe, fused_groups
 from .state import HIDDEN_SCALE, INPUT_SCALE
@@ -25,14 +28,7 @@ from .wide_experts import WideExperts, is_llama4_block
 Model = TypeVar("Model", bound=torch.nn.Module)
 
 
-class Step(NamedTuple):
-    """A layer that has been replaced."""
-
-    name: str
-    largest: torch.Tensor | None
-    """The largest input that calibration saw it take. For experts, that of each of their two products."""
-    idle: list[int]
-    """Those of its experts that calibration did not reach."""
+METHODS = ("calibrate", "distill")
 
 
 def quantize_model(
@@ -47,7 +43,9 @@ def quantize_model(
     share_scales: bool = False,
     rotation: int | None = None,
     calibration: Iterable[Batch] | None = None,
-    progress: Callable[[int, int], object] | None = None,
+    method: str | None = None,
+    generated_tokens: int | None = None,
+    progress: Progress | None = None,
 ) -> Model:
     """Replaces the `nn.Linear` and Conv1D layers of `model` with quantized ones, in place, and returns it.
 
@@ -68,20 +66,33 @@ def quantize_model(
     `calibration` is sample batches for the model: tensors, or tuples or dicts of arguments. With them, each
     layer is rounded as `quantize_calibrated` does, and NVFP4 activations get a fixed `input_scale`.
 
-    `progress` is called after each layer, with the number done and the number in all.
+    `method="distill"` fits the layers to the model's own outputs on those batches, which takes far longer than
+    "calibrate" and loses less. It also rescales the norms and biases that feed them. A language model adds
+    `generated_tokens` of its own text: by default twice what it is given, and at most 16384. The model is
+    unchanged until all is done.
+
+    `progress` is called after each layer, or each step of distilling, with the number done and the number in
+    all. Without it, distilling draws a bar if standard error is a terminal.
     """
     format, tokens = get_format(weights), activation_format(activations)
     if progress is not None and not callable(progress):
         raise TypeError(f"progress is a function of the layers done and the layers in all, not {progress!r}")
+    check_method(method, calibration is not None, generated_tokens)
     rule = calibrated_rule(format, rule, block_rows) if calibration is not None else format.resolve_rule(rule)
     rule = Quantizer(format, rule, block_rows=block_rows).rule
     names, left = choose_layers(model, filter)
     check_not_offloaded(model, names)
     conv1d = {name: type(layer) for name in names if is_conv1d(layer := model.get_submodule(name))}
     recipe = Recipe(format, tokens, rule, group_size, block_rows, rotations_for(model, names, rotation))
-    shared = _shared_scales(model, names, recipe) if share_scales and format.has_tensor_scale else {}
+    groups = fused_groups(names) if share_scales and format.has_tensor_scale else []
+    steps: Iterable[Step]
+    if calibration is not None and method == "distill":
+        with progress_or_bar(progress) as report:
+            distilled = distill(model, names, recipe, groups, calibration, generated_tokens, report)
+        steps, progress = put_distilled(model, recipe, distilled), None
+    else:
+        steps = quantize_layers(model, names, recipe, _shared_scales(model, groups, recipe), calibration)
     largest: dict[str, torch.Tensor] = {}
-    steps = quantize_layers(model, names, recipe, shared, calibration)
     idle: list[str] = []
     for done, (name, found, idle_experts) in enumerate(steps, 1):
         largest |= {} if found is None else {name: found}
@@ -109,6 +120,31 @@ def quantize_model(
     if lines := describe({name: why for name, why in left.items() if why is not Why.HEAD}):
         warnings.warn(f"quantize_model left these unquantized: {'; '.join(lines)}", stacklevel=2)
     return model
+
+
+def check_method(method: str | None, has_samples: bool, generated_tokens: int | None) -> None:
+    if method is not None and method not in METHODS:
+        raise ValueError(f"unknown method {method!r}; choose from {', '.join(METHODS)}")
+    if method is not None and not has_samples:
+        raise ValueError(f"the method {method!r} needs samples; give calibration a list of batches")
+    if generated_tokens is not None and method != "distill":
+        raise ValueError("only the method 'distill' generates text; leave generated_tokens out")
+    if generated_tokens is not None and (type(generated_tokens) is not int or generated_tokens < 0):
+        raise ValueError(f"generated_tokens is an int, zero or more, not {generated_tokens!r}")
+
+
+@contextmanager
+def progress_or_bar(progress: Progress | None) -> Iterator[Progress]:
+    if progress is not None:
+        yield progress
+        return
+    with tqdm(desc="Distilling", unit="step", leave=False, disable=None) as bar:
+
+        def advance(done: int, total: int) -> None:
+            bar.total = total
+            bar.update(done - bar.n)
+
+        yield advance
 
 
 def calibrated_rule(format: Format, rule: str | None, block_rows: int = 1) -> str:
@@ -159,15 +195,40 @@ def quantize_layers(
     paths = paths_by_id(model)
     for name, seen in samples:
         layer: Any = model.get_submodule(name)
-        try:
+        with naming(name):
             quantized, step = (of_experts if WideExperts.of(layer) else of_layer)(name, layer, seen)
-        except (TypeError, ValueError) as error:
-            raise type(error)(f"{name}: {error}") from error
         if step.largest is not None and recipe.tokens == NVFP4:
             _fix_input_scale(quantized, step.largest)
         for path in paths[id(layer)]:
             put_layer(model, path, quantized)
         yield step
+
+
+def put_distilled(model: torch.nn.Module, recipe: Recipe, distilled: Distilled) -> list[Step]:
+    """All or nothing, since the new weights are right only beside the new norms."""
+    paths = paths_by_id(model)
+    with ExitStack() as undo:
+        for name, values in distilled.parameters.items():
+            parameter = model.get_parameter(name)
+            undo.callback(setattr, parameter, "data", parameter.data)
+            parameter.data = values
+        for name, largest, _ in distilled.steps:
+            old, weights = model.get_submodule(name), distilled.weights.pop(name)
+            # The new layer takes these hooks over, and drops those that compute a weight.
+            undo.callback(old._forward_pre_hooks.update, old._forward_pre_hooks.copy())
+            if wide := WideExperts.of(old):
+                new: torch.nn.Module = Experts._in_place_of(wide, weights[0], weights[1], recipe.tokens)
+            else:
+                new = recipe.in_place_of(name, old, weights[0])
+            if largest is not None and recipe.tokens == NVFP4:
+                _fix_input_scale(new, largest)
+            for path in paths[id(old)]:
+                parent = model.get_submodule(path.rpartition(".")[0])
+                undo.callback(object.__setattr__, parent, "__class__", type(parent))
+                undo.callback(model.set_submodule, path, old)
+                put_layer(model, path, new)
+        undo.pop_all()
+    return distilled.steps
 
 
 def put_layer(model: torch.nn.Module, path: str, layer: torch.nn.Module) -> None:
@@ -187,9 +248,11 @@ def _fix_input_scale(layer: Any, largest: torch.Tensor) -> None:
         layer.input_scale = input_scale_for(largest).to(layer.weight.device)
 
 
-def _shared_scales(model: torch.nn.Module, names: list[str], recipe: Recipe) -> dict[str, torch.Tensor]:
-    scales = {}
-    for group in fused_groups(names):
+def _shared_scales(
+    model: torch.nn.Module, groups: list[list[str]], recipe: Recipe
+) -> dict[str, torch.Tensor]:
+    scales: dict[str, torch.Tensor] = {}
+    for group in groups:
         scales |= dict.fromkeys(
             group, recipe.shared_scale((name, model.get_submodule(name)) for name in group)
         )

@@ -1,9 +1,10 @@
 """How a model's layers are to be quantized, whoever brings their weights."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,6 +19,16 @@ from .rotation import check_size, check_widths, rotated
 from .wide_experts import WideExperts
 
 
+class Step(NamedTuple):
+    """A layer that has been quantized."""
+
+    name: str
+    largest: torch.Tensor | None
+    """The largest input that calibration saw it take. For experts, that of each of their two products."""
+    idle: list[int]
+    """Those of its experts that calibration did not reach."""
+
+
 @dataclass(frozen=True)
 class Recipe:
     format: Format
@@ -30,7 +41,10 @@ class Recipe:
 
     def shared_scale(self, layers: Iterable[tuple[str, Any]]) -> torch.Tensor:
         """One tensor scale that serves all these layers."""
-        largest = [largest_magnitude(self.matrix(name, layer)) for name, layer in layers]
+        return self.scale_for(self.matrix(name, layer) for name, layer in layers)
+
+    def scale_for(self, matrices: Iterable[torch.Tensor]) -> torch.Tensor:
+        largest = [largest_magnitude(matrix) for matrix in matrices]
         most = torch.stack([each.to(largest[0].device) for each in largest]).amax()
         return tensor_scale_for(most, NVFP4, self.rule)
 
@@ -52,6 +66,15 @@ class Recipe:
     def in_place_of(self, name: str, layer: Any, weight: QuantizedTensor) -> Linear:
         new = Linear(weight, layer.bias, self.tokens, input_rotation=self.rotations.get(name))
         return take_over(new, layer)
+
+
+@contextmanager
+def naming(layer: str) -> Iterator[None]:
+    """Says which layer an error is of."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{layer}: {error}") from error
 
 
 def rotations_for(model: torch.nn.Module, names: list[str], size: int | None) -> dict[str, int]:

@@ -12,31 +12,54 @@ from torch.nn.functional import pad
 from ..formats import ScaleAndZero, pack_codes
 from ..integers import ceil_div
 from ..tensor import QuantizedTensor
-from .feedback import ROW_RUN, busiest_first, candidate_scales, damped_root, try_scales
+from .feedback import ROW_RUN, busiest_first, candidate_scales, check_finite, damped_root, try_scales
 
 _BANDS = 32
 """Rows of one band cannot make up for one another, and each further band adds a diagonal."""
+
+_MOST_INPUT_DAMPING = 0.1
 
 
 def round_two_sided(
     w: torch.Tensor,
     inputs: torch.Tensor,
-    gradients: torch.Tensor,
+    gradients: torch.Tensor | None,
+    tokens: int,
+    plain: QuantizedTensor,
+    block_rows: int = 1,
+) -> QuantizedTensor:
+    """Takes Gram matrices [K, K] and [N, N] of so many `tokens`. Without the second, all rows are one band.
+
+    `plain` gives the format and the tensor scale, and the block scales too if rows or blocks share them.
+    """
+    check_finite({"weights": w, "sample inputs": inputs, "gradients": gradients})
+    if w.numel() == 0:
+        return plain
+    with torch.no_grad(), torch.autocast(w.device.type, enabled=False):
+        return _round(w, inputs, gradients, tokens, plain, plain.format.per_row or block_rows > 1)
+
+
+def _round(
+    w: torch.Tensor,
+    inputs: torch.Tensor,
+    gradients: torch.Tensor | None,
+    tokens: int,
     plain: QuantizedTensor,
     keeps_scales: bool,
-    damping: tuple[float, float],
 ) -> QuantizedTensor:
-    """Takes Gram matrices [K, K] and [N, N], and the damping of each.
-
-    `plain` gives the format and the tensor scale, and the block scales too if they are kept.
-    """
     format, (n, k), device = plain.format, w.shape, w.device
-    run, height = format.block_size or ROW_RUN, ceil_div(n, _BANDS)
+    run, height = format.block_size or ROW_RUN, n if gradients is None else ceil_div(n, _BANDS)
     bands, blocks = ceil_div(n, height), ceil_div(k, run)
-    inputs, gradients = pad(inputs, (0, -k % run) * 2), pad(gradients, (0, -n % height) * 2)
-    columns, rows = busiest_first(inputs.diagonal(), run), busiest_first(gradients.diagonal(), 1)
-    leftward, inverses = _shares(inputs[columns[:, None], columns], run, damping[0])
-    upward, _ = _shares(gradients[rows[:, None], rows], height, damping[1])
+    # The fewer tokens there are for each feature, the less a Gram matrix is trusted.
+    inputs = pad(inputs, (0, -k % run) * 2)
+    columns = busiest_first(inputs.diagonal(), run)
+    damping = min(0.02 + k / (2 * tokens), _MOST_INPUT_DAMPING)
+    leftward, inverses = _shares(inputs[columns[:, None], columns], run, damping)
+    rows, upward = torch.arange(n, device=device), None
+    if gradients is not None:
+        gradients = pad(gradients, (0, -n % height) * 2)
+        rows = busiest_first(gradients.diagonal(), 1)
+        upward, _ = _shares(gradients[rows[:, None], rows], height, 0.1 + 3 * n / tokens)
     sensitivity = inverses.diagonal(dim1=1, dim2=2).reciprocal()
     spread = inverses * sensitivity[:, :, None]
 
@@ -56,7 +79,7 @@ def round_two_sided(
         block, of_bands, of_blocks = band + shift, slice(first, end), slice(first + shift, end + shift)
         # Tiles are [tiles, run, height].
         own = wide[band, :, block].mT
-        moved = own.baddbmm(by_block[of_blocks].flatten(2), upward[of_bands].mT)
+        moved = own if upward is None else own.baddbmm(by_block[of_blocks].flatten(2), upward[of_bands].mT)
         wanted = moved.baddbmm(leftward[of_blocks], by_band[of_bands].flatten(1, 2))
         if keeps_scales:
             tried = scales[band, :, block][:, None]

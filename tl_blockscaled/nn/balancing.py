@@ -1,0 +1,165 @@
+"""Moves a scale for each input feature between layers and whatever makes their input, at no cost in serving.
+
+A feature with large values coarsens its block of inputs, and one with large weights suffers most from that. So
+each is divided by a scale that evens the two out, and its column of weights is multiplied by the same. The
+division goes into a norm's parameters, or into the rows of an earlier layer.
+
+No architecture is known here. Such a move changes nothing exactly if the outputs respond alike to scaling a
+feature where it is made and where it is taken, and one backward pass gives both responses.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from .batches import Call
+from .replacing import matrix_of, shape_of
+from .sensitivity import Receiver, balanced_rows, send_noise_back
+
+_POWER = 0.2
+"""Of the ratio of two mean squares. A quarter would even them out if the samples told all."""
+_FLOOR = 0.05
+"""Of the median. It keeps a feature that the samples hardly use from an extreme scale."""
+_MOST_SCALE = 8.0
+_LEAST_TOLERANCE = 4e-3
+"""Responses differ by their rounding, and float32 may be multiplied as TF32."""
+
+
+@dataclass
+class Balance:
+    columns: dict[str, torch.Tensor] = field(default_factory=dict)
+    """What divides each layer's inputs, and multiplies its columns."""
+    rows: dict[str, torch.Tensor] = field(default_factory=dict)
+    """What divides its rows, and so its outputs."""
+    parameters: dict[str, torch.Tensor] = field(default_factory=dict)
+    """The new values of norms' parameters and of biases, by their names."""
+
+    def applied(self, name: str, matrix: torch.Tensor) -> torch.Tensor:
+        matrix = matrix.detach().float()
+        matrix = matrix * self.columns[name] if name in self.columns else matrix
+        return matrix / self.rows[name][:, None] if name in self.rows else matrix
+
+
+class _Maker(NamedTuple):
+    """A module that could take the division."""
+
+    name: str
+    response: torch.Tensor
+    offset: float | None
+    """What a norm adds to its weight, as Gemma's add one. None for a layer."""
+
+
+def find_balance(
+    model: torch.nn.Module,
+    names: list[str],
+    calls: list[Call],
+    fixed: Container[str],
+    tick: Callable[[], object],
+) -> Balance:
+    """Changes nothing. The parameters in `fixed` are given no new values."""
+    survey = _Survey(model, names)
+    for seed, call in enumerate(calls):
+        survey.add(call, seed)
+        tick()
+    balance, makers = Balance(), defaultdict(list)
+    for maker in survey.makers():
+        if not any(name in fixed for name in _own_parameters(model, maker)):
+            makers[len(maker.response)].append(maker)
+    for group in survey.groups():
+        response, inputs, gradients = torch.stack([survey.taken[name].cpu() for name in group]).sum(0)
+        bound = survey.tolerance * response.norm()
+        alike = (each for each in makers[len(response)] if (each.response - response).norm() < bound)
+        if (maker := next(alike, None)) is None:
+            continue
+        makers[len(response)] = [each for each in makers[len(response)] if each.name != maker.name]
+        scales = _scales(inputs, gradients)
+        balance.columns |= dict.fromkeys(group, scales.to(survey.taken[group[0]].device))
+        if maker.offset is None:
+            balance.rows[maker.name] = scales.to(survey.made[maker.name].device)
+        for name, offset in _own_parameters(model, maker).items():
+            old = model.get_parameter(name).detach()
+            balance.parameters[name] = ((old.float() + offset) / scales.to(old.device) - offset).to(old.dtype)
+    return balance
+
+
+class _Survey:
+    def __init__(self, model: torch.nn.Module, names: list[str]) -> None:
+        self._model, self._names = model, names
+        self._norms = _possible_norms(model, {shape_of(model.get_submodule(name))[1] for name in names})
+        self._parameters = [each for own in self._norms.values() for each in own]
+        self._gradients: dict[int, torch.Tensor] = {}
+        self._prints: dict[str, int] = defaultdict(int)
+        """Equal for layers that have had the same inputs."""
+        self.taken: dict[str, torch.Tensor] = {}
+        """[3, K]: the response to scaling each input feature, and sums of its squares and its gradient's."""
+        self.made: dict[str, torch.Tensor] = {}
+        """[N]: the response to scaling each output feature."""
+        self.tolerance = _LEAST_TOLERANCE
+
+    def add(self, call: Call, seed: int) -> None:
+        found = send_noise_back(self._model, self._names, call, seed, self._watch, self._parameters)
+        for parameter, gradient in zip(self._parameters, found, strict=True):
+            if gradient is not None:
+                self._gradients[id(parameter)] = self._gradients.get(id(parameter), 0) + gradient.float()
+
+    def groups(self) -> list[list[str]]:
+        groups = defaultdict(list)
+        for name in self._names:
+            if name in self.taken:
+                groups[self._prints[name]].append(name)
+        return list(groups.values())
+
+    def makers(self) -> Iterator[_Maker]:
+        for name, own in self._norms.items():
+            if all(id(each) in self._gradients for each in own):
+                gradients = [self._gradients[id(each)] for each in own]
+                response = torch.stack(
+                    [each.detach() * by for each, by in zip(own, gradients, strict=True)]
+                ).sum(0)
+                yield from (_Maker(name, (response + add * gradients[0]).cpu(), add) for add in (0.0, 1.0))
+        for name, response in self.made.items():
+            layer = self._model.get_submodule(name)
+            # A bias that is computed has no value to divide.
+            if layer.bias is layer._parameters.get("bias"):
+                yield _Maker(name, response.cpu(), None)
+
+    def _watch(self, name: str, x: torch.Tensor, y: torch.Tensor) -> Receiver:
+        self.tolerance = max(self.tolerance, 4 * torch.finfo(y.dtype).eps)
+        x, y = x.clone(), y.clone()
+        self._prints[name] = hash((self._prints[name], *x.float().square().sum(0).tolist()))
+
+        def receive(gradients: torch.Tensor) -> None:
+            of_inputs = gradients @ matrix_of(self._model.get_submodule(name)).float()
+            squares = (each.square().sum(0) for each in balanced_rows(x.float(), of_inputs))
+            self.taken[name] = self.taken.get(name, 0) + torch.stack([(x * of_inputs).sum(0), *squares])
+            self.made[name] = self.made.get(name, 0) + (y * gradients).sum(0)
+
+        return receive
+
+
+def _possible_norms(model: torch.nn.Module, widths: set[int]) -> dict[str, list[torch.Tensor]]:
+    """The weight, and any bias, of each module that has no other parameters than those vectors."""
+    norms = {}
+    for name, module in model.named_modules():
+        own = dict(module.named_parameters(recurse=False))
+        if "weight" in own and own.keys() <= {"weight", "bias"}:
+            vectors: list[Any] = [own[key] for key in ("weight", "bias") if key in own]
+            if all(each.ndim == 1 and len(each) in widths and each.is_floating_point() for each in vectors):
+                norms[name] = vectors
+    return norms
+
+
+def _own_parameters(model: torch.nn.Module, maker: _Maker) -> dict[str, float]:
+    """Those that the division changes, and what is added to each where it is used."""
+    has_bias = model.get_submodule(maker.name)._parameters.get("bias") is not None
+    offsets = ({} if maker.offset is None else {"weight": maker.offset}) | ({"bias": 0.0} if has_bias else {})
+    return {f"{maker.name}.{key}": offset for key, offset in offsets.items()}
+
+
+def _scales(inputs: torch.Tensor, gradients: torch.Tensor) -> torch.Tensor:
+    inputs, gradients = (each + _FLOOR * each[each > 0].median() for each in (inputs, gradients))
+    logs = _POWER * (inputs.log() - gradients.log())
+    return (logs - logs.mean()).exp().clamp_(1 / _MOST_SCALE, _MOST_SCALE).nan_to_num_(1.0)

@@ -1,0 +1,199 @@
+"""Fits a model's scales and codes to its own unquantized outputs, and changes nothing while it does.
+
+It minimises the divergence from those outputs to second order, which takes backward passes and no training.
+"""
+
+from collections.abc import Callable, Container, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ..ops.quantize import dequantize, format_variant, quantize
+from ..tensor import QuantizedTensor
+from .balancing import Balance, find_balance
+from .batches import Batch, Call, calls_of
+from .calibration import observe_calls, passes_for
+from .expert_rounding import round_experts
+from .own_text import OwnText
+from .recipe import Recipe, Step, naming
+from .replacing import for_inference, matrix_of, shape_of
+from .rotation import rotated
+from .sensitivity import Receiver, balanced_rows, send_noise_back
+from .two_sided import round_two_sided
+from .wide_experts import WideExperts
+
+Progress = Callable[[int, int], object]
+
+_BALANCING_TOKENS = 4096
+"""About so many decide the balance, which is one number for each feature."""
+_MOST_OUTPUTS = 1 << 15
+"""A wider layer, such as an output head, is given no Gram matrix of its gradients."""
+_HEADROOM = 1.5
+"""Above the largest input that was seen. Balancing enlarges features that other text may use more."""
+_PANEL = 256
+"""Rows of a Gram matrix that are summed at once, from the diagonal on."""
+
+
+@dataclass
+class Distilled:
+    weights: dict[str, tuple[QuantizedTensor, ...]] = field(default_factory=dict)
+    """A layer's one, or the two stacks of experts."""
+    steps: list[Step] = field(default_factory=list)
+    parameters: dict[str, torch.Tensor] = field(default_factory=dict)
+    """New values for norms and biases, without which the weights are wrong."""
+
+
+@dataclass
+class _Seen:
+    inputs: torch.Tensor
+    gradients: torch.Tensor | None
+    """Of both Gram matrices, only the upper triangle counts."""
+    largest: torch.Tensor
+    tokens: int = 0
+
+
+def distill(
+    model: torch.nn.Module,
+    names: list[str],
+    recipe: Recipe,
+    shared: list[list[str]],
+    batches: Iterable[Batch],
+    generated_tokens: int | None,
+    progress: Progress,
+    fixed: Container[str] = (),
+) -> Distilled:
+    """Each group in `shared` gets one tensor scale. The parameters in `fixed` keep their values."""
+    _check_differentiable(model)
+    layers = [name for name in names if not WideExperts.of(model.get_submodule(name))]
+    with for_inference(model):
+        calls = calls_of(model, batches)
+        own = OwnText(model, calls, generated_tokens)
+        count, tokens = len(calls) + own.count, sum(call.positions for call in calls) + own.positions
+        few = range(0, count, max(1, tokens // _BALANCING_TOKENS))
+        passes = passes_for({name: _gram_bytes(model.get_submodule(name)) for name in layers})
+        tick = _Ticker(progress, own.count + len(few) + count * len(passes) + len(names))
+        calls += own.write(tick)
+    balance = find_balance(model, layers, [calls[index] for index in few], fixed, tick)
+    fitter, result = _Fitter(model, recipe, balance, shared), Distilled(parameters=balance.parameters)
+    for group in passes:
+        seen = fitter.observe(group, calls, tick)
+        for name in group:
+            with naming(name):
+                result.weights[name] = (fitter.round(name, found := seen.pop(name, None)),)
+            result.steps.append(Step(name, found and _HEADROOM * found.largest, []))
+            tick()
+    if layers and not fitter.has_gradients:
+        raise ValueError(
+            "no gradient came back from the model's outputs to any layer, so it cannot be distilled; leave "
+            "method out"
+        )
+    for name, routes in observe_calls(model, [name for name in names if name not in layers], calls, {}):
+        wide: Any = WideExperts.of(model.get_submodule(name))
+        with naming(name):
+            options: Any = recipe.format, recipe.rule, recipe.group_size, recipe.block_rows, routes
+            gate_up, down, idle, largest = round_experts(wide, *options)
+        result.weights[name] = gate_up, down
+        result.steps.append(Step(name, largest, [] if largest is None else idle))
+        tick()
+    return result
+
+
+class _Fitter:
+    def __init__(
+        self, model: torch.nn.Module, recipe: Recipe, balance: Balance, shared: list[list[str]]
+    ) -> None:
+        self._model, self._recipe, self._balance = model, recipe, balance
+        self._tensor_scales: dict[str, torch.Tensor] = {}
+        for group in shared:
+            self._tensor_scales |= dict.fromkeys(group, recipe.scale_for(map(self._matrix, group)))
+        self.has_gradients = False
+
+    def observe(self, names: list[str], calls: list[Call], tick: Callable[[], object]) -> dict[str, _Seen]:
+        seen: dict[str, _Seen] = {}
+
+        def watch(name: str, x: torch.Tensor, y: torch.Tensor) -> Receiver:
+            served, largest = self._as_served(name, x)
+            if name not in seen:
+                (k, n), zeros = (x.shape[1], y.shape[1]), largest.new_zeros
+                seen[name] = _Seen(zeros(k, k), zeros(n, n) if n <= _MOST_OUTPUTS else None, largest)
+            own = seen[name]
+            own.largest = own.largest.maximum(largest)
+
+            def receive(gradients: torch.Tensor) -> None:
+                rows = self._balance.rows.get(name)
+                inputs, gradients = balanced_rows(
+                    served.float(), gradients if rows is None else gradients * rows
+                )
+                _add_gram(own.inputs, inputs)
+                if own.gradients is not None:
+                    _add_gram(own.gradients, gradients)
+                own.tokens += int(inputs.any(1).sum())
+                self.has_gradients = True
+
+            return receive
+
+        for seed, call in enumerate(calls):
+            send_noise_back(self._model, names, call, seed, watch)
+            tick()
+        return {name: each for name, each in seen.items() if each.largest != 0}
+
+    def round(self, name: str, seen: _Seen | None) -> QuantizedTensor:
+        recipe, own, matrix = self._recipe, matrix_of(self._model.get_submodule(name)), self._matrix(name)
+        format, scale = (
+            format_variant(recipe.format, own, recipe.group_size, None),
+            self._tensor_scales.get(name),
+        )
+        scale = scale if scale is None else scale.to(matrix.device)
+        plain = quantize(matrix, format, recipe.rule, scale, block_rows=recipe.block_rows)
+        if seen is None or not seen.tokens:
+            return plain
+        inputs = _mirrored(seen.inputs)
+        gradients = None if seen.gradients is None else _mirrored(seen.gradients)
+        return round_two_sided(matrix, inputs, gradients, seen.tokens, plain, recipe.block_rows)
+
+    def _matrix(self, name: str) -> torch.Tensor:
+        balanced = self._balance.applied(name, matrix_of(self._model.get_submodule(name)))
+        return rotated(balanced, self._recipe.rotations.get(name))
+
+    def _as_served(self, name: str, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The inputs as the quantized layer will multiply them, and the largest that it will quantize."""
+        values = rotated(x / self._balance.columns.get(name, 1.0), self._recipe.rotations.get(name))
+        largest = values.abs().amax().float()
+        if self._recipe.tokens is not None:
+            values = dequantize(quantize(values, self._recipe.tokens))
+        return values.to(x.dtype), largest
+
+
+class _Ticker:
+    """Counts parts of steps, and reports whole ones."""
+
+    def __init__(self, progress: Progress, total: int) -> None:
+        self._progress, self._total, self._done, self._reported = progress, total, 0.0, 0
+
+    def __call__(self, steps: float = 1.0) -> None:
+        self._done += steps
+        while self._reported < round(self._done):
+            self._reported += 1
+            self._progress(self._reported, self._total)
+
+
+def _check_differentiable(model: torch.nn.Module) -> None:
+    for name, parameter in model.named_parameters():
+        if parameter.is_meta or parameter.is_inference():
+            state = "is on the meta device" if parameter.is_meta else "was made under torch.inference_mode()"
+            raise ValueError(f"distilling runs the model backward, which it cannot, as {name!r} {state}")
+
+
+def _gram_bytes(layer: torch.nn.Module) -> int:
+    n, k = shape_of(layer)
+    return torch.float32.itemsize * (k**2 + n**2 * (n <= _MOST_OUTPUTS))
+
+
+def _add_gram(gram: torch.Tensor, rows: torch.Tensor) -> None:
+    for first in range(0, len(gram), _PANEL):
+        gram[first : first + _PANEL, first:].addmm_(rows[:, first : first + _PANEL].T, rows[:, first:])
+
+
+def _mirrored(gram: torch.Tensor) -> torch.Tensor:
+    return gram.triu_().add_(gram.triu(1).T)

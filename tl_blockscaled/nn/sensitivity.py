@@ -1,0 +1,110 @@
+"""Finds by backward passes how much an error at each layer would move a model's outputs.
+
+The gradient that is sent back is noise, whose covariance is the curvature of the loss: the KL divergence for
+logits, and otherwise the squared error. So no labels are needed, and squared gradients give second derivatives.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils import _pytree
+
+from .batches import Call
+from .replacing import for_inference
+
+Receiver = Callable[[torch.Tensor], object]
+Watcher = Callable[[str, torch.Tensor, torch.Tensor], Receiver]
+"""Is given a layer's name, inputs [T, K] and outputs [T, N], and gives what is to get the gradients [T, N]."""
+
+
+def send_noise_back(
+    model: torch.nn.Module,
+    names: Sequence[str],
+    call: Call,
+    seed: int,
+    watch: Watcher,
+    parameters: Sequence[torch.Tensor] = (),
+) -> Sequence[torch.Tensor | None]:
+    """Runs one call forward and back, and gives the gradients of `parameters`. No `.grad` changes."""
+
+    def tap(name: str, _: object, args: tuple[Any, ...], kwargs: dict[str, Any], y: torch.Tensor) -> Any:
+        (x,) = args or kwargs.values()
+        if not (rows := _rows(call, name, x.detach())).numel():
+            return None
+        with torch.autocast(x.device.type, enabled=False):
+            receive = watch(name, rows, _rows(call, name, y.detach()))
+        return _Tap.apply(y, anchor, lambda gradient: receive(_rows(call, name, gradient).float()))
+
+    with torch.inference_mode(False), for_inference(model), torch.enable_grad(), ExitStack() as undo:
+        anchor, wanted = torch.zeros((), device="cpu", requires_grad=True), set(map(id, parameters))
+        for parameter in model.parameters():
+            if parameter.is_floating_point():
+                undo.callback(parameter.requires_grad_, parameter.requires_grad)
+                parameter.requires_grad_(id(parameter) in wanted)
+        for name in names:
+            layer = model.get_submodule(name)
+            undo.enter_context(
+                layer.register_forward_hook(partial(tap, name), with_kwargs=True, prepend=True)
+            )
+        outputs, are_logits = _main_output(call.run(model))
+        outputs = call.tokens_in(outputs, "decoder")
+        if not outputs.requires_grad:
+            return [None] * len(parameters)
+        noise = _noise(outputs.detach(), are_logits, seed)
+        return torch.autograd.grad(outputs, [anchor, *parameters], noise, allow_unused=True)[1:]
+
+
+def balanced_rows(x: torch.Tensor, gradients: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each token's two rows, scaled to one length with the same product.
+
+    So a token counts by what it does to the outputs. A model's first often has huge inputs that matter little,
+    or the reverse, and would otherwise decide everything.
+    """
+    ratio = (gradients.norm(dim=1, keepdim=True) / x.norm(dim=1, keepdim=True)).sqrt_()
+    return x * ratio.nan_to_num(0.0, 0.0), gradients * ratio.reciprocal().nan_to_num_(0.0, 0.0)
+
+
+class _Tap(torch.autograd.Function):
+    """With the anchor, the backward pass reaches every layer, though no parameter asks for a gradient."""
+
+    @staticmethod
+    def forward(context: Any, y: torch.Tensor, anchor: torch.Tensor, receive: Receiver) -> torch.Tensor:
+        context.receivers = [receive]
+        return y.clone()
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        with torch.autocast(gradient.device.type, enabled=False):
+            # Popped, so that the layer's inputs are freed as the pass goes.
+            context.receivers.pop()(gradient)
+        return gradient, None, None
+
+
+def _rows(call: Call, name: str, values: torch.Tensor) -> torch.Tensor:
+    return call.tokens_in(values, name).reshape(-1, values.shape[-1])
+
+
+def _main_output(result: Any) -> tuple[torch.Tensor, bool]:
+    """Also says whether it holds logits."""
+    logits = result.get("logits") if isinstance(result, Mapping) else getattr(result, "logits", None)
+    if isinstance(logits, torch.Tensor):
+        return logits, logits.shape[-1] > 1
+    for each in _pytree.tree_leaves(list(result.values()) if isinstance(result, Mapping) else result):
+        if isinstance(each, torch.Tensor) and each.is_floating_point() and each.ndim:
+            return each, False
+    raise TypeError(
+        f"distilling needs the model's outputs, and this {type(result).__name__} holds no floats but a loss"
+    )
+
+
+def _noise(outputs: torch.Tensor, are_logits: bool, seed: int) -> torch.Tensor:
+    generator = torch.Generator(outputs.device).manual_seed(seed)
+    signs = torch.empty_like(outputs, dtype=torch.int8).random_(0, 2, generator=generator).mul_(2).sub_(1)
+    if not are_logits:
+        return signs.to(outputs.dtype)
+    chances = outputs.float().softmax(-1)
+    noise = chances.sqrt().mul_(signs)
+    return noise.addcmul_(chances, noise.sum(-1, keepdim=True), value=-1).to(outputs.dtype)
