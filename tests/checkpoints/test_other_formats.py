@@ -148,8 +148,8 @@ def test_fp8_with_a_static_input_scale(tmp_path):
     assert (layer.activations, layer.input_scale) == (bs.FP8, None)
 
 
-@pytest.mark.parametrize("location", ["input", "output", "q_attn", "k_cache"])
-def test_a_rotation_at_run_time_is_refused(location, tmp_path):
+@pytest.mark.parametrize("location", ["output", "q_attn", "k_cache"])
+def test_a_rotation_of_anything_but_an_input_is_refused(location, tmp_path):
     with editing((folder := copy_of("ct_rotated", tmp_path)) / "config.json") as config:
         steps = config["quantization_config"]["transform_config"]["config_groups"]["R2"]["apply"]
         steps[1]["location"] = location

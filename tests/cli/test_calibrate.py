@@ -116,3 +116,41 @@ def test_the_text_is_not_replaced(source, capsys):
     text = Path("text.txt").rename("out/tokenizer.json").read_text()
     assert main(["quantize", "source", "out", "--overwrite", "--calibrate", "out/tokenizer.json"]) == 1
     assert Path("out/tokenizer.json").read_text() == text
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("family", "rotation"), [("llama", 32), ("gpt2", None), ("gemma2", None), ("mixtral", 16)]
+)
+def test_distilling_writes_what_quantize_model_gives(source, family, rotation):
+    tensors = source(model := tiny_model(family), {})
+    options = ["--method", "distill", "--generated-tokens", "64", "--activations", "nvfp4"]
+    options += ["--rotation", str(rotation)] if rotation else []
+    assert main(["quantize", "source", "out", *CALIBRATE, *options]) == 0
+    pieces = (torch.arange(180) % 60)[None].split(32, 1)[::3]
+    how = {"method": "distill", "generated_tokens": 64, "share_scales": True, "rotation": rotation}
+    wide = type(model).from_pretrained("source", dtype=torch.float32)
+    wanted = logits_of(bs.quantize_model(wide, "nvfp4", "nvfp4", calibration=pieces, **how))
+    found = logits_of(bs.load_model("out", dtype=torch.float32))
+    # Rescaled biases are rounded to the file's type, which then moves some activations' codes.
+    assert relative_error(found, wanted) <= (0.15 if family == "gpt2" else 0)
+    plain = {name: each for name, each in bs.load("out").items() if name in tensors and torch.is_tensor(each)}
+    changed = [name for name, each in plain.items() if not torch.equal(each, tensors[name])]
+    assert changed
+    assert all(tensors[name].ndim == 1 and plain[name].dtype == torch.bfloat16 for name in changed)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--method", "distill"], "add --calibrate"),
+        ([*CALIBRATE, "--generated-tokens", "8"], "is for --method distill"),
+        (["--rotation", "128"], "choose 16 or 32 or 64"),
+        (["--rotation", "32", "--flavor", "modelopt"], "modelopt cannot say"),
+    ],
+)
+def test_options_that_do_not_go_together_write_nothing(source, options, message, capsys):
+    source(tiny_model("llama"), {})
+    assert main(["quantize", "source", "out", *options]) == 1
+    assert message in capsys.readouterr().err
+    assert not Path("out").exists()

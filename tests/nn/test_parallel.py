@@ -50,6 +50,10 @@ def check_in_this_process():
             bs.RowParallelLinear(down, split_input=False),
         )
         assert_same(pair, torch.nn.Sequential(up, torch.nn.ReLU(), down), 512)
+    for recipe in (("mxfp4", None), ("mxfp4", "mxfp4"), ("nvfp4", "nvfp4"), ("fp8", "fp8")):
+        (rotated := layer(256, 512, *recipe)).input_rotation = 64
+        assert_same(bs.ColumnParallelLinear(rotated), rotated, 512)
+        assert_same(bs.RowParallelLinear(rotated), rotated, 512)
     with pytest.raises(ValueError, match="33 output features do not divide among 2"):
         bs.ColumnParallelLinear(down)
     with pytest.raises(ValueError, match=r"48 input features .* whole blocks of 16"):

@@ -1,7 +1,8 @@
-"""Calibrates a checkpoint's weights in its model. Nothing else of that model reaches the output."""
+"""Calibrates a checkpoint's weights in its model. Of all else, only what distilling rescales is written."""
 
 import warnings
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -10,8 +11,9 @@ import torch
 from ..formats import FP8, NVFP4, Format, get_format
 from ..nn.batches import Batch
 from ..nn.calibration import borrowed_largest, largest_inputs
-from ..nn.model import input_scale_for, quantize_layers, warn_of_idle_experts
-from ..nn.recipe import Recipe
+from ..nn.distilling import Progress, distill
+from ..nn.model import input_scale_for, put_distilled, quantize_layers, warn_of_idle_experts
+from ..nn.recipe import Recipe, Step
 from .architecture import Architecture
 from .entry import input_scale_of
 from .expert_names import find_experts
@@ -22,6 +24,7 @@ from .quantizing import Quantizing
 class Calibration:
     def __init__(self, model: Any, architecture: Architecture, plain: Quantizing) -> None:
         self._model, self._plain, found = model, plain, architecture.survey
+        self._architecture = architecture
         self._places = {name: at for name in plain.choice.names if (at := architecture.destination_of(name))}
         whole = {at.layer: name for name, at in self._places.items() if not at.is_converted}
         self._weights = {
@@ -35,37 +38,42 @@ class Calibration:
         ]
 
     def run(
-        self, batches: list[Batch], activations: Format | None, is_fixed: bool, tick: Callable[[], object]
+        self,
+        batches: list[Batch],
+        activations: Format | None,
+        is_fixed: bool,
+        progress: Progress,
+        distills: bool = False,
+        generated_tokens: int | None = None,
     ) -> Deferred:
-        """Weights, and input scales if those are fixed. Any other weight is left to `plain`."""
+        """Weights, input scales if those are fixed, and what distilling rescales. `plain` has the rest."""
         plain, chosen = self._plain, self._plain.choice.names
         largest = self._largest_outside_layers(batches) if is_fixed else {}
-        shared = {
-            layer: scale
-            for layer, name in self._weights.items()
-            if (scale := plain.shared_scale(name)) is not None
-        }
         rotations = {
             layer: plain.rotations[name] for layer, name in self._weights.items() if name in plain.rotations
         }
         recipe = Recipe(self._format(), activations, plain.rule, None, plain.block_rows, rotations)
-        steps = quantize_layers(self._model, self.layers, recipe, shared, batches)
         done: dict[str, Reader] = {}
-        splitter, idle = Splitter(), []
+        if distills:
+            steps, done = self._distilled(recipe, batches, generated_tokens, progress)
+        else:
+            steps = self._calibrated(recipe, batches, progress)
+        splitter, idle, reached = Splitter(), [], set[str]()
         for layer, most, idle_experts in steps:
             module = self._model.get_submodule(layer)
             if most is not None and (names := self._experts.get(layer)):
                 done |= splitter.readers(names, module)
+                reached.update(names.names)
                 largest |= dict.fromkeys(names.gate_up, most[0]) | dict.fromkeys(names.down, most[1])
                 idle += [f"{layer}.{expert}" for expert in idle_experts]
-            elif most is not None:
-                done[self._weights[layer]], largest[self._weights[layer]] = (
-                    partial(getattr, module, "weight"),
-                    most,
-                )
-            tick()
+            elif layer in self._weights and (distills or most is not None):
+                name = self._weights[layer]
+                done[name] = partial(getattr, module, "weight")
+                if most is not None:
+                    largest[name] = most
+                    reached.add(name)
         warn_of_idle_experts(idle, plain.rule)
-        if missed := [name for name in chosen if name not in done]:
+        if missed := [name for name in chosen if name not in reached]:
             warnings.warn(
                 f"{len(missed)} weights, such as {missed[0]!r}, were quantized with the rule "
                 f"{plain.rule!r} alone: no sample reached them, or transformers holds them in no layer "
@@ -74,12 +82,46 @@ class Calibration:
             )
         for name in chosen if is_fixed else ():
             most = largest[name] if name in largest else borrowed_largest(name, largest)
-            if name in plain.rotations and name not in done:
+            if name in plain.rotations and name not in reached:
                 # What was seen was not rotated, and a rotation may gather a whole run in one place.
                 most = most * plain.rotations[name] ** 0.5
             scale = input_scale_for(most) if activations == NVFP4 else most / FP8.element.max
             done[input_scale_of(name)] = scale.clone
         return Deferred(done)
+
+    def _calibrated(self, recipe: Recipe, batches: list[Batch], progress: Progress) -> Iterable[Step]:
+        scales = {layer: self._plain.shared_scale(name) for layer, name in self._weights.items()}
+        shared = {layer: scale for layer, scale in scales.items() if scale is not None}
+        for done, step in enumerate(quantize_layers(self._model, self.layers, recipe, shared, batches), 1):
+            yield step
+            progress(done, len(self.layers))
+
+    def _distilled(
+        self, recipe: Recipe, batches: list[Batch], generated_tokens: int | None, progress: Progress
+    ) -> tuple[Iterable[Step], dict[str, Reader]]:
+        """Also gives the rescaled tensors. One that the file holds in another form stays as it is."""
+        model, entries = self._model, self._plain.choice.entries
+        parameters = dict(model.named_parameters(remove_duplicate=False))
+        stored = defaultdict(list)
+        for name in entries:
+            if (
+                (at := self._architecture.destination_of(name))
+                and not at.is_converted
+                and at.parameter in parameters
+            ):
+                stored[id(parameters[at.parameter])].append(name)
+        fixed = {name for name, parameter in parameters.items() if id(parameter) not in stored}
+        layer_of = {name: layer for layer, name in self._weights.items()}
+        groups = ([layer_of[name] for name in group if name in layer_of] for group in self._plain.groups)
+        shared = [group for group in groups if group]
+        distilled = distill(model, self.layers, recipe, shared, batches, generated_tokens, progress, fixed)
+        rescaled: dict[str, Reader] = {
+            name: partial(values.to, "cpu", entries[name].kind)
+            for parameter, values in distilled.parameters.items()
+            for name in stored[id(parameters[parameter])]
+        }
+        del parameters
+        return put_distilled(model, recipe, distilled), rescaled
 
     def _largest_outside_layers(self, batches: list[Batch]) -> dict[str, torch.Tensor]:
         """The experts of one stack share theirs, as they do in an engine."""

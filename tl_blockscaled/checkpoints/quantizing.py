@@ -173,9 +173,9 @@ class Quantizing(Mapping[str, Value]):
         self._matrices = {input_rotation_of(name): size for name, size in self.rotations.items()}
         weights = {layer_of(name): name for name in choice.names}
         groups = fused_groups(weights) if share_scales and choice.format.has_tensor_scale else []
-        self._group_of = {
-            weights[layer]: tuple(map(weights.__getitem__, group)) for group in groups for layer in group
-        }
+        self.groups = [tuple(map(weights.__getitem__, group)) for group in groups]
+        """Those that share a tensor scale."""
+        self._group_of = {name: group for group in self.groups for name in group}
         self._shared: dict[tuple[str, ...], torch.Tensor] = {}
 
     def __getitem__(self, name: str) -> Value:

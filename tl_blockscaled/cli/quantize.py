@@ -24,7 +24,7 @@ from ..formats.quantizer import BLOCK_ROWS
 from ..nn.batches import Batch
 from ..nn.feedback import best_rule
 from ..nn.linear import activation_format
-from ..nn.model import calibrated_rule
+from ..nn.model import METHODS, calibrated_rule, progress_bar
 from ..nn.roles import Why, describe
 from ..nn.rotation import ROTATION_SIZES
 from . import _shared
@@ -69,6 +69,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="rotate runs of this many input features by Hadamard's matrix, which helps mxfp4",
     )
     add("--calibrate", type=Path, metavar="TEXT_FILE", help="round to suit this text; loads the whole model")
+    add(
+        "--method",
+        type=str.lower,
+        choices=METHODS,
+        help="distill fits the model's outputs on that text, and takes far longer (default: calibrate)",
+    )
+    add(
+        "--generated-tokens",
+        type=_count,
+        metavar="N",
+        help="of the model's own text, for distill (default: twice the samples', and at most 16384)",
+    )
     add("--samples", type=_shared.positive, default=16, help="pieces of that text (default: %(default)s)")
     add("--sample-tokens", type=_shared.positive, default=512, help="tokens in each (default: %(default)s)")
     add("--device", default="cpu", help="where to compute (default: %(default)s)")
@@ -83,6 +95,10 @@ def run(arguments: argparse.Namespace) -> None:
     activations = None if arguments.activations == "none" else arguments.activations
     block_rows = arguments.block_rows or (SQUARE_ROWS if format == FP8_BLOCK else 1)
     rule = format.resolve_rule(arguments.rule or best_rule(format, block_rows))
+    if arguments.method and not arguments.calibrate:
+        raise ValueError(f"--method {arguments.method} needs sample text; add --calibrate TEXT_FILE")
+    if arguments.generated_tokens is not None and arguments.method != "distill":
+        raise ValueError("--generated-tokens is for --method distill; add that, or leave it out")
     if arguments.calibrate:
         rule = calibrated_rule(format, arguments.rule, block_rows)
     rule = Quantizer(format, rule, block_rows=block_rows).rule
@@ -119,7 +135,11 @@ def run(arguments: argparse.Namespace) -> None:
         report = _shared.write_output(model, origin, activations, arguments)
     report |= {
         "flavor": GPT_OSS if choice.is_gpt_oss else arguments.flavor,
-        "rule": "calibrated" if arguments.calibrate else rule,
+        "rule": "distilled"
+        if arguments.method == "distill"
+        else "calibrated"
+        if arguments.calibrate
+        else rule,
         "rotation": arguments.rotation,
         "left_unquantized": [name for name, why in choice.left.items() if why is Why.PART_BLOCK],
         "left": {name: why.value for name, why in choice.left.items()},
@@ -152,8 +172,13 @@ def _calibrated(
     assert architecture is not None
     batches = _samples(plain.origin, text, model, arguments)
     calibration = Calibration(model, architecture, plain)
-    with _shared.progress_bar("Calibrating", "layer", len(calibration.layers)) as bar:
-        return calibration.run(batches, activations, is_fixed, bar.update)
+    distills = arguments.method == "distill"
+    with progress_bar(*(("Distilling", "step") if distills else ("Calibrating", "layer"))) as progress:
+        return calibration.run(batches, activations, is_fixed, progress, distills, arguments.generated_tokens)
+
+
+def _count(text: str) -> int:
+    return 0 if text == "0" else _shared.positive(text)
 
 
 def _samples(origin: Origin, text: str, model: torch.nn.Module, arguments: argparse.Namespace) -> list[Batch]:

@@ -1,7 +1,7 @@
 """Moves a scale for each input feature between layers and whatever makes their input, at no cost in serving.
 
-A feature with large values coarsens its block of inputs, and one with large weights suffers most from that. So
-each is divided by a scale that evens the two out, and its column of weights is multiplied by the same. The
+A feature with large values coarsens its block of inputs, and one with large weights suffers most from that.
+So each is divided by a scale that evens the two out, and its column of weights is multiplied by the same. The
 division goes into a norm's parameters, or into the rows of an earlier layer.
 
 No architecture is known here. Such a move changes nothing exactly if the outputs respond alike to scaling a
@@ -76,6 +76,8 @@ def find_balance(
             continue
         makers[len(response)] = [each for each in makers[len(response)] if each.name != maker.name]
         scales = _scales(inputs, gradients)
+        if maker.offset is not None:
+            scales = _storable(scales, model.get_parameter(f"{maker.name}.weight"), maker.offset)
         balance.columns |= dict.fromkeys(group, scales.to(survey.taken[group[0]].device))
         if maker.offset is None:
             balance.rows[maker.name] = scales.to(survey.made[maker.name].device)
@@ -157,6 +159,16 @@ def _own_parameters(model: torch.nn.Module, maker: _Maker) -> dict[str, float]:
     has_bias = model.get_submodule(maker.name)._parameters.get("bias") is not None
     offsets = ({} if maker.offset is None else {"weight": maker.offset}) | ({"bias": 0.0} if has_bias else {})
     return {f"{maker.name}.{key}": offset for key, offset in offsets.items()}
+
+
+def _storable(scales: torch.Tensor, weight: torch.Tensor, offset: float) -> torch.Tensor:
+    """The nearest that leave a norm's weight a bfloat16, so that no checkpoint need round it."""
+    gains = weight.detach().cpu().float() + offset
+    return (
+        (gains / ((gains / scales - offset).bfloat16().float() + offset))
+        .nan_to_num_(1.0, 1.0, 1.0)
+        .where(gains != 0, 1.0)
+    )
 
 
 def _scales(inputs: torch.Tensor, gradients: torch.Tensor) -> torch.Tensor:

@@ -53,6 +53,8 @@ class _Seen:
     tokens: int = 0
 
 
+@torch.inference_mode(False)
+@torch.no_grad()
 def distill(
     model: torch.nn.Module,
     names: list[str],

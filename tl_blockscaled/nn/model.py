@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -66,10 +66,10 @@ def quantize_model(
     `calibration` is sample batches for the model: tensors, or tuples or dicts of arguments. With them, each
     layer is rounded as `quantize_calibrated` does, and NVFP4 activations get a fixed `input_scale`.
 
-    `method="distill"` fits the layers to the model's own outputs on those batches, which takes far longer than
-    "calibrate" and loses less. It also rescales the norms and biases that feed them. A language model adds
-    `generated_tokens` of its own text: by default twice what it is given, and at most 16384. The model is
-    unchanged until all is done.
+    `method="distill"` fits the layers to the model's own outputs on those batches, which takes far longer
+    than "calibrate" and loses less. It also rescales the norms and biases that feed them. A language model
+    adds `generated_tokens` of its own text: by default twice what it is given, and at most 16384. The model
+    is unchanged until all is done.
 
     `progress` is called after each layer, or each step of distilling, with the number done and the number in
     all. Without it, distilling draws a bar if standard error is a terminal.
@@ -87,7 +87,7 @@ def quantize_model(
     groups = fused_groups(names) if share_scales and format.has_tensor_scale else []
     steps: Iterable[Step]
     if calibration is not None and method == "distill":
-        with progress_or_bar(progress) as report:
+        with nullcontext(progress) if progress else progress_bar("Distilling", "step") as report:
             distilled = distill(model, names, recipe, groups, calibration, generated_tokens, report)
         steps, progress = put_distilled(model, recipe, distilled), None
     else:
@@ -134,11 +134,9 @@ def check_method(method: str | None, has_samples: bool, generated_tokens: int | 
 
 
 @contextmanager
-def progress_or_bar(progress: Progress | None) -> Iterator[Progress]:
-    if progress is not None:
-        yield progress
-        return
-    with tqdm(desc="Distilling", unit="step", leave=False, disable=None) as bar:
+def progress_bar(description: str, unit: str) -> Iterator[Progress]:
+    """On standard error, if that is a terminal."""
+    with tqdm(desc=description, unit=unit, leave=False, disable=None) as bar:
 
         def advance(done: int, total: int) -> None:
             bar.total = total

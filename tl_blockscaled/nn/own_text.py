@@ -10,13 +10,17 @@ from .batches import Call
 
 _MOST_BY_DEFAULT = 16384
 _LENGTH = 256
-_AT_ONCE = 64
-"""Sequences that are written side by side."""
+_PER_CALL = 2
+_AT_ONCE = 32
+"""So many calls' sequences are written side by side."""
 _OF_TEXT = {"input_ids", "attention_mask", "labels", "position_ids", "use_cache"}
 
 
 class OwnText:
-    """Each sequence starts from a random token. By default there is twice as much as in `calls`."""
+    """Each sequence starts from a random token. By default there is twice as much as in `calls`.
+
+    `count` is the number of calls that it makes up.
+    """
 
     def __init__(self, model: Any, calls: list[Call], tokens: int | None) -> None:
         self._model, given = model, [_ids_of(call) for call in calls]
@@ -26,7 +30,7 @@ class OwnText:
         self._length, self.count = min(longest, _LENGTH), 0
         if self._length > 2:
             usual = min(2 * sum(each.numel() for each in ids), _MOST_BY_DEFAULT)
-            self.count = ceil_div(usual if tokens is None else tokens, self._length)
+            self.count = ceil_div(usual if tokens is None else tokens, _PER_CALL * self._length)
             first = getattr(model.config.get_text_config(), "bos_token_id", None)
             self._start = (
                 [first] if first is not None and all((each[:, 0] == first).all() for each in ids) else []
@@ -39,10 +43,10 @@ class OwnText:
 
     @property
     def positions(self) -> int:
-        return self.count * self._length
+        return self.count * _PER_CALL * self._length
 
     def write(self, tick: Callable[[float], object]) -> list[Call]:
-        """`tick` is told what share of a sequence has been written. The caller's random state is kept."""
+        """`tick` is told what share of a call has been written. The caller's random state is kept."""
         calls: list[Call] = []
         device = next(self._model.parameters()).device
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
@@ -50,8 +54,8 @@ class OwnText:
             if device.type == "cuda":
                 torch.cuda.default_generators[device.index].manual_seed(0)
             while left := self.count - len(calls):
-                sequences = self._sequences(min(left, _AT_ONCE), device, tick)
-                calls += [Call((), {"input_ids": each}) for each in sequences.cpu().split(1)]
+                sequences = self._sequences(_PER_CALL * min(left, _AT_ONCE), device, tick)
+                calls += [Call((), {"input_ids": each}) for each in sequences.cpu().split(_PER_CALL)]
         return calls
 
     def _sequences(self, count: int, device: torch.device, tick: Callable[[float], object]) -> torch.Tensor:
@@ -62,7 +66,7 @@ class OwnText:
         steps = self._length - prompts.shape[1]
 
         def note(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-            tick(count / steps)
+            tick(count / _PER_CALL / steps)
             return scores
 
         return self._model.generate(

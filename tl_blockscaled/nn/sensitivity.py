@@ -1,7 +1,7 @@
 """Finds by backward passes how much an error at each layer would move a model's outputs.
 
 The gradient that is sent back is noise, whose covariance is the curvature of the loss: the KL divergence for
-logits, and otherwise the squared error. So no labels are needed, and squared gradients give second derivatives.
+logits, and otherwise the squared error. So squared gradients give second derivatives, and need no labels.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -17,7 +17,7 @@ from .replacing import for_inference
 
 Receiver = Callable[[torch.Tensor], object]
 Watcher = Callable[[str, torch.Tensor, torch.Tensor], Receiver]
-"""Is given a layer's name, inputs [T, K] and outputs [T, N], and gives what is to get the gradients [T, N]."""
+"""Is given a layer's name, inputs [T, K] and outputs [T, N], and gives what takes the gradients [T, N]."""
 
 
 def send_noise_back(
@@ -38,7 +38,7 @@ def send_noise_back(
             receive = watch(name, rows, _rows(call, name, y.detach()))
         return _Tap.apply(y, anchor, lambda gradient: receive(_rows(call, name, gradient).float()))
 
-    with torch.inference_mode(False), for_inference(model), torch.enable_grad(), ExitStack() as undo:
+    with for_inference(model), torch.enable_grad(), ExitStack() as undo:
         anchor, wanted = torch.zeros((), device="cpu", requires_grad=True), set(map(id, parameters))
         for parameter in model.parameters():
             if parameter.is_floating_point():
@@ -60,8 +60,8 @@ def send_noise_back(
 def balanced_rows(x: torch.Tensor, gradients: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Each token's two rows, scaled to one length with the same product.
 
-    So a token counts by what it does to the outputs. A model's first often has huge inputs that matter little,
-    or the reverse, and would otherwise decide everything.
+    So a token counts by what it does to the outputs. A model's first often has huge inputs that matter
+    little, or the reverse, and would otherwise decide everything.
     """
     ratio = (gradients.norm(dim=1, keepdim=True) / x.norm(dim=1, keepdim=True)).sqrt_()
     return x * ratio.nan_to_num(0.0, 0.0), gradients * ratio.reciprocal().nan_to_num_(0.0, 0.0)
