@@ -11,7 +11,18 @@ from compressed_tensors.quantization.utils import calculate_qparams
 
 import tl_blockscaled as bs
 from maint.tiny_models import logits_of, tiny_model
-from tests.checkpoints.helpers import LAYER, TOKENS, contents, editing, refusal, relative_error, tiny_llama
+from tests.checkpoints.helpers import (
+    FIXTURES,
+    LAYER,
+    TOKENS,
+    contents,
+    editing,
+    refusal,
+    relative_error,
+    tiny_llama,
+)
+from tl_blockscaled.checkpoints.settings import Settings
+from tl_blockscaled.checkpoints.transforms import rotates_inputs
 from tl_blockscaled.cli import main
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(rotated inputs|transform_config|all the same)")
@@ -140,6 +151,12 @@ def test_a_matrix_that_no_config_explains_is_refused(tmp_path):
         del config["quantization_config"]["transform_config"]
     with pytest.raises(bs.CheckpointError, match=r"rotation_0_input\.weight"):
         bs.load_model(tmp_path)
+
+
+def test_a_reader_that_cannot_rotate_is_told_which_configs_ask_it_to(tmp_path):
+    bs.save(bs.quantize_model(tiny_llama(), "mxfp4", rotation=32), tmp_path)
+    configs = (Settings.read(folder / "config.json") for folder in (tmp_path, FIXTURES / "ct_rotated"))
+    assert [rotates_inputs(each.section("quantization_config")) for each in configs] == [True, False]
 
 
 def test_modelopt_cannot_hold_one(tmp_path):

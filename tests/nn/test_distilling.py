@@ -23,7 +23,7 @@ from tl_blockscaled.nn.wide_experts import WideExperts
 pytestmark = pytest.mark.filterwarnings("ignore:quantize_model left", "ignore:no calibration token")
 
 BALANCED = {"llama": 8, "gemma2": 8, "gpt2": 4, "opt": 8, "phi3": 4, "bert": 3, "mixtral": 4, "olmo2": 4}
-"""How many inputs of two blocks come straight from a norm or, feature by feature, from a layer, and go nowhere else."""
+"""How many inputs of two blocks come feature by feature from a norm or a layer, and go nowhere else."""
 TEXT_FAMILIES = [name for name, kind in FAMILIES.items() if kind in ("dense", "MoE", "state-space")]
 
 

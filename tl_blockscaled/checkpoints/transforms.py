@@ -74,6 +74,11 @@ def with_rotations(entries: dict[str, Entry], configs: list[Settings]) -> dict[s
     return result
 
 
+def rotates_inputs(config: Settings) -> bool:
+    """Takes a quantization config."""
+    return any(_steps(config.section(TRANSFORM_CONFIG)))
+
+
 def _steps(transforms: Settings) -> Iterator[_Step]:
     """Those that are wholly in the weights ask nothing of a reader."""
     for name, group in transforms.section("config_groups").sections():

@@ -17,6 +17,7 @@ from ...checkpoints.files import CONFIG
 from ...checkpoints.kv_cache import read_kv_cache
 from ...checkpoints.schemes import COMPRESSED_TENSORS, MODELOPT
 from ...checkpoints.settings import Settings
+from ...checkpoints.transforms import rotates_inputs
 from ...ops.operands import FLOAT_DTYPES
 from . import NAME
 from .experts import BlockScaledMoEMethod
@@ -48,6 +49,11 @@ class ServingConfig(CompressedTensorsConfig):
                 f"--quantization {NAME} serves weights that compressed-tensors or ModelOpt has quantized, "
                 f"and this checkpoint's are {flavor or 'unquantized'}; write one with `tl-blockscaled "
                 f"{'convert' if flavor else 'quantize'} MODEL FOLDER`"
+            )
+        if rotates_inputs(settings):
+            raise ValueError(
+                f"--quantization {NAME} does not rotate layers' inputs, as this transform_config "
+                "asks; read it with load_model, or quantize without --rotation"
             )
         read = _of_modelopt if flavor == MODELOPT else _of_compressed_tensors
         storages, ignored = read(settings.section("quantization") if is_modelopt else settings)
