@@ -63,7 +63,7 @@ def with_rotations(entries: dict[str, Entry], configs: list[Settings]) -> dict[s
                     f"is a second one for the input of {layer_of(name)!r}, which is not supported"
                 )
         parts |= {step.key(layer_of(name), part) for name in weights for part in ("weight", "perm")}
-    result = {}
+    result: dict[str, Entry] = {}
     for name, entry in entries.items():
         if name in rotations and isinstance(entry.kind, Format):
             result |= {name: entry, input_rotation_of(name): rotations[name]}

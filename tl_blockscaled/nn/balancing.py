@@ -65,9 +65,9 @@ def find_balance(
         survey.add(call, seed)
         tick()
     balance, makers = Balance(), defaultdict(list)
-    for maker in survey.makers():
-        if not any(name in fixed for name in _own_parameters(model, maker)):
-            makers[len(maker.response)].append(maker)
+    for each in survey.makers():
+        if not any(name in fixed for name in _own_parameters(model, each)):
+            makers[len(each.response)].append(each)
     for group in survey.groups():
         response, inputs, gradients = torch.stack([survey.taken[name].cpu() for name in group]).sum(0)
         bound = survey.tolerance * response.norm()

@@ -83,7 +83,7 @@ def distill(
         for name in group:
             with naming(name):
                 result.weights[name] = (fitter.round(name, found := seen.pop(name, None)),)
-            result.steps.append(Step(name, found and _HEADROOM * found.largest, []))
+            result.steps.append(Step(name, _HEADROOM * found.largest if found else None, []))
             tick()
     if layers and not fitter.has_gradients:
         raise ValueError(
