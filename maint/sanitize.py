@@ -126,6 +126,20 @@ def prefill(format: str, size: int, device: str) -> None:
     assert (actual - expected).norm() < 2e-2 * expected.norm()
 
 
+def decoding(format: str, page_size: int, device: str) -> None:
+    """Some of its slots and pages lie just outside the cache, and one length passes the table's end."""
+    pages, place = 640 // page_size, {"emulate": emulated_if_on_cpu(device)}
+    k, v = normal(2 * 644, 256).view(2, 644, 2, 128)
+    table = torch.arange(-1, pages + 1).repeat(3, 1)
+    results = []
+    for where, options in (("cpu", {}), (device, place)):
+        cache = bs.KVCache(pages, page_size, 2, 128, format, where)
+        cache.append(k.to(where), v.to(where), torch.arange(-2, 642, device=where), **options)
+        q, lengths = normal(3, 2048).view(3, 2, 8, 128).to(where), torch.tensor([9999, 0, 77], device=where)
+        results.append(bs.decode_attention(q, cache, table.to(where), lengths, **options).cpu().float())
+    assert (results[1] - results[0]).norm() < 5e-3 * results[0].norm()
+
+
 def planted(tool: str, device: str) -> None:
     import tilelang.language as T
 
@@ -183,6 +197,7 @@ GROUPS: list[dict[str, Case]] = [
         "wgmma-gated-experts": gated_experts,
     },
     {"moe-few": partial(mixture, 3, None, HOPPER), "moe-many": partial(mixture, 600, None, HOPPER)},
+    {"decode-nvfp4": partial(decoding, "nvfp4", 16), "decode-mxfp8": partial(decoding, "mxfp8", 5)},
     {"sm120-moe": partial(mixture, 20, "nvfp4", SM120)},
     {"sm120-prefill-nvfp4": partial(prefill, "nvfp4", 128)},
     {"sm120-prefill-mxfp8": partial(prefill, "mxfp8", 56)},

@@ -30,7 +30,7 @@ from tl_blockscaled.ops.prepare import lay_out
 from tl_blockscaled.ops.repacked import RepackedTensor
 
 Result = torch.Tensor | bs.QuantizedTensor
-_GUARD, _POISON, _EXPERTS = 256, 0xFF, 3
+_GUARD, _POISON, _EXPERTS, _PAGE_SIZE = 256, 0xFF, 3, 16
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,8 @@ FAMILIES = (
     Family("gated_linear", "mxfp4", 416, 144, prepared=True),
     Family("grouped_linear", "nvfp4", 416, 144, prepared=True),
     Family("moe", "mxfp4", 416, 144, prepared=True),
+    Family("decode_attention", "nvfp4", 128),
+    Family("decode_attention", "mxfp8", 64),
 )
 
 
@@ -115,6 +117,8 @@ class Case:
             return partial(op, bs.quantize(host, family.format).to(device))
         if family.op == "rms_norm_quantize":
             return partial(op, x, normal(k).to(device), family.format)
+        if family.op == "decode_attention":
+            return _decoding(op, x, family.format, generator)
         if family.op == "moe":
             shapes = (_EXPERTS, family.n, k), (_EXPERTS, k, family.n // 2)
             stacks = [bs.quantize(normal(*each) / math.sqrt(k), family.format).to(device) for each in shapes]
@@ -141,11 +145,31 @@ class Case:
             ours, theirs = bs.dequantize(actual.cpu()), bs.dequantize(expected)
             assert (ours - theirs).norm() <= 1e-2 * theirs.norm(), "the values differ from the CPU's"
         else:
-            # FP8 tensor cores keep about 13 bits of a sum, and a hidden layer may round the other way.
-            share = 4e-3 if op == "moe" else 2e-3 if self.family.tokens.startswith("fp8") else 5e-5
+            # FP8 tensor cores keep about 13 bits of a sum, and what lies between two products is rounded.
+            share = 2e-3 if self.family.tokens.startswith("fp8") else 5e-5
+            share = {"moe": 4e-3, "decode_attention": 1e-2}.get(op, share)
             torch.testing.assert_close(
                 actual.cpu(), expected, rtol=0, atol=share * float(expected.abs().max())
             )
+
+
+def _decoding(op: Any, x: torch.Tensor, format: str, generator: torch.Generator) -> Callable[[], Result]:
+    """Appends the rows of `x` as keys and values, and attends to them for a few sequences that share them."""
+    tokens, size = x.shape
+    pages = torch.randperm(-(-tokens // _PAGE_SIZE), generator=generator)
+    slots = (pages[:, None] * _PAGE_SIZE + torch.arange(_PAGE_SIZE)).flatten()[:tokens].to(x.device)
+    cache, table = (
+        bs.KVCache(len(pages), _PAGE_SIZE, 1, size, format, x.device),
+        pages.repeat(3, 1).to(x.device),
+    )
+    q = torch.randn(3, 2, 3, size, generator=generator).div(8).to(x)
+    lengths = torch.randint(1, tokens + 1, (3,), generator=generator).to(x.device)
+
+    def call() -> Result:
+        cache.append(x[:, None], x.flip(0)[:, None], slots, **op.keywords)
+        return op(q, cache, table, lengths)
+
+    return call
 
 
 def laid_out(w: bs.QuantizedTensor, emulate: str | None, tokens: str = "bf16") -> bs.QuantizedTensor:

@@ -245,7 +245,7 @@ def test_empty_calls_give_empty_or_zero_results():
         ({"scale": float("nan")}, ValueError, "scale must be finite"),
         ({"window": 0}, ValueError, "window must be at least 1"),
         ({"window": 4.0}, TypeError, "window must be an integer"),
-        ({"emulate": "gfx950"}, NotImplementedError, "decode_attention .* gfx950"),
+        ({"emulate": "gfx950"}, ValueError, "decode_attention .* gfx950"),
     ],
 )
 def test_wrong_arguments_are_refused_by_name(changes, error, words):

@@ -22,9 +22,6 @@ MMA_ROWS = 8
 PARTIAL_EXTRA = 4
 """A row's partial result has this many floats after its sums: its top score, its total, and padding."""
 
-_MOST_UNCUT_KEYS = 1024
-"""Up to here, merging pieces of a sequence would take longer than it saves."""
-
 
 class DecodeTile(NamedTuple):
     rows: int
@@ -35,8 +32,10 @@ class DecodeTile(NamedTuple):
     def default(spec: DecodeSpec, tokens: int) -> "DecodeTile":
         """Registers decide: a lane holds its share of the queries, of the sums, and of one step's codes."""
         rows = 2 * MMA_ROWS if tokens * spec.group > MMA_ROWS and spec.head_dim <= 128 else MMA_ROWS
-        is_light = rows * spec.head_dim <= 1024 and (spec.dtype == torch.bfloat16 or spec.head_dim == 64)
-        return DecodeTile(rows, 8, 2 if is_light else 1)
+        if rows * spec.head_dim > MMA_ROWS * 128:
+            return DecodeTile(rows, 8, 1)
+        has_room = spec.format.element.bits == 4 and spec.dtype == torch.bfloat16
+        return DecodeTile(rows, 8 if has_room else 6, 2)
 
 
 def plan_append(target: Target, spec: AppendSpec) -> Plan:
@@ -63,23 +62,18 @@ def plan_decode(
     The first factor multiplies the scores, and the second the result.
     """
     if get_arch(target.arch).is_amd:
-        raise NotImplementedError(
-            f"decode_attention has kernels for NVIDIA's GPUs, and none for {target.arch}"
-        )
+        raise ValueError(f"decode_attention has kernels for NVIDIA's GPUs, and none for {target.arch}")
     plan, tokens = Plan(target, inputs=7), shape[1] if len(shape) == 4 else 1
     q, data, pages, table, lengths, *factors = plan.inputs
     tile = tile or DecodeTile.default(spec, tokens)
     units = shape[0] * spec.layout.heads * ceil_div(tokens * spec.group, tile.rows)
     keys = min(table_width * spec.layout.tokens, window + tokens - 1)
-    cuts = keys > _MOST_UNCUT_KEYS
-    laps = units * (ceil_div(keys, STEP_KEYS * tile.warps) + 1 if cuts else 1)
+    laps = units * (ceil_div(keys, STEP_KEYS * tile.warps) + 1)
     check_extents(**{"sequences x KV heads x tiles of queries x keys / 128": laps})
     blocks = min(laps, target.sm_count * tile.blocks_per_sm)
 
     out = plan.empty(shape, spec.dtype)
-    partials = plan.empty(
-        (2 * blocks if cuts else 1, tile.rows, spec.head_dim + PARTIAL_EXTRA), torch.float32
-    )
+    partials = plan.empty((2 * blocks, tile.rows, spec.head_dim + PARTIAL_EXTRA), torch.float32)
     owned = plan.empty((blocks, 2), torch.int32)
     operands = (
         plan.call(_aligned_rows, q, shape[-2] * shape[-1]),
@@ -88,10 +82,9 @@ def plan_decode(
         plan.call(torch.Tensor.contiguous, lengths),
     )
     results = plan.joined(out, 2), partials, owned
-    sizes = pages, tokens, window, int(cuts)
+    sizes = pages, tokens, window
     plan.launch("attention.decode:decode_kernel", (spec, tile, target), *operands, *results, *sizes, *factors)
-    if cuts:
-        plan.launch("attention.merge:merge_kernel", (spec, tile.rows, target), *results, tokens, factors[1])
+    plan.launch("attention.merge:merge_kernel", (spec, tile.rows, target), *results, tokens, factors[1])
     return plan.returning(out)
 
 

@@ -17,12 +17,11 @@ _SETTINGS = (bool, int, float, str, type(None))
 class _Mlp(NamedTuple):
     """Its `forward` is `down(formula(gate(x), up(x)))`, while its attributes are those in `read`."""
 
-    gate: Linear
+    gate: str
     whole: Whole
     down: str
     read: tuple[tuple[str, Any], ...]
-    skipped: tuple[torch.nn.Module, ...]
-    """The children that the one kernel stands in for."""
+    """The modules among them are the children that the one kernel stands in for."""
 
 
 class _GatedForward(Override):
@@ -30,7 +29,7 @@ class _GatedForward(Override):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         mlp = self._fusion
-        gate, whole = mlp.gate, mlp.whole
+        gate, whole = getattr(self, mlp.gate), mlp.whole
         if len(args) == 1 and not kwargs and whole.inputs_agree and _is_as_traced(self, mlp):
             x = under_autocast(args[0])
             hidden = gate._product(x, whole._weight_for(x), whole.joined_bias(), x.dtype, whole.gate)
@@ -56,17 +55,19 @@ def fuse_gated(module: torch.nn.Module) -> bool:
     gate, up = trace.layers
     if not any(joinable(trace.layers)) or gate.out_features != up.out_features:
         return False
-    whole, skipped = join(trace.layers, formula), (gate, up, *trace.activations)
-    override(module, _GatedForward, _Mlp(gate, whole, trace.down, tuple(trace.read.items()), skipped))
+    # Each further reference to a child would be a guard that a compiled model checks on every call.
+    name = next(name for name, child in trace.read.items() if child is gate)
+    mlp = _Mlp(name, join(trace.layers, formula), trace.down, tuple(trace.read.items()))
+    override(module, _GatedForward, mlp)
     return True
 
 
 def _is_as_traced(module: Any, mlp: _Mlp) -> bool:
     """An adapter or a hook on a child needs that child's own input and output."""
     for name, value in mlp.read:
-        if getattr(module, name) is not value:
+        if getattr(module, name) is not value or (isinstance(value, torch.nn.Module) and _is_watched(value)):
             return False
-    return not any(_is_watched(child) for child in mlp.skipped)
+    return True
 
 
 def _is_watched(module: Any) -> bool:
@@ -95,7 +96,6 @@ class _Trace:
         self._symbols: list[Any] = []
         self._hidden: Any = None
         self.layers: list[Any] = []
-        self.activations: list[torch.nn.Module] = []
         self.down = ""
         self.read: dict[str, Any] = {}
 
@@ -122,7 +122,6 @@ class _Trace:
         if x is _INPUT:
             self.layers.append(child)
             return self._symbols[len(self.layers) - 1]
-        self.activations.append(child)
         return type(child).forward(_StandIn(lambda key: _fixed_setting(child, key)), x)
 
 

@@ -13,7 +13,7 @@ from . import codes, instructions
 from .bits import WORD_BITS, bits_of, elements_of, variable
 from .buffers import alloc_words
 from .decode import PairDecoder, mark_nan_scales
-from .instructions import permute_bytes
+from .instructions import permute_bytes, spread_half
 from .prepared.decoding import load_words
 from .source import importing
 
@@ -28,7 +28,8 @@ class LaneCodes:
     """Holds `length` adjacent codes of one row, and their scales. Make it inside `T.Kernel`.
 
     The codes fill 4, 8 or 16 bytes, and start on a multiple of their length. They decode exactly, to pairs of
-    bfloat16 in a uint32 each, which are the values over `unit`.
+    bfloat16 in a uint32 each, which are the values over `unit`. Pairs keep their values when the next
+    run is loaded, so that load can start before they are used.
     """
 
     def __init__(self, format: str | Format, length: int) -> None:
@@ -62,8 +63,10 @@ class LaneCodes:
 
     def pairs(self) -> list[Any]:
         """Pairs the elements with each other, in `order`, for a product that sums along the row."""
-        factors = [self._factors(scale, 0) for scale in elements_of(self._scales)]
-        return self._decoded(elements_of(self._words), factors)
+        first, *second = elements_of(self._scales)
+        both = self._factors(first, *second)
+        factors = [spread_half(both, half) for half in (0, 1)] if second else [both]
+        return self._decoded([variable(word) for word in elements_of(self._words)], factors)
 
     def pairs_with(self, other: "LaneCodes") -> list[Any]:
         """Pairs each element with the same one of `other`, for a product that sums over rows."""
@@ -74,12 +77,13 @@ class LaneCodes:
         scales = zip(elements_of(self._scales), elements_of(other._scales), strict=True)
         return self._decoded(
             [variable(permute_bytes(*both, selector)) for both in words for selector in selectors],
-            [self._factors(permute_bytes(*both, 0x4040), 1) for both in scales],
+            [self._factors(*both) for both in scales],
         )
 
-    def _factors(self, word: Any, second: int) -> Any:
+    def _factors(self, low: Any, high: Any = None) -> Any:
+        word = low if high is None else high * 256 + low
         word = mark_nan_scales(word) if self._format == NVFP4 else word
-        return variable(self._decoder.scales(word, T.uint32(0), 0, second, same_row=second == 0))
+        return variable(self._decoder.scales(word, T.uint32(0), 0, int(high is not None), high is None))
 
     def _decoded(self, words: list[Any], factors: list[Any]) -> list[Any]:
         places = NIBBLES[:4] if self._format.element.bits == 4 else BYTES[:4:2]

@@ -27,6 +27,9 @@ _SLACK = 8.0
 """A score may pass its row's top by this much before the sums are rescaled, so they seldom are."""
 _ONES = 0x3F803F80
 
+Pairs = list[list[Any]]
+"""These are a lane's pairs of bfloat16, for each half of a step."""
+
 
 class HeldRows:
     """Holds this lane's share of some rows of a step: the keys, or the values."""
@@ -44,7 +47,7 @@ class HeldRows:
         return (run * self._lanes + self._share) * self.length
 
     def load(self, Data: Any, head: Any, step: Any, page: Any) -> None:
-        """Lane n holds the `page` of the step's key n."""
+        """Starts a step's loads. Lane n holds the `page` of its key n."""
         layout, starts = self._spec.layout, None
         for key, held in zip(self._keys, self.codes, strict=True):
             if layout.tokens % STEP_KEYS:
@@ -124,11 +127,25 @@ class WarpAttention:
                 T.evaluate(T.clear(sums))
             T.buffer_store(self._tops, T.float32(NO_SCORE), [group])
 
-    def score(self, factor: Any) -> None:
-        """Multiplies the queries by the keys that are held."""
+    def drop_values(self, absent: Any) -> None:
+        """Zeroes those whose bit is set. An unused slot may hold NaN, which a zero weight would not hide."""
+        for n, held in enumerate(self.values.codes):
+            with T.If(T.bind(variable(_bit(absent, 4 * self.q + n))) != 0), T.Then():
+                for codes in held:
+                    codes.clear()
+
+    def decode(self) -> tuple[Pairs, Pairs]:
+        """Gives the keys and the values that are held, after which the next may be loaded."""
+        first, second, third, fourth = self.values.codes
+        keys = [[pair for codes in held for pair in codes.pairs()] for held in self.keys.codes]
+        return keys, [
+            [pair for one, other in zip(*rows, strict=True) for pair in one.pairs_with(other)]
+            for rows in ((first, second), (third, fourth))
+        ]
+
+    def score(self, keys: Pairs, factor: Any) -> None:
         mma, b = self._mma, self._mma.alloc_b()
-        for half, held in enumerate(self.keys.codes):
-            pairs = [pair for codes in held for pair in codes.pairs()]
+        for half, pairs in enumerate(keys):
             sums = [[mma.alloc_accumulator() for _ in range(2)] for _ in self._groups]
             for n in range(len(pairs) // 2):
                 _fill(b, pairs[2 * n : 2 * n + 2])
@@ -138,22 +155,16 @@ class WarpAttention:
             for (group, (even, odd)), i in product(enumerate(sums), range(2)):
                 T.buffer_store(self._scores, (even[i] + odd[2 + i]) * factor, [group, 2 * half + i])
 
-    def mask(self, absent: Any, step: Any, sees: Callable[[Any, Any], Any], tokens: list[Any]) -> None:
-        """Drops each key whose bit is set in `absent`, and hides the others unless `sees(token, key)`."""
-        for n, held in enumerate(self.values.codes):
+    def mask(self, absent: Any, first: Any, sees: Callable[[Any, Any], Any], tokens: list[Any]) -> None:
+        """Hides each key whose bit is set in `absent`, and any other unless `sees(token, first + key)`."""
+        for n, group in product(range(4), self._groups):
             key = 4 * self.q + n
-            is_absent = T.bind(absent >> T.cast(key, "uint32") & 1 == 1)
-            for group in self._groups:
-                is_seen = T.And(T.Not(is_absent), sees(tokens[group], step * STEP_KEYS + key))
-                score = T.Select(is_seen, self._scores[group, n], -T.infinity("float32"))
-                T.buffer_store(self._scores, score, [group, n])
-            # An unused slot may hold NaN, which a weight of zero would not hide.
-            with T.If(is_absent), T.Then():
-                for codes in held:
-                    codes.clear()
+            is_seen = T.And(_bit(absent, key) == 0, sees(tokens[group], variable(first + key)))
+            score = T.Select(is_seen, self._scores[group, n], -T.infinity("float32"))
+            T.buffer_store(self._scores, score, [group, n])
 
-    def accumulate(self) -> None:
-        """Adds the values that are held, weighted by the scores."""
+    def accumulate(self, values: Pairs) -> None:
+        """Adds the values, weighted by the scores."""
         mma, a, weights = self._mma, self._mma.alloc_a(), []
         for group in self._groups:
             scores = [self._scores[group, n] for n in range(4)]
@@ -161,11 +172,7 @@ class WarpAttention:
             weights.append(b := mma.alloc_b())
             for n, score in enumerate(scores):
                 b[n] = T.exp2(score - self._tops[group])
-        first, second, third, fourth = self.values.codes
-        low, high = (
-            [pair for one, other in zip(*rows, strict=True) for pair in one.pairs_with(other)]
-            for rows in ((first, second), (third, fourth))
-        )
+        low, high = values
         for n in range(len(low) // 2):
             _fill(a, [*low[2 * n : 2 * n + 2], *high[2 * n : 2 * n + 2]])
             for group in self._groups:
@@ -208,6 +215,10 @@ def _scale_rows(accumulators: list[Any], factors: list[Any]) -> None:
 def _fill(operand: Any, words: list[Any]) -> None:
     for register, word in enumerate(words):
         T.buffer_store(operand.registers, word, [register])
+
+
+def _bit(word: Any, place: Any) -> Any:
+    return word >> T.cast(place, "uint32") & 1
 
 
 def _pair(low: Any, high: Any) -> Any:
