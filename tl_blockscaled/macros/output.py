@@ -8,14 +8,15 @@ import torch
 from tvm.tirx.script.builder import arg
 
 from ..formats import FloatScale, Quantizer
+from ..integers import ceil_div
 from ..layouts import Index
 from ..specs import epilogue as specs
 from ..specs.gemm import GemmSpec
 from ..tensor import QuantizedTensor, TensorScale
 from ..tiling.checks import check_sizes
 from .accumulator import Accumulator, accumulator_layout
-from .bits import variable
-from .buffers import laid_out
+from .bits import WARP_LANES, variable
+from .buffers import laid_out, named
 from .epilogue import Epilogue
 from .formula import apply_formula
 from .fragments import BlockScales, tile_shape
@@ -187,7 +188,7 @@ class OutputParameters:
 
     def store_sums(self, sums: Sums, job: Job) -> None:
         """Applies the whole epilogue to a thread's registers, inside a pipeline or not."""
-        self._scale_registers(sums, job)
+        (self._scale_row if sums.is_row else self._scale_registers)(sums, job)
         self._store(sums, job, {})
 
     def scaled(self, total: Any, row: Any, channel: Any) -> Any:
@@ -235,6 +236,17 @@ class OutputParameters:
                 down, across = sums.offset(i, j)
                 index = sums.register(i, j)
                 sums.values[index] = self.scaled(sums.values[index], token + down, channel + across)
+
+    def _scale_row(self, sums: Sums, job: Job) -> None:
+        """A load in every lane for every channel would take as many registers as the sums."""
+        epilogue, count = self.epilogue, sums.shape[1]
+        row = variable(T.min(job.token + sums.first[0], self.output.m - 1))
+        place = variable(job.channel + sums.first[1]), count
+        w_scale = _Dealt(self.w_scale, *place) if epilogue.w_scale == "per_row" else self.w_scale
+        bias = _Dealt(self.bias, *place) if epilogue.bias else None
+        with T.unroll(count) as j:
+            total = with_scales_and_bias(epilogue, sums.values[j], row, j, self.a_scale, w_scale, bias)
+            T.buffer_store(sums.values, total, [j])
 
     def _store(self, sums: Sums, job: Job, inputs: dict[str, Any]) -> None:
         # On the other tensor cores, a lane's neighbours hold too few adjacent outputs of a gate.
@@ -284,6 +296,20 @@ class _Gathered:
 
     def __getitem__(self, row: Any) -> Any:
         return self.values[T.max(T.min(self.order[row], self.values.shape[0] - 1), 0)]
+
+
+class _Dealt:
+    """Holds `count` items of a vector from `first` on, dealt out to a warp's lanes. All read one together."""
+
+    def __init__(self, vector: Any, first: Any, count: int) -> None:
+        laps, lane = ceil_div(count, WARP_LANES), T.get_thread_binding() % WARP_LANES
+        self._held = named("dealt", T.alloc_local((laps,), "float32"))
+        for lap in range(laps):
+            item = vector[T.min(first + lap * WARP_LANES + lane, vector.shape[0] - 1)]
+            T.buffer_store(self._held, T.cast(item, "float32"), [lap])
+
+    def __getitem__(self, index: Any) -> Any:
+        return variable(T.shfl_sync(self._held[index // WARP_LANES], index % WARP_LANES))
 
 
 def _outer_scale(q: QuantizedTensor) -> torch.Tensor | float | None:

@@ -29,6 +29,8 @@ class Sums:
     """Each run of this many columns, a power of two, is adjacent channels."""
     tile: tuple[int, int]
     team: Team
+    is_row: bool = False
+    """It is set where each lane of a warp has a token of its own, and all have the same adjacent channels."""
 
     @staticmethod
     def of_accumulator(tile: Tile, values: Any, team: Team, swapped: bool) -> "Sums":
@@ -50,7 +52,9 @@ class Sums:
         sides: Any = grid.shape[:2][order]
         are_adjacent = shape[1] > 1 and offset(0, 1)[1] == 1
         run = 1 if not are_adjacent else wide if tile.by_warpgroups else 2
-        return Sums(values, shape, register, first, offset, run, sides, team)
+        return Sums(
+            values, shape, register, first, offset, run, sides, team, are_adjacent and wide == c.shape[1]
+        )
 
     def every(self, count: int) -> "Sums":
         """Describes the first of every `count` adjacent channels, as a tile that many times narrower."""
