@@ -71,13 +71,9 @@ def test_the_main_loop_copies_scales_and_multiplies_by_tcgen05(a, w, name, fusio
         assert parse_issues(kernel, {"m": 300}) == config.tile.issues()
 
 
-def linear(a, w, m, op=bs.linear, *, emulate, **options):
-    op(
-        zeros(a, m, 4096),
-        zeros(w, *((8, 512) if "counts" in options else (4096,)), 4096),
-        emulate=emulate,
-        **options,
-    )
+def linear(a, w, m, op=bs.linear, *, emulate, k=4096, **options):
+    rows = (8, 512) if "counts" in options else (4096,)
+    op(zeros(a, m, k), zeros(w, *rows, k), emulate=emulate, **options)
 
 
 def mixture(activations, tokens, *, emulate):
@@ -102,11 +98,16 @@ FOR_ALL = {
     "hadamard": partial(bs.hadamard_quantize, X, "mxfp4"),
 }
 FOR_ONE = {
-    **{f"bf16 x {w} at {m}": partial(linear, "bf16", w, m) for w in FORMATS for m in (1, 4096)},
+    **{f"bf16 x {w} at {m}": partial(linear, "bf16", w, m) for w in FORMATS for m in (16, 4096)},
     **{
         f"{a} x {w}": partial(linear, a, w, 4096)
         for a, w in (("fp8", "int4"), ("fp8_block",) * 2, ("fp16", "uint4"))
     },
+    **{
+        f"ragged bf16 x {w} at {m}": partial(linear, "bf16", w, m, k=4131)
+        for w, m in itertools.product(("nvfp4", "mxfp6_e2m3", "uint4"), (16, 4096))
+    },
+    "ragged nvfp4 x nvfp4": partial(linear, "nvfp4", "nvfp4", 4096, k=4131),
     **{f"weight-only moe of {tokens}": partial(mixture, None, tokens) for tokens in (1, 2048)},
     **{f"quantize {name}": partial(bs.quantize, X, name) for name in FORMATS},
 }

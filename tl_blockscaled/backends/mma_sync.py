@@ -11,6 +11,7 @@ from functools import cached_property
 from typing import Any
 
 from ..atoms import decoding, find_atom
+from ..atoms.nvidia import SM100
 from ..formats.format import check_for_kernels
 from ..layouts.strips import RECORD_K
 from ..runtime import Target
@@ -94,7 +95,8 @@ class MmaSyncBackend(BlockBackend):
     @cached_property
     def _small_m_configs(self) -> Sequence[Any]:
         configs = self._small_m.candidates(1) if self._small_m else ()
-        return _for_ampere(configs, self.spec.k) if self._predates_hopper else configs
+        would_spill = self._predates_hopper or self.target.arch in SM100
+        return _with_fewer_warps(configs, self.spec.k) if would_spill else configs
 
     @property
     def _predates_hopper(self) -> bool:
@@ -128,8 +130,8 @@ class MmaSyncBackend(BlockBackend):
         return time
 
 
-def _for_ampere(configs: Sequence[Any], k: int) -> list[Any]:
-    """The small-M GEMM would spill there, so an SM gets fewer warps. Ragged rows take a register a byte."""
+def _with_fewer_warps(configs: Sequence[Any], k: int) -> list[Any]:
+    """Gives the threads of the small-M GEMM more registers. Ragged rows take a register a byte."""
     depth, strips = (1, 2) if k % RECORD_K else (2, math.inf)
     kept = (
         each
