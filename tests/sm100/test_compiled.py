@@ -107,7 +107,7 @@ FOR_ONE = {
         f"ragged bf16 x {w} at {m}": partial(linear, "bf16", w, m, k=4131)
         for w, m in itertools.product(("nvfp4", "mxfp6_e2m3", "uint4"), (16, 4096))
     },
-    "ragged nvfp4 x nvfp4": partial(linear, "nvfp4", "nvfp4", 4096, k=4131),
+    **{f"ragged {a} x {a}": partial(linear, a, a, 4096, k=4131) for a in ("nvfp4", "fp8", "fp8_block")},
     **{f"weight-only moe of {tokens}": partial(mixture, None, tokens) for tokens in (1, 2048)},
     **{f"quantize {name}": partial(bs.quantize, X, name) for name in FORMATS},
 }

@@ -109,8 +109,10 @@ class MmaSyncBackend(BlockBackend):
         is_tight = self._predates_hopper and self.spec.k % VECTOR_BYTES != 0 and defaults[0].has_partial_sums
         k = _RAGGED_TILE_K if is_tight else _TILE_STEPS * atom.k
         tiles = [replace(tile, shape=(tile.m, tile.n, k)) for tile in defaults]
-        # With new scales for the sums of every instruction, the widest tile would spill.
-        if is_tight or _scales_every_sum(tiles[-1]):
+        # The widest tile would spill with new scales for the sums of every instruction, or where ptxas
+        # widens FP8 to float16, as it does for SM100.
+        is_widened = self.target.arch in SM100 and atom.a.type.bits == 8
+        if is_tight or is_widened or _scales_every_sum(tiles[-1]):
             tiles.pop()
         schedules = Schedule.persistent(self.target.sm_count), Schedule.stream_k(self.target.sm_count)
         return [BlockConfig(tile, schedule) for schedule in schedules for tile in tiles]
