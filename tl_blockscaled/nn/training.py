@@ -189,7 +189,7 @@ def _input_scales(
     model: torch.nn.Module, names: list[str], batches: Iterable[Batch]
 ) -> dict[str, torch.Tensor]:
     largest = {
-        name: seen.largest for name, seen in observe(model, names, batches) if isinstance(seen, Observed)
+        name: seen.largest for name, seen in observe(model, names, batches, {}) if isinstance(seen, Observed)
     }
     lent = {name: borrowed_largest(name, largest) for name in names if name not in largest}
     if lent:
