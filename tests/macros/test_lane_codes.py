@@ -61,7 +61,7 @@ def test_both_pairings_give_the_exact_values(format, length, emulate):
     along, across = (torch.zeros(LANES, n, dtype=torch.int32) for n in (length // 2, length))
     kernel = decoder(format, length, codes.shape[-1], blocks, made)
     run(place_of(emulate), kernel, torch.from_numpy(codes), torch.from_numpy(scales), along, across)
-    along, across = (each.view(torch.bfloat16).double().numpy() * made[0].unit for each in (along, across))
+    along, across = (each.view(made[0].dtype).double().numpy() * made[0].unit for each in (along, across))
     np.testing.assert_array_equal(along, expected[0][:, list(made[0].order)])
     np.testing.assert_array_equal(across.reshape(LANES, length, 2), expected.transpose(1, 2, 0))
 

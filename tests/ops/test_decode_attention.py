@@ -128,6 +128,25 @@ def test_scores_of_any_size_neither_overflow_nor_vanish(scale, device, emulate):
     check(USUAL, filled(USUAL, [1200, 40], device), emulate, scale=scale)
 
 
+@pytest.mark.parametrize(("device", "emulate"), PLACES)
+def test_queries_keep_their_range(device, emulate):
+    q, *others = filled(USUAL, [200], device)
+    q[0, 1], q[0, 2, 7], q[0, 3] = 0, 3000, q[0, 3] * 2.0**-40
+    for power in (-80, 0, 80):
+        check(USUAL, (q * 2.0**power, *others), emulate, scale=0.1 * 2.0**-power)
+
+
+@pytest.mark.parametrize(("device", "emulate"), PLACES)
+def test_many_faint_keys_count_beside_a_strong_one(device, emulate):
+    """Each has 2^-22 of its weight, and they alone have values."""
+    cache, slots = bs.KVCache(8, 16, 2, 128, "nvfp4", device), torch.arange(128, device=device)
+    k, v = torch.zeros(2, 128, 2, 128, dtype=torch.bfloat16, device=device)
+    k[::16, :, 0], v[slots % 16 > 0] = 6, 1.5
+    cache.append(k, v, slots)
+    q = torch.ones(1, 8, 128, dtype=torch.bfloat16, device=device)
+    check(USUAL, (q, cache, slots[None, :8].int(), slots[-1:].int()), emulate, scale=2.55)
+
+
 @pytest.mark.parametrize(
     ("model", "device", "emulate"),
     [each for each in MODELS_AND_PLACES if ODD in getattr(each, "values", each)],

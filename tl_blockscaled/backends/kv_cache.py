@@ -34,7 +34,7 @@ class DecodeTile(NamedTuple):
         rows = 2 * MMA_ROWS if tokens * spec.group > MMA_ROWS and spec.head_dim <= 128 else MMA_ROWS
         if rows * spec.head_dim > MMA_ROWS * 128:
             return DecodeTile(rows, 8, 1)
-        has_room = spec.format.element.bits == 4 and spec.dtype == torch.bfloat16
+        has_room = spec.format.element.bits == 4 and spec.dtype != torch.float32
         return DecodeTile(rows, 8 if has_room else 6, 2)
 
 

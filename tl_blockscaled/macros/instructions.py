@@ -49,6 +49,11 @@ template <unsigned mask> __device__ __forceinline__ unsigned bs_mask_or(unsigned
   asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(d) : "r"(word), "r"(mask), "r"(set));
   return d;
 }
+template <unsigned mask> __device__ __forceinline__ unsigned bs_select_bits(unsigned a, unsigned b) {
+  unsigned d;
+  asm("lop3.b32 %0, %1, %2, %3, 0xe4;" : "=r"(d) : "r"(a), "r"(b), "r"(mask));
+  return d;
+}
 template <int half> __device__ __forceinline__ unsigned bs_spread_half(unsigned pair) {
   unsigned short halves[2];
   unsigned d;
@@ -166,6 +171,11 @@ def load_word(buffer: Any, offset: Any) -> Any:
 def mask_or(word: Any, mask: int, bits: Any) -> Any:
     """Computes `word & mask | bits`. With two constants, the compiler would spend an instruction on each."""
     return T.call_pure_extern("uint32", f"bs_mask_or<{mask}>", word, bits)
+
+
+def select_bits(mask: int, under: Any, elsewhere: Any) -> Any:
+    """Joins two words in one instruction, which the compiler cannot spread over the masks that follow."""
+    return T.call_pure_extern("uint32", f"bs_select_bits<{mask}>", under, elsewhere)
 
 
 def multiply_pairs(a: Any, b: Any, dtype: torch.dtype) -> Any:

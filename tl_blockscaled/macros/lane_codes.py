@@ -4,16 +4,17 @@ from collections.abc import Callable
 from typing import Any
 
 import tilelang.language as T
+import torch
 
-from ..formats import FORMATS, NVFP4, FloatScale, Format, get_format
+from ..formats import E4M3, FORMATS, NVFP4, FloatScale, Format, get_format
 from ..layouts.strips import BYTES, NIBBLES
 from ..tiling.decoding import Decoding
 from ..toolchain.targets import VECTOR_BYTES
 from . import codes, instructions
 from .bits import WORD_BITS, bits_of, elements_of, variable
 from .buffers import alloc_words
-from .decode import PairDecoder, mark_nan_scales
-from .instructions import permute_bytes, spread_half
+from .decode import PairDecoder
+from .instructions import multiply_pairs, permute_bytes, select_bits, spread_half
 from .prepared.decoding import load_words
 from .source import importing
 
@@ -22,13 +23,16 @@ _FORMATS = [
     for each in FORMATS.values()
     if each.element.bits in (4, 8) and not isinstance(each.scale, FloatScale)
 ]
+_SIGNS = 0x80808080
+_HALF_OVER_E2M1 = 2.0**14
+"""The bits of an e2m1 mean this much less in a float16."""
 
 
 class LaneCodes:
     """Holds `length` adjacent codes of one row, and their scales. Make it inside `T.Kernel`.
 
     The codes fill 4, 8 or 16 bytes, and start on a multiple of their length. They decode exactly, to pairs of
-    bfloat16 in a uint32 each, which are the values over `unit`. Pairs keep their values when the next
+    `dtype` in a uint32 each, which are the values over `unit`. Pairs keep their values when the next
     run is loaded, so that load can start before they are used.
     """
 
@@ -39,7 +43,9 @@ class LaneCodes:
         lengths = [(VECTOR_BYTES >> n) * 8 // format.element.bits for n in (2, 1, 0)]
         if length not in lengths:
             raise ValueError(f"a lane loads one of {lengths} codes of {format} at once, not {length}")
-        self._format, self._decoder = format, PairDecoder(Decoding(format))
+        self.dtype = torch.float16 if format == NVFP4 else torch.bfloat16
+        """Only bfloat16 has the range of MX scales, and float16 takes fewer instructions."""
+        self._format, self._decoder = format, PairDecoder(Decoding(format, self.dtype))
         self._words = alloc_words("codes_local", length * format.element.bits // WORD_BITS)
         self._scales = alloc_words("scales_local", max(length // format.block_size, 1))
         self.unit: float = self._decoder.decoding.unit
@@ -81,14 +87,22 @@ class LaneCodes:
         )
 
     def _factors(self, low: Any, high: Any = None) -> Any:
-        word = low if high is None else high * 256 + low
-        word = mark_nan_scales(word) if self._format == NVFP4 else word
-        return variable(self._decoder.scales(word, T.uint32(0), 0, int(high is not None), high is None))
+        word = (low if high is None else high) * 256 + low
+        if self._format == NVFP4:
+            halves = codes.widen_bytes(E4M3, word, 0)
+            return variable(self._decoder.times(halves, _HALF_OVER_E2M1 / self.unit))
+        return variable(self._decoder.scales(word, T.uint32(0), 0, 1))
 
     def _decoded(self, words: list[Any], factors: list[Any]) -> list[Any]:
+        scaled = [(word, factors[n * len(factors) // len(words)]) for n, word in enumerate(words)]
+        if self._format == NVFP4:
+            return [multiply_pairs(pair, by, self.dtype) for word, by in scaled for pair in _as_halves(word)]
         places = NIBBLES[:4] if self._format.element.bits == 4 else BYTES[:4:2]
-        return [
-            self._decoder.weights(word, bits, factors[n * len(factors) // len(words)])
-            for n, word in enumerate(words)
-            for bits in places
-        ]
+        return [self._decoder.weights(word, bits, by) for word, by in scaled for bits in places]
+
+
+def _as_halves(word: Any) -> list[Any]:
+    """Makes four pairs of eight e2m1. Each fits a float16's upper byte, so four of them move at once."""
+    low = variable(select_bits(_SIGNS, word << 4, word << 1))
+    high = variable(select_bits(_SIGNS, word, word >> 3))
+    return [each & T.uint32(0x8E008E00) for each in (low << 8, high << 8, low, high)]

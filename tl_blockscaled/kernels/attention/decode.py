@@ -1,6 +1,5 @@
 """Builds the kernel that attends to a paged cache with a few tokens, where reading it is the whole cost."""
 
-import math
 from functools import partial
 from typing import Any
 
@@ -42,13 +41,17 @@ def decode_kernel(spec: DecodeSpec, tile: DecodeTile, target: Target) -> Any:
         if has_any:
             entry = batch.look_up(unit.sequence, span, step)
         places = [unit.place(row + warp.g) for row in range(0, tile.rows, MMA_ROWS)]
-        warp.start(Q, [(T.int64(unit.sequence) * batch.tokens + token, head) for token, head in places])
+        queries = [
+            warp.fetch(Q, T.int64(unit.sequence) * batch.tokens + token, head) for token, head in places
+        ]
+        warp.reset()
         if has_any:
             next_doubts = batch.doubts(span, step, entry)
             page = batch.page(entry)
             entry = batch.look_up(unit.sequence, span, step + tile.warps)
             warp.keys.load(Data, unit.kv_head, step, page)
             warp.values.load(Data, unit.kv_head, step, page)
+            warp.take_queries(queries, factor)
             while step < end:
                 doubts, first_key = variable(next_doubts), variable(step * STEP_KEYS)
                 if doubts != 0:
@@ -58,7 +61,7 @@ def decode_kernel(spec: DecodeSpec, tile: DecodeTile, target: Target) -> Any:
                 next_doubts = batch.doubts(span, step, entry)
                 page = batch.page(entry)
                 entry = batch.look_up(unit.sequence, span, step + tile.warps)
-                warp.score(keys, factor * (warp.unit / math.log(2)))
+                warp.score(keys)
                 # ptxas waits for all loads at once, so the values' must not start later than the keys'.
                 has_more = step < end
                 if has_more:

@@ -95,4 +95,4 @@ class Batch(NamedTuple):
         return T.And(key <= position, position - key < self.window)
 
     def _has(self, entry: Any) -> Any:
-        return T.And(entry >= 0, entry < self.pages)
+        return T.cast(entry, unsigned := f"u{self.Table.dtype}") < T.cast(self.pages, unsigned)

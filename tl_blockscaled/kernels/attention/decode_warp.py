@@ -4,6 +4,7 @@ Lane (g, q) is lane q of quad g. The scores come from the queries as A and the k
 lane with keys 4q to 4q + 3 of row g. That is just how the second product takes its B, with the values as A.
 """
 
+import math
 from collections.abc import Callable
 from itertools import product
 from typing import Any
@@ -13,22 +14,26 @@ import torch
 
 from ...atoms import find_atom
 from ...backends.kv_cache import MMA_ROWS, STEP_KEYS
+from ...formats.minifloat import FLOAT32_BIAS, FLOAT32_MANTISSA_BITS
 from ...layouts.pages import KEYS, VALUES
 from ...macros import LaneCodes, WarpMma
-from ...macros.bits import WORD_BITS, bits_of, elements_of, fold, fold_lanes, variable
+from ...macros.bits import WORD_BITS, as_bits, as_float, bits_of, elements_of, fold, fold_lanes, variable
 from ...macros.codes import widen
 from ...macros.prepared.decoding import load_words
 from ...specs.kv_cache import DecodeSpec
+from ...specs.operands import dtype_name
 from ...toolchain.targets import VECTOR_BYTES
 from .merge import COLUMNS, NO_SCORE
 
 _QUAD, _QUADS = 4, 8
-_SLACK = 8.0
-"""A score may pass its row's top by this much before the sums are rescaled, so they seldom are."""
-_ONES = 0x3F803F80
+_HEADROOM, _MOST_WEIGHT = 7, 15
+"""A row's largest score gets a weight of two to the first power. The sums are rescaled only when a later one
+would pass two to the second, which is the most that float16 holds."""
+_QUERY_BINADE = 14
+"""A row of queries is scaled to this power of two, so that float16 holds any bfloat16."""
 
 Pairs = list[list[Any]]
-"""These are a lane's pairs of bfloat16, for each half of a step."""
+"""These are a lane's pairs of 16-bit floats, for each half of a step."""
 
 
 class HeldRows:
@@ -86,46 +91,55 @@ class WarpAttention:
 
     def __init__(self, spec: DecodeSpec, rows: int, arch: str) -> None:
         self._spec, self._groups = spec, range(rows // MMA_ROWS)
-        self._mma = mma = WarpMma(find_atom(arch, "bf16", "bf16", shape=(16, 8, 16)))
-        self.g, self.q = mma.lane() // _QUAD, mma.lane() % _QUAD
+        self.g, self.q = T.get_thread_binding() // _QUAD % _QUADS, T.get_thread_binding() % _QUAD
         self.keys = HeldRows(spec, KEYS, [0, 2], self.g // 2 * 4 + self.g % 2, self.q)
         self.values = HeldRows(spec, VALUES, [0, 1, 2, 3], 4 * self.q, self.g)
-        self.unit = self.keys.codes[0][0].unit
-        # A query of another type is the sum of two bfloat16.
-        parts = range(1 if spec.dtype == torch.bfloat16 else 2)
+        self._unit, self._dtype = self.keys.codes[0][0].unit, self.keys.codes[0][0].dtype
+        self._mma = mma = WarpMma(find_atom(arch, self._dtype, self._dtype, shape=(16, 8, 16)))
+        # A query with more bits than an operand is the sum of two.
+        parts = range(1 if torch.finfo(spec.dtype).eps >= torch.finfo(self._dtype).eps else 2)
         self._queries = [
             [[mma.alloc_a() for _ in range(spec.head_dim // 32)] for _ in parts] for _ in self._groups
         ]
         self._sums = [[mma.alloc_accumulator() for _ in range(spec.head_dim // 16)] for _ in self._groups]
         self._totals = [mma.alloc_accumulator() for _ in self._groups]
-        self._tops = T.alloc_local((len(self._groups),), "float32")
+        self._tops, self._factors = (T.alloc_local((len(self._groups),), "float32") for _ in range(2))
         self._scores = T.alloc_local((len(self._groups), 4), "float32")
 
-    def start(self, Q: Any, rows: list[tuple[Any, Any]]) -> None:
-        """Takes the row of `Q`, and the head in it, of this lane's query in each group of rows."""
-        keys, per_word = self.keys, WORD_BITS // Q.dtype.bits
-        for group, (line, head) in enumerate(rows):
-            pairs: list[list[Any]] = [[] for _ in self._queries[group]]
-            for run in range(keys.runs):
-                words = T.alloc_local((keys.length // per_word,), "uint32")
-                for word in range(0, keys.length // per_word, 4):
-                    column = head * self._spec.head_dim + keys.column(run) + word * per_word
-                    load_words("ldg", Q[line, column], words, [word], 4)
-                values = [value for word in elements_of(words) for value in widen(str(Q.dtype), word)]
-                rest = [values[i] for i in keys.codes[0][run].order]
-                for part in pairs:
-                    rounded = [variable(T.cast(value, "bfloat16")) for value in rest]
-                    part += map(_pair, rounded[::2], rounded[1::2])
-                    rest = [
-                        value - T.cast(each, "float32") for value, each in zip(rest, rounded, strict=True)
-                    ]
-            # Only eight of A's rows would be used, so the other eight hold the next 16 elements.
-            for operands, part in zip(self._queries[group], pairs, strict=True):
-                for n, operand in enumerate(operands):
-                    _fill(operand, [part[4 * n + i] for i in (0, 2, 1, 3)])
+    def fetch(self, Q: Any, line: Any, head: Any) -> list[Any]:
+        """Starts to load this lane's share of one query, and gives it in the order of the keys' pairs."""
+        keys, per_word, ordered = self.keys, WORD_BITS // Q.dtype.bits, []
+        for run in range(keys.runs):
+            words = T.alloc_local((keys.length // per_word,), "uint32")
+            for word in range(0, keys.length // per_word, 4):
+                column = head * self._spec.head_dim + keys.column(run) + word * per_word
+                load_words("ldg", Q[line, column], words, [word], 4)
+            values = [value for word in elements_of(words) for value in widen(str(Q.dtype), word)]
+            ordered += [values[i] for i in keys.codes[0][run].order]
+        return ordered
+
+    def reset(self) -> None:
+        for group in self._groups:
             for sums in (*self._sums[group], self._totals[group]):
                 T.evaluate(T.clear(sums))
             T.buffer_store(self._tops, T.float32(NO_SCORE), [group])
+
+    def take_queries(self, queries: list[list[Any]], scale: Any) -> None:
+        """Takes what `fetch` gave for each group of rows, and what multiplies the scores."""
+        for group, query in enumerate(queries):
+            largest = fold_lanes(T.max, fold(T.max, [T.abs(value) for value in query]), _QUAD)
+            binade = T.cast(as_bits(largest) >> FLOAT32_MANTISSA_BITS, "int32") - _QUERY_BINADE
+            shrink = variable(as_float(T.max(binade, 1) << FLOAT32_MANTISSA_BITS))
+            T.buffer_store(self._factors, scale * (self._unit / math.log(2)) * shrink, [group])
+            grow = variable(as_float(T.uint32(2 * FLOAT32_BIAS << FLOAT32_MANTISSA_BITS) - as_bits(shrink)))
+            rest = [value * grow for value in query]
+            for operands in self._queries[group]:
+                rounded = [variable(T.cast(value, dtype_name(self._dtype))) for value in rest]
+                pairs = list(map(_pair, rounded[::2], rounded[1::2]))
+                # Only eight of A's rows would be used, so the other eight hold the next 16 elements.
+                for n, operand in enumerate(operands):
+                    _fill(operand, [pairs[4 * n + i] for i in (0, 2, 1, 3)])
+                rest = [value - T.cast(each, "float32") for value, each in zip(rest, rounded, strict=True)]
 
     def drop_values(self, absent: Any) -> None:
         """Zeroes those whose bit is set. An unused slot may hold NaN, which a zero weight would not hide."""
@@ -143,7 +157,7 @@ class WarpAttention:
             for rows in ((first, second), (third, fourth))
         ]
 
-    def score(self, keys: Pairs, factor: Any) -> None:
+    def score(self, keys: Pairs) -> None:
         mma, b = self._mma, self._mma.alloc_b()
         for half, pairs in enumerate(keys):
             sums = [[mma.alloc_accumulator() for _ in range(2)] for _ in self._groups]
@@ -153,7 +167,9 @@ class WarpAttention:
                     for part in self._queries[group]:
                         mma(part[n // 2], b, sums[group][n % 2])
             for (group, (even, odd)), i in product(enumerate(sums), range(2)):
-                T.buffer_store(self._scores, (even[i] + odd[2 + i]) * factor, [group, 2 * half + i])
+                T.buffer_store(
+                    self._scores, (even[i] + odd[2 + i]) * self._factors[group], [group, 2 * half + i]
+                )
 
     def mask(self, absent: Any, first: Any, sees: Callable[[Any, Any], Any], tokens: list[Any]) -> None:
         """Hides each key whose bit is set in `absent`, and any other unless `sees(token, first + key)`."""
@@ -178,7 +194,7 @@ class WarpAttention:
             for group in self._groups:
                 mma(a, weights[group], self._sums[group][n])
         # Totalled by a product with ones, the weights count as they were rounded.
-        _fill(a, [T.uint32(_ONES)] * 4)
+        a.gather(lambda *_: T.float32(1))
         for group in self._groups:
             mma(a, weights[group], self._totals[group])
 
@@ -200,8 +216,8 @@ class WarpAttention:
 
     @T.inline
     def _raise_top(self, group: int, largest: Any, accumulators: list[Any]) -> None:
-        if T.any_sync(largest > self._tops[group] + _SLACK) != 0:
-            top = variable(T.max(fold_lanes(T.max, largest, _QUAD), self._tops[group]))
+        if T.any_sync(largest - self._tops[group] > _MOST_WEIGHT) != 0:
+            top = variable(T.max(fold_lanes(T.max, largest, _QUAD) - _HEADROOM, self._tops[group]))
             fade = T.exp2(self._tops[group] - top)
             self._tops[group] = top
             _scale_rows(accumulators, [variable(T.shfl_sync(fade, _QUAD * (2 * self.q + i))) for i in (0, 1)])
