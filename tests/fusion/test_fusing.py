@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from transformers import StaticCache
 
 import tl_blockscaled as bs
 from maint.tiny_models import logits_of, tiny_model
@@ -321,6 +322,24 @@ def test_a_fused_model_compiles_to_one_graph_of_fewer_products():
     inputs = graph.graph.find_nodes(op="placeholder")
     copied = [each.name for each in inputs if not each.meta["tensor_dict"].get("_dynamo_static_input_type")]
     assert len(copied) == 1, copied
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+def test_one_compiled_token_attends_by_sums_and_heeds_the_mask(family):
+    torch.compiler.reset()
+    plain, fused = both(bs.quantize_model(tiny_model(family, num_hidden_layers=1, num_attention_heads=4)))
+    graphs, ids, mask = [], torch.randint(60, (3, 6)), torch.ones(3, 6, dtype=torch.long)
+    mask[1, :3] = mask[2] = 0
+    compiled = torch.compile(fused, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+    logits = []
+    with torch.no_grad():
+        for model, step in ((plain, plain), (fused, compiled)):
+            cache = StaticCache(model.config, max_cache_len=6)
+            model(ids[:, :5], mask[:, :5], past_key_values=cache)
+            logits.append(step(ids[:, 5:], mask, past_key_values=cache).logits)
+        compiled(ids, mask, use_cache=False)
+    torch.testing.assert_close(*logits)
+    assert ["scaled_dot_product_attention" in graph.code for graph in graphs] == [False, True]
 
 
 @pytest.mark.gpu

@@ -10,6 +10,7 @@ from .calls import layers_with_one_input
 from .gated import fuse_gated
 from .joined import Part, join_for_calls, joinable, remove_sharing_hooks
 from .norms import fuse_norm
+from .one_token import fuse_one_token
 from .overriding import restore_class
 
 
@@ -17,7 +18,8 @@ def fuse_model(model: Model) -> Model:
     """Makes a quantized model run in fewer kernels, in place, and returns it.
 
     Layers that take one input, such as q, k and v, become one product. So do gate and up, with their
-    activation, and each RMS norm becomes one kernel. What it does not recognise stays as it is.
+    activation, and each RMS norm becomes one kernel. Under `torch.compile`, one token's attention reads its
+    cache in place. What it does not recognise stays as it is.
 
     No weight is rounded or held twice. Modules keep their names, so `state_dict` and `save` give what they
     gave before.
@@ -37,6 +39,7 @@ def fuse_model(model: Model) -> Model:
             for names in layers_with_one_input(module):
                 for layers in joinable([module._modules.get(name) for name in names]):
                     join_for_calls(module, layers)
+            fuse_one_token(module)
     return model
 
 
