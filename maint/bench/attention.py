@@ -15,7 +15,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 import tl_blockscaled as bs
+from tl_blockscaled.backends.kv_cache import plan_append, plan_decode
+from tl_blockscaled.formats import get_format
 from tl_blockscaled.ops.timing import Burst, Call, copies_for, race
+from tl_blockscaled.runtime import load_all, target_of
+from tl_blockscaled.specs.kv_cache import AppendSpec, DecodeSpec
 
 from .report import markdown_row
 
@@ -64,6 +68,19 @@ class Problem:
         return ((out[-1] - exact).norm() / exact.norm()).item()
 
 
+def build_kernels() -> None:
+    """Builds them side by side, where the first calls would build one after another."""
+    target, recipes = target_of(torch.device("cuda", torch.cuda.current_device())), []
+    for format in map(get_format, LEAST_SPEEDUPS):
+        layout, wide = bs.KVCache(1, PAGE_SIZE, KV_HEADS, HEAD_DIM, format)._layout, torch.bfloat16
+        recipes += plan_append(
+            target, AppendSpec(format, format.rules[0], layout, wide, wide, torch.int64)
+        ).recipes
+        spec = DecodeSpec(format, layout, HEADS // KV_HEADS, wide, torch.int32, torch.int32)
+        recipes += plan_decode(target, spec, (1, HEADS, HEAD_DIM), 1, 1).recipes
+    load_all(recipes)
+
+
 def measure(batch: int, keys: int) -> tuple[dict[str, float], float]:
     """Gives each contender's microseconds, and our largest error."""
     problem = Problem(batch, keys)
@@ -83,6 +100,7 @@ def main() -> None:
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, in microseconds\n")
     print(markdown_row(("Batch x keys", "cuDNN", *LEAST_SPEEDUPS, "Error")))
     times, misses = {}, []
+    build_kernels()
     for shape in (*SHAPES, SHORT):
         times[shape], error = measure(*shape)
         cells = (f"{each:.1f}" for each in times[shape].values())

@@ -21,6 +21,7 @@ import sys
 import tempfile
 import time
 import traceback
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from itertools import islice
@@ -130,11 +131,14 @@ class Contender:
         """The launches and the microseconds of each, in one step of the graph."""
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
             self._graphed()
-        found = (each for each in profile.key_averages() if each.self_device_time_total)
-        return {
-            each.key: (each.count / self._steps, each.self_device_time_total / self._steps)
-            for each in sorted(found, key=lambda each: -each.self_device_time_total)
-        }
+        events = (each for each in profile.events() if each.device_type.name == "CUDA")
+        launches, spent, last_end = Counter[str](), Counter[str](), 0.0
+        for event in sorted(events, key=lambda each: each.time_range.end):
+            # Kernels overlap, so each counts from the end of the one before it.
+            spent[event.name] += event.time_range.end - max(event.time_range.start, last_end)
+            launches[event.name] += 1
+            last_end = event.time_range.end
+        return {name: (launches[name] / self._steps, us / self._steps) for name, us in spent.most_common()}
 
     @torch.no_grad()
     def agreement(self, runs: dict[str, Run]) -> dict[str, float]:

@@ -1,4 +1,4 @@
-"""Wraps single NVIDIA instructions that TileLang does not offer. AMD also has the ones on float16 pairs."""
+"""Wraps single NVIDIA instructions that TileLang does not offer. AMD has `select_bits` and float16 pairs."""
 
 from string import Template
 from typing import Any
@@ -47,11 +47,6 @@ __device__ __forceinline__ unsigned bs_load_word(const void* base, unsigned offs
 template <unsigned mask> __device__ __forceinline__ unsigned bs_mask_or(unsigned word, unsigned set) {
   unsigned d;
   asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(d) : "r"(word), "r"(mask), "r"(set));
-  return d;
-}
-template <unsigned mask> __device__ __forceinline__ unsigned bs_select_bits(unsigned a, unsigned b) {
-  unsigned d;
-  asm("lop3.b32 %0, %1, %2, %3, 0xe4;" : "=r"(d) : "r"(a), "r"(b), "r"(mask));
   return d;
 }
 template <int half> __device__ __forceinline__ unsigned bs_spread_half(unsigned pair) {
@@ -142,7 +137,18 @@ template <bool is_signed> __device__ __forceinline__ unsigned bs_max_halves(unsi
 }
 """
 
-SOURCE = guarded(
+_SELECT = r"""
+template <unsigned mask> __device__ __forceinline__ unsigned bs_select_bits(unsigned a, unsigned b)"""
+_SELECT_PTX = r""" {
+  unsigned d;
+  asm("lop3.b32 %0, %1, %2, %3, 0xe4;" : "=r"(d) : "r"(a), "r"(b), "r"(mask));
+  return d;
+}"""
+SELECT_SOURCE = guarded(
+    "bs_select_bits", by_vendor(_SELECT + " { return (a & mask) | (b & ~mask); }", _SELECT + _SELECT_PTX)
+)
+
+SOURCE = SELECT_SOURCE + guarded(
     "bs_instructions",
     by_vendor(
         conversions.HALF_PAIRS,
@@ -175,7 +181,7 @@ def mask_or(word: Any, mask: int, bits: Any) -> Any:
 
 def select_bits(mask: int, under: Any, elsewhere: Any) -> Any:
     """Joins two words in one instruction, which the compiler cannot spread over the masks that follow."""
-    return T.call_pure_extern("uint32", f"bs_select_bits<{mask}>", under, elsewhere)
+    return T.call_pure_extern("uint32", f"bs_select_bits<{mask}u>", under, elsewhere)
 
 
 def multiply_pairs(a: Any, b: Any, dtype: torch.dtype) -> Any:

@@ -14,14 +14,12 @@ from ..layouts import Index
 from .bits import WORD_BITS, as_bits, variable
 from .buffers import describe
 from .codes import join_fields
+from .instructions import SELECT_SOURCE, select_bits
 from .source import by_vendor, guarded
 
 _AMD = r"""
 template <int upper> __device__ __forceinline__ unsigned bs_add_half(unsigned to, unsigned word, int shift) {
   return to + ((upper ? word >> 16 : word & 0xFFFF) << shift);
-}
-template <unsigned mask> __device__ __forceinline__ unsigned bs_select_bits(unsigned set, unsigned clear) {
-  return (set & mask) | (clear & ~mask);
 }
 template <int upper> __device__ __forceinline__ unsigned bs_product_word(unsigned a, unsigned b) {
   return (unsigned long long)a * b >> 32 * upper;
@@ -36,11 +34,6 @@ _PTX = r"""
 template <int upper> __device__ __forceinline__ unsigned bs_add_half(unsigned to, unsigned word, int shift) {
   unsigned d;
   asm("dp2a.lo.u32.u32 %0, %1, %2, %3;" : "=r"(d) : "r"(word), "r"(1u << (shift + 8 * upper)), "r"(to));
-  return d;
-}
-template <unsigned mask> __device__ __forceinline__ unsigned bs_select_bits(unsigned set, unsigned clear) {
-  unsigned d;
-  asm("lop3.b32 %0, %1, %2, %3, 0xe4;" : "=r"(d) : "r"(set), "r"(clear), "r"(mask));
   return d;
 }
 template <int upper> __device__ __forceinline__ unsigned bs_product_word(unsigned a, unsigned b) {
@@ -58,7 +51,7 @@ __device__ __forceinline__ unsigned bs_kept(unsigned word) {
   return d;
 }"""
 
-SOURCE = guarded("bs_stochastic", by_vendor(_AMD, _PTX))
+SOURCE = SELECT_SOURCE + guarded("bs_stochastic", by_vendor(_AMD, _PTX))
 
 Seed = Any
 """This is an int, an integer expression, or a buffer that holds one integer."""
@@ -146,7 +139,7 @@ def _carried_minifloat(kind: Minifloat, value: Any, noise: Noise, saturating: bo
     shrink = T.float32(2.0 ** (kind.bias - FLOAT32_BIAS))
     if saturating:
         magnitude = T.ieee_mul(T.min(T.abs(value), T.float32(kind.max)), shrink)
-        placed = _select_bits(1 << WORD_BITS - 1, as_bits(value), as_bits(magnitude))
+        placed = select_bits(1 << WORD_BITS - 1, as_bits(value), as_bits(magnitude))
     else:
         placed = as_bits(T.ieee_mul(value, shrink))
     return _plus_noise(placed, FLOAT32_MANTISSA_BITS - kind.mantissa_bits, noise)
@@ -162,18 +155,14 @@ def _encode_integer(kind: Element, value: Any, noise: Noise) -> Any:
 def _pack_e2m1(carried: Sequence[Any]) -> Any:
     """Works on two upper halves at a time. Each has its sign in bit 15, and its magnitude in bits 8 to 6."""
     tops = [variable(_bytes_of(carried[i], carried[i + 4], 0x7632)) for i in range(4)]
-    pairs = [variable(_select_bits(0x81C081C0, tops[i + 1], tops[i] >> 4)) for i in (0, 2)]
-    closed = [_select_bits(0x88008800, each, each << 6) for each in pairs]
+    pairs = [variable(select_bits(0x81C081C0, tops[i + 1], tops[i] >> 4)) for i in (0, 2)]
+    closed = [select_bits(0x88008800, each, each << 6) for each in pairs]
     return variable(_bytes_of(closed[0], closed[1], 0x7351))
 
 
 def _plus_noise(bits: Any, dropped: int, noise: Noise) -> Any:
     """Adds the noise to the top of the `dropped` bits, in one instruction."""
     return T.call_pure_extern("uint32", f"bs_add_half<{noise.half}>", bits, noise.word, dropped - NOISE_BITS)
-
-
-def _select_bits(mask: int, where_set: Any, where_clear: Any) -> Any:
-    return T.call_pure_extern("uint32", f"bs_select_bits<{mask}u>", where_set, where_clear)
 
 
 def _bytes_of(low: Any, high: Any, selector: int) -> Any:

@@ -4,7 +4,6 @@ import math
 from typing import Literal, overload
 
 import torch
-from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 from ..backends.attention import check_target, plan_attention
@@ -17,7 +16,7 @@ from ..specs.attention import WIDTHS, AttentionShape, AttentionSpec
 from ..specs.operands import check_extents
 from .call import find_launch
 from .library import Op
-from .operands import check_float_dtype
+from .operands import check_dense, check_float_dtype, refuse_gradient
 
 Causal = bool | Literal["top_left", "bottom_right"]
 
@@ -146,21 +145,13 @@ def _as_heads(x: torch.Tensor, batch: tuple[int, ...]) -> torch.Tensor:
 
 def _check_tensors(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:
     for name, x in (("q", q), ("k", k), ("v", v)):
-        if not isinstance(x, torch.Tensor):
-            raise TypeError(f"{name} must be a torch.Tensor, not {type(x).__name__}")
+        check_dense(x, name)
         check_float_dtype(x.dtype, name)
-        if x.layout != torch.strided or x.is_nested:
-            raise TypeError(f"{name} must be a dense tensor, not a sparse or nested one; make it dense")
         if x.dtype != q.dtype:
             raise TypeError(f"{name} must be {q.dtype} like q, not {x.dtype}; convert it with .to(...)")
         if x.device != q.device:
             raise ValueError(f"{name} is on {x.device} and q on {q.device}; move one with .to(device)")
-        has_tangent = forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None
-        if has_tangent or (x.requires_grad and torch.is_grad_enabled()):
-            raise RuntimeError(
-                f"attention has no gradient, and {name} asks for one; call it under torch.no_grad(), or "
-                "train with PyTorch's scaled_dot_product_attention"
-            )
+        refuse_gradient(x, name, "attention")
 
 
 def _check_shapes(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:

@@ -13,7 +13,7 @@ from ..specs.operands import check_extents
 from .call import find_launch
 from .kv_cache import KVCache, checked_count, pages_of
 from .library import Op
-from .operands import check_float_dtype
+from .operands import check_float_dtype, refuse_gradient
 
 
 def decode_attention(
@@ -69,8 +69,7 @@ def _check_queries(q: torch.Tensor, cache: KVCache) -> None:
             f"q's {q.shape[-2]} heads must be a multiple of the cache's {cache.kv_heads} kv_heads"
         )
     check_extents(**{"B x T x H": q.numel() // cache.head_dim})
-    if q.requires_grad and torch.is_grad_enabled():
-        raise RuntimeError("decode_attention has no gradient; call it under torch.no_grad(), or detach q")
+    refuse_gradient(q, "q", "decode_attention")
 
 
 def _decode_attention(

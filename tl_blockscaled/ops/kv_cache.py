@@ -18,7 +18,7 @@ from ..specs.operands import check_extents
 from ..toolchain.targets import VECTOR_BYTES
 from .call import find_launch
 from .library import Changed, Op
-from .operands import check_float_dtype
+from .operands import check_dense, check_float_dtype
 
 _ORDERS = ("HND", "NHD")
 
@@ -170,10 +170,7 @@ class KVCache:
         return k.view(shape), v.view(shape)
 
     def _check_tensor(self, name: str, x: torch.Tensor) -> None:
-        if not isinstance(x, torch.Tensor):
-            raise TypeError(f"{name} must be a torch.Tensor, not {type(x).__name__}")
-        if x.layout != torch.strided or x.is_nested:
-            raise TypeError(f"{name} must be a dense tensor, not a sparse or nested one")
+        check_dense(x, name)
         if x.device != self._data.device:
             raise ValueError(
                 f"{name} is on {x.device} and the cache on {self.device}; move it with .to(device)"

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 import torch
+from torch.autograd import forward_ad
 
 from ..formats import FORMATS, FP8, Format
 from ..specs.operands import ActivationKind, check_extents, dtype_name
@@ -77,6 +78,22 @@ def check_bias(bias: torch.Tensor | None, w: QuantizedTensor) -> None:
 def check_float_dtype(dtype: torch.dtype, name: str) -> None:
     if dtype not in FLOAT_DTYPES:
         raise TypeError(f"{name} must be {_FLOAT_NAMES}, not {dtype!r}")
+
+
+def check_dense(x: torch.Tensor, name: str) -> None:
+    if not isinstance(x, torch.Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor, not {type(x).__name__}")
+    if x.layout != torch.strided or x.is_nested:
+        raise TypeError(f"{name} must be a dense tensor, not a sparse or nested one; make it dense")
+
+
+def refuse_gradient(x: torch.Tensor, name: str, op: str) -> None:
+    has_tangent = forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None
+    if has_tangent or (x.requires_grad and torch.is_grad_enabled()):
+        raise RuntimeError(
+            f"{op} has no gradient, and {name} asks for one; call it under torch.no_grad(), or "
+            "train with PyTorch's scaled_dot_product_attention"
+        )
 
 
 def check_rounding(round_weights: bool, kind: ActivationKind) -> None:
