@@ -55,7 +55,7 @@ def zeros(kind: str, *shape: int, device: str = "cpu") -> Any:
 
 def prepared(w: bs.QuantizedTensor, a: str) -> bs.QuantizedTensor:
     """As `prepare` leaves weights on Hopper, which no public call does on a CPU."""
-    (repacked,) = bs.QuantizedTensor.__subclasses__()
+    (repacked,) = (each for each in bs.QuantizedTensor.__subclasses__() if each.__name__ == "RepackedTensor")
     return repacked(w, bs.FP8 if a == "fp8" else torch.bfloat16) if w.format.element.bits == 4 else w
 
 

@@ -9,11 +9,13 @@ import torch
 
 from ...atoms import Atom, tcgen05
 from ...backends.block import BlockConfig
+from ...backends.decoding.configs import SmallMConfig
 from ...backends.gemm import backend_for
 from ...formats import NVFP4, get_format
 from ...macros import BlockMma
 from ...ops.arguments import GemmArguments
 from ...ops.call import Pin, run_gemm
+from ...ops.quantize import dequantize
 from ...runtime import Target
 from ...specs.gemm import GemmSpec
 from ...tensor import QuantizedTensor
@@ -50,6 +52,24 @@ def gemms(place: Place) -> Iterator[Check]:
             if only in (None, str(config)):
                 name = f"gemm {a} x {w} {config}" + ", by cp.async" * (k == _ODD_K)
                 yield Check(name, partial(_check_gemm, a, w, config, k))
+
+
+def small_m(place: Place) -> Iterator[Check]:
+    """With all the SMs of a B200, a product that is small enough to check would not get this kernel."""
+    yield Check("linear bf16 x nvfp4 on the small-M GEMM", _check_small_m)
+
+
+def _check_small_m(place: Place) -> str:
+    w = distinct_operands(1, 134, _TMA_K)[1]
+    x = torch.randint(-2, 3, (5, _TMA_K), generator=torch.Generator().manual_seed(0)).bfloat16()
+    given = GemmArguments(x.to(place.device), w.to(place.device), None, torch.float32)
+    config = next(
+        each
+        for each in backend_for(given.spec(), place.target).candidates(5)
+        if isinstance(each, SmallMConfig)
+    )
+    assert_matches(run_gemm(given, Pin(place.target, config)), x.double() @ dequantize(w, torch.float64).T)
+    return f"exact; {config}"
 
 
 def _check_atom(atom: Atom, place: Place) -> str:

@@ -20,6 +20,7 @@ SUITES: tuple[tuple[tuple[str, ...], Callable[[Place], Iterable[Check]]], ...] =
     (tuple(ARCHS), kernels.quantizers),
     (_SM120, kernels.block_scaled),
     (_SM100, sm100.gemms),
+    (_SM100, sm100.small_m),
     (_SM120 + _SM100, kernels.sm120_decoding),
     (_HOPPER, kernels.hopper),
     (_AMPERE_AND_ADA, kernels.ampere),
