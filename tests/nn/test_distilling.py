@@ -5,6 +5,7 @@ import os
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 import tl_blockscaled as bs
 from maint.tiny_models import FAMILIES, logits_of, tiny_model
@@ -154,6 +155,25 @@ def test_it_beats_calibration_on_other_tokens_and_saves_as_any_model(
     assert attention.q_proj.input_scale == attention.v_proj.input_scale
     bs.save(model, tmp_path)
     assert torch.equal(logits_of(bs.load_model(tmp_path)), logits_of(model))
+
+
+class TwoHeads(torch.nn.Module):
+    def __init__(self, pack):
+        super().__init__()
+        self.trunk, self.other, self.pack = mlp(), torch.nn.Linear(64, 8), pack
+
+    def forward(self, x):
+        normed = self.trunk[0](x)
+        return self.pack(self.trunk[1:](normed), self.other(normed))
+
+
+@pytest.mark.parametrize("filter", ["*", "trunk.*"])
+@pytest.mark.parametrize("pack", [lambda a, b: (a, b), lambda a, b: {"logits": a, "boxes": b}])
+def test_every_output_keeps_its_meaning(pack, filter):
+    x, wide = normal(256, 64) * torch.logspace(-1, 1, 64), TwoHeads(pack)
+    model = distilled(copy.deepcopy(wide), "mxfp8", calibration=[x], filter=filter)
+    for found, wanted in zip(tree_leaves(model(x)), tree_leaves(wide(x)), strict=True):
+        assert relative_error(found, wanted) < 0.05
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])

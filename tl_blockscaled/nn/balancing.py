@@ -108,11 +108,11 @@ class _Survey:
                 self._gradients[id(parameter)] = self._gradients.get(id(parameter), 0) + gradient.float()
 
     def groups(self) -> list[list[str]]:
+        """The layers that take one input, if a gradient has come back through each."""
         groups = defaultdict(list)
-        for name in self._names:
-            if name in self.taken:
-                groups[self._prints[name]].append(name)
-        return list(groups.values())
+        for name, seen in self._prints.items():
+            groups[seen].append(name)
+        return [group for group in groups.values() if all(name in self.taken for name in group)]
 
     def makers(self) -> Iterator[_Maker]:
         for name, own in self._norms.items():

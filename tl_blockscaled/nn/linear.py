@@ -28,7 +28,7 @@ from .holding import (
     zeros_like,
 )
 from .replacing import matrix_of, take_over
-from .rotation import Rotation, check_size, checked_matrix, hadamard_matrix, is_hadamard, rotate, rotated
+from .rotation import Rotation, check_size, checked_matrix, is_hadamard, rotate, rotated
 from .state import (
     INPUT_KEYS,
     INPUT_ORDER,
@@ -258,12 +258,14 @@ class Linear(torch.nn.Linear):
         )
 
     def _checked_input_rotation(self, rotation: Rotation) -> torch.Tensor | None:
-        """On the meta device it keeps its values, which decide the layer's kernels."""
+        """For a layer on the meta device, it stays on the CPU."""
         if rotation is None:
             return None
         matrix, device = checked_matrix(rotation, self.in_features), self.weight.device
         if matrix.is_meta:
-            matrix = hadamard_matrix(len(matrix))
+            raise ValueError(
+                "input_rotation is on the meta device, and its values decide the kernels; give its size"
+            )
         return own_copy(matrix if device.type == "meta" else matrix.to(device))
 
     def _noted_rotation(self, rotation: Rotation) -> torch.Tensor | None:
@@ -280,7 +282,7 @@ class Linear(torch.nn.Linear):
         device = fn(torch.empty(0, dtype=torch.uint8, device=self.weight.device)).device
         self._move_weight(device)
         for key, old in self._input_state().items():
-            if old.device != device:
+            if old.device != device and (key, device.type) != (INPUT_ROTATION, "meta"):
                 setattr(self, key, _neutral(key, old, device) if old.is_meta else own_copy(old.to(device)))
         return super()._apply(fn, recurse)
 

@@ -4,8 +4,10 @@ The gradient that is sent back is noise, whose covariance is the curvature of th
 logits, and otherwise the squared error. So squared gradients give second derivatives, and need no labels.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import is_dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -14,6 +16,9 @@ from torch.utils import _pytree
 
 from .batches import Call
 from .replacing import for_inference
+
+_CACHES = ("past_key_values", "cache", "cache_params", "state")
+"""What a model of transformers' returns only to be given it again."""
 
 Receiver = Callable[[torch.Tensor], object]
 Watcher = Callable[[str, torch.Tensor, torch.Tensor], Receiver]
@@ -49,12 +54,11 @@ def send_noise_back(
             undo.enter_context(
                 layer.register_forward_hook(partial(tap, name), with_kwargs=True, prepend=True)
             )
-        outputs, are_logits = _main_output(call.run(model))
-        outputs = call.tokens_in(outputs, "decoder")
-        if not outputs.requires_grad:
+        pairs = _outputs_with_noise(_without_cache(model, call).run(model), call, seed)
+        if not (pairs := [(output, noise) for output, noise in pairs if output.requires_grad]):
             return [None] * len(parameters)
-        noise = _noise(outputs.detach(), are_logits, seed)
-        return torch.autograd.grad(outputs, [anchor, *parameters], noise, allow_unused=True)[1:]
+        outputs, noises = zip(*pairs, strict=True)
+        return torch.autograd.grad(outputs, [anchor, *parameters], noises, allow_unused=True)[1:]
 
 
 def balanced_rows(x: torch.Tensor, gradients: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -87,17 +91,32 @@ def _rows(call: Call, name: str, values: torch.Tensor) -> torch.Tensor:
     return call.tokens_in(values, name).reshape(-1, values.shape[-1])
 
 
-def _main_output(result: Any) -> tuple[torch.Tensor, bool]:
-    """Also says whether it holds logits."""
+def _without_cache(model: torch.nn.Module, call: Call) -> Call:
+    """Some caches are written in place, which a backward pass cannot follow."""
+    takes_it = "use_cache" in list(inspect.signature(model.forward).parameters)[len(call.args) :]
+    return replace(call, kwargs={"use_cache": False} | call.kwargs) if takes_it else call
+
+
+def _outputs_with_noise(result: Any, call: Call, seed: int) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """Every output counts, so that nothing is rescaled that one of them depends on."""
     logits = result.get("logits") if isinstance(result, Mapping) else getattr(result, "logits", None)
-    if isinstance(logits, torch.Tensor):
-        return logits, logits.shape[-1] > 1
-    for each in _pytree.tree_leaves(list(result.values()) if isinstance(result, Mapping) else result):
-        if isinstance(each, torch.Tensor) and each.is_floating_point() and each.ndim:
-            return each, False
-    raise TypeError(
-        f"distilling needs the model's outputs, and this {type(result).__name__} holds no floats but a loss"
-    )
+    if isinstance(result, Mapping):
+        result = [value for key, value in result.items() if key not in _CACHES]
+    elif is_dataclass(result):
+        result = list(vars(result).values())
+    tensors = {
+        id(each): each for each in (logits, *_pytree.tree_leaves(result)) if isinstance(each, torch.Tensor)
+    }
+    if not (outputs := [each for each in tensors.values() if each.is_floating_point() and each.ndim]):
+        raise TypeError("distilling needs a model that returns tensors of floats, and not only a loss")
+    for index, output in enumerate(outputs):
+        rows, are_logits = call.tokens_in(output, "decoder"), output is logits and output.shape[-1] > 1
+        noise = _noise(rows.detach(), are_logits, seed + (index << 24))
+        if len(outputs) > 1 and not are_logits and rows.numel():
+            # They have no common unit, so each counts by its relative error.
+            size = rows.detach().float().square().sum(-1).mean().sqrt()
+            noise = noise * size.reciprocal().nan_to_num(1.0, 1.0).to(noise.dtype)
+        yield rows, noise
 
 
 def _noise(outputs: torch.Tensor, are_logits: bool, seed: int) -> torch.Tensor:
