@@ -54,8 +54,8 @@ def send_noise_back(
             undo.enter_context(
                 layer.register_forward_hook(partial(tap, name), with_kwargs=True, prepend=True)
             )
-        pairs = _outputs_with_noise(_without_cache(model, call).run(model), call, seed)
-        if not (pairs := [(output, noise) for output, noise in pairs if output.requires_grad]):
+        found = _outputs_with_noise(_without_cache(model, call).run(model), call, seed)
+        if not (pairs := [(output, noise) for output, noise in found if output.requires_grad]):
             return [None] * len(parameters)
         outputs, noises = zip(*pairs, strict=True)
         return torch.autograd.grad(outputs, [anchor, *parameters], noises, allow_unused=True)[1:]
