@@ -195,7 +195,7 @@ def test_a_bundle_carries_its_tuning(listed, tmp_path, monkeypatch):
     ("arguments", "message"),
     [
         ([], "nothing to build"),
-        (["--shape", "64,64", "--gpu", "a100"], "unknown GPU 'a100'; choose from h100"),
+        (["--shape", "64,64", "--gpu", "v100"], "unknown GPU 'v100'; choose from h100"),
         (["--shape", "64,64", "--gpu", "sm_90a:0"], "unknown GPU"),
         (["--kernel", "abc"], "names no kernel"),
         ([str(FIXTURES / "ct_nvfp4"), "--gpu", "h100", "--weights", "int4"], "is quantized already"),

@@ -26,9 +26,10 @@ from ...toolchain.targets import VECTOR_BYTES
 from .merge import COLUMNS, NO_SCORE
 
 _QUAD, _QUADS = 4, 8
-_HEADROOM, _MOST_WEIGHT = 7, 15
-"""A row's largest score gets a weight of two to the first power. The sums are rescaled only when a later one
-would pass two to the second, which is the most that float16 holds."""
+_HEADROOM = 7
+"""A row's largest score gets a weight of two to this power, which keeps faint keys within float16."""
+_MOST_WEIGHT = 15
+"""The sums are rescaled only when a weight would pass two to this power, so they seldom are."""
 _QUERY_BINADE = 14
 """A row of queries is scaled to this power of two, so that float16 holds any bfloat16."""
 
