@@ -50,12 +50,7 @@ def plan_append(target: Target, spec: AppendSpec) -> Plan:
 
 
 def plan_decode(
-    target: Target,
-    spec: DecodeSpec,
-    shape: tuple[int, ...],
-    table_width: int,
-    window: int,
-    tile: DecodeTile | None = None,
+    target: Target, spec: DecodeSpec, shape: tuple[int, ...], table_width: int, window: int
 ) -> Plan:
     """The inputs are q, the cache's bytes and count of pages, the page table, the lengths and two factors.
 
@@ -65,7 +60,7 @@ def plan_decode(
         raise ValueError(f"decode_attention has kernels for NVIDIA's GPUs, and none for {target.arch}")
     plan, tokens = Plan(target, inputs=7), shape[1] if len(shape) == 4 else 1
     q, data, pages, table, lengths, *factors = plan.inputs
-    tile = tile or DecodeTile.default(spec, tokens)
+    tile = DecodeTile.default(spec, tokens)
     units = shape[0] * spec.layout.heads * ceil_div(tokens * spec.group, tile.rows)
     keys = min(table_width * spec.layout.tokens, window + tokens - 1)
     laps = units * (ceil_div(keys, STEP_KEYS * tile.warps) + 1)

@@ -14,7 +14,7 @@ from ..ops.arguments import GemmArguments, scale_kind, storage_of
 from ..ops.autograd import multiply
 from ..ops.fused_quantize import hadamard_quantize
 from ..ops.layer_spec import LayerSpec
-from ..ops.operands import activation_kind, check_bias, check_weights
+from ..ops.operands import activation_kind, check_bias, check_features, check_weights
 from ..ops.prepare import lay_out
 from ..ops.quantize import dequantize, format_variant, quantize
 from ..specs.operands import ActivationKind
@@ -181,10 +181,7 @@ class Linear(torch.nn.Linear):
     def _rotated(self, x: torch.Tensor) -> torch.Tensor:
         if self.input_rotation is None:
             return x
-        if x.shape[-1:] != (self.in_features,):
-            raise ValueError(
-                f"the input is {tuple(x.shape)}, and the layer has {self.in_features} input features"
-            )
+        check_features(x, self.in_features)
         return rotate(x, self.input_rotation)
 
     def _matrix(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
@@ -205,8 +202,7 @@ class Linear(torch.nn.Linear):
         return LayerSpec(n, k, *stored, dtype, self.activations, bias, dtype, *inputs)
 
     def _in_order(self, x: torch.Tensor, order: torch.Tensor) -> torch.Tensor:
-        if x.shape[-1:] != order.shape:
-            raise ValueError(f"the input is {tuple(x.shape)}, and the layer has {len(order)} input features")
+        check_features(x, len(order))
         return x.index_select(-1, order)
 
     def _quantized(self, x: torch.Tensor, format: Format) -> QuantizedTensor:

@@ -7,11 +7,9 @@ from collections.abc import Mapping
 
 import torch
 
+from ..ops.fused_quantize import ROTATION_SIZES
 from ..reference.chunks import row_chunks
 from ..reference.fused import hadamard
-
-ROTATION_SIZES = (16, 32, 64, 128, 256, 512)
-"""Those of `hadamard_quantize`."""
 
 Rotation = int | torch.Tensor | None
 

@@ -21,7 +21,7 @@ from ..tensor import QuantizedTensor, TensorScale
 from .library import Op, empty_parts, tensor_or_number
 from .quantize import check_input, format_variant, has_kernel, run_quantizer
 
-_HADAMARD_SIZES = (16, 32, 64, 128, 256, 512)
+ROTATION_SIZES = (16, 32, 64, 128, 256, 512)
 
 
 @overload
@@ -120,8 +120,8 @@ def hadamard_quantize(
     check_input(x)
     if size is None:
         size = format_variant(get_format(format), x, group_size, None).block_size or 32
-    if not isinstance(size, int) or size not in _HADAMARD_SIZES:
-        raise ValueError(f"a rotation's size is one of {_HADAMARD_SIZES}, not {size!r}")
+    if not isinstance(size, int) or size not in ROTATION_SIZES:
+        raise ValueError(f"a rotation's size is one of {ROTATION_SIZES}, not {size!r}")
     if x.shape[-1] % size:
         raise ValueError(
             f"rotations of {size} do not divide rows of {x.shape[-1]}; pad them, or choose another size"

@@ -87,6 +87,11 @@ def check_dense(x: torch.Tensor, name: str) -> None:
         raise TypeError(f"{name} must be a dense tensor, not a sparse or nested one; make it dense")
 
 
+def check_features(x: torch.Tensor, features: int) -> None:
+    if x.shape[-1:] != (features,):
+        raise ValueError(f"the input is {tuple(x.shape)}, and the layer has {features} input features")
+
+
 def refuse_gradient(x: torch.Tensor, name: str, op: str) -> None:
     has_tangent = forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None
     if has_tangent or (x.requires_grad and torch.is_grad_enabled()):

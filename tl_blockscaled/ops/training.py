@@ -22,7 +22,7 @@ from ..tensor import QuantizedTensor
 from .arguments import GemmArguments
 from .call import run_gemm
 from .library import Op, empty_parts
-from .operands import check_float_dtype
+from .operands import check_features, check_float_dtype
 from .prepare import lay_out_quickly
 from .quantize import check_input, dequantize, quantize
 from .quantize_both import run_both
@@ -43,8 +43,7 @@ def training_linear(
     """Gives `x @ weight.T + bias` in the dtype of `x`, from operands that are quantized as `recipe` says."""
     check_input(x)
     check_float_dtype(weight.dtype, "weight")
-    if x.shape[-1] != weight.shape[1]:
-        raise ValueError(f"the input is {tuple(x.shape)}, and the layer has {weight.shape[1]} input features")
+    check_features(x, weight.shape[1])
     if x.device != weight.device:
         raise ValueError(
             f"the input is on {x.device} and the layer on {weight.device}; move one with .to(device)"

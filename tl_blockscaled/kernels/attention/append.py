@@ -6,41 +6,33 @@ import tilelang.language as T
 
 from ...integers import ceil_div
 from ...layouts.pages import KEYS, VALUES
-from ...macros.bits import WORD_BITS, variable
-from ...macros.codes import widen
+from ...macros.bits import variable
 from ...macros.jobs import wait_for_inputs
-from ...macros.prepared.decoding import load_words
 from ...macros.quantize import SOURCE, hold_tensor_scale, quantize_block
 from ...macros.roles import OWN_SYNCHRONISATION
 from ...macros.stores import store_words
 from ...runtime import Target
 from ...specs.kv_cache import AppendSpec
 from ...specs.operands import dtype_name
+from ..quantize.pieces import VECTOR_WORDS, load_floats
 
 _THREADS = 128
-_VECTOR_WORDS = 4
 
 
 def append_kernel(spec: AppendSpec, target: Target) -> Any:
     """A thread takes one block of the keys or of the values. A slot that the cache lacks is skipped."""
     format, layout = spec.format, spec.layout
     tokens, pages, in_token = T.dynamic("tokens"), T.dynamic("pages"), layout.heads * layout.blocks
-    stored = min(format.block_bytes // 4, _VECTOR_WORDS)
+    stored = min(format.block_bytes // 4, VECTOR_WORDS)
 
     def rows(name: str, dtype: Any) -> Any:
         shape, stride = (tokens, in_token * format.block_size), T.dynamic(f"{name}_stride", "int64")
         return T.StridedTensor(shape, (stride, 1), dtype_name(dtype))
 
     def load_block(X: Any, token: Any, block: Any) -> Any:
-        per_word = WORD_BITS // X.dtype.bits
-        held = T.alloc_local((format.block_size // per_word,), "uint32")
         values = T.alloc_local((format.block_size,), "float32")
-        for word in range(0, format.block_size // per_word, _VECTOR_WORDS):
-            load_words(
-                "ldg", X[token, block * format.block_size + word * per_word], held, [word], _VECTOR_WORDS
-            )
-        for i in range(format.block_size):
-            T.buffer_store(values, widen(str(X.dtype), held[i // per_word])[i % per_word], [i])
+        for i, value in enumerate(load_floats(X, token, block * format.block_size, format.block_size)):
+            T.buffer_store(values, value, [i])
         return values
 
     @T.macro

@@ -17,12 +17,11 @@ from ...backends.kv_cache import MMA_ROWS, STEP_KEYS
 from ...formats.minifloat import FLOAT32_BIAS, FLOAT32_MANTISSA_BITS
 from ...layouts.pages import KEYS, VALUES
 from ...macros import LaneCodes, WarpMma
-from ...macros.bits import WORD_BITS, as_bits, as_float, bits_of, elements_of, fold, fold_lanes, variable
-from ...macros.codes import widen
-from ...macros.prepared.decoding import load_words
+from ...macros.bits import as_bits, as_float, bits_of, fold, fold_lanes, variable
 from ...specs.kv_cache import DecodeSpec
 from ...specs.operands import dtype_name
 from ...toolchain.targets import VECTOR_BYTES
+from ..quantize.pieces import load_floats
 from .merge import COLUMNS, NO_SCORE
 
 _QUAD, _QUADS = 4, 8
@@ -109,13 +108,9 @@ class WarpAttention:
 
     def fetch(self, Q: Any, line: Any, head: Any) -> list[Any]:
         """Starts to load this lane's share of one query, and gives it in the order of the keys' pairs."""
-        keys, per_word, ordered = self.keys, WORD_BITS // Q.dtype.bits, []
+        keys, ordered = self.keys, []
         for run in range(keys.runs):
-            words = T.alloc_local((keys.length // per_word,), "uint32")
-            for word in range(0, keys.length // per_word, 4):
-                column = head * self._spec.head_dim + keys.column(run) + word * per_word
-                load_words("ldg", Q[line, column], words, [word], 4)
-            values = [value for word in elements_of(words) for value in widen(str(Q.dtype), word)]
+            values = load_floats(Q, line, head * self._spec.head_dim + keys.column(run), keys.length)
             ordered += [values[i] for i in keys.codes[0][run].order]
         return ordered
 

@@ -6,7 +6,7 @@ from typing import Any
 import tilelang.language as T
 
 from ...formats import Format
-from ...macros.bits import WORD_BITS
+from ...macros.bits import WORD_BITS, elements_of
 from ...macros.codes import widen
 from ...macros.stores import scale_dtype, store_words
 from ...specs.operands import dtype_name
@@ -89,6 +89,15 @@ def load_pieces(input: Input, X: Any, row: Any, first: Any, held: Any, inside: b
             for i in T.unroll(walk.width):
                 value = T.if_then_else(step + i < left, T.cast(X[row, start + (step + i)], "float32"), 0.0)
                 held[item * walk.width + i] = T.reinterpret(value, "uint32")
+
+
+def load_floats(X: Any, row: Any, first: Any, count: int) -> list[Any]:
+    """Starts to load whole vectors of a row, from column `first` on. Gives their elements as float32."""
+    per_word = WORD_BITS // X.dtype.bits
+    words = T.alloc_local((count // per_word,), "uint32")
+    for word in range(0, count // per_word, VECTOR_WORDS):
+        T.buffer_store(words, T.ldg128(X[row, first + word * per_word]), [T.Ramp(word, 1, VECTOR_WORDS)])
+    return [value for word in elements_of(words) for value in widen(str(X.dtype), word)]
 
 
 def widen_piece(input: Input, held: Any, item: Any, values: Any) -> None:
