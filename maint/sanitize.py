@@ -21,6 +21,7 @@ import torch
 
 import tl_blockscaled as bs
 from tl_blockscaled.backends.gemm import backend_for
+from tl_blockscaled.formats import get_format
 from tl_blockscaled.ops.arguments import GemmArguments
 from tl_blockscaled.ops.call import Pin, run_gemm
 from tl_blockscaled.ops.repacked import RepackedTensor
@@ -29,6 +30,8 @@ from tl_blockscaled.runtime import target_of
 SM120, HOPPER = "sm_120a", "sm_90a"
 OWN_FORMAT = replace(bs.FP8, block_size=64)
 """On Hopper, only a format that is not built in takes the decoding tiles."""
+STOCHASTIC_SQUARES = bs.Quantizer("nvfp4", rounding="stochastic", block_rows=16)
+SHARED_COLUMNS = bs.Quantizer(get_format("uint4", "row"), block_rows=32, transposed=True)
 PLANTED_REPORTS = {"memcheck": "Invalid __global__ write", "racecheck": "Race reported"}
 
 
@@ -47,11 +50,22 @@ def sm120_gemm(k: int, device: str) -> None:
     assert_matches(bs.linear(a.to(device), w.to(device), out_dtype=torch.float32, emulate=SM120), expected)
 
 
-def quantizer(format: str, k: int, arch: str, device: str) -> None:
-    x, emulate = normal(130, k), SM120 if arch == SM120 else emulated_if_on_cpu(device)
-    actual, expected = bs.quantize(x.to(device), format, emulate=emulate).cpu(), bs.quantize(x, format)
+def quantizer(
+    format: str | bs.Quantizer, k: int, arch: str, device: str, rows: int = 130, seed: int | None = None
+) -> None:
+    x, emulate = normal(rows, k), SM120 if arch == SM120 else emulated_if_on_cpu(device)
+    actual = bs.quantize(x.to(device), format, seed=seed, emulate=emulate).cpu()
+    expected = bs.quantize(x, format, seed=seed)
     assert torch.equal(actual.codes, expected.codes)
     assert torch.equal(actual.scales, expected.scales)
+
+
+def norm_and_back(device: str) -> None:
+    """Takes the fused quantizer, and then the dequantizer."""
+    x, weight, place = normal(130, 528), normal(1, 528)[0], {"emulate": emulated_if_on_cpu(device)}
+    expected = bs.dequantize(bs.rms_norm_quantize(x, weight, "nvfp4"))
+    q = bs.rms_norm_quantize(x.to(device), weight.to(device), "nvfp4", **place)
+    assert (bs.dequantize(q, **place).cpu() - expected).norm() < 1e-2 * expected.norm()
 
 
 def both_orientations(k: int, device: str) -> None:
@@ -170,6 +184,12 @@ GROUPS: list[dict[str, Case]] = [
         "quantize-both": partial(both_orientations, 168),
     },
     {
+        "quantize-tiles-stochastic": partial(quantizer, STOCHASTIC_SQUARES, 168, HOPPER, seed=1),
+        "quantize-tiles-row-peaks": partial(quantizer, SHARED_COLUMNS, 141, HOPPER),
+        "quantize-panels": partial(quantizer, bs.Quantizer("fp8", transposed=True), 72, HOPPER, rows=1100),
+        "fused-quantize-and-dequantize": norm_and_back,
+    },
+    {
         "small-m": partial(hopper_gemm, "bf16", "nvfp4", 5, "SmallMConfig"),
         "decoding-tiles": partial(hopper_gemm, "bf16", OWN_FORMAT, 70, "BlockConfig", prepared=False),
     },
@@ -253,7 +273,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--cases", nargs="+", choices=CASES | PLANTED, help="run only these, with no tool")
     parser.add_argument("--device", default="cuda", choices=("cuda", "cpu"), help="for --cases; cpu emulates")
-    parser.add_argument("--seconds", type=int, default=60, help="the limit for each process")
+    parser.add_argument("--seconds", type=int, default=120, help="the limit for each process")
     options = parser.parse_args()
     if not options.cases:
         if not torch.cuda.is_available() or not shutil.which("compute-sanitizer"):

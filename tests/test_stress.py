@@ -1,25 +1,35 @@
-"""The checks of maint/stress.py can fail."""
+"""The checks of maint/stress can fail."""
 
 import pytest
 import torch
 
-from maint.stress import FAMILIES, Case, Guarded
+from maint.stress.calls import Draw, fixed_training_seed
+from maint.stress.families import FAMILIES
+from maint.stress.guards import are_intact, guarding
 
 
 @pytest.mark.parametrize("step", [-1, 4])
 def test_outputs_are_poisoned_and_a_store_beside_one_is_noticed(step):
-    with Guarded() as guards:
+    with guarding() as guards:
         out = torch.empty(4)
     assert out.isnan().all()
-    guards.check()
+    assert are_intact(guards, "cpu")
     out.as_strided((1,), (1,), out.storage_offset() + step).zero_()
-    with pytest.raises(AssertionError, match="guard byte"):
-        guards.check()
+    assert not are_intact(guards, "cpu")
 
 
-@pytest.mark.parametrize("family", FAMILIES, ids=lambda each: f"{each.op}-{each.tokens}-{each.format}")
-def test_a_case_takes_its_own_result_and_not_anothers(family):
-    case = Case(family, seed=1, m=5)
-    case.check(case.call("cpu")())
-    with pytest.raises(AssertionError):
-        case.check(Case(family, seed=2, m=5).call("cpu")())
+def test_a_call_that_went_around_the_guards_is_noticed():
+    with guarding() as guards:
+        torch.empty(4)
+    with pytest.raises(AssertionError, match="no output was guarded"):
+        are_intact(guards, "cuda")
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_family_takes_its_own_result_and_not_anothers(name):
+    family = FAMILIES[name]
+    with fixed_training_seed():
+        results = family.make_call(Draw(seed=1, m=5))()
+        family.check(results, seed=1, m=5)
+        with pytest.raises(AssertionError):
+            family.check(results, seed=2, m=5)
