@@ -50,7 +50,7 @@ def main(place):
 
     tile = Tile.default(find_atom(place.arch, "nvfp4", "nvfp4", prepared=True), M)
     kernel, mma, output, pipeline = gelu_gemm(tile, Schedule.default(tile, (M, N, K), sm_count=2), N, K)
-    weights, y = mma.b.arguments(w), output.empty(place.device, M)  # Keep `weights` from call to call.
+    weights, y = mma.b.arguments(w), output.empty(place.device, rows=M)  # Repack the weights only once.
     rest = *output.arguments(y, x, w, bias), *pipeline.arguments(place.device)
     place.build(kernel)(*mma.a.arguments(x), *weights, *rest)
 

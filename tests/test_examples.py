@@ -12,8 +12,9 @@ import torch
 from tests.kernels.test_sm120_pairs import RUN_ALL
 from tests.macros.places import GPU, SM120, place_of
 from tl_blockscaled.atoms import find_atom
+from tl_blockscaled.macros import Schedule
 from tl_blockscaled.testing import lower, parse_issues
-from tl_blockscaled.tiling import Schedule, Tile
+from tl_blockscaled.tiling import Tile
 from tl_blockscaled.toolchain import compile_kernel
 
 FOLDER = Path(__file__).parent.parent / "examples"

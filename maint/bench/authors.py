@@ -13,11 +13,12 @@ import torch
 
 import tl_blockscaled as bs
 from tl_blockscaled.atoms import find_atom
+from tl_blockscaled.macros import Schedule
 from tl_blockscaled.ops.operands import activation_kind
 from tl_blockscaled.ops.prepare import lay_out
 from tl_blockscaled.ops.timing import burst_length, clones
 from tl_blockscaled.testing import Place
-from tl_blockscaled.tiling import Schedule, Tile
+from tl_blockscaled.tiling import Tile
 
 from .fused import Contest, run
 
@@ -37,7 +38,7 @@ def contest(kind: str, shape: tuple[int, int, int], tile: Tile, schedule: Schedu
     a = x if kind == "bf16" else bs.quantize(x, kind)
     w = bs.quantize(torch.randn(n, k, device=place.device, dtype=torch.bfloat16) / k**0.5, "nvfp4")
     weights, bias = clones(lay_out(w, activation_kind(kind))), torch.randn(n).to(x)
-    y, own = output.empty(place.device, m), [mma.b.arguments(each) for each in weights]
+    y, own = output.empty(place.device, rows=m), [mma.b.arguments(each) for each in weights]
     rest = *output.arguments(y, 1.0 if a is x else a, w, bias), *pipeline.arguments(place.device)
 
     def ours(i: int) -> Any:

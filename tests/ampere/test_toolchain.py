@@ -23,7 +23,7 @@ from tl_blockscaled.backends.gemm import backend_for
 from tl_blockscaled.formats import get_format
 from tl_blockscaled.formula import Formula
 from tl_blockscaled.runtime import typical_target
-from tl_blockscaled.specs.epilogue import Epilogue
+from tl_blockscaled.specs.epilogue import EpilogueSpec
 from tl_blockscaled.specs.gemm import GemmSpec
 from tl_blockscaled.testing import main_loop
 from tl_blockscaled.toolchain import compile_kernel, lower
@@ -132,7 +132,7 @@ def test_what_has_no_stand_in_is_refused_by_name():
         find_atom("sm_80", "e4m3", "e4m3")
 
 
-GATED = Epilogue(
+GATED = EpilogueSpec(
     "bfloat16", bias="bfloat16", formula=Formula.trace(bs.swiglu, 2), out_format=bs.NVFP4, out_scale="scalar"
 )
 FORMS = {

@@ -21,13 +21,13 @@ from tl_blockscaled.ops.arguments import GemmArguments
 from tl_blockscaled.ops.call import Pin, run_gemm
 from tl_blockscaled.ops.repacked import RepackedTensor
 from tl_blockscaled.runtime import Target, typical_target
-from tl_blockscaled.specs.epilogue import Epilogue
+from tl_blockscaled.specs.epilogue import EpilogueSpec
 from tl_blockscaled.specs.gemm import GemmSpec
 from tl_blockscaled.testing import count_opcodes, main_loop
 from tl_blockscaled.toolchain import compile_kernel, get_arch
 
 FORMATS = {"sm_120a": bs.NVFP4, "gfx950": bs.MXFP4, "gfx1201": bs.MXFP4}
-PLAIN = Epilogue("bfloat16", bias="bfloat16")
+PLAIN = EpilogueSpec("bfloat16", bias="bfloat16")
 FUSIONS = {
     "residual": {"epilogue": replace(PLAIN, formula=Formula.trace(F.gelu, 1), residual="bfloat16")},
     "gate": {"epilogue": replace(PLAIN, formula=Formula.trace(bs.swiglu, 2), out_format=bs.MXFP4)},

@@ -9,7 +9,8 @@ from tests.formats.cases import spread
 from tests.macros.places import place_of, run
 from tests.oracles.quantizer import quantized_values
 from tl_blockscaled.atoms import find_atom
-from tl_blockscaled.macros import BlockMma, Quantizer
+from tl_blockscaled.formats import Quantizer
+from tl_blockscaled.macros import BlockMma
 from tl_blockscaled.tiling import Tile
 
 

@@ -17,8 +17,8 @@ from tests.macros.sources import exact
 from tests.oracles.quantizer import quantized_values
 from tl_blockscaled import emulate, macros
 from tl_blockscaled.atoms import find_atom
-from tl_blockscaled.formats import FORMATS
-from tl_blockscaled.macros import BlockMma, Epilogue, Output, Pipeline, QuantizedMatrix, Quantizer, Schedule
+from tl_blockscaled.formats import FORMATS, Quantizer
+from tl_blockscaled.macros import BlockMma, Epilogue, Output, Pipeline, QuantizedMatrix, Schedule
 from tl_blockscaled.ops.repacked import RepackedTensor
 from tl_blockscaled.tiling import Tile
 from tl_blockscaled.toolchain import ARCHS, compile_kernel

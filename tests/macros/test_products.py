@@ -13,9 +13,9 @@ from tests.macros.sources import PLAIN, exact
 from tests.oracles.products import ELEMENTS
 from tests.oracles.quantizer import quantized_values
 from tl_blockscaled.atoms import find_atom
-from tl_blockscaled.formats import E2M1, UE8M0, Format
+from tl_blockscaled.formats import E2M1, UE8M0, Format, Quantizer
 from tl_blockscaled.layouts import Digit, Layout
-from tl_blockscaled.macros import BlockMma, Quantizer, Storage
+from tl_blockscaled.macros import BlockMma, Storage
 from tl_blockscaled.testing import lower, parse_issues
 from tl_blockscaled.tiling import Tile
 

@@ -7,7 +7,8 @@ import torch
 import tl_blockscaled as bs
 from tests.formats.cases import assert_as_the_oracle_says, assert_same_bytes, quantizer_inputs
 from tests.macros.places import place_of, run
-from tl_blockscaled.macros import QuantizedMatrix, Quantizer
+from tl_blockscaled.formats import Quantizer
+from tl_blockscaled.macros import QuantizedMatrix
 from tl_blockscaled.macros.stochastic import SOURCE, noise
 from tl_blockscaled.reference import stochastic
 

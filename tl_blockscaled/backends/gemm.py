@@ -10,7 +10,7 @@ import torch
 
 from ..formats import FloatScale, Format
 from ..runtime import Target
-from ..specs.epilogue import Epilogue
+from ..specs.epilogue import EpilogueSpec
 from ..specs.gemm import GemmSpec
 from ..specs.operands import check_extents
 from ..specs.quantize import QuantizeSpec
@@ -153,13 +153,13 @@ def add_gemm(
     return plan.call(QuantizedTensor, parts[0], parts[1], format, shape, parts[2])
 
 
-def _kernels_epilogue(spec: GemmSpec, lowered: GemmSpec) -> Epilogue:
+def _kernels_epilogue(spec: GemmSpec, lowered: GemmSpec) -> EpilogueSpec:
     """Gives the part of the epilogue that the kernel does, with the scales that reach it as row scales."""
     epilogue = replace(spec.epilogue, out_scale=None)
     if spec.w.per_row or (lowered.storage and lowered.storage.folded):
         epilogue = replace(epilogue, w_scale="per_row")
     if terms.count(spec.a, lowered.a) > 1:
-        return Epilogue("float32", w_scale=epilogue.w_scale)
+        return EpilogueSpec("float32", w_scale=epilogue.w_scale)
     if isinstance(spec.a, Format) and spec.a.per_row:
         epilogue = replace(epilogue, a_scale="per_row")
     if epilogue.out_format:

@@ -12,7 +12,8 @@ from ..atoms import find_atom, tcgen05
 from ..formats import Format
 from ..runtime import Target
 from ..specs.gemm import GemmSpec
-from ..tiling import Schedule, Tile
+from ..tiling import Tile
+from ..tiling.schedule import Schedule
 from ..tiling.tile import MOST_STAGES
 from .block import BlockBackend, BlockConfig, piece_bytes
 from .tuning import NARROW_TOKENS, WIDE_TOKENS, size_class

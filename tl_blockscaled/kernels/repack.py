@@ -12,7 +12,7 @@ from ..macros import instructions
 from ..macros.bits import WORD_BITS, fold, variable
 from ..macros.codes import join_fields, read_field
 from ..macros.decode import move_bits
-from ..macros.roles import OWN_SYNCHRONISATION
+from ..macros.passes import OWN_SYNCHRONISATION
 from ..tiling.decoding import Decoding
 from .gemm.small_m.step import words_of
 from .gemm.small_m.weights import RowMajorWeights, StripWeights, groups_in_step

@@ -7,8 +7,8 @@ from typing import Any
 import tilelang.language as T
 
 from ..macros.bits import WARP_LANES, fold_lanes, scan_lanes, variable
-from ..macros.jobs import wait_for_inputs
-from ..macros.roles import OWN_SYNCHRONISATION
+from ..macros.instructions import wait_for_inputs
+from ..macros.passes import OWN_SYNCHRONISATION
 from ..runtime import Target
 from ..toolchain.targets import VECTOR_BYTES
 

@@ -1,9 +1,9 @@
 """Offers pieces of kernels, to be used inside a `T.prim_func`."""
 
-from ..formats import Quantizer
-from ..tiling import Schedule
+from ..tiling.schedule import Schedule
 from ..toolchain.logs import quiet_tracing_errors
 from .amd.chain import ChainMma, cubic_gelu
+from .bits import variable
 from .block_mma import BlockMma
 from .cooperative import CooperativeMma
 from .epilogue import Epilogue
@@ -30,7 +30,6 @@ __all__ = [
     "OutputParameters",
     "Pipeline",
     "QuantizedMatrix",
-    "Quantizer",
     "Schedule",
     "SharedOperand",
     "Stage",
@@ -38,6 +37,7 @@ __all__ = [
     "WarpMma",
     "cubic_gelu",
     "sigmoid",
+    "variable",
 ]
 
 quiet_tracing_errors()

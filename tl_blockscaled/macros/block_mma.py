@@ -11,15 +11,16 @@ from ..tiling import Tile
 from ..tiling.tile import WARPGROUP_THREADS
 from .accumulator import Accumulator, accumulator_layout
 from .assembly import declare_mma
-from .buffers import alloc_fragment, check_threads, move_registers
+from .buffers import alloc_fragment, check_threads
 from .held import HeldOperand, note_tile
 from .loads import Loader
 from .mma_sync import multiply_warps
+from .opaque import move_registers
 from .operand import Operand, SharedOperand
+from .passes import Release
 from .prepared.product import PreparedAccumulator, multiply_prepared
 from .prepared.tokens import SharedTokens
 from .prepared.weights import PreparedWeights, SharedStrips
-from .roles import Release
 from .storage import Storage
 from .swizzled import SwizzledOperand
 from .tcgen05.instructions import declare_tcgen05

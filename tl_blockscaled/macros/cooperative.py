@@ -14,7 +14,8 @@ from ..tiling.checks import check_choice
 from ..tiling.warps import WarpGrid
 from . import assembly
 from .assembly import Registers
-from .buffers import alloc_fragment, check_buffer, check_threads, keep
+from .buffers import alloc_fragment, check_buffer, check_threads
+from .opaque import keep
 
 Order = Literal["row_major", "col_major"]
 

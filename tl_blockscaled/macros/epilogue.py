@@ -6,8 +6,7 @@ from typing import Any, get_args
 
 from ..formats import Format, Quantizer
 from ..formula import Formula
-from ..specs import epilogue
-from ..specs.epilogue import FloatType, ScaleKind
+from ..specs.epilogue import EpilogueSpec, FloatType, ScaleKind
 from ..tiling.checks import check_choice
 
 
@@ -44,14 +43,14 @@ class Epilogue:
     def quantizer(self) -> Quantizer | None:
         return None if self.out_format is None else Quantizer.of(self.out_format)
 
-    def for_library(self) -> epilogue.Epilogue:
+    def for_library(self) -> EpilogueSpec:
         """Gives it for one of the library's GEMMs, whose specs hold a format and no quantizer."""
         if self.quantizer and self.quantizer != Quantizer(self.quantizer.format):
             raise ValueError("this GEMM quantizes by a format's default rule; for a Quantizer, use an Output")
         return self.traced()
 
-    def traced(self) -> epilogue.Epilogue:
+    def traced(self) -> EpilogueSpec:
         function, format = self.function or self.gate, self.quantizer.format if self.quantizer else None
         formula = Formula.trace(function, 2 if self.gate else 1) if function else None
         kinds = self.out_dtype, self.a_scale, self.w_scale, self.bias
-        return epilogue.Epilogue(*kinds, formula, self.residual, format)
+        return EpilogueSpec(*kinds, formula, self.residual, format)

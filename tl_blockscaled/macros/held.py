@@ -18,8 +18,9 @@ from ..tiling.warps import WarpGrid
 from . import codes as codecs
 from . import quantize
 from .bits import WARP_LANES, bits_of, elements_of, variable
-from .buffers import alloc_words, describe, laid_out, named
+from .buffers import alloc_words, describe, named
 from .fragments import TensorScale
+from .opaque import laid_out
 from .source import importing
 from .team import noted
 
@@ -52,7 +53,13 @@ def from_fragment(
     def value_of(i: Any, j: Any) -> Any:
         return T.cast(tile[i, j], "float32") / scale_of(j if is_transposed else i) if divides else tile[i, j]
 
-    if (quantizer is None or quantizer.is_plain) and not inputs and _stays_in_registers(operand, tile):
+    is_plain = quantizer is None or quantizer.is_plain
+    if (
+        is_plain
+        and inputs["seed"] is None
+        and inputs["block_scales"] is None
+        and _stays_in_registers(operand, tile)
+    ):
         return HeldOperand(operand, value_of, scale_of if is_tensor_scale else None, quantizer)
     source, tensor_scale = tile, scale_of(0) if is_tensor_scale and not is_vector else None
     if divides:

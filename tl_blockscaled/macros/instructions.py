@@ -296,3 +296,11 @@ def copy_async_ahead(target: Any, source: Any, valid: Any) -> Any:
 def max_halves(a: Any, b: Any, signed: bool) -> Any:
     """Gives the greater of each of two pairs of 16-bit integers."""
     return T.call_pure_extern("uint32", f"bs_max_halves<{str(signed).lower()}>", a, b)
+
+
+@T.macro
+def wait_for_inputs(is_dependent: bool) -> None:
+    """A kernel that may start while the one before it drains calls this before it reads global memory."""
+    if is_dependent:
+        T.pdl_sync()
+        T.pdl_trigger()

@@ -197,14 +197,6 @@ class Jobs:
 
 
 @T.macro
-def wait_for_inputs(is_dependent: bool) -> None:
-    """A kernel that may start while the one before it drains calls this before it reads global memory."""
-    if is_dependent:
-        T.pdl_sync()
-        T.pdl_trigger()
-
-
-@T.macro
 def _in_bands(index: Any, token_tiles: Any, channel_tiles: int, tile_tokens: int) -> tuple[Any, Any]:
     """Gives the tile of tokens and that of channels, in variables, or TileLang would repeat the divisions."""
     band = max(1, _BAND_TOKENS // tile_tokens)

@@ -8,14 +8,14 @@ import tilelang.language as T
 from ..atoms.operand import REGISTER_BYTES
 from ..layouts import Index
 from ..tiling.tile import PREFETCH_DEPTH, Tile
-from . import assembly, roles
+from . import assembly, passes
 from .assembly import Registers, ScaleWord
 from .buffers import alloc_words
 from .held import HeldOperand
 from .swizzled import SwizzledOperand
 
 
-def multiply_warps(tile: Tile, a: Any, b: SwizzledOperand, acc: Any, release: roles.Release) -> None:
+def multiply_warps(tile: Tile, a: Any, b: SwizzledOperand, acc: Any, release: passes.Release) -> None:
     steps, depth, issues = tile.steps, min(PREFETCH_DEPTH, tile.steps), tile.issues()
     operands = a if isinstance(a, HeldOperand) else _RegisterOperand(a, depth), _RegisterOperand(b, depth)
 
@@ -28,7 +28,7 @@ def multiply_warps(tile: Tile, a: Any, b: SwizzledOperand, acc: Any, release: ro
             ]
             assembly.emit_mma(tile.atom, codes[0], codes[1], Registers(acc, issue.accumulator), scales)
 
-    with roles.reading(release):
+    with passes.reading(release):
         for step in range(steps):
             if step >= depth:
                 multiply(step - depth)

@@ -19,7 +19,7 @@ from ..tensor import QuantizedTensor, aligned
 from ..tiling import Tile, TileOperand
 from ..toolchain.targets import VECTOR_BYTES
 from . import codes as codecs
-from . import held, roles
+from . import held, passes
 from .bits import bits_of, elements_of
 from .buffers import check_buffer, describe, is_like, named, simplified
 from .fragments import BlockScales, TensorScale, for_each_piece, quantize_tile, tile_shape
@@ -76,14 +76,22 @@ class Operand:
         return self.kind(self, stages)
 
     def from_fragment(
-        self, tile: Any, row_scales: TensorScale = None, rule: str | Quantizer | None = None, **inputs: Any
+        self,
+        tile: Any,
+        row_scales: TensorScale = None,
+        *,
+        rule: str | Quantizer | None = None,
+        seed: Seed = None,
+        block_scales: BlockScales = None,
+        origin: tuple[Index, Index] = (0, 0),
     ) -> "SharedOperand | held.HeldOperand":
         """Quantizes a fragment of floats, each row over its scale, as this operand of the next product.
 
         It stays in registers where the lane maps allow, and otherwise passes through shared memory.
-        `row_scales` is one value, or a vector with one for each row, which may be a fragment. `inputs` are
-        the keywords of `SharedOperand.quantize`.
+        `row_scales` is one value, or a vector with one for each row, which may be a fragment. The
+        keywords are those of `SharedOperand.quantize`.
         """
+        inputs = {"seed": seed, "block_scales": block_scales, "origin": origin}
         return held.from_fragment(self, tile, row_scales, self.quantizer_for(tile, rule), inputs)
 
     @property
@@ -240,7 +248,7 @@ class SharedOperand(Loads):
 
     def _take(self, window: Window) -> None:
         self._check_own()
-        roles.keep_one_role()
+        passes.keep_one_role()
         team = current_team()
         # One statement, so that `T.Pipelined` keeps the barriers with the copy.
         with importing(codecs.SOURCE):
@@ -298,7 +306,7 @@ class SharedOperand(Loads):
         return tile.piece_words + (VECTOR_BYTES // REGISTER_BYTES if tile.piece_scales else 0)
 
     def _reading(self) -> AbstractContextManager[Any]:
-        return roles.reading()
+        return passes.reading()
 
     @abstractmethod
     def _store(

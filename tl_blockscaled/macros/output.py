@@ -10,18 +10,19 @@ from tvm.tirx.script.builder import arg
 from ..formats import FloatScale, Quantizer
 from ..integers import ceil_div
 from ..layouts import Index
-from ..specs import epilogue as specs
+from ..specs.epilogue import EpilogueSpec
 from ..specs.gemm import GemmSpec
 from ..tensor import QuantizedTensor, TensorScale
 from ..tiling.checks import check_sizes
 from .accumulator import Accumulator, accumulator_layout
 from .bits import WARP_LANES, variable
-from .buffers import laid_out, named
+from .buffers import named
 from .epilogue import Epilogue
 from .formula import apply_formula
 from .fragments import BlockScales, tile_shape
 from .jobs import Job, Jobs
 from .matrix import QuantizedMatrix
+from .opaque import laid_out
 from .staging import Staging
 from .stochastic import Seed
 from .sums import Sums
@@ -39,14 +40,14 @@ class Output:
 
     def __init__(
         self,
-        epilogue: Epilogue | specs.Epilogue,
+        epilogue: Epilogue | EpilogueSpec,
         m: Index,
         n: int,
         experts: int | None = None,
         *,
         clears_rest: bool = True,
     ) -> None:
-        if not isinstance(epilogue, Epilogue | specs.Epilogue):
+        if not isinstance(epilogue, Epilogue | EpilogueSpec):
             raise TypeError(
                 f"Output takes an Epilogue, such as Epilogue(out_format='mxfp8'), not {epilogue!r}"
             )
@@ -81,7 +82,7 @@ class Output:
         return OutputParameters(self, None, order)
 
     def empty(
-        self, device: torch.device | str, rows: int | None = None, tensor_scale: TensorScale = None
+        self, device: torch.device | str, tensor_scale: TensorScale = None, rows: int | None = None
     ) -> torch.Tensor | QuantizedTensor:
         """Allocates the result on the host, with `rows` if they are dynamic, and NVFP4's one tensor scale."""
         rows, format = self.m if rows is None else rows, self.epilogue.out_format
@@ -320,7 +321,7 @@ def _outer_scale(q: QuantizedTensor) -> torch.Tensor | float | None:
 
 
 def with_scales_and_bias(
-    epilogue: specs.Epilogue, total: Any, row: Any, channel: Any, a_scale: Any, w_scale: Any, bias: Any
+    epilogue: EpilogueSpec, total: Any, row: Any, channel: Any, a_scale: Any, w_scale: Any, bias: Any
 ) -> Any:
     if epilogue.w_scale:
         total = total * w_scale[channel if epilogue.w_scale == "per_row" else 0]

@@ -14,7 +14,7 @@ from tvm.tirx.script.builder import arg
 
 from ..formats import Quantizer
 from ..layouts import KMAJOR_CHUNK
-from ..specs.epilogue import ROW_PADDING, Epilogue
+from ..specs.epilogue import ROW_PADDING, EpilogueSpec
 from ..toolchain.targets import VECTOR_BYTES
 from .bits import variable
 from .formula import apply_formula
@@ -46,7 +46,7 @@ class Staging:
 
     def __init__(
         self,
-        epilogue: Epilogue,
+        epilogue: EpilogueSpec,
         experts: int | None,
         n: int,
         out: Any,

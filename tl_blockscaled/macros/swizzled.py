@@ -14,10 +14,11 @@ from ..tiling import TileOperand
 from . import codes as codecs
 from . import instructions
 from .bits import WARP_LANES, variable
-from .buffers import STORE_SOURCE, multiple_of, named, store_shared_if
+from .buffers import multiple_of, named
 from .copies import copy_codes
 from .fragments import read_element
 from .loads import Window
+from .opaque import STORE_SOURCE, store_shared_if
 from .operand import Operand, SharedOperand, StagedCodes
 from .source import importing
 from .team import current_role, current_team

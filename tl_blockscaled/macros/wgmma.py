@@ -8,7 +8,7 @@ from ..atoms import Atom
 from ..formats import E2M1, NVFP4
 from ..tiling.decoding import Decoding
 from ..tiling.warpgroups import BATCH_K, SLAB_K, WarpgroupTile
-from . import codes, instructions, roles
+from . import codes, instructions, passes
 from .buffers import alloc_words, named
 from .operand import StagedCodes
 from .source import importing, note_archs
@@ -27,9 +27,9 @@ def declare_wgmma(atom: Atom) -> Any:
 
 
 def multiply_warpgroups(
-    tile: WarpgroupTile, a: SwizzledOperand, b: SwizzledOperand, acc: Any, release: roles.Release
+    tile: WarpgroupTile, a: SwizzledOperand, b: SwizzledOperand, acc: Any, release: passes.Release
 ) -> None:
-    with roles.product():
+    with passes.product():
         _Product(tile, a, b, acc).emit()
     if release is not None:
         release()

@@ -9,7 +9,7 @@ import torch
 from ..formats import Format
 from ..formula import Formula
 from ..gates import clamped_swiglu, swiglu
-from ..specs.epilogue import Epilogue, ScaleKind
+from ..specs.epilogue import EpilogueSpec, ScaleKind
 from ..specs.gemm import GemmSpec
 from ..specs.operands import dtype_name
 from ..tensor import QuantizedTensor, TensorScale
@@ -81,7 +81,7 @@ class GemmArguments(NamedTuple):
     def spec(self) -> GemmSpec:
         """Describes checked arguments."""
         a, w, scale = self.a, self.w, self.out_tensor_scale
-        epilogue = Epilogue(
+        epilogue = EpilogueSpec(
             dtype_name(self.out_dtype),
             scale_kind(a),
             scale_kind(w),

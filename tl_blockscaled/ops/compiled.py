@@ -9,7 +9,7 @@ from ..backends.choose import choose
 from ..backends.gemm import backend_for, kernel_rows, repacks, why_quantized_apart
 from ..formats import Format, get_format
 from ..runtime import Target, entries, target_of, typical_target
-from ..specs.epilogue import Epilogue
+from ..specs.epilogue import EpilogueSpec
 from ..specs.gemm import GemmSpec
 from ..specs.operands import check_extents, dtype_name
 from ..tensor import QuantizedTensor, TensorScale
@@ -151,7 +151,7 @@ def compile_gemm(
     stored = best_decoding(format, kind, round_weights) if repacks(format, target) else None
     scales = _scale_kind(kind), _scale_kind(format)
     fusion = formula, residual and dtype_name(residual), output, _scale_kind(output)
-    whole = Epilogue(dtype_name(out_dtype), *scales, bias and dtype_name(bias), *fusion)  # type: ignore[arg-type]
+    whole = EpilogueSpec(dtype_name(out_dtype), *scales, bias and dtype_name(bias), *fusion)  # type: ignore[arg-type]
     spec = GemmSpec(n, k, kind, format, whole, None, stored, fast_accumulation)
     if why_quantized_apart(spec):
         raise ValueError(f"no one kernel multiplies and quantizes to {output}; use linear, which takes two")

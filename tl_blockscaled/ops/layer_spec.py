@@ -13,7 +13,7 @@ from ..backends.quantize import plan_quantize, plan_quantize_tiles
 from ..backends.tensors import has_aligned_lines, has_aligned_rows, lies_by_columns
 from ..formats import Format
 from ..runtime import Recipe, Target
-from ..specs.epilogue import Epilogue, ScaleKind
+from ..specs.epilogue import EpilogueSpec, ScaleKind
 from ..specs.gemm import GemmSpec
 from ..specs.moe import MoeSpec
 from ..specs.operands import dtype_name
@@ -46,7 +46,7 @@ class LayerSpec(NamedTuple):
         if a_scale and self._scales_each_token:
             a_scale = "per_row"
         bias = None if self.bias is None else dtype_name(self.bias)
-        epilogue = Epilogue(dtype_name(self.out_dtype), a_scale, self.weight_scale, bias)
+        epilogue = EpilogueSpec(dtype_name(self.out_dtype), a_scale, self.weight_scale, bias)
         a = format.for_kernels if format else self.dtype
         return GemmSpec(self.n, self.k, a, self.weights.for_kernels, epilogue, storage=self.storage)
 

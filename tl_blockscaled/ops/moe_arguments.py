@@ -7,7 +7,7 @@ import torch
 
 from ..formats import Format
 from ..formula import Formula
-from ..specs.epilogue import Epilogue
+from ..specs.epilogue import EpilogueSpec
 from ..specs.gemm import GemmSpec
 from ..specs.moe import MoeSpec
 from ..specs.operands import dtype_name
@@ -88,7 +88,7 @@ class MoeArguments(NamedTuple):
     def spec(self) -> MoeSpec:
         """Describes checked arguments."""
         format, wide = self.activations, self.x.dtype
-        hidden = Epilogue(dtype_name(wide if format is None else torch.float32), formula=self.gate)
+        hidden = EpilogueSpec(dtype_name(wide if format is None else torch.float32), formula=self.gate)
         quantizers = [
             _quantizer(format, wide, self.gate_up, self.input_scale),
             _quantizer(format, torch.float32, self.down, self.hidden_scale),
@@ -98,14 +98,14 @@ class MoeArguments(NamedTuple):
             hidden, quantizers[1] = replace(hidden, out_format=format, out_scale=scale), None
         gate_up = self._product(self.gate_up, self.gate_up_bias, self.input_scale, hidden)
         down = self._product(
-            self.down, self.down_bias, self.hidden_scale, Epilogue(dtype_name(self.out_dtype))
+            self.down, self.down_bias, self.hidden_scale, EpilogueSpec(dtype_name(self.out_dtype))
         )
         routes = self.expert_ids.shape[1], self.expert_ids.dtype, self.expert_weights.dtype
         return MoeSpec(
             replace(gate_up, gathers=True), replace(down, has_old_counts=True), *routes, *quantizers
         )
 
-    def _product(self, w: QuantizedTensor, bias: Any, scale: TensorScale, epilogue: Epilogue) -> GemmSpec:
+    def _product(self, w: QuantizedTensor, bias: Any, scale: TensorScale, epilogue: EpilogueSpec) -> GemmSpec:
         format, (experts, n, k) = self.activations, w.shape
         a_scale: Any = (
             ("per_row" if scale is None else "scalar") if format and format.has_tensor_scale else None

@@ -20,7 +20,7 @@ _LONG_PRIMITIVES = frozenset(("div", "erf", "exp", "log", "sqrt", "tanh"))
 
 
 @dataclass(frozen=True)
-class Epilogue:
+class EpilogueSpec:
     """The sums are multiplied by both tensor scales, and the bias is added. Then come the formula and the
     residual. The result is rounded once, to `out_format` if there is one and otherwise to `out_dtype`.
     """

@@ -8,7 +8,7 @@ from ..formats import Format
 from ..integers import round_up
 from ..tiling.decoding import Decoding
 from ..toolchain.targets import VECTOR_BYTES
-from .epilogue import Epilogue
+from .epilogue import EpilogueSpec
 from .operands import ActivationKind
 
 
@@ -20,7 +20,7 @@ class GemmSpec:
     k: int
     a: ActivationKind
     w: Format
-    epilogue: Epilogue = field(default_factory=Epilogue)
+    epilogue: EpilogueSpec = field(default_factory=EpilogueSpec)
     experts: int | None = None
     """The weights are this many matrices end to end, and each takes its own count of rows."""
     storage: Decoding | None = None

@@ -3,7 +3,6 @@
 from . import prepared, tensor_memory, warpgroups, waves  # noqa: F401 - They register their kinds of tile.
 from .issue import Issue, OperandUse
 from .operand import TileOperand
-from .schedule import Schedule
 from .tile import Tile
 
-__all__ = ["Issue", "OperandUse", "Schedule", "Tile", "TileOperand"]
+__all__ = ["Issue", "OperandUse", "Tile", "TileOperand"]

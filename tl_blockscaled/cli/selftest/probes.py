@@ -17,7 +17,7 @@ from ...atoms import Atom, find_atom
 from ...formats import E2M1
 from ...macros import WarpMma, codes
 from ...macros.bits import elements_of
-from ...macros.roles import OWN_SYNCHRONISATION
+from ...macros.passes import OWN_SYNCHRONISATION
 from ...toolchain import get_arch
 from .check import Check, Place
 

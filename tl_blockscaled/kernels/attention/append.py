@@ -6,10 +6,10 @@ import tilelang.language as T
 
 from ...integers import ceil_div
 from ...layouts.pages import KEYS, VALUES
-from ...macros.bits import variable
-from ...macros.jobs import wait_for_inputs
+from ...macros import variable
+from ...macros.instructions import wait_for_inputs
+from ...macros.passes import OWN_SYNCHRONISATION
 from ...macros.quantize import SOURCE, hold_tensor_scale, quantize_block
-from ...macros.roles import OWN_SYNCHRONISATION
 from ...macros.stores import store_words
 from ...runtime import Target
 from ...specs.kv_cache import AppendSpec

@@ -7,8 +7,9 @@ import tilelang.language as T
 
 from ...backends.kv_cache import MMA_ROWS, PARTIAL_EXTRA, STEP_KEYS, DecodeTile
 from ...integers import ceil_div
-from ...macros.bits import WARP_LANES, variable
-from ...macros.jobs import wait_for_inputs
+from ...macros import variable
+from ...macros.bits import WARP_LANES
+from ...macros.instructions import wait_for_inputs
 from ...runtime import Target
 from ...specs.kv_cache import DecodeSpec
 from ...specs.operands import dtype_name

@@ -12,7 +12,8 @@ import tilelang.language as T
 
 from ...backends.kv_cache import STEP_KEYS
 from ...integers import ceil_div
-from ...macros.bits import WARP_LANES, scan_lanes, variable
+from ...macros import variable
+from ...macros.bits import WARP_LANES, scan_lanes
 from ...specs.kv_cache import MOST_KEYS
 
 

@@ -16,8 +16,8 @@ from ...atoms import find_atom
 from ...backends.kv_cache import MMA_ROWS, STEP_KEYS
 from ...formats.minifloat import FLOAT32_BIAS, FLOAT32_MANTISSA_BITS
 from ...layouts.pages import KEYS, VALUES
-from ...macros import LaneCodes, WarpMma
-from ...macros.bits import as_bits, as_float, bits_of, fold, fold_lanes, variable
+from ...macros import LaneCodes, WarpMma, variable
+from ...macros.bits import as_bits, as_float, bits_of, fold, fold_lanes
 from ...specs.kv_cache import DecodeSpec
 from ...specs.operands import dtype_name
 from ...toolchain.targets import VECTOR_BYTES

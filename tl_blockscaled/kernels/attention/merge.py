@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import tilelang.language as T
 
 from ...backends.kv_cache import PARTIAL_EXTRA
-from ...macros.bits import variable
-from ...macros.jobs import wait_for_inputs
-from ...macros.roles import OWN_SYNCHRONISATION
+from ...macros import variable
+from ...macros.instructions import wait_for_inputs
+from ...macros.passes import OWN_SYNCHRONISATION
 from ...runtime import Target
 from ...specs.kv_cache import DecodeSpec
 from ...specs.operands import dtype_name

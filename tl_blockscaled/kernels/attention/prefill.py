@@ -10,13 +10,12 @@ from ...atoms import find_atom
 from ...formats.attention import TILE, probability_scale
 from ...integers import round_up
 from ...layouts import KMAJOR_CHUNK
-from ...macros import BlockMma, Job, Pipeline, Schedule, Stage
-from ...macros.bits import variable
+from ...macros import BlockMma, Job, Pipeline, Schedule, Stage, variable
+from ...macros.passes import OWN_GUARDS
 from ...runtime import Target
 from ...specs.attention import AttentionSpec, width_of
 from ...specs.operands import dtype_name
 from ...tiling import Tile
-from .prefill_operands import OWN_GUARDS
 
 _WARPS = (8, 1)
 _MOST_VALUE_COLUMNS = 128

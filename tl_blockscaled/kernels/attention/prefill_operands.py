@@ -12,12 +12,11 @@ import tilelang.language as T
 from ...formats import Format, Quantizer
 from ...formats.attention import TILE, UNIT_BINADES, score_rule
 from ...formats.minifloat import FLOAT32_MANTISSA_BITS
-from ...macros import QuantizedMatrix
-from ...macros.bits import as_bits, as_float, is_finite, variable
+from ...macros import QuantizedMatrix, variable
+from ...macros.bits import as_bits, as_float, is_finite
+from ...macros.passes import OWN_GUARDS
 
 _THREADS = 256
-OWN_GUARDS = {"tl.disable_safe_memory_legalize": True}
-"""TileLang's guards are branches, which would make each load wait for the one before."""
 _TOKENS_AT_ONCE = 8
 _MEANS_AT_ONCE, _CHANNELS_AT_ONCE = 16, 32
 

@@ -8,10 +8,10 @@ import tilelang.language as T
 from ...integers import ceil_div
 from ...macros import instructions
 from ...macros.bits import WARP_LANES, WORD_BITS, fold, fold_lanes, variable
-from ...macros.buffers import show_write
 from ...macros.codes import widen
+from ...macros.opaque import show_write
+from ...macros.passes import OWN_SYNCHRONISATION
 from ...macros.quantize import SOURCE, choose_scale, encode_values, peaks_of
-from ...macros.roles import OWN_SYNCHRONISATION
 from ...macros.rules import BlockScale
 from ...macros.stores import store_words, stored_scale
 from ...specs.quantize import QuantizeSpec

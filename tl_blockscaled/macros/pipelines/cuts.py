@@ -7,8 +7,8 @@ import tilelang.language as T
 
 from ..accumulator import Accumulator
 from ..bits import WARP_LANES, variable
-from ..instructions import arrive_in_cluster, load_cluster, store_shared, wait_in_cluster
-from ..jobs import Job, Jobs, wait_for_inputs
+from ..instructions import arrive_in_cluster, load_cluster, store_shared, wait_for_inputs, wait_in_cluster
+from ..jobs import Job, Jobs
 from ..sums import Sums
 from ..team import Team, call_in
 from .program import Program

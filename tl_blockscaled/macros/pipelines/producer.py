@@ -8,9 +8,10 @@ import tilelang.language as T
 from ...tiling.tile import WARPGROUP_THREADS
 from .. import instructions
 from ..bits import WARP_LANES
-from ..buffers import show_write
-from ..jobs import Job, Jobs, wait_for_inputs
+from ..instructions import wait_for_inputs
+from ..jobs import Job, Jobs
 from ..loads import Window
+from ..opaque import show_write
 from ..prepared.tokens import SharedTokens
 from ..prepared.weights import SharedStrips
 from ..ring import Crew, OnStep, Registers, Ring, alloc_ring

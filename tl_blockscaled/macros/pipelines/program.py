@@ -11,7 +11,7 @@ from ...specs.epilogue import STAGED_ROWS, staging_bytes
 from ...tiling import Tile
 from ...tiling.schedule import Work
 from ...toolchain import get_arch
-from .. import roles
+from .. import passes
 from ..accumulator import Accumulator
 from ..block_mma import BlockMma
 from ..jobs import Job, Jobs
@@ -80,7 +80,7 @@ class Program:
         return self.multiply is None and self.start is None and isinstance(self.finish, OutputParameters)
 
     def set_pass_configs(self) -> None:
-        roles.add_pass_configs(roles.OWN_SYNCHRONISATION if self.is_plain else roles.OWN_ROLES)
+        passes.add_pass_configs(passes.OWN_SYNCHRONISATION if self.is_plain else passes.OWN_ROLES)
 
     def role(self, team: Team) -> Role:
         return Role(replace(team, staged_rows=self._staged_rows), self.tile, self.swapped)
@@ -134,7 +134,7 @@ class Program:
         job: Job,
         step: Any,
         state: State,
-        release: roles.Release,
+        release: passes.Release,
     ) -> None:
         if self.multiply is None:
             a, b = tiles.values()

@@ -8,9 +8,10 @@ from typing import Any
 
 import tilelang.language as T
 
-from ..buffers import show_write
-from ..jobs import Job, Jobs, wait_for_inputs
+from ..instructions import wait_for_inputs
+from ..jobs import Job, Jobs
 from ..loads import Window
+from ..opaque import show_write
 from ..team import Role, Team
 from .program import Program, State
 

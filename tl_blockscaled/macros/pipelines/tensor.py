@@ -12,7 +12,8 @@ from ...tiling.tile import WARPGROUP_THREADS
 from ...toolchain import get_arch
 from .. import instructions
 from ..bits import WARP_LANES, variable
-from ..jobs import Job, Jobs, wait_for_inputs
+from ..instructions import wait_for_inputs
+from ..jobs import Job, Jobs
 from ..ring import Crew, Registers, Ring, alloc_ring
 from ..source import importing
 from ..tcgen05 import instructions as tcgen05

@@ -9,8 +9,8 @@ import tilelang.language as T
 from ...tiling.prepared import GATHERED_ROWS, SLAB_ROW_BYTES
 from ...tiling.tile import WARPGROUP_THREADS
 from ...toolchain.targets import VECTOR_BYTES
-from ..buffers import show_write
 from ..instructions import copy_async_if
+from ..opaque import show_write
 
 _ACROSS = SLAB_ROW_BYTES // VECTOR_BYTES
 

@@ -14,9 +14,10 @@ from ...tensor import scale_layout
 from ...tiling.decoding import PROMOTION_K
 from ...tiling.tile import WARPGROUP_THREADS
 from ..bits import as_float, variable
-from ..buffers import alloc_words, named, show_write
+from ..buffers import alloc_words, named
 from ..codes import decode_scale
 from ..instructions import copy_async, load_word
+from ..opaque import show_write
 
 _BY_LANE = Layout(
     "token_scales",

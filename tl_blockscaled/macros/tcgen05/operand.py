@@ -9,8 +9,8 @@ from ...atoms.tcgen05 import CHUNK_LAYOUT
 from ...integers import ceil_div
 from ...layouts import STAGED_CHUNK, Index
 from ..bits import WARP_LANES, variable
-from ..buffers import STORE_SOURCE, store_shared_if
 from ..loads import Window
+from ..opaque import STORE_SOURCE, store_shared_if
 from ..operand import Operand
 from ..source import importing
 from ..swizzled import SwizzledOperand

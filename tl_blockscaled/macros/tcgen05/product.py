@@ -7,10 +7,11 @@ import tilelang.language as T
 
 from ...atoms.tcgen05 import CHUNK_COLUMNS, COLUMNS, LANE_SHIFT, LANES
 from ...tiling.tensor_memory import TensorTile
-from .. import roles
+from .. import passes
 from ..accumulator import Accumulator
 from ..bits import WARP_LANES, variable
-from ..buffers import add_registers, named
+from ..buffers import named
+from ..opaque import add_registers
 from ..team import current_team
 from . import instructions
 from .operand import DescribedShared
@@ -24,12 +25,12 @@ class TensorSums(Accumulator):
 
 
 def multiply_tensor(
-    tile: TensorTile, a: DescribedShared, b: DescribedShared, acc: Any, release: roles.Release
+    tile: TensorTile, a: DescribedShared, b: DescribedShared, acc: Any, release: passes.Release
 ) -> None:
     if isinstance(acc, TensorSums):
         acc.add(a, b)
     else:
-        with roles.product(), instructions.declare_tcgen05(tile.atom):
+        with passes.product(), instructions.declare_tcgen05(tile.atom):
             _add_to_registers(tile, a, b, acc)
     if release is not None:
         release()

@@ -13,11 +13,12 @@ from ...layouts import Index
 from ...tiling.waves import WaveOperand
 from ...toolchain.targets import VECTOR_BYTES, get_arch
 from .. import codes as codecs
-from .. import instructions, roles
+from .. import instructions, passes
 from ..bits import elements_of, read_code, variable
-from ..buffers import STORE_SOURCE, alloc_words, named, store_shared_if
+from ..buffers import alloc_words, named
 from ..copies import copy_codes
 from ..loads import Window
+from ..opaque import STORE_SOURCE, store_shared_if
 from ..operand import Operand, SharedOperand, StagedCodes
 from ..pieces import operand_words, span
 from ..source import importing
@@ -96,7 +97,7 @@ class SharedWaveOperand(SharedOperand):
         if current_role():
             return super()._take(window)
         self.is_loaded = True
-        roles.keep_one_role()
+        passes.keep_one_role()
         # This is one statement, which `T.Pipelined` takes for a copy from global to shared memory.
         self._pass_through_registers(window, T.get_thread_binding(), self.tile.threads, T.unroll)
 

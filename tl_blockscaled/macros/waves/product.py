@@ -13,8 +13,8 @@ from .. import assembly
 from ..assembly import Registers, ScaleWord
 from ..buffers import named
 from ..held import HeldOperand
+from ..passes import Release
 from ..pieces import span
-from ..roles import Release
 from ..source import by_vendor, guarded, importing
 
 _MOST_MATRICES = 4

@@ -15,10 +15,11 @@ from ....integers import ceil_div
 from ....layouts.strips import RECORD_K, STRIP_ROWS
 from ....macros import instructions
 from ....macros.codes import SOURCE
-from ....macros.jobs import Job, Jobs, wait_for_inputs
+from ....macros.instructions import wait_for_inputs
+from ....macros.jobs import Job, Jobs
 from ....macros.output import OutputParameters
+from ....macros.passes import OWN_SYNCHRONISATION
 from ....macros.prepared.decoding import TOKEN_TYPES, declare_token_scales, table_param
-from ....macros.roles import OWN_SYNCHRONISATION
 from ....runtime import Target
 from ....specs.gemm import GemmSpec
 from ....toolchain.targets import VECTOR_BYTES

@@ -13,14 +13,15 @@ import tilelang.language as T
 
 from ....backends.decoding.configs import WgmmaConfig
 from ....macros import codes, instructions
-from ....macros.jobs import Jobs, wait_for_inputs
+from ....macros.instructions import wait_for_inputs
+from ....macros.jobs import Jobs
 from ....macros.lookup import hold_int4_constants
 from ....macros.output import OutputParameters
+from ....macros.passes import OWN_SYNCHRONISATION
 from ....macros.prepared.consumer import Consumer
 from ....macros.prepared.decoding import TOKEN_TYPES, declare_token_scales, stage_table, table_param
 from ....macros.prepared.transposed import TransposedConsumer
 from ....macros.ring import Hooks
-from ....macros.roles import OWN_SYNCHRONISATION
 from ....macros.team import Team
 from ....runtime import Target
 from ....specs.gemm import GemmSpec

@@ -26,6 +26,9 @@ OWN_SYNCHRONISATION = {
 OWN_ROLES = {"tl.disable_warp_specialized": True, "tl.disable_shared_memory_reuse": True}
 """These are for a kernel that deals out its own roles, and leaves guards and other barriers to TileLang."""
 
+OWN_GUARDS = {"tl.disable_safe_memory_legalize": True}
+"""These are for a kernel that guards its own edges. TileLang's guards are branches, which delay loads."""
+
 Release = Callable[[], None] | None
 
 _PRODUCT = "read_stage"
