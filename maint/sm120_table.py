@@ -1,4 +1,4 @@
-"""Prints the table of chosen tiles in docs/sm120.md.
+"""Prints the tile that `linear` chooses on SM120 for each shape, and the share of SMs that it keeps busy.
 
 maint/run python -m maint.sm120_table
 """

@@ -2,7 +2,6 @@
 
 import math
 from collections import Counter
-from pathlib import Path
 
 import pytest
 import torch
@@ -70,9 +69,10 @@ def test_a_large_square_takes_the_full_tile_and_a_short_k_is_not_split():
     assert not choose(backend_of(576, 256, bs.NVFP4, bs.NVFP4, 170), 1).split_k
 
 
-def test_the_table_in_the_docs_is_current():
-    page = Path(__file__).parents[2] / "docs" / "sm120.md"
-    assert table() in page.read_text(encoding="utf-8"), "paste it from: maint/run python -m maint.sm120_table"
+def test_the_printed_table_gives_each_tile_and_its_busy_share():
+    rows = [line.split(" | ") for line in table().splitlines() if line.startswith("| 1 |")]
+    # 4096 x 4096 has 64 tiles of 16 steps. On 48, 170 and 188 SMs the longest block takes 22, 7 and 6.
+    assert [row[3] for row in rows] == [f"64x8x256 split, {share}%" for share in (97, 86, 91)]
 
 
 def test_explain_names_the_schedule_and_the_busy_share():
