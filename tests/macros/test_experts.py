@@ -69,6 +69,13 @@ def test_any_counts_of_gathered_rows_with_their_own_scales(arch, seed):
     assert (y[len(owners) :] == UNTOUCHED).all()
 
 
+def test_the_count_of_a_lone_expert_may_be_a_column_of_a_table():
+    mma = BlockMma(Tile.default(find_atom("sm_120a", "nvfp4", "nvfp4")))
+    pipeline = Pipeline(mma, Schedule.per_tile(), (M, N, K), experts=1)
+    (words,) = pipeline.arguments("cpu", torch.tensor([[7, 9]])[:, 0])
+    assert words.tolist() == [7, 0]
+
+
 def test_an_order_must_be_a_parameter_of_integers():
     output = Output(Epilogue(), M, N)
     with pytest.raises(TypeError, match="one integer for each row"):

@@ -51,7 +51,6 @@ def test_a_thread_holds_only_sums_of_its_own_lane(shape):
     threads, registers = tile.accumulator_owner(rows, columns)
     assert torch.equal(threads % 128, rows if shape[0] == 128 else columns)
     assert len((threads * tile.accumulators + registers).unique()) == rows.numel()
-    assert all(map(torch.equal, tile.accumulator_position(threads, registers), (rows, columns)))
 
 
 @pytest.mark.parametrize(

@@ -55,7 +55,7 @@ def test_every_lane_gets_its_row_and_column(tile):
     held = sm120.check_issues(tile.issues(), tile.shape)
     owners = tile.accumulator_owner(*torch.tensor(list(held.values())).T)
     assert torch.equal(torch.stack(owners, dim=1), torch.tensor(list(held)))
-    assert torch.stack(tile.accumulator_position(*owners), dim=1).tolist() == list(map(list, held.values()))
+    assert torch.stack(tile.grid.c_position(*owners), dim=1).tolist() == list(map(list, held.values()))
 
 
 @pytest.mark.parametrize("side", ["a", "b"])

@@ -12,7 +12,7 @@ from .atom import Atom
 from .operand import FP8_TYPES, HALF_TYPES, AtomOperand, OperandType
 
 KIND = "decoding"
-PIECE = 32
+STAGED_PIECE = 32
 """One thread stages this many neighbouring elements of a row."""
 
 Kind = Format | str
@@ -62,12 +62,12 @@ def fits_e4m3(kind: object) -> bool:
     """Tells whether NVIDIA's FP8 instruction takes `kind`. e4m3 has every difference of two 4-bit codes."""
     if not isinstance(kind, Format) or not isinstance(kind.scale, FloatScale):
         return False
-    return kind.element in (E4M3, I4, U4) and kind.block_size % PIECE == 0
+    return kind.element in (E4M3, I4, U4) and kind.block_size % STAGED_PIECE == 0
 
 
 def scale_run(format: Format) -> int:
     """Counts the elements of a piece that are sure to lie in one block."""
-    return math.gcd(PIECE, format.block_size)
+    return math.gcd(STAGED_PIECE, format.block_size)
 
 
 def _check_blocks(side: AtomOperand) -> None:

@@ -14,6 +14,8 @@ REGISTER_BITS = 8 * REGISTER_BYTES
 MATRIX_ROWS = 8
 MATRIX_ROW_BYTES = 16
 """ldmatrix fills each register of a warp from a matrix of this many rows and bytes."""
+MOST_MATRICES = 4
+"""One ldmatrix fills at most this many registers."""
 
 
 @dataclass(frozen=True)

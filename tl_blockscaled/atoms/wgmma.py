@@ -19,6 +19,10 @@ KIND, PREPARED_KIND = "wgmma", "prepared"
 UNSWAPPED = next(atom for atom in nvidia.ATOMS if atom.a.name == "bf16")
 """The same share as the hardware sees it, with the operand in registers as A."""
 
+SWIZZLE_128B = 1
+DESCRIPTOR_UNIT = 16
+"""A descriptor names its swizzle by that code, and counts shared memory in units of this many bytes."""
+
 _INSTRUCTION = "wgmma.mma_async.sync.aligned.m64n8k{0}.f32.{1}.{1}"
 # A lane's rows g and g + 8 stand for the adjacent rows 2g and 2g + 1 of a strip.
 _STRIP_C = LaneMap((Digit("row", 2, 8), Digit("col", 2, 4)), (Digit("row", 1, 2), Digit("col", 1, 2)))

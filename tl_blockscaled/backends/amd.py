@@ -18,11 +18,10 @@ from ..runtime import Target
 from ..specs.gemm import GemmSpec
 from ..tiling.schedule import Schedule
 from ..tiling.waves import WaveTile
-from .block import BlockBackend, BlockConfig, treatments
+from .block import MOST_PLANNED_TOKENS, BlockBackend, BlockConfig, treatments
 
 _PLAIN_NAMES = {torch.bfloat16: "bf16", torch.float16: "f16"}
 _NARROW_TOKENS = 32
-_MOST_PLANNED_TOKENS = 8192
 _LEAST_SHARE = 4
 """A stream-K block needs this many steps to be worth its partial sums."""
 _BUSY_ENOUGH = 0.75
@@ -60,7 +59,7 @@ class AmdBackend(BlockBackend):
 
     @property
     def anchors(self) -> Sequence[int]:
-        return [m * (self.spec.experts or 1) for m in (1, *range(128, _MOST_PLANNED_TOKENS, 128))]
+        return [m * (self.spec.experts or 1) for m in (1, *range(128, MOST_PLANNED_TOKENS, 128))]
 
     def describe(self, config: WaveConfig, m: int) -> tuple[str, list[str]]:
         tile, reasons = config.tile, treatments(config.tile)
@@ -78,5 +77,5 @@ class AmdBackend(BlockBackend):
         narrow = WaveTile(atom, (_NARROW_TOKENS, wide.n, wide.k), warps=(1, 4))
         tiles = ceil_div(spec.weight_rows, wide.n)
         few = min(sms, max(tiles, tiles * ceil_div(spec.k, wide.k) // _LEAST_SHARE))
-        shared = WaveConfig(narrow, Schedule("stream_k", few)), WaveConfig(wide, Schedule("stream_k", sms))
+        shared = WaveConfig(narrow, Schedule.stream_k(few)), WaveConfig(wide, Schedule.stream_k(sms))
         return WaveConfig(wide), *shared

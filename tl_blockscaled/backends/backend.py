@@ -10,7 +10,7 @@ from ..runtime import Recipe, Target
 from ..specs.gemm import GemmSpec
 from ..specs.operands import kind_name
 from ..tiling.schedule import Work
-from .operands import Operand
+from .operands import GivenOperand
 from .plan import Plan
 
 
@@ -69,7 +69,7 @@ class Backend(ABC):
         return ()
 
     @abstractmethod
-    def operands(self, plan: Plan, config: Any, a: Operand, w: Operand) -> list[Any]:
+    def operands(self, plan: Plan, config: Any, a: GivenOperand, w: GivenOperand) -> list[Any]:
         """Adds the steps that give the kernel's first arguments, up to the two tensor scales."""
 
     @abstractmethod

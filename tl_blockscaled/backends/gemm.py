@@ -22,7 +22,7 @@ from .backend import Backend, Config
 from .choose import choose
 from .decoding.backend import DecodingBackend
 from .mma_sync import MmaSyncBackend
-from .operands import Operand, add_matrix
+from .operands import GivenOperand, add_matrix
 from .plan import Plan, Slot
 from .quantize import add_quantize, empty_scales, with_leading_axes
 from .sm100 import TensorMemoryBackend
@@ -122,8 +122,8 @@ def add_gemm(
     rows = kernel_rows(spec, backend, m)
     check_extents(M=rows, N=spec.weight_rows, K=spec.k)
     config = config or choose(backend, rows)
-    a = Operand(given.a, spec.a, (given.gathered_from or m, spec.k))
-    w, counts, order = Operand(given.w, spec.w, (spec.weight_rows, spec.k)), given.counts, given.order
+    a = GivenOperand(given.a, spec.a, (given.gathered_from or m, spec.k))
+    w, counts, order = GivenOperand(given.w, spec.w, (spec.weight_rows, spec.k)), given.counts, given.order
     if rows > m:
         a, counts, order = terms.add_split(plan, a, m, rows // m, counts, order)
     if spec.storage and not backend.spec.storage:

@@ -20,10 +20,10 @@ from ..tiling import Tile
 from ..tiling.schedule import Schedule
 from ..toolchain import get_arch
 from ..toolchain.targets import VECTOR_BYTES
-from .backend import Config, used_experts
+from .backend import Config
 from .block import BlockBackend, BlockConfig, treatments
 from .decoding.backend import DecodingBackend
-from .operands import Operand, as_stored, expanded, row_scales, sixteen_bits
+from .operands import GivenOperand, as_stored, expanded, row_scales, sixteen_bits
 from .plan import Plan
 
 _TILE_TOKENS = (16, 32, 64, 128)
@@ -37,9 +37,8 @@ _SMALL_M_WARPS = 16
 """With this many on an SM, a thread has 128 registers. With three quarters of them it has 168."""
 _ANCHORS = (*range(8192, 1024, -512), *range(1024, 64, -64), 64, 32, 16, 1)
 
-_LAUNCH_US, _SECOND_KERNEL_US, _COUNTS_US = 2.2, 1.5, 1.0
-_ATOM_US, _PIECE_US, _STEP_US = 0.0033, 0.0004, 0.1
-_L2_BYTES_PER_US, _MEMORY_BYTES_PER_US = 40e3, 10e3
+_LAUNCH_NS, _ATOM_NS, _PIECE_NS, _STEP_NS = 2200, 3.3, 0.4, 100
+_L2_BYTES_PER_NS, _MEMORY_BYTES_PER_NS = 40, 10
 """Both rates are for each SM."""
 
 
@@ -61,7 +60,7 @@ class MmaSyncBackend(BlockBackend):
         """Estimates microseconds."""
         if isinstance(config, BlockConfig):
             is_one_pass = self._predates_hopper and bool(self._small_m_configs) and m <= _TILE_TOKENS[0]
-            return math.inf if is_one_pass else self._tile_cost(config, m)
+            return math.inf if is_one_pass else self._tile_ns(config, m) / 1e3
         assert self._small_m is not None
         is_few = m <= _MOST_SMALL_M_TOKENS * (self.spec.experts or 1)
         return self._small_m.cost(config, m) if is_few else math.inf
@@ -70,7 +69,7 @@ class MmaSyncBackend(BlockBackend):
     def anchors(self) -> Sequence[int]:
         return 1, *(m * (self.spec.experts or 1) for m in _ANCHORS)
 
-    def operands(self, plan: Plan, config: Any, a: Operand, w: Operand) -> list[Any]:
+    def operands(self, plan: Plan, config: Any, a: GivenOperand, w: GivenOperand) -> list[Any]:
         if self._small_m and not isinstance(config, BlockConfig):
             return self._small_m.operands(plan, config, a, w)
         if a.kind == self.spec.a:
@@ -83,9 +82,8 @@ class MmaSyncBackend(BlockBackend):
             reason = "no block-scaled MMA takes these operands exactly, and the tokens are few"
             return self._small_m.describe(config, m)[0], [reason]
         schedule, type = config.schedule, config.tile.atom.a.type.name
-        busy = f"it keeps {self.expected_work(config, m).busy:.0%} of {schedule.blocks} SMs busy"
         kernel = f"{type} mma.sync GEMM on decoding tiles{', split K' * schedule.is_stream_k}"
-        return kernel, [*treatments(config.tile), busy]
+        return kernel, [*treatments(config.tile), self.busy_reason(config, m)]
 
     @cached_property
     def _small_m(self) -> DecodingBackend | None:
@@ -117,19 +115,13 @@ class MmaSyncBackend(BlockBackend):
         schedules = Schedule.persistent(self.target.sm_count), Schedule.stream_k(self.target.sm_count)
         return [BlockConfig(tile, schedule) for schedule in schedules for tile in tiles]
 
-    def _tile_cost(self, config: BlockConfig, m: int) -> float:
-        spec, tile, work = self.spec, config.tile, self.expected_work(config, m)
+    def _tile_ns(self, config: BlockConfig, m: int) -> float:
+        tile, work = config.tile, self.expected_work(config, m)
         blocks, atoms = config.schedule.blocks, math.prod(tile.shape) // math.prod(tile.atom.shape)
         # The same warps stage a step and then multiply it.
-        step = _STEP_US + (tile.a.pieces + tile.b.pieces) * _PIECE_US + atoms * _ATOM_US
-        weight_bytes = used_experts(spec, m) * spec.n * (spec.w.code_bytes(spec.k) + spec.w.blocks(spec.k))
-        time = _LAUNCH_US + max(weight_bytes / (_MEMORY_BYTES_PER_US * blocks), work.longest * step)
-        if config.schedule.is_stream_k:
-            pieces = work.cut_tiles + min(work.cut_tiles * work.steps, blocks)
-            time += _SECOND_KERNEL_US + 2 * 4 * pieces * tile.m * tile.n / (_L2_BYTES_PER_US * blocks)
-            # The second kernel reads the counts too.
-            time += _COUNTS_US * bool(spec.experts)
-        return time
+        step = _STEP_NS + (tile.a.pieces + tile.b.pieces) * _PIECE_NS + atoms * _ATOM_NS
+        reading = self.weight_bytes(m) / (_MEMORY_BYTES_PER_NS * blocks)
+        return _LAUNCH_NS + max(reading, work.longest * step) + self.second_kernel_ns(work, _L2_BYTES_PER_NS)
 
 
 def _with_fewer_warps(configs: Sequence[Any], k: int) -> list[Any]:

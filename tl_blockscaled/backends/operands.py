@@ -16,7 +16,7 @@ from .quantize import add_dequantize
 from .tensors import as_matrix, flat
 
 
-class Operand(NamedTuple):
+class GivenOperand(NamedTuple):
     """Describes an operand as the caller gave it."""
 
     value: Slot
@@ -28,7 +28,7 @@ def add_matrix(plan: Plan, x: Slot) -> Slot:
     return plan.joined(plan.call(aligned, x), 2)
 
 
-def as_stored(plan: Plan, x: Operand) -> list[Any]:
+def as_stored(plan: Plan, x: GivenOperand) -> list[Any]:
     """Gives the codes and what holds block scales or zero points, or a plain matrix and None."""
     if not isinstance(x.kind, Format):
         return [add_matrix(plan, x.value), None]
@@ -45,23 +45,22 @@ def add_strips(plan: Plan, stored: list[Any], format: Format, shape: tuple[int, 
 
 def plan_strips(target: Target, format: Format, shape: tuple[int, int]) -> Plan:
     plan = Plan(target, inputs=1)
-    return plan.returning(
-        add_strips(plan, as_stored(plan, Operand(plan.inputs[0], format, shape)), format, shape)
-    )
+    stored = as_stored(plan, GivenOperand(plan.inputs[0], format, shape))
+    return plan.returning(add_strips(plan, stored, format, shape))
 
 
-def as_tokens(plan: Plan, a: Operand, spec: GemmSpec) -> Slot:
+def as_tokens(plan: Plan, a: GivenOperand, spec: GemmSpec) -> Slot:
     """Gives one matrix of the type that the tensor cores take, with no block scales beside it."""
     if a.kind != spec.a:
         return expanded(plan, a, spec, spec.token_k)
-    if spec.stored_k != spec.token_k:
-        plan.notes.append(f"activations are copied, to pad K = {spec.k} to {spec.token_k}")
     matrix = plan.call(attrgetter("codes"), a.value) if isinstance(a.kind, Format) else a.value
-    is_whole = spec.stored_k == spec.token_k
-    return add_matrix(plan, matrix) if is_whole else plan.call(as_matrix, matrix, spec.token_k)
+    if spec.stored_k == spec.token_k:
+        return add_matrix(plan, matrix)
+    plan.notes.append(f"activations are copied, to pad K = {spec.k} to {spec.token_k}")
+    return plan.call(as_matrix, matrix, spec.token_k)
 
 
-def expanded(plan: Plan, a: Operand, spec: GemmSpec, width: int) -> Slot:
+def expanded(plan: Plan, a: GivenOperand, spec: GemmSpec, width: int) -> Slot:
     """Gives elements times their block scales. A row's scale is left to the epilogue."""
     assert isinstance(a.kind, Format)
     assert isinstance(spec.a, torch.dtype)
@@ -69,7 +68,7 @@ def expanded(plan: Plan, a: Operand, spec: GemmSpec, width: int) -> Slot:
     return add_dequantize(plan, a.value, a.kind, a.shape, spec.a, width, block_scaled=not a.kind.per_row)
 
 
-def row_scales(plan: Plan, x: Operand) -> Slot | None:
+def row_scales(plan: Plan, x: GivenOperand) -> Slot | None:
     """Gives what multiplies the sums of each row: one number, or one for each row."""
     has_any = isinstance(x.kind, Format) and (x.kind.per_row or x.kind.has_tensor_scale)
     return plan.call(_row_scales, x.value) if has_any else None

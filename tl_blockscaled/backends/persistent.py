@@ -46,13 +46,12 @@ class PersistentTile(Tile):
     @property
     def partials_shape(self) -> tuple[int, int]:
         """Gives the shape of the float32 sums of pieces, which the kernel takes last if it splits K."""
-        return 2 * self.blocks, self.m * self.n
+        return Schedule.stream_k(self.blocks).pieces_shape(self)
 
 
 def config_of(tile: Tile) -> BlockConfig:
     """Gives the config that a public tile stands for."""
     if not isinstance(tile, PersistentTile):
         return BlockConfig(tile)
-    return BlockConfig(
-        tile, Schedule("stream_k" if tile.split_k else "persistent", tile.blocks), tile.swapped
-    )
+    schedule = Schedule.stream_k(tile.blocks) if tile.split_k else Schedule.persistent(tile.blocks)
+    return BlockConfig(tile, schedule, tile.swapped)

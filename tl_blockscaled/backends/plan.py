@@ -10,7 +10,7 @@ import torch
 from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
 
 from ..runtime import Recipe, Target, load_all
-from .tensors import count_words
+from ..specs.operands import count_words
 
 Launch = Callable[..., Any]
 """A bound plan takes the plan's inputs, and gives its results."""

@@ -3,7 +3,6 @@
 Its costs only rank tiles. They follow from a B200's rated speeds and from guesses, not from timings.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -14,9 +13,8 @@ from ..runtime import Target
 from ..specs.gemm import GemmSpec
 from ..tiling import Tile
 from ..tiling.schedule import Schedule
-from ..tiling.tile import MOST_STAGES
-from .block import BlockBackend, BlockConfig, piece_bytes
-from .tuning import NARROW_TOKENS, WIDE_TOKENS, size_class
+from .block import TAKEN_AS_THEY_ARE, TOO_ODD_FOR_TMA, BlockBackend, BlockConfig
+from .tuning import NARROW_TOKENS, size_class
 
 _PAIRS = {(atom.a.format, atom.b.format) for atom in tcgen05.ATOMS}
 _GRIDS = {
@@ -25,10 +23,8 @@ _GRIDS = {
     (128, 256): (4, 2),
 }
 """These are the warps for each count of tokens and channels. A narrow tile gives the weights to A."""
-_MOST_PLANNED_TOKENS = 8192
-_TOKENS_PER_EXPERT = (512, 128, 64, 32, 16, 4)
 
-_ATOM_NS, _STEP_NS, _SECOND_KERNEL_NS, _COUNTS_NS = 2.15, 20, 1500, 1000
+_ATOM_NS, _STEP_NS = 2.15, 20
 _SHARED_BYTES_PER_NS, _L2_BYTES_PER_NS, _MEMORY_BYTES_PER_NS = 240, 80, 40
 """These rates are for each SM."""
 _NOT_OVERLAPPED = 0.25
@@ -44,44 +40,31 @@ class TensorMemoryBackend(BlockBackend):
 
     def candidates(self, m: int) -> Sequence[BlockConfig]:
         # An expert may have few tokens however many there are in all.
-        least = 0 if self.spec.experts else min(size_class(m), NARROW_TOKENS[-1])
-        most = least if least and m <= NARROW_TOKENS[-1] else math.inf
-        return [config for config in self._configs if least <= config.tile.m <= most]
+        if self.spec.experts:
+            return self._configs
+        if m <= NARROW_TOKENS[-1]:
+            return [config for config in self._configs if config.tile.m == size_class(m)]
+        return [config for config in self._configs if config.tile.m >= NARROW_TOKENS[-1]]
 
     def cost(self, config: BlockConfig, m: int) -> float:
         """Estimates nanoseconds."""
         tile, work, blocks = config.tile, self.expected_work(config, m), config.schedule.blocks
-        stage_bytes, sums = tile.a.stage_bytes + tile.b.stage_bytes, tile.m * tile.n
-        loading = stage_bytes / _L2_BYTES_PER_NS
+        loading, sums = tile.stage_bytes / _L2_BYTES_PER_NS, tile.m * tile.n
         atoms = sums // (tile.atom.m * tile.atom.n) * tile.steps
-        multiplying = max(atoms * _ATOM_NS, stage_bytes / _SHARED_BYTES_PER_NS) + _STEP_NS
+        multiplying = max(atoms * _ATOM_NS, tile.stage_bytes / _SHARED_BYTES_PER_NS) + _STEP_NS
         reading = self.weight_bytes(m) / (_MEMORY_BYTES_PER_NS * blocks)
         shorter, longer = sorted((reading, work.longest * max(loading, multiplying)))
         # Nothing hides the first stage's load, or the last tile's store.
         time = loading + longer + _NOT_OVERLAPPED * shorter + 2 * sums / _L2_BYTES_PER_NS
-        if config.schedule.is_stream_k:
-            time += _SECOND_KERNEL_NS + piece_bytes(work) / (_L2_BYTES_PER_NS * blocks)
-            # The second kernel reads the counts too.
-            time += _COUNTS_NS * bool(self.spec.experts)
-        return time
-
-    @property
-    def anchors(self) -> Sequence[int]:
-        if self.spec.experts:
-            return *NARROW_TOKENS, *(m * self.spec.experts for m in _TOKENS_PER_EXPERT)
-        return *NARROW_TOKENS, *range(_MOST_PLANNED_TOKENS, NARROW_TOKENS[-1], -WIDE_TOKENS)
+        return time + self.second_kernel_ns(work, _L2_BYTES_PER_NS)
 
     def describe(self, config: BlockConfig, m: int) -> tuple[str, list[str]]:
-        reasons, tile, schedule = (
-            ["these tensor cores take both operands as they are"],
-            config.tile,
-            config.schedule,
-        )
+        reasons, tile, schedule = ([TAKEN_AS_THEY_ARE], config.tile, config.schedule)
         if tile.atom.a.is_widened or tile.atom.b.is_widened:
             reasons.append("FP4 and FP6 codes are spaced out for this instruction, and go by cp.async")
         elif not tile.uses_tma(self.spec.k):
-            reasons.append("rows of this K are too odd for TMA, and go by the slower cp.async")
-        reasons.append(f"it keeps {self.expected_work(config, m).busy:.0%} of {schedule.blocks} SMs busy")
+            reasons.append(TOO_ODD_FOR_TMA)
+        reasons.append(self.busy_reason(config, m))
         traits = ", weights in A" * tile.is_transposed + ", split K" * schedule.is_stream_k
         return f"block-scaled tcgen05 GEMM{traits}", reasons
 
@@ -92,7 +75,7 @@ class TensorMemoryBackend(BlockBackend):
         atom, blocks = find_atom(self.target.arch, self.spec.a, self.spec.w), self.target.sm_count
         tiles = [Tile(atom, (*sides, Tile(atom).k), warps) for sides, warps in _GRIDS.items()]
         return [
-            BlockConfig(replace(tile, stages=min(tile.most_stages, MOST_STAGES)), schedule)
+            BlockConfig(tile.with_most_stages(), schedule)
             for schedule in (Schedule.persistent(blocks), Schedule.stream_k(blocks))
             for tile in tiles
         ]

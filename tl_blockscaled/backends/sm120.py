@@ -15,20 +15,17 @@ from ..runtime import Target
 from ..specs.epilogue import STAGED_ROWS, staging_bytes
 from ..specs.gemm import GemmSpec
 from ..tiling import Tile
-from ..tiling.tile import MOST_STAGES
-from .block import BlockBackend, BlockConfig, piece_bytes
+from .block import TAKEN_AS_THEY_ARE, TOO_ODD_FOR_TMA, BlockBackend, BlockConfig
 from .persistent import PersistentTile, config_of
-from .tuning import NARROW_TOKENS, WIDE_TOKENS, size_class
+from .tuning import NARROW_TOKENS, size_class
 
 _ARCH = "sm_120a"
-_MOST_PLANNED_TOKENS = 8192
-_TOKENS_PER_EXPERT = (512, 128, 64, 32, 16, 4)
 _MOST_STAGES_PER_TILE = 4
 
 _LEAST_BUSY, _IDLE_PENALTY = 0.8, 1e6
 """A tile that keeps less of the SMs busy is chosen only if every candidate does."""
 
-_ATOM_NS, _STEP_NS, _SECOND_KERNEL_NS, _COUNTS_NS = 1.66, 40, 1500, 1000
+_ATOM_NS, _STEP_NS = 1.66, 40
 _L2_BYTES_PER_NS, _MEMORY_BYTES_PER_NS = 40, 10
 """Both rates are for each SM."""
 
@@ -61,7 +58,7 @@ def persistent_tiles(a: Format, w: Format, blocks: int) -> tuple[PersistentTile,
         for split_k in (False, True)
         for (shape, swapped), warps in grids.items()
     )
-    return tuple(replace(tile, stages=min(tile.most_stages, MOST_STAGES)) for tile in tiles)
+    return tuple(tile.with_most_stages() for tile in tiles)
 
 
 class BlockScaledBackend(BlockBackend):
@@ -69,9 +66,8 @@ class BlockScaledBackend(BlockBackend):
 
     @staticmethod
     def lower(spec: GemmSpec, target: Target) -> GemmSpec | None:
-        return (
-            replace(spec, storage=None) if isinstance(spec.a, Format) and supports(spec.a, spec.w) else None
-        )
+        is_supported = isinstance(spec.a, Format) and supports(spec.a, spec.w)
+        return replace(spec, storage=None) if is_supported else None
 
     def candidates(self, m: int) -> Sequence[BlockConfig]:
         # An expert may have few tokens however many there are in all.
@@ -89,33 +85,23 @@ class BlockScaledBackend(BlockBackend):
         """Estimates nanoseconds."""
         if not config.schedule.is_persistent:
             return math.inf
-        spec, tile, work = self.spec, config.tile, self.expected_work(config, m)
-        blocks = config.schedule.blocks
-        loading = (tile.a.stage_bytes + tile.b.stage_bytes) / _L2_BYTES_PER_NS
+        tile, work, blocks = config.tile, self.expected_work(config, m), config.schedule.blocks
+        loading = tile.stage_bytes / _L2_BYTES_PER_NS
         multiplying = tile.m * tile.n // (tile.atom.m * tile.atom.n) * tile.steps * _ATOM_NS + _STEP_NS
         reading = self.weight_bytes(m) / (_MEMORY_BYTES_PER_NS * blocks)
         # Nothing hides the first stage's load, or the last tile's store.
         time = loading + max(reading, work.longest * max(loading, multiplying))
         time += 2 * tile.m * tile.n / _L2_BYTES_PER_NS
-        if config.schedule.is_stream_k:
-            time += _SECOND_KERNEL_NS + piece_bytes(work) / (_L2_BYTES_PER_NS * blocks)
-            # The second kernel reads the counts too.
-            time += _COUNTS_NS * bool(spec.experts)
+        time += self.second_kernel_ns(work, _L2_BYTES_PER_NS)
         return time * (_IDLE_PENALTY if work.busy < _LEAST_BUSY else 1)
 
-    @property
-    def anchors(self) -> Sequence[int]:
-        if self.spec.experts:
-            return *NARROW_TOKENS, *(m * self.spec.experts for m in _TOKENS_PER_EXPERT)
-        return *NARROW_TOKENS, *range(_MOST_PLANNED_TOKENS, NARROW_TOKENS[-1], -WIDE_TOKENS)
-
     def describe(self, config: BlockConfig, m: int) -> tuple[str, list[str]]:
-        reasons, schedule = ["these tensor cores take both operands as they are"], config.schedule
+        reasons, schedule = [TAKEN_AS_THEY_ARE], config.schedule
         if not config.tile.uses_tma(self.spec.k):
-            reasons.append("rows of this K are too odd for TMA, and go by the slower cp.async")
+            reasons.append(TOO_ODD_FOR_TMA)
         if not schedule.is_persistent:
             return "block-scaled full-tile GEMM", reasons
-        reasons.append(f"it keeps {self.expected_work(config, m).busy:.0%} of {schedule.blocks} SMs busy")
+        reasons.append(self.busy_reason(config, m))
         traits = ", operands swapped" * config.swapped + ", split K" * schedule.is_stream_k
         return f"block-scaled persistent GEMM{traits}", reasons
 

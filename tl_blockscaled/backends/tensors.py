@@ -15,12 +15,12 @@ def is_aligned(x: torch.Tensor) -> bool:
     return x.is_contiguous() and x.data_ptr() % VECTOR_BYTES == 0
 
 
-def as_matrix(x: torch.Tensor, least_width: int = 0, fill: int = 0) -> torch.Tensor:
+def as_matrix(x: torch.Tensor, least_width: int = 0) -> torch.Tensor:
     """Joins the leading axes, and pads the rows to `least_width`."""
     if x.ndim != 2:
         x = x.reshape(-1, x.shape[-1])
     if least_width and (missing := least_width - x.shape[1]) > 0:
-        x = torch.nn.functional.pad(x, (0, missing), value=fill)
+        x = torch.nn.functional.pad(x, (0, missing))
     return aligned(x)
 
 
@@ -47,9 +47,8 @@ def strided_matrices(x: torch.Tensor, block_rows: int) -> tuple[torch.Tensor, bo
         return x.detach().mT.reshape(-1, x.shape[-1], x.shape[-2]), True
     rows = strided_rows(x)
     # Matrices stay apart only where a run of rows that share scales would reach into the next.
-    return rows.unflatten(0, (-1, x.shape[-2])) if x.ndim > 2 and x.shape[-2] % block_rows else rows[
-        None
-    ], False
+    stay_apart = x.ndim > 2 and x.shape[-2] % block_rows
+    return rows.unflatten(0, (-1, x.shape[-2])) if stay_apart else rows[None], False
 
 
 def has_aligned_lines(matrices: torch.Tensor) -> bool:
@@ -60,12 +59,6 @@ def has_aligned_lines(matrices: torch.Tensor) -> bool:
 
 def flat(x: torch.Tensor | None) -> torch.Tensor | None:
     return x if x is None or x.ndim == 1 else x.view(-1)
-
-
-def count_words(counts: torch.Tensor) -> torch.Tensor:
-    """Views counts as one or two int32 each, so that one kernel serves int32 and int64."""
-    dense = counts if counts.stride() == (1,) else counts.clone(memory_format=torch.contiguous_format)
-    return dense.view(torch.int32)
 
 
 def checked_tensor_scale(

@@ -9,7 +9,7 @@ from ..formats import FLOAT32, FloatScale, Format
 from ..reference.finish import finish, with_bias
 from ..specs.gemm import GemmSpec
 from ..specs.operands import ActivationKind
-from .operands import Operand
+from .operands import GivenOperand
 from .plan import Plan, Slot
 from .quantize import add_dequantize
 
@@ -24,8 +24,8 @@ def count(kind: ActivationKind, operand: ActivationKind) -> int:
 
 
 def add_split(
-    plan: Plan, a: Operand, m: int, terms: int, counts: Any, order: Any
-) -> tuple[Operand, Slot, Any]:
+    plan: Plan, a: GivenOperand, m: int, terms: int, counts: Any, order: Any
+) -> tuple[GivenOperand, Slot, Any]:
     """Turns each row into `terms` adjacent rows, and gives the counts and any order of those."""
     word = {2: "two", 3: "three"}[terms]
     plan.notes.append(f"activations are split exactly into {word} bfloat16 terms, at {word} times the work")
@@ -34,7 +34,7 @@ def add_split(
     rows = plan.call(_split, values, terms)
     counts = plan.call(_split_counts, counts, m, terms)
     order = None if order is None else plan.call(_split_order, order, terms)
-    return Operand(rows, torch.bfloat16, (a.shape[0] * terms, a.shape[1])), counts, order
+    return GivenOperand(rows, torch.bfloat16, (a.shape[0] * terms, a.shape[1])), counts, order
 
 
 def add_join(
@@ -48,9 +48,8 @@ def add_join(
     def join(sums: torch.Tensor, bias: Any, counts: Any, residual: Any) -> torch.Tensor:
         first, *others = sums.unflatten(0, (-1, terms)).unbind(1)
         residual = residual if residual is None else residual.detach().reshape(-1, spec.out_n)
-        return finish(
-            with_bias(sum(others, first), bias, counts), spec.epilogue.formula, residual, counts
-        ).to(dtype)
+        total = with_bias(sum(others, first), bias, counts)
+        return finish(total, spec.epilogue.formula, residual, counts).to(dtype)
 
     return plan.call(join, sums, bias, counts, residual)
 

@@ -1,7 +1,7 @@
 """Offers the public GEMM of gfx950 and gfx1201."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
 import tilelang.language as T
 import torch
@@ -10,6 +10,7 @@ from ..atoms.amd import is_amd
 from ..backends.amd import WaveConfig
 from ..backends.block import ROW_BY_ROW
 from ..layouts import KMAJOR_CHUNK, Layout
+from ..layouts.layout import Order
 from ..macros import BlockMma, Epilogue, Schedule, Storage
 from ..runtime import typical_target
 from ..specs.gemm import GemmSpec
@@ -20,8 +21,6 @@ from ..tiling.waves import WaveTile
 from .gemm.block import block_gemm
 
 __all__ = ["GemmConfig", "column_major", "gemm"]
-
-Order = Literal["row_major", "col_major"]
 
 
 @dataclass(frozen=True)
@@ -74,7 +73,7 @@ def gemm(config: GemmConfig) -> Any:
     """
     a, b = (Storage(config.scale_layout, order) for order in (config.a_order, config.w_order))
     mma: Any = BlockMma(config.tile, a=a, b=b)
-    schedule = Schedule("stream_k", T.dynamic("blocks")) if config.stream_k else ROW_BY_ROW
+    schedule = Schedule.stream_k(T.dynamic("blocks")) if config.stream_k else ROW_BY_ROW
     formats = mma.a.tile.format, mma.b.tile.format
     spec = GemmSpec(config.n, config.k, *formats, config.epilogue.for_library())
     target = typical_target(config.tile.atom.archs[0])

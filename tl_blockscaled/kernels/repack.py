@@ -9,7 +9,7 @@ import tilelang.language as T
 from ..formats import Format
 from ..layouts.strips import RECORD_K
 from ..macros import instructions
-from ..macros.bits import WORD_BITS, fold, variable
+from ..macros.bits import WARP_LANES, WORD_BITS, fold, variable
 from ..macros.codes import join_fields, read_field
 from ..macros.decode import move_bits
 from ..macros.passes import OWN_SYNCHRONISATION
@@ -39,9 +39,8 @@ def repack_kernel(format: Format, n: int, k: int) -> Any:
                 continue
             pair = variable(instructions.permute_bytes(both, both >> bits, 0x0400))
             for word, found in enumerate(parts):
-                if moves := [
-                    (bit, at % WORD_BITS) for bit, at in enumerate(places) if at // WORD_BITS == word
-                ]:
+                moves = [(bit, at % WORD_BITS) for bit, at in enumerate(places) if at // WORD_BITS == word]
+                if moves:
                     sources, targets = zip(*moves, strict=True)
                     found.append(move_bits(pair, sources, targets))
         return [fold(operator.or_, found) for found in parts if found]
@@ -65,12 +64,12 @@ def repack_kernel(format: Format, n: int, k: int) -> Any:
         Strips: target.codes_param(),  # type: ignore[valid-type]
     ) -> None:
         T.annotate_pass_configs(OWN_SYNCHRONISATION)
-        with T.Kernel(T.ceildiv(strips * records, _WARPS), threads=32 * _WARPS) as block:
+        with T.Kernel(T.ceildiv(strips * records, _WARPS), threads=WARP_LANES * _WARPS) as block:
             T.import_source(instructions.SOURCE)
             codes = T.alloc_local((1, source.code_words), "uint32")
             scales, words = T.alloc_local((1, source.scale_words), "uint32"), T.alloc_local((2, 4), "uint32")
             thread = T.get_thread_binding()
-            index, g, q = block * _WARPS + thread // 32, thread % 32 // 4, thread % 4
+            index, g, q = block * _WARPS + thread // WARP_LANES, thread % WARP_LANES // 4, thread % 4
             strip, record = index // records, index % records
             if strip < strips:
                 source.load(W, SFW, strip, record, g, q, codes, scales, 0)

@@ -7,11 +7,11 @@ from ..atoms import find_atom
 from ..backends.persistent import PersistentTile, config_of
 from ..backends.sm120 import full_tile, supports
 from ..formats import NVFP4, Format, get_format
+from ..macros import Epilogue
 from ..runtime import Target
 from ..specs.gemm import GemmSpec
 from ..tiling import Tile
 from ..tiling.checks import check_sizes
-from .epilogue import Epilogue
 from .gemm.block import block_gemm
 
 __all__ = ["GemmConfig", "PersistentTile", "gemm"]

@@ -4,12 +4,15 @@ import inspect
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
 Index = Any
 """An int, an integer tensor or a TIR expression. Layouts need only `+ * // %` of it."""
+
+
+Order = Literal["row_major", "col_major"]
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import tilelang.language as T
+import torch
 
 from ..atoms import Atom, AtomOperand, find_atom, tcgen05, wgmma
 from ..atoms.amd import is_amd
@@ -12,6 +13,9 @@ from ..atoms.operand import MATRIX_ROW_BYTES, REGISTER_BYTES
 from ..layouts import Index
 from .amd import assembly as amd
 from .source import guarded, importing, note_archs
+
+MMA_TYPES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float8_e4m3fn: "e4m3"}
+"""TileLang's own MMAs know their operands by these names."""
 
 _TILELANGS_OWN = find_atom("sm_120a", "nvfp4", "nvfp4")
 _ACCUMULATORS = {"float32": ("float", "f"), "int32": ("int", "r")}

@@ -74,3 +74,14 @@ def scan_lanes(operation: Operation, value: Any, lanes: int = WARP_LANES) -> Any
         before = variable(T.shfl_sync(value, T.max(lane - (1 << step), 0)))
         value = variable(T.Select(lane >= 1 << step, operation(before, value), value))
     return value
+
+
+def span(first: Any, count: int) -> Any:
+    """Gives the index of `count` neighbouring elements, which one instruction moves."""
+    return T.Ramp(first, 1, count) if count > 1 else first
+
+
+def load_words(kind: str, first: Any, into: Any, at: list[Any], count: int, inside: Any = None) -> None:
+    """Loads 1, 2 or 4 words by "ldg" or "lds" from the element `first` on, or zeros unless `inside`."""
+    loaded = getattr(T, f"{kind}{count * WORD_BITS}")(first, *([] if inside is None else [inside]))
+    T.buffer_store(into, loaded, [*at[:-1], span(at[-1], count)])

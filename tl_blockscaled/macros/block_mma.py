@@ -29,7 +29,7 @@ from .tcgen05.product import multiply_tensor
 from .team import current_role
 from .waves.operand import SharedWaveOperand
 from .waves.product import multiply_waves
-from .wgmma import declare_wgmma, multiply_warpgroups
+from .wgmma.product import declare_wgmma, multiply_warpgroups
 
 
 class MmaFamily(NamedTuple):

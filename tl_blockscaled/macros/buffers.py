@@ -1,6 +1,7 @@
 """Names and checks the buffers that macros allocate or are given."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import tilelang.language as T
@@ -22,8 +23,11 @@ def describe(buffer: Any) -> str:
 
 def is_like(given: Any, wanted: Any) -> bool:
     """Tells whether a parameter has the dtype and the shape that are wanted."""
-    same_kind = (given.dtype, len(given.shape)) == (wanted.dtype, len(wanted.shape))
-    return same_kind and all(map(Analyzer().can_prove_equal, given.shape, wanted.shape))
+    return given.dtype == wanted.dtype and has_shape(given, wanted.shape)
+
+
+def has_shape(buffer: Any, shape: Sequence[Any]) -> bool:
+    return len(buffer.shape) == len(shape) and all(map(Analyzer().can_prove_equal, buffer.shape, shape))
 
 
 def check_buffer(buffer: Any) -> None:

@@ -3,21 +3,20 @@
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
 import tilelang.language as T
 from tvm.tirx import IntImm
 
 from ..atoms import Atom
 from ..layouts import Index
+from ..layouts.layout import Order
 from ..tiling.checks import check_choice
 from ..tiling.warps import WarpGrid
 from . import assembly
 from .assembly import Registers
 from .buffers import alloc_fragment, check_buffer, check_threads
 from .opaque import keep
-
-Order = Literal["row_major", "col_major"]
 
 
 class CooperativeMma:

@@ -17,11 +17,11 @@ from typing import Any
 import tilelang.language as T
 import torch
 
-from ..formats import E2M1, NVFP4, UE4M3, Minifloat
+from ..formats import E2M1, NVFP4, UE4M3, FloatScale, Minifloat
 from ..layouts.strips import FOLDED_TOP
 from ..tiling.decoding import Decoding
 from .bits import WORD_BITS, as_bits
-from .codes import widen, widen_bytes
+from .codes import decode_scale, widen, widen_bytes
 from .instructions import fma_pairs, mask_or, max_pairs, multiply_pairs, permute_bytes
 
 
@@ -126,6 +126,13 @@ class PairDecoder:
 
     def _power(self, exponent: int) -> Any:
         return _in_both_halves(self.bias + exponent << self.mantissa_bits)
+
+
+def float_scale(decoding: Decoding, word: Any, byte: int) -> Any:
+    """Gives as a float32 the float scale that starts at byte `byte` of `word`."""
+    scale = decoding.format.scale
+    assert isinstance(scale, FloatScale)
+    return widen(scale.name, word)[byte // 2] if scale.bits == 16 else decode_scale(scale, word)
 
 
 def mark_nan_scales(word: Any) -> Any:

@@ -7,14 +7,13 @@ import tilelang.language as T
 from tvm.arith import Analyzer
 from tvm.tirx import Buffer
 
-from ..formats import Element, Format, Quantizer
+from ..formats import Format, Quantizer
 from ..formats.rules import peak_count
 from ..integers import ceil_div, round_up
 from ..layouts import Index
 from ..tiling.walk import PIECE
 from .bits import WARP_LANES, WORD_BITS, fold, variable
-from .buffers import check_matrix, describe, named
-from .codes import decode_words
+from .buffers import alloc_words, check_matrix, describe, has_shape, named
 from .quantize import SOURCE, hold_tensor_scale, quantize_block
 from .rules import peaks_of
 from .source import importing
@@ -128,7 +127,7 @@ def scale_of_block(
         return None if scales is None else T.cast(scales, "float32")
     sizes = quantizer.block_rows, quantizer.format.block_size
     grid = [ceil_div(extent, size) for extent, size in zip(shape, sizes, strict=True)]
-    if "float" not in str(scales.dtype) or not _has_shape(scales, grid):
+    if "float" not in str(scales.dtype) or not _is_readable(scales, grid):
         raise TypeError(
             f"block_scales must be one value, or floats of shape {grid} in global or shared memory, not "
             f"{describe(scales)} in {scales.scope()} memory"
@@ -144,7 +143,7 @@ def scale_of_row(tensor_scale: TensorScale, row: Index, rows: Index, block_rows:
         raise ValueError(
             f"rows that share scales share a tensor scale too; pass one, as {tensor_scale.name}[0]"
         )
-    if not _has_shape(tensor_scale, [rows]):
+    if not _is_readable(tensor_scale, [rows]):
         raise TypeError(
             f"tensor_scale must be one value, such as {tensor_scale.name}[0], or {rows} of them in global or "
             f"shared memory, not {describe(tensor_scale)} in {tensor_scale.scope()} memory"
@@ -169,7 +168,7 @@ def encode_piece(
     Stochastic rounding needs a `seed`, and the piece's `place` in the result. See `quantize_block`.
     """
     quantizer = Quantizer.of(format, rule)
-    words = named("words", T.alloc_local((PIECE * quantizer.format.element.bits // WORD_BITS,), "uint32"))
+    words = alloc_words("words", PIECE * quantizer.format.element.bits // WORD_BITS)
     with importing(SOURCE):
         T.buffer_store(words, T.uint32(0), [0])
     held = bits = None
@@ -181,20 +180,6 @@ def encode_piece(
         bits = noise(seed, *place, PIECE)
     inputs = {"noise": bits, "block_scale": block_scale, "peaks": peaks}
     return words, quantize_block(quantizer, None, arch, values, held, words, **inputs)
-
-
-def read_element(kind: Element, codes: Any, row: Index, k: Index) -> Any:
-    """Reads an element of a matrix of packed bytes, as float32."""
-    return decode_words(kind, [read_codes(kind, codes, row, k, count=1)], 1)[0]
-
-
-def read_codes(kind: Element, codes: Any, row: Index, k: Index, count: int) -> Any:
-    """Gives a word whose lowest bits are one code or a pair, from a multiple of `count` on."""
-    first, bits = k * kind.bits // 8, count * kind.bits
-    window = T.cast(codes[row, first], "uint32")
-    if 8 % bits:
-        window |= T.cast(codes[row, (k * kind.bits + bits - 1) // 8], "uint32") << 8
-    return window >> T.cast(k * kind.bits % 8, "uint32")
 
 
 def _whole_warps() -> int:
@@ -209,10 +194,9 @@ def _whole_warps() -> int:
     return int(threads)
 
 
-def _has_shape(buffer: Any, shape: list[Index]) -> bool:
+def _is_readable(buffer: Any, shape: list[Index]) -> bool:
     """Tells whether any thread can read it, and it has that shape."""
-    is_alike = len(buffer.shape) == len(shape) and all(map(Analyzer().can_prove_equal, buffer.shape, shape))
-    return is_alike and not buffer.scope().startswith("local")
+    return has_shape(buffer, shape) and not buffer.scope().startswith("local")
 
 
 def _is_never_a_multiple(index: Index, size: int) -> bool:

@@ -5,8 +5,10 @@ In `mma.sync`, the four lanes of a quad hold the same rows of C as of A. So only
 
 from itertools import product
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import tilelang.language as T
+from tilelang.language.eager.builder import Builder
 from tvm.tirx import Buffer
 
 from ..atoms.amd import is_amd
@@ -18,18 +20,20 @@ from ..tiling.warps import WarpGrid
 from . import codes as codecs
 from . import quantize
 from .bits import WARP_LANES, bits_of, elements_of, variable
-from .buffers import alloc_words, describe, named
+from .buffers import alloc_words, describe, has_shape, named
 from .fragments import TensorScale
 from .opaque import laid_out
 from .source import importing
-from .team import noted
 
 _QUAD = 4
 _ATOM_COLUMNS = 2 * _QUAD
 
+_TILES: WeakKeyDictionary[Any, list[tuple[Any, Tile]]] = WeakKeyDictionary()
+"""For each function that is being traced, this lists its accumulators with the tiles that lay them out."""
+
 
 def note_tile(fragment: Any, tile: Tile) -> None:
-    noted("accumulators").append((fragment, tile))
+    _TILES.setdefault(Builder.current(), []).append((fragment, tile))
 
 
 def from_fragment(
@@ -37,7 +41,7 @@ def from_fragment(
 ) -> Any:
     format, rows = operand.tile.format, operand.tile.stored_shape[0]
     is_vector = isinstance(row_scales, Buffer)
-    if is_vector and [str(size) for size in row_scales.shape] != [str(rows)]:
+    if is_vector and not has_shape(row_scales, [rows]):
         raise TypeError(f"row_scales must be one value or a vector of {rows}, not {describe(row_scales)}")
 
     def scale_of(i: Any, _: Any = None) -> Any:
@@ -80,7 +84,7 @@ def _stays_in_registers(operand: Any, fragment: Any) -> bool:
         is_mma_sync = not (tile.by_warpgroups or is_amd(tile.atom))
         return is_mma_sync and tile.warps == (operand.whole_tile.warps[0], 1)
 
-    sources = (tile for known, tile in noted("accumulators") if known.same_as(fragment))
+    sources = (tile for known, tile in _TILES.get(Builder.current(), ()) if known.same_as(fragment))
     is_taken_as_it_is = operand.name == "a" and operand.tile.atom.decoded is None
     return is_taken_as_it_is and all(map(has_whole_rows, (operand.whole_tile, *sources)))
 

@@ -240,7 +240,7 @@ def store_shared_pair(first: Any, low: Any, high: Any) -> Any:
     return T.call_extern("handle", "bs_store_shared_pair", T.access_ptr(first, "r", 2), low, high)
 
 
-def store_words(first: Any, *words: Any) -> Any:
+def store_shared_words(first: Any, *words: Any) -> Any:
     """Stores four words from the shared element `first` on. The caller places the barriers and fences."""
     return T.call_extern("handle", "bs_store_words", T.access_ptr(first, "r"), *words)
 

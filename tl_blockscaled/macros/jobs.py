@@ -27,7 +27,7 @@ class Job(NamedTuple):
     column: Any
     """This is where `channel` lies within its expert. It may be negative."""
     first_step: Any
-    last_step: Any
+    end_step: Any
     work: Work
     found: Any = True
     """It is false for a tile beyond those that the counts ask for."""
@@ -36,7 +36,7 @@ class Job(NamedTuple):
     """A piece of a tile leaves its sums in this slot of stream-K's workspace."""
     expert: Any = 0
     batch: tuple[Any, ...] = ()
-    matrix: Any = 0
+    flat_batch: Any = 0
     """This numbers the `batch`, as if its axes were one."""
 
     @property
@@ -63,7 +63,7 @@ class Job(NamedTuple):
         """Gives the same job for an output that holds the matrices of all batches end to end."""
         if not self.batch:
             return self
-        base = variable(self.matrix * self.work.m)
+        base = variable(self.flat_batch * self.work.m)
         return self._replace(token=base + self.token, first_row=base, end_row=base + self.end_row, batch=())
 
 
@@ -90,9 +90,8 @@ class Jobs:
             return work.tiles * schedule.blocks
         if schedule.ranks > 1:
             return T.min(work.tiles, schedule.clusters) * schedule.ranks
-        return T.min(
-            T.min(work.tiles, schedule.blocks) * (work.steps if schedule.is_stream_k else 1), schedule.blocks
-        )
+        shares = T.min(work.tiles, schedule.blocks) * (work.steps if schedule.is_stream_k else 1)
+        return T.min(shares, schedule.blocks)
 
     @property
     def most_cut_tiles(self) -> Any:
@@ -101,7 +100,8 @@ class Jobs:
 
     def start(self, block: Any) -> None:
         """With experts this reads the counts, so it must wait for the kernel that wrote them."""
-        work, schedule, self.block, self.count = self._most, self._most.schedule, block, 1
+        work, schedule = self._most, self._most.schedule
+        self.block, self.count = block, 1
         if work.experts:
             self._experts = ExpertTiles(work, self._counts)
             self.work = work = replace(work, counted=self._experts.token_tiles)
@@ -122,15 +122,15 @@ class Jobs:
     def __getitem__(self, number: Any) -> Job:
         steps, schedule, block = self.work.steps, self.work.schedule, self.block
         if not schedule.is_persistent:
-            return self._own_part(self._whole(self._tile(block // schedule.ranks)))
+            return self._own_part(self._needed_steps(self._tile(block // schedule.ranks)))
         whole = block // schedule.ranks + number * schedule.clusters
         if not schedule.is_stream_k:
-            return self._own_part(self._whole(self._tile(variable(whole))))
+            return self._own_part(self._needed_steps(self._tile(variable(whole))))
         is_whole = number < self._whole_jobs
         cut = variable(T.truncdiv(self._start, steps) + number - self._whole_jobs)
         return self._tile(variable(T.Select(is_whole, whole, self._whole_tiles + cut)))._replace(
             first_step=variable(T.Select(is_whole, 0, T.max(self._start - cut * steps, 0))),
-            last_step=variable(T.Select(is_whole, steps, T.min(self._end - cut * steps, steps))),
+            end_step=variable(T.Select(is_whole, steps, T.min(self._end - cut * steps, steps))),
             found=True,
             is_whole=is_whole,
             slot=block + cut,
@@ -152,48 +152,49 @@ class Jobs:
         """The blocks of a cluster take a tile's steps in the order of their ranks."""
         if (ranks := self.work.schedule.ranks) == 1:
             return job
-        first, last = ((self.block % ranks + end) * job.last_step // ranks for end in (0, 1))
+        first, last = ((self.block % ranks + end) * job.end_step // ranks for end in (0, 1))
         if isinstance(self.work.steps, int) and self.work.steps <= ranks:
             # If TileLang sees that a loop has at most one turn, it takes that turn even where there is none.
             first, last = variable(first), variable(last)
-        return job._replace(first_step=first, last_step=last)
+        return job._replace(first_step=first, end_step=last)
 
-    def _whole(self, job: Job) -> Job:
+    def _needed_steps(self, job: Job) -> Job:
         """A tile that the counts do not ask for has no steps."""
         if self._steps is not None:
             wanted = T.cast(self._steps(job), "int32")
-            job = job._replace(last_step=variable(T.max(T.min(wanted, job.last_step), 0)))
+            job = job._replace(end_step=variable(T.max(T.min(wanted, job.end_step), 0)))
         if job.found is True:
             return job
-        return job._replace(last_step=variable(T.Select(job.found, job.last_step, 0)))
+        return job._replace(end_step=variable(T.Select(job.found, job.end_step, 0)))
 
     def _tile(self, index: Any) -> Job:
         work = self.work
         if work.experts:
             return self._experts_tile(index)
         batch: list[Any] = []
-        matrix = rest = variable(index // (work.token_tiles * work.channel_tiles)) if work.batch else 0
-        for size in reversed(work.batch):
-            batch, rest = [variable(rest % size), *batch], rest // size
+        flat = rest = 0
         if work.batch:
-            index = variable(index - matrix * (work.token_tiles * work.channel_tiles))
+            each = work.token_tiles * work.channel_tiles
+            flat = rest = variable(index // each)
+            for size in reversed(work.batch):
+                batch, rest = [variable(rest % size), *batch], rest // size
+            index = variable(index - flat * each)
         if work.schedule.in_bands:
             down, across = _in_bands(index, work.token_tiles, work.channel_tiles, work.tokens)
         else:
             down, across = index // work.channel_tiles, index % work.channel_tiles
         token, channel = down * work.tokens, across * work.channels
-        return Job(token, channel, 0, work.m, channel, 0, work.steps, work, batch=tuple(batch), matrix=matrix)
+        job = Job(token, channel, 0, work.m, channel, 0, work.steps, work)
+        return job._replace(batch=tuple(batch), flat_batch=flat)
 
     def _experts_tile(self, index: Any) -> Job:
         work = self.work
         token_tile = variable(index // work.channel_tiles)
-        expert, token, *rows = self._experts[token_tile]
+        expert, token, first, end = self._experts[token_tile]
         start = expert * work.n
         channel = variable(start - start % work.alignment[1] + index % work.channel_tiles * work.channels)
         found = work.schedule.is_persistent or token_tile < work.token_tiles
-        return Job(
-            token, channel, rows[0], rows[1], channel - start, 0, work.steps, work, found, expert=expert
-        )
+        return Job(token, channel, first, end, channel - start, 0, work.steps, work, found, expert=expert)
 
 
 @T.macro

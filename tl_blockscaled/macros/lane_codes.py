@@ -11,11 +11,10 @@ from ..layouts.strips import BYTES, NIBBLES
 from ..tiling.decoding import Decoding
 from ..toolchain.targets import VECTOR_BYTES
 from . import codes, instructions
-from .bits import WORD_BITS, bits_of, elements_of, variable
+from .bits import WORD_BITS, bits_of, elements_of, load_words, variable
 from .buffers import alloc_words
 from .decode import PairDecoder
 from .instructions import multiply_pairs, permute_bytes, select_bits, spread_half
-from .prepared.decoding import load_words
 from .source import importing
 
 _FORMATS = [

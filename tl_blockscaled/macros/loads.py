@@ -177,10 +177,10 @@ class Loader(Loads):
     """A pipeline gives this to an author's `load`, to hear what is asked for."""
 
     def __init__(self, operand: Any, take: Callable[[Window], None]) -> None:
-        self.operand, self._hear = operand, take
+        self.operand, self._on_window = operand, take
 
     def _take(self, window: Window) -> None:
-        self._hear(window)
+        self._on_window(window)
 
 
 def _one_matrix(

@@ -20,14 +20,21 @@ from .fragments import (
     TensorScale,
     encode_piece,
     quantize_tile,
-    read_element,
     scale_of_block,
     tile_shape,
     zero_past,
 )
 from .source import importing
 from .stochastic import Seed
-from .stores import scale_code, scale_dtype, scale_offset, store_words, stored_scale, zero_scales
+from .stores import (
+    read_element,
+    scale_code,
+    scale_dtype,
+    scale_offset,
+    store_words,
+    stored_scale,
+    zero_scales,
+)
 from .team import current_team
 
 
@@ -78,13 +85,7 @@ class QuantizedMatrix:
                 raise ValueError(
                     f"the {name} of this matrix are dynamic, {size}; pass their number as {name}="
                 )
-        self.format.check_tensor_scale(tensor_scale)
-        shape = height, k = self.quantizer.oriented(*sizes.values())
-        codes = torch.empty((height, self.format.code_bytes(k)), dtype=torch.uint8, device=device)
-        size = self._layout.size((height, self.format.blocks(k)))
-        scales = torch.empty(size, dtype=self.format.scale.dtype, device=device)
-        checked = tensor.as_tensor_scale(tensor_scale, shape, codes.device)
-        return tensor.QuantizedTensor(codes, scales, self.format, shape, checked)
+        return empty_quantized(self.format, self.quantizer.oriented(*sizes.values()), device, tensor_scale)
 
     def quantize(
         self,
@@ -116,21 +117,6 @@ class QuantizedMatrix:
         quantize_tile(self._by_blocks, self.arch, tile, store, tensor_scale, origin=(row, col), **inputs)
         self._zero_padding(scales, top, left, oriented(*tile_shape(tile)))
 
-    @T.inline
-    def _zero_padding(self, scales: Any, row: Index, col: Index, shape: tuple[int, int]) -> None:
-        """Zeroes the padding of the scales below and beside a tile, if it is at the matrix's edge."""
-        rows, blocks = self._scales_shape
-        all_rows, all_blocks = self._layout.padded_shape(self._scales_shape)
-        share = variable(T.get_thread_binding()), current_team().threads
-        first, is_last = col // self._block, col + shape[1] >= self.k
-        if max(self._layout.tile) > 1 and row < rows and col < self.k:
-            if row + shape[0] >= rows:
-                end = T.Select(is_last, all_blocks, first + shape[1] // self._block)
-                zero_scales(scales, self._scales_shape, rows, all_rows, first, end, *share)
-            if is_last:
-                bottom = T.min(row + shape[0], rows)
-                zero_scales(scales, self._scales_shape, row, bottom, blocks, all_blocks, *share)
-
     def dequantize(self, codes: Any, scales: Any, row: Index, col: Index, tile: Any) -> None:
         """Fills a fragment or shared tile with element x block scale from [row, col] on, and zeros beyond."""
         self._check_parameters(codes, scales)
@@ -138,27 +124,13 @@ class QuantizedMatrix:
             line, position = self.quantizer.oriented(row + down, col + across)
             i, k = variable(T.min(line, self.rows - 1)), variable(T.min(position, self.k - 1))
             stored = scales[self._scale_offset(i, k // self._block)]
-            code, element = (
-                variable(scale_code(self.format, stored)),
-                read_element(self.format.element, codes, i, k),
-            )
+            code = variable(scale_code(self.format, stored))
+            element = read_element(self.format.element, codes, i, k)
             if self.format.has_zero_points:
                 element -= codecs.decode_zero_point(code)
             value = element * codecs.decode_scale(self.format.scale, code)
             inside = (line < self.rows) & (position < self.k)
             T.buffer_store(tile, T.cast(T.Select(inside, value, T.float32(0)), tile.dtype), [down, across])
-
-    @property
-    def _block(self) -> int:
-        """Counts the elements that share a scale. Lanes share a row as if it were a power of two long."""
-        return self.format.block_size or max(PIECE, 1 << (self.k - 1).bit_length())
-
-    @property
-    def _by_blocks(self) -> Quantizer:
-        return replace(self.quantizer, format=replace(self.format, block_size=self._block))
-
-    def _scale_offset(self, row: Index, block: Index) -> Index:
-        return scale_offset(self._layout, (T.cast(row, "int64"), block), self._scales_shape)
 
     def store_piece(
         self,
@@ -194,6 +166,33 @@ class QuantizedMatrix:
             if col % self._block == 0:
                 scales[self._scale_offset(row, col // self._block)] = stored_scale(self.format, scale)
 
+    @T.inline
+    def _zero_padding(self, scales: Any, row: Index, col: Index, shape: tuple[int, int]) -> None:
+        """Zeroes the padding of the scales below and beside a tile, if it is at the matrix's edge."""
+        rows, blocks = self._scales_shape
+        all_rows, all_blocks = self._layout.padded_shape(self._scales_shape)
+        share = variable(T.get_thread_binding()), current_team().threads
+        first, is_last = col // self._block, col + shape[1] >= self.k
+        if max(self._layout.tile) > 1 and row < rows and col < self.k:
+            if row + shape[0] >= rows:
+                end = T.Select(is_last, all_blocks, first + shape[1] // self._block)
+                zero_scales(scales, self._scales_shape, rows, all_rows, first, end, *share)
+            if is_last:
+                bottom = T.min(row + shape[0], rows)
+                zero_scales(scales, self._scales_shape, row, bottom, blocks, all_blocks, *share)
+
+    @property
+    def _block(self) -> int:
+        """Counts the elements that share a scale. Lanes share a row as if it were a power of two long."""
+        return self.format.block_size or max(PIECE, 1 << (self.k - 1).bit_length())
+
+    @property
+    def _by_blocks(self) -> Quantizer:
+        return replace(self.quantizer, format=replace(self.format, block_size=self._block))
+
+    def _scale_offset(self, row: Index, block: Index) -> Index:
+        return scale_offset(self._layout, (T.cast(row, "int64"), block), self._scales_shape)
+
     def _check_whole_row(self, tile: Any) -> None:
         length = self.quantizer.oriented(*tile_shape(tile))[1]
         if self.format.per_row and length != self._block:
@@ -215,3 +214,15 @@ class QuantizedMatrix:
                     f"declare {given.name} as this matrix's {method.__name__}(), which is "
                     f"{describe(wanted)}, not {describe(given)}"
                 )
+
+
+def empty_quantized(
+    format: Format, shape: tuple[int, int], device: torch.device | str, tensor_scale: tensor.TensorScale
+) -> tensor.QuantizedTensor:
+    format.check_tensor_scale(tensor_scale)
+    rows, k = shape
+    codes = torch.empty((rows, format.code_bytes(k)), dtype=torch.uint8, device=device)
+    size = tensor.scale_layout(format).size((rows, format.blocks(k)))
+    scales = torch.empty(size, dtype=format.scale.dtype, device=device)
+    checked = tensor.as_tensor_scale(tensor_scale, shape, codes.device)
+    return tensor.QuantizedTensor(codes, scales, format, shape, checked)

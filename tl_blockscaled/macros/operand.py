@@ -21,7 +21,7 @@ from ..toolchain.targets import VECTOR_BYTES
 from . import codes as codecs
 from . import held, passes
 from .bits import bits_of, elements_of
-from .buffers import check_buffer, describe, is_like, named, simplified
+from .buffers import alloc_words, check_buffer, describe, has_shape, is_like, simplified
 from .fragments import BlockScales, TensorScale, for_each_piece, quantize_tile, tile_shape
 from .loads import Axes, Loads, Window, axes_of
 from .pieces import StoredMatrix
@@ -139,9 +139,7 @@ class Operand:
 
     def _candidates(self, codes: Any) -> list[StoredMatrix]:
         if self.storage.order == "col_major":
-            return [
-                each for each in self._declared if is_like(codes, T.Tensor(each.codes_shape, codes.dtype))
-            ]
+            return [each for each in self._declared if has_shape(codes, each.codes_shape)]
         if len(codes.shape) < 2:
             return []
         format, (*rows, items) = self.tile.format, map(simplified, codes.shape)
@@ -297,7 +295,7 @@ class SharedOperand(Loads):
             yield lap * self._held_words, *matrix.place(lap * threads + thread)
 
     def _alloc_held(self, laps: int) -> Any:
-        return named(f"{self.operand.name}_held", T.alloc_local((laps * self._held_words,), "uint32"))
+        return alloc_words(f"{self.operand.name}_held", laps * self._held_words)
 
     @property
     def _held_words(self) -> int:

@@ -21,12 +21,13 @@ from .epilogue import Epilogue
 from .formula import apply_formula
 from .fragments import BlockScales, tile_shape
 from .jobs import Job, Jobs
-from .matrix import QuantizedMatrix
+from .matrix import empty_quantized
 from .opaque import laid_out
+from .passes import traces_bodies
 from .staging import Staging
 from .stochastic import Seed
 from .sums import Sums
-from .team import Role, current_role, traces_bodies
+from .team import Role, current_role
 
 Scales = QuantizedTensor | torch.Tensor | float | None
 
@@ -54,7 +55,7 @@ class Output:
         check_sizes(n=n, experts=1 if experts is None else experts)
         self.epilogue = traced = epilogue.traced() if isinstance(epilogue, Epilogue) else epilogue
         self.m, self.n, self.experts, self.columns = m, n, experts, n // traced.arity
-        self._clears_rest = clears_rest
+        self.clears_rest = clears_rest
         self.quantizer = Quantizer.of(epilogue.out_format) if epilogue.out_format else None
         if self.quantizer and (self.quantizer.block_rows > 1 or self.quantizer.transposed):
             raise ValueError(
@@ -89,7 +90,7 @@ class Output:
         if not isinstance(rows, int):
             raise ValueError(f"the rows of this output are dynamic, {rows}; pass their number as rows=")
         if format is not None:
-            return QuantizedMatrix(format, (rows, self.columns), "sm_120a").empty(device, tensor_scale)
+            return empty_quantized(format, (rows, self.columns), device, tensor_scale)
         if tensor_scale is not None:
             raise ValueError(f"a {self.epilogue.out_dtype} output has no tensor scale; leave it out")
         return torch.empty((rows, self.columns), dtype=getattr(torch, self.epilogue.out_dtype), device=device)
@@ -104,9 +105,8 @@ class Output:
     ) -> list[Any]:
         """Lists the values of the declared parameters, on the host. An operand may stand for its scale."""
         scales = [_outer_scale(x) if isinstance(x, QuantizedTensor) else x for x in (a_scale, w_scale)]
-        for name, value in zip(
-            ("a_scale", "w_scale", "bias", "residual"), (*scales, bias, residual), strict=True
-        ):
+        given = {"a_scale": scales[0], "w_scale": scales[1], "bias": bias, "residual": residual}
+        for name, value in given.items():
             if (value is None) != ((kind := getattr(self.epilogue, name)) is None):
                 raise ValueError(f"the epilogue has {name}={kind!r}, so give {'one' if kind else 'none'}")
         wanted, format = self.epilogue.out_format, out.format if isinstance(out, QuantizedTensor) else None
@@ -136,16 +136,12 @@ class OutputParameters:
         self.a_scale = arg("a_scale", T.Tensor((scaled_rows,), "float32"))
         if by_row and order is not None:
             self.a_scale = _Gathered(self.a_scale, order)
-        self.w_scale = arg(
-            "w_scale", T.Tensor((self.channels if epilogue.w_scale == "per_row" else 1,), "float32")
-        )
-        self.bias = arg(
-            "bias", T.Tensor((self.channels if epilogue.bias else 1,), epilogue.bias or "float32")
-        )
-        width, dtype = (
-            (format.code_bytes(output.columns), "uint8") if format else (output.columns, epilogue.out_dtype)
-        )
-        self.out = arg("out", T.Tensor((m, width), dtype))
+        scaled_channels = self.channels if epilogue.w_scale == "per_row" else 1
+        self.w_scale = arg("w_scale", T.Tensor((scaled_channels,), "float32"))
+        biases = self.channels if epilogue.bias else 1
+        self.bias = arg("bias", T.Tensor((biases,), epilogue.bias or "float32"))
+        width = format.code_bytes(output.columns) if format else output.columns
+        self.out = arg("out", T.Tensor((m, width), "uint8" if format else epilogue.out_dtype))
         self.staging = None
         if output.experts or epilogue.is_staged:
             self.staging = Staging(epilogue, output.experts, output.columns, self.out, arch, output.quantizer)
@@ -154,9 +150,8 @@ class OutputParameters:
     @staticmethod
     def of(spec: GemmSpec, m: Index, arch: str, order: Any) -> "OutputParameters":
         """Declares the output of one of the library's kernels that has no `Pipeline`."""
-        return OutputParameters(
-            Output(spec.epilogue, m, spec.n, spec.experts, clears_rest=spec.clears_rest), arch, order
-        )
+        output = Output(spec.epilogue, m, spec.n, spec.experts, clears_rest=spec.clears_rest)
+        return OutputParameters(output, arch, order)
 
     def apply_scales_and_bias(self, sums: Any, job: Job) -> None:
         """Multiplies a fragment of the job's sums by the tensor scales, and adds the bias, in place."""
@@ -177,9 +172,8 @@ class OutputParameters:
         if not self._is_scaled:
             raise ValueError("the epilogue has scales or a bias; call apply_scales_and_bias before store")
         values = laid_out("finished", accumulator_layout(role.tile, role.swapped), lambda i, j: sums[i, j])
-        self._store(
-            Sums.of_accumulator(role.tile, values, role.team, role.swapped), job.in_stacked_rows(), inputs
-        )
+        held = Sums.of_accumulator(role.tile, values, role.team, role.swapped)
+        self._store(held, job.in_stacked_rows(), inputs)
 
     def __call__(self, job: Job, acc: Accumulator | Sums) -> None:
         role = self._join(job)
@@ -204,7 +198,7 @@ class OutputParameters:
     def clear_rest(self, jobs: Jobs, threads: int) -> None:
         """Zeroes what no tile stores. Each block's first `threads` call it after their last job."""
         if self.staging is not None:
-            self.staging.clear_rest(jobs, threads, self.output._clears_rest)
+            self.staging.clear_rest(jobs, threads, self.output.clears_rest)
 
     @T.inline
     def store_from_registers(self, sums: Sums, job: Job) -> None:
@@ -243,8 +237,8 @@ class OutputParameters:
         epilogue, count = self.epilogue, sums.shape[1]
         row = variable(T.min(job.token + sums.first[0], self.output.m - 1))
         place = variable(job.channel + sums.first[1]), count
-        w_scale = _Dealt(self.w_scale, *place) if epilogue.w_scale == "per_row" else self.w_scale
-        bias = _Dealt(self.bias, *place) if epilogue.bias else None
+        w_scale = _AcrossLanes(self.w_scale, *place) if epilogue.w_scale == "per_row" else self.w_scale
+        bias = _AcrossLanes(self.bias, *place) if epilogue.bias else None
         with T.unroll(count) as j:
             total = with_scales_and_bias(epilogue, sums.values[j], row, j, self.a_scale, w_scale, bias)
             T.buffer_store(sums.values, total, [j])
@@ -299,7 +293,7 @@ class _Gathered:
         return self.values[T.max(T.min(self.order[row], self.values.shape[0] - 1), 0)]
 
 
-class _Dealt:
+class _AcrossLanes:
     """Holds `count` items of a vector from `first` on, dealt out to a warp's lanes. All read one together."""
 
     def __init__(self, vector: Any, first: Any, count: int) -> None:
@@ -313,13 +307,6 @@ class _Dealt:
         return variable(T.shfl_sync(self._held[index // WARP_LANES], index % WARP_LANES))
 
 
-def _outer_scale(q: QuantizedTensor) -> torch.Tensor | float | None:
-    """Gives the scale that no tile applies."""
-    if q.format.per_row:
-        return q.scale_values()
-    return 1.0 if q.format.has_tensor_scale and q.tensor_scale is None else q.tensor_scale
-
-
 def with_scales_and_bias(
     epilogue: EpilogueSpec, total: Any, row: Any, channel: Any, a_scale: Any, w_scale: Any, bias: Any
 ) -> Any:
@@ -328,3 +315,10 @@ def with_scales_and_bias(
     if epilogue.a_scale:
         total = total * a_scale[row if epilogue.a_scale == "per_row" else 0]
     return total + T.cast(bias[channel], "float32") if epilogue.bias else total
+
+
+def _outer_scale(q: QuantizedTensor) -> torch.Tensor | float | None:
+    """Gives the scale that no tile applies."""
+    if q.format.per_row:
+        return q.scale_values()
+    return 1.0 if q.format.has_tensor_scale and q.tensor_scale is None else q.tensor_scale

@@ -8,6 +8,7 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import tilelang.language as T
+from tilelang.jit.exceptions import JITNoBuilderError
 from tilelang.language.eager.builder import Builder
 from tvm import tirx
 from tvm.script.ir_builder import IRBuilder
@@ -44,6 +45,14 @@ def product() -> Any:
     if next(_landmarks(before), None) == _PRODUCT:
         keep_one_role()
     return T.ws_op(_PRODUCT)
+
+
+def traces_bodies(what: str) -> bool:
+    """Tells whether kernels are being traced. An eager `tilelang.jit` first looks for the shapes alone."""
+    if Builder.current() is None:
+        # By this error, `tilelang.jit` knows a function of the eager style.
+        raise JITNoBuilderError(f"call {what} inside a T.prim_func or a tilelang.jit function")
+    return not Builder.current().skip_kernel_ctx()
 
 
 def keep_one_role() -> None:

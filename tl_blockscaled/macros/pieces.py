@@ -9,19 +9,19 @@ from typing import Any
 import tilelang.language as T
 
 from ..atoms import AtomOperand
-from ..atoms.decoding import PIECE, holds_product, scale_run
+from ..atoms.decoding import STAGED_PIECE, holds_product, scale_run
 from ..atoms.operand import REGISTER_BITS
 from ..formats import E2M1, E4M3, I4, Format
 from ..formats.packing import codes_per_group
 from ..formats.scales import ZERO_POINT_MASK
 from ..integers import ceil_div
 from ..layouts import Index, Layout
+from ..layouts.layout import Order
 from ..tiling import TileOperand
 from ..toolchain.targets import VECTOR_BYTES, get_arch
-from .bits import as_bits, bits_of, fold, read_code, variable
+from .bits import as_bits, bits_of, fold, load_words, read_code, variable
 from .buffers import multiple_of, simplified
 from .codes import decode_scale, decode_words, decode_zero_point, encode_words, repeated
-from .cooperative import Order
 from .lookup import e2m1_to_e4m3_amd, int4_to_e4m3_amd, permute_bytes_amd
 from .stores import scale_code, scale_dtype
 
@@ -69,15 +69,15 @@ class StoredMatrix:
         """Gives a piece's row and first k in the tile. Neighbouring threads read neighbouring bytes."""
         rows, across = self.tile.pieces_shape
         if self.order == "col_major":
-            return piece % rows, piece // rows % across * PIECE
-        return piece // across % rows, piece % across * PIECE
+            return piece % rows, piece // rows % across * STAGED_PIECE
+        return piece // across % rows, piece % across * STAGED_PIECE
 
     def fetch(self, codes: Any, scales: Any, row: Index, k: Index, held: Any, first: Index) -> None:
         """Starts to load a piece's words, then its scales, into `held`. Past an edge it reads the edge."""
         row, words = T.cast(T.min(row, self.rows - 1), "int64"), self.tile.piece_words
         if self._has_whole_pieces:
-            k = T.min(k // PIECE, self.k // PIECE - 1) * PIECE
-        if self._load_words:
+            k = T.min(k // STAGED_PIECE, self.k // STAGED_PIECE - 1) * STAGED_PIECE
+        if self._words_per_load:
             self._fetch_vectors(codes, row, k, held, first)
         else:
             self._fetch_elements(codes, row, k, held, first)
@@ -103,7 +103,7 @@ class StoredMatrix:
             return variable(T.Select(fold(operator.and_, inside), value, otherwise)) if inside else value
 
         # A zero code times the scale at the edge might be NaN.
-        blocks = range(0, PIECE, PIECE // tile.piece_scales) if tile.piece_scales else ()
+        blocks = range(0, STAGED_PIECE, STAGED_PIECE // tile.piece_scales) if tile.piece_scales else ()
         scales = [masked(held[first + words + n], along, T.uint32(0)) for n, along in enumerate(blocks)]
         zeros, last = [self._zeros] * words, end
         if tile.format and tile.format.has_zero_points:
@@ -111,9 +111,9 @@ class StoredMatrix:
                 (each & ZERO_POINT_MASK) * repeated(1, tile.stored_bits) for each in spread(scales, words)
             ]
             # `fetch` knows no zero point to fill the last word of a row with.
-            if not self._load_words:
+            if not self._words_per_load:
                 last = self.k if end is None else T.min(end, self.k)
-        codes = [masked(held[first + n], n * PIECE // words, zeros[n]) for n in range(words)]
+        codes = [masked(held[first + n], n * STAGED_PIECE // words, zeros[n]) for n in range(words)]
         if last is not None:
             codes = [
                 _cut(word, (last - k) * tile.stored_bits - n * REGISTER_BITS, zeros[n])
@@ -124,14 +124,14 @@ class StoredMatrix:
     @property
     def _has_whole_pieces(self) -> bool:
         """Tells whether a piece is inside K or else all past it, so that its loads can share one address."""
-        return self._load_words > 0 and multiple_of(self.k) % PIECE == 0
+        return self._words_per_load > 0 and multiple_of(self.k) % STAGED_PIECE == 0
 
     @property
-    def _load_words(self) -> int:
+    def _words_per_load(self) -> int:
         """Counts the words of the widest load on whose boundaries all rows and pieces start, or is 0."""
         if not self.row_alignment:
             return 0
-        return math.gcd(8 * self.row_alignment, PIECE * self.tile.stored_bits) // REGISTER_BITS
+        return math.gcd(8 * self.row_alignment, STAGED_PIECE * self.tile.stored_bits) // REGISTER_BITS
 
     @property
     def _zeros(self) -> Any:
@@ -139,19 +139,18 @@ class StoredMatrix:
         return repeated(format.element.zero_code if format else 0, self.tile.stored_bits)
 
     def _fetch_vectors(self, codes: Any, row: Index, k: Index, held: Any, first: Index) -> None:
-        width, item_bits = self._load_words, codes.dtype.bits
+        width, item_bits = self._words_per_load, codes.dtype.bits
         items, last = width * REGISTER_BITS // item_bits, self.k * self.tile.stored_bits // item_bits
         for n in range(self.tile.piece_words // width):
-            start = k // PIECE * (self.tile.piece_words // width) + n
+            start = k // STAGED_PIECE * (self.tile.piece_words // width) + n
             column = start * items if self._has_whole_pieces else T.min(start * items, last - items)
-            loaded = getattr(T, f"ldg{width * REGISTER_BITS}")(codes[row, column])
-            T.buffer_store(held, loaded, [span(first + n * width, width)])
+            load_words("ldg", codes[row, column], held, [first + n * width], width)
 
     def _fetch_elements(self, codes: Any, row: Index, k: Index, held: Any, first: Index) -> None:
         bits = self.tile.stored_bits
         for n in range(self.tile.piece_words):
             T.buffer_store(held, T.uint32(0), [first + n])
-        with T.unroll(PIECE) as element:
+        with T.unroll(STAGED_PIECE) as element:
             along = T.cast(T.min(k + element, self.k - 1), "int64")
             index = (row, along) if self.order == "row_major" else (along, row)
             # Within the choice below, TileLang would drop the clamp and yet load whichever way it falls.
@@ -162,11 +161,6 @@ class StoredMatrix:
             if REGISTER_BITS % bits:
                 last = first + (element * bits + bits - 1) // REGISTER_BITS
                 T.buffer_store(held, held[last] | code >> 1 >> REGISTER_BITS - 1 - shift, [last])
-
-
-def span(first: Index, count: int) -> Any:
-    """Gives the index of `count` neighbouring elements, which one instruction moves."""
-    return T.Ramp(first, 1, count) if count > 1 else first
 
 
 def spread(values: Sequence[Any], count: int) -> list[Any]:

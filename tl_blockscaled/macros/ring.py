@@ -15,12 +15,12 @@ OnStep = Callable[[Any, Job, Any], None]
 """This takes a stage's number, a job and a step."""
 
 
-class Registers(NamedTuple):
+class RegisterBudget(NamedTuple):
     """The roles trade the registers that they start with for this many in each thread."""
 
     producer: int
     consumer: int
-    converter: int = 0
+    helper: int = 0
     """The issuing warp's warpgroup gets as many."""
 
 
@@ -43,7 +43,7 @@ class Crew(NamedTuple):
     """Counts the threads of each role. Consumers come first in the block, and producers last."""
 
     consumers: int
-    registers: Registers | None = None
+    registers: RegisterBudget | None = None
     producers: int = WARP_LANES
     """One warp is enough to start TMA's copies. Any others are made by a whole warpgroup."""
     converters: int = 0
@@ -105,7 +105,7 @@ class Ring:
                 self._follow(jobs, partial(self._produce, crew, fill), hooks.begin)
         elif start_converting is not None and warp >= crew.consumers // WARP_LANES:
             if crew.registers is not None:
-                T.dec_max_nreg(crew.registers.converter)
+                T.dec_max_nreg(crew.registers.helper)
             _assume_threads(crew.consumers, crew.converters)
             convert = partial(self._convert, start_converting())
             jobs.start(block)
@@ -113,7 +113,7 @@ class Ring:
             self._follow(jobs, convert, _nothing)
         elif issue is not None and warp >= crew.consumers // WARP_LANES:
             if crew.registers is not None:
-                T.dec_max_nreg(crew.registers.converter)
+                T.dec_max_nreg(crew.registers.helper)
             if warp == crew.consumers // WARP_LANES:
                 _assume_threads(crew.consumers, WARP_LANES)
                 jobs.start(block)
@@ -139,7 +139,7 @@ class Ring:
         for number in T.serial(jobs.count):
             job = jobs[number]
             begin(job)
-            for step in T.unroll(job.first_step, job.last_step, unroll_factor=1):
+            for step in T.unroll(job.first_step, job.end_step, unroll_factor=1):
                 on_step(self._stage(), job, step)
                 self.advance()
 
@@ -218,11 +218,8 @@ class Ring:
 def alloc_ring(stages: int, releases: int, crew: Crew | None = None, converted: int = 0) -> Ring:
     """A stage of this ring is empty again after `releases` arrivals."""
     # A warpgroup's producers each arrive when their cp.async has landed, and as warps for their stores.
-    loads = (
-        crew.producers + crew.producers // WARP_LANES
-        if crew is not None and crew.producers > WARP_LANES
-        else 1
-    )
+    producers = WARP_LANES if crew is None else crew.producers
+    loads = producers + producers // WARP_LANES if producers > WARP_LANES else 1
     converters = crew.converters // WARP_LANES if crew is not None else 0
     full = T.alloc_barrier([converters if converters > 0 else loads] * stages)
     empty = T.alloc_barrier([releases] * stages)

@@ -108,7 +108,7 @@ class Staging:
         job: Job,
         thread: Any,
         threads: int,
-    ) -> list["_Piece"]:
+    ) -> list[_Piece]:
         """Deals out the first `lines` staged lines, up to `most`, as pieces. Line i is row `row_of(i)`."""
         epilogue, dealt = self._epilogue, []
         inputs = epilogue.piece * epilogue.arity
@@ -125,7 +125,7 @@ class Staging:
 
     @T.inline
     def finish(
-        self, staged: Any, first_line: Any, pieces: list["_Piece"], seed: Any = None, block_scales: Any = None
+        self, staged: Any, first_line: Any, pieces: list[_Piece], seed: Any = None, block_scales: Any = None
     ) -> None:
         """Finishes the pieces, by whole warps, once they are staged from `first_line` on."""
         epilogue = self._epilogue

@@ -8,9 +8,9 @@ import torch
 from ..formats import FloatScale, Format, pack_codes, unpack_codes
 from ..formats.packing import codes_per_group
 from ..layouts import KMAJOR_CHUNK, Layout
+from ..layouts.layout import Order
 from ..tensor import QuantizedTensor, scale_layout
 from ..tiling.checks import check_choice
-from .cooperative import Order
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,11 @@ from typing import Any
 
 import tilelang.language as T
 
-from ..formats import Format
+from ..formats import Element, Format
 from ..layouts import KMAJOR_CHUNK, Index, Layout
 from ..specs.operands import dtype_name
 from .bits import WORD_BITS, variable
+from .codes import decode_words
 
 
 @T.macro
@@ -28,6 +29,20 @@ def store_words(words: Any, Codes: Any, row: Index, piece: Index, skip: Index = 
         T.stg32(Codes[line, start], words[0])
     else:
         getattr(T, f"stg{count * WORD_BITS}")(Codes[line, start], words[T.Ramp(0, 1, count)])
+
+
+def read_element(kind: Element, codes: Any, row: Index, k: Index) -> Any:
+    """Reads an element of a matrix of packed bytes, as float32."""
+    return decode_words(kind, [read_codes(kind, codes, row, k, count=1)], 1)[0]
+
+
+def read_codes(kind: Element, codes: Any, row: Index, k: Index, count: int) -> Any:
+    """Gives a word whose lowest bits are one code or a pair, from a multiple of `count` on."""
+    first, bits = k * kind.bits // 8, count * kind.bits
+    window = T.cast(codes[row, first], "uint32")
+    if 8 % bits:
+        window |= T.cast(codes[row, (k * kind.bits + bits - 1) // 8], "uint32") << 8
+    return window >> T.cast(k * kind.bits % 8, "uint32")
 
 
 def cells(top: Index, bottom: Index, left: Index, right: Index, thread: Index, threads: Index) -> Any:

@@ -13,14 +13,14 @@ from ..layouts import KMAJOR_CHUNK, STAGED_CHUNK, Index
 from ..tiling import TileOperand
 from . import codes as codecs
 from . import instructions
-from .bits import WARP_LANES, variable
+from .bits import WARP_LANES, WORD_BITS, variable
 from .buffers import multiple_of, named
 from .copies import copy_codes
-from .fragments import read_element
 from .loads import Window
 from .opaque import STORE_SOURCE, store_shared_if
 from .operand import Operand, SharedOperand, StagedCodes
 from .source import importing
+from .stores import read_element
 from .team import current_role, current_team
 
 _CHUNK_WORDS = math.prod(KMAJOR_CHUNK.tile) // REGISTER_BYTES
@@ -50,15 +50,17 @@ class SwizzledOperand(SharedOperand):
         if tile.has_scales:
             chunks = *stages, *STAGED_CHUNK.tiles(tile.scales_shape)
             self.scales = named(f"sf{name}_shared", T.alloc_shared((*chunks, _CHUNK_WORDS), "uint32"))
-            self._place = _Place(name, tile)
+            self._own_scales = _OwnScales(name, tile)
 
     def expect(self, window: Window | None) -> None:
         self.is_loaded = True
-        if self.scales is not None and window is None:
-            self._place.note(0, 0, 0)
-        elif self.scales is not None and window is not None:
+        if self.scales is None:
+            return
+        if window is None:
+            self._own_scales.note(0, 0, 0)
+        else:
             blocks = window.matrix.scales_shape[1]
-            self._place.note(window.block, window.k_tile, blocks if isinstance(blocks, int) else 0)
+            self._own_scales.note(window.block, window.k_tile, blocks if isinstance(blocks, int) else 0)
 
     @classmethod
     def goes_by_tma(cls, window: Window) -> bool:
@@ -78,16 +80,16 @@ class SwizzledOperand(SharedOperand):
 
     def scale_word(self, row: Index, k: Index) -> Any:
         """Gives the word of four scales of a row that includes the scale at `k`."""
-        word = self._staged_word(self._place.first_row + row, k)
-        return self._place.without_padding(word, k // self.operand.tile.atom.format.block_size)
+        word = self._staged_word(self._own_scales.first_row + row, k)
+        return self._own_scales.without_padding(word, k // self.operand.tile.atom.format.block_size)
 
     def lane_scale_word(self, thread: Index, step: int, word: int) -> Any:
         """Gives scale word number `word`, which a thread hands to the MMAs of a K step."""
         tile, columns = self.operand.tile, self.scales.shape[-2]
-        offset = tile.scale_offset(thread, step, word, self._place.first_row) // REGISTER_BYTES
+        offset = tile.scale_offset(thread, step, word, self._own_scales.first_row) // REGISTER_BYTES
         chunk = offset // _CHUNK_WORDS
         value = self.scales[*self.stage, chunk // columns, chunk % columns, offset % _CHUNK_WORDS]
-        return self._place.without_padding(value, tile.first_block(step))
+        return self._own_scales.without_padding(value, tile.first_block(step))
 
     def _take(self, window: Window) -> None:
         if current_role() or not self._takes_boxes(window):
@@ -151,11 +153,11 @@ class SwizzledOperand(SharedOperand):
         self, row: Index, k: Index, words: Sequence[Any], scales: Sequence[Any], kept: Any = True
     ) -> None:
         tile, item_bits = self.operand.tile, self.codes.dtype.bits
-        count = len(words) * 32 // tile.stored_bits
-        first = k // count * (len(words) * 32 // item_bits)
+        count = len(words) * WORD_BITS // tile.stored_bits
+        first = k // count * (len(words) * WORD_BITS // item_bits)
         with importing(STORE_SOURCE):
             for n, word in enumerate(words):
-                target = self.codes[*self.stage, row, self._column(first + 32 * n // item_bits)]
+                target = self.codes[*self.stage, row, self._column(first + WORD_BITS * n // item_bits)]
                 store_shared_if(kept, target, 0, word, n == 0)
             for n, scale in enumerate(scales):
                 block = tile.atom.format.block_size
@@ -187,7 +189,7 @@ def start_box(barrier: Any, first: Any, destination: Any, stage: tuple[Index, ..
     T.evaluate(T.tma_copy(source, target, barrier=barrier, leader_scope_threads=WARP_LANES))
 
 
-class _Place:
+class _OwnScales:
     """Says which staged scales are the tile's own. Whole chunks are staged, and a tile may fill only part.
 
     Each `load` sets it in registers, so a product follows the load that ran last, however the two were

@@ -4,11 +4,8 @@ import math
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import tilelang.language as T
-from tilelang.jit.exceptions import JITNoBuilderError
-from tilelang.language.eager.builder import Builder
 
 from ..specs.epilogue import STAGED_ROWS
 from ..tiling import Tile
@@ -47,7 +44,6 @@ class Role:
 
 
 _ROLE: ContextVar[Role | None] = ContextVar("role", default=None)
-_NOTES: WeakKeyDictionary[Any, dict[str, list[Any]]] = WeakKeyDictionary()
 
 
 def call_in(role: Role, function: Any, *args: Any) -> Any:
@@ -56,19 +52,6 @@ def call_in(role: Role, function: Any, *args: Any) -> Any:
         return function(*args)
     finally:
         _ROLE.reset(token)
-
-
-def noted(topic: str) -> list[Any]:
-    """Gives a list in which macros leave notes for later ones. It lasts as long as the function's trace."""
-    return _NOTES.setdefault(Builder.current(), {}).setdefault(topic, [])
-
-
-def traces_bodies(what: str) -> bool:
-    """Tells whether kernels are being traced. An eager `tilelang.jit` first looks for the shapes alone."""
-    if Builder.current() is None:
-        # By this error, `tilelang.jit` knows a function of the eager style.
-        raise JITNoBuilderError(f"call {what} inside a T.prim_func or a tilelang.jit function")
-    return not Builder.current().skip_kernel_ctx()
 
 
 def current_role() -> Role | None:

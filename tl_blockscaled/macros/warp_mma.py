@@ -13,7 +13,7 @@ from ..layouts import Index
 from . import assembly
 from .assembly import Registers, ScaleWord
 from .bits import WORD_BITS, bits_of, read_code
-from .buffers import check_matrix, named
+from .buffers import alloc_words, check_matrix, named
 
 Selectors = tuple[Index, Index]
 """The selectors are a byte id and a thread id."""
@@ -90,11 +90,11 @@ class LaneOperand:
 
     def __init__(self, name: str, operand: AtomOperand, lane: Any, has_ldmatrix: bool = True) -> None:
         self.name, self.operand, self._lane, self._has_ldmatrix = name, operand, lane, has_ldmatrix
-        self.registers = named(f"{name}_local", T.alloc_local((operand.registers,), "uint32"))
+        self.registers = alloc_words(f"{name}_local", operand.registers)
         with assembly.declare_ldmatrix(operand):
             T.evaluate(T.clear(self.registers))
         if operand.scaling:
-            self._scale_word = named(f"sf{name}_local", T.alloc_local((1,), "uint32"))
+            self._scale_word = alloc_words(f"sf{name}_local", 1)
             T.evaluate(T.clear(self._scale_word))
         self._has_scales = False
 

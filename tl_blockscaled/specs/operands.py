@@ -27,3 +27,9 @@ def kind_name(kind: ActivationKind) -> str:
 def dtype_name(dtype: Any) -> Any:
     """Spells a dtype as TileLang does."""
     return str(dtype).removeprefix("torch.")
+
+
+def count_words(counts: torch.Tensor) -> torch.Tensor:
+    """Views counts as one or two int32 each, so that one kernel serves int32 and int64."""
+    dense = counts if counts.stride() == (1,) else counts.clone(memory_format=torch.contiguous_format)
+    return dense.view(torch.int32)

@@ -1,6 +1,6 @@
 """Checks the sizes and the choices that a user gives for a tile or a kernel."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 
 def is_count(value: object) -> bool:
@@ -21,3 +21,15 @@ def check_counts(name: str, value: object, length: int) -> None:
 def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
     if value not in choices:
         raise ValueError(f"{name} must be one of {choices}, not {value!r}")
+
+
+def nearest(value: int, choices: Iterable[int]) -> int:
+    return min(choices, key=lambda choice: abs(choice - value))
+
+
+def check_extent(axis: str, extent: int, unit: int, why: str) -> None:
+    if extent % unit:
+        raise ValueError(
+            f"a tile's {axis} must be a multiple of {unit}, {why}, not {extent}; "
+            f"the nearest legal {axis} is {nearest(extent, range(unit, extent + unit, unit))}"
+        )

@@ -24,6 +24,8 @@ SHARED_ROWS = 128
 _MMA_K_BYTES = 32
 _HALF_TOP, _HALF_LEAST = 15, -24
 """These are the exponents of float16's largest and least powers of two."""
+_WIDEST_FP8_FOLD = 14
+"""The least weight of a row's largest block can be halved this often before e4m3 loses it."""
 
 _PAIR_BITS: dict[Element, CodeBits] = {
     E4M3: strips.E4M3_INTERLEAVED,
@@ -61,6 +63,11 @@ class Decoding:
     @property
     def is_fp8(self) -> bool:
         return self.operand == FP8_OPERAND
+
+    @property
+    def token_dtype(self) -> str:
+        """Names the type in which a kernel takes its tokens. FP8 comes as bytes."""
+        return "uint8" if self.is_fp8 else str(self.operand).removeprefix("torch.")
 
     @property
     def is_integer(self) -> bool:
@@ -127,9 +134,9 @@ class Decoding:
 
         Both 16-bit types get float16's limit, so that they share their strips.
         """
-        return (
-            14 if self.is_fp8 else round(math.log2(self.format.element.values[1] / self.unit)) - _HALF_LEAST
-        )
+        if self.is_fp8:
+            return _WIDEST_FP8_FOLD
+        return round(math.log2(self.format.element.values[1] / self.unit)) - _HALF_LEAST
 
     @property
     def unit(self) -> float:

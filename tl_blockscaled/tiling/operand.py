@@ -6,13 +6,12 @@ from dataclasses import dataclass
 import torch
 
 from ..atoms import AtomOperand
-from ..atoms.decoding import PIECE, scale_run
-from ..atoms.operand import MATRIX_ROW_BYTES, REGISTER_BITS
+from ..atoms.decoding import STAGED_PIECE, scale_run
+from ..atoms.operand import MATRIX_ROW_BYTES, MOST_MATRICES, REGISTER_BITS
 from ..formats import Format
 from ..layouts import STAGED_CHUNK, Digit, Index
 from .issue import OperandUse
 
-_MOST_LOAD_REGISTERS = 4
 _BANK_LINE_BYTES = 128
 
 
@@ -52,7 +51,7 @@ class TileOperand:
 
     @property
     def pieces_shape(self) -> tuple[int, int]:
-        return self.stored_shape[0], self.stored_shape[1] // PIECE
+        return self.stored_shape[0], self.stored_shape[1] // STAGED_PIECE
 
     @property
     def pieces(self) -> int:
@@ -61,11 +60,11 @@ class TileOperand:
     @property
     def piece_words(self) -> int:
         """Counts the words of a piece's codes in global memory."""
-        return PIECE * self.stored_bits // REGISTER_BITS
+        return STAGED_PIECE * self.stored_bits // REGISTER_BITS
 
     @property
     def piece_scales(self) -> int:
-        return PIECE // scale_run(self.atom.format) if self.reads_scales else 0
+        return STAGED_PIECE // scale_run(self.atom.format) if self.reads_scales else 0
 
     @property
     def warp_rows(self) -> int:
@@ -84,7 +83,7 @@ class TileOperand:
     @property
     def load_registers(self) -> int:
         """Counts the registers that one ldmatrix fills. Each is a matrix of its own."""
-        return math.gcd(self.registers, _MOST_LOAD_REGISTERS)
+        return math.gcd(self.registers, MOST_MATRICES)
 
     @property
     def words(self) -> int:
@@ -129,9 +128,13 @@ class TileOperand:
         word_rows, word_blocks = self.atom.scales.shape
         row, col = self.atom.scales.position(thread % self.atom.scales.lanes, 0)
         # Lanes that no selector names would reach past the warp's rows; they repeat its first rows.
-        row = self._first_row(thread) + (word * word_rows + row) % self.warp_rows
+        row = self.first_row(thread) + (word * word_rows + row) % self.warp_rows
         col += self.first_block(step) // word_blocks * word_blocks
         return STAGED_CHUNK.offset((first_row + row, col), self.scales_shape)
+
+    def first_row(self, thread: Index, index: Index = 0) -> Index:
+        """Gives the first row of atom number `index` in the warp of `thread`."""
+        return self.warp.of(thread) * self.warp_rows + index * self.atom.rows
 
     def first_block(self, step: int) -> int:
         """Gives the first column of scales that a K step uses."""
@@ -154,15 +157,12 @@ class TileOperand:
             ),
         )
 
-    def _first_row(self, thread: Index) -> Index:
-        return self.warp.of(thread) * self.warp_rows
-
     def _code_position(self, thread: Index, lane: Index, step: int, register: Index) -> tuple[Index, Index]:
         """Gives the row and byte that belong in a register of `lane`, in the warp of `thread`."""
         index, element = register // self.atom.registers, register % self.atom.registers
         row, k = self.atom.codes.position(lane, element * self.atom.elements_per_register)
         byte = self.atom.columns(step * self.atom.k + k)
-        return self._first_row(thread) + index * self.atom.rows + row, byte
+        return self.first_row(thread, index) + row, byte
 
     def _code_offsets(self, step: int, register: int, threads: int, skip: int = 0) -> tuple[int, ...]:
         """Says where TileLang's swizzle, which is TMA's, puts byte `skip` of that register's codes."""

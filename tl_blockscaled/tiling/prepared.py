@@ -12,9 +12,10 @@ from ..atoms import Atom
 from ..formats import E2M1
 from ..layouts import STAGED_CHUNK, Digit
 from ..layouts.strips import RECORD_K, STRIP_ROWS
+from .checks import check_extent
 from .decoding import FP8_OPERAND, Decoding
 from .operand import TileOperand
-from .tile import WARPGROUP_THREADS, Tile, nearest
+from .tile import WARPGROUP_THREADS, Tile
 from .warpgroups import OPERAND_REGISTERS, WarpgroupTile
 
 SLAB_ROW_BYTES = 128
@@ -96,9 +97,8 @@ class StripLoop:
 
     def runs(self, tokens: int) -> list[Run]:
         """Lists the runs that cover the first `tokens`."""
-        parts = [
-            range(tokens)[first : first + self.run_tokens] for first in range(0, tokens, self.run_tokens)
-        ]
+        starts = range(0, tokens, self.run_tokens)
+        parts = [range(first, min(first + self.run_tokens, tokens)) for first in starts]
         if not self.alternates:
             return [Run(part, {each: each for each in range(self.fragments)}) for part in parts]
         pairs = product(range(self.fragments), parts)
@@ -119,12 +119,8 @@ class StripLoop:
     def held_registers(self, decoding: Decoding) -> int:
         """Counts a consumer's sums and operands, and what codes take beyond four bits."""
         partial = 0 if decoding.promotion_k is None else math.prod(self.partial_shape)
-        codes = (
-            0
-            if self.reads_late(decoding)
-            else (decoding.strips.code_bits - 4) * self.records * self.fragments
-        )
-        return self.accumulators + partial + self.operand_registers + codes
+        wider = 0 if self.reads_late(decoding) else decoding.strips.code_bits - 4
+        return self.accumulators + partial + self.operand_registers + wider * self.records * self.fragments
 
     @property
     def operand_buffers(self) -> int:
@@ -191,11 +187,11 @@ class PreparedTile(WarpgroupTile, family="prepared"):
         if tokens <= 64:
             # Decoded tokens are worth sharing between two warpgroups. Otherwise more tiles fill more SMs.
             shape, warps = ((tokens, 128, 256), (4, 2)) if narrow.decodes_a else ((tokens, 64, 256), (2, 2))
-            return cls(atom, shape, warps, stages=3)._with_most_stages()
+            return cls(atom, shape, warps, stages=3).with_most_stages()
         if narrow.decoding.promotion_k is not None:
-            return cls(atom, (tokens, 128, 128), (4, 2))._with_most_stages()
+            return cls(atom, (tokens, 128, 128), (4, 2)).with_most_stages()
         k = narrow._least_k if narrow.decodes_a else 128
-        return cls(atom, (tokens, 256, k), (4, 2), stages=3)._with_most_stages()
+        return cls(atom, (tokens, 256, k), (4, 2), stages=3).with_most_stages()
 
     @property
     def _decoded_bytes(self) -> int:
@@ -208,11 +204,7 @@ class PreparedTile(WarpgroupTile, family="prepared"):
         return math.lcm(slab, RECORD_K * self.decoding.strips.span, chunk)
 
     def _check_k(self, step: int) -> None:
-        if self.k % (unit := self._least_k):
-            raise ValueError(
-                f"this tile's K must be a multiple of {unit}, for whole records and scales, not {self.k}; "
-                f"the nearest legal K is {nearest(self.k, range(unit, self.k + unit, unit))}"
-            )
+        check_extent("K", self.k, self._least_k, "for whole records and scales")
 
     def _check_fits(self) -> None:
         if self.stages < 2:

@@ -77,6 +77,10 @@ class Schedule:
         """Cuts the K of each tile among a cluster of `blocks`, which add up their sums in shared memory."""
         return Schedule("cluster", blocks)
 
+    def pieces_shape(self, tile: Tile) -> tuple[Index, int]:
+        """Gives the shape of stream-K's workspace. A block leaves at most two pieces of tiles there."""
+        return 2 * self.blocks, tile.m * tile.n
+
     @property
     def ranks(self) -> int:
         """Counts the blocks of a cluster, which share each of its tiles."""

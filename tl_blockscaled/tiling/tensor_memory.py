@@ -2,15 +2,15 @@
 
 import math
 from functools import cached_property
-from typing import Any
 
 from ..atoms import Atom, tcgen05
 from ..atoms.operand import REGISTER_BYTES
 from ..atoms.tcgen05 import CHUNK_COLUMNS, CHUNK_LAYOUT, LANES, STEP_BYTES, SharedLayout, TensorAtom
-from ..layouts import STAGED_CHUNK, Digit, Index
+from ..layouts import STAGED_CHUNK, Digit
+from .checks import nearest
 from .issue import DescriptorUse, TensorIssue
 from .operand import TileOperand
-from .tile import WARPGROUP_THREADS, Tile, nearest
+from .tile import WARPGROUP_THREADS, Tile
 from .warps import WarpGrid
 
 _WARP_THREADS = 32
@@ -91,9 +91,6 @@ class TensorTile(Tile, family=tcgen05.FAMILY):
     def scale_columns(self) -> int:
         return self.a.scale_columns + self.b.scale_columns
 
-    def in_instruction_order(self, a: Any, b: Any) -> tuple[Any, Any]:
-        return (b, a) if self.is_transposed else (a, b)
-
     def issues(self, a_in_registers: bool = False) -> list[TensorIssue]:  # type: ignore[override]
         """Lists the contract: the descriptors and scale ids of a pass's MMAs, in program order."""
         if a_in_registers:
@@ -106,16 +103,10 @@ class TensorTile(Tile, family=tcgen05.FAMILY):
             )
         return issues
 
-    def accumulator_owner(self, row: Index, col: Index) -> tuple[Index, Index]:
-        return self.grid.c_owner(*self.in_instruction_order(row, col))
-
-    def accumulator_position(self, thread: Index, register: Index) -> tuple[Index, Index]:
-        return self.in_instruction_order(*self.grid.c_position(thread, register))
-
     @classmethod
     def _default(cls, atom: Atom, tokens: int) -> Tile:
         warps = (4, 2) if tokens == LANES else (4, 1)
-        return cls(atom, (tokens, LANES, cls(atom).k), warps)._with_most_stages()
+        return cls(atom, (tokens, LANES, cls(atom).k), warps).with_most_stages()
 
     @cached_property
     def grid(self) -> WarpGrid:

@@ -1,22 +1,21 @@
 """Describes how atoms cover a thread block."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, ClassVar, Literal, get_args
+from typing import Any, ClassVar, Literal, Self, get_args
 
 from ..atoms import Atom, AtomOperand
 from ..atoms.table import family_of
 from ..formats import Format
 from ..layouts import STAGED_CHUNK, Digit, Index
 from ..toolchain.targets import VECTOR_BYTES, get_arch
-from .checks import check_choice, check_counts, check_sizes
+from .checks import check_choice, check_counts, check_extent, check_sizes, nearest
 from .issue import Issue
 from .operand import TileOperand
 from .warps import WarpGrid
 
-Order = Literal["row_major", "serpentine"]
+IssueOrder = Literal["row_major", "serpentine"]
 
 PREFETCH_DEPTH = 2
 """The operands of this many K steps are in registers at once."""
@@ -49,7 +48,7 @@ class Tile:
     shape: tuple[int, int, int] = None  # type: ignore[assignment]
     warps: tuple[int, int] = (2, 2)
     stages: int = 2
-    order: Order = "row_major"
+    order: IssueOrder = "row_major"
 
     is_transposed: ClassVar[bool] = False
     """It is set where the hardware, and so `grid`, takes B first."""
@@ -116,9 +115,13 @@ class Tile:
         return self.m * self.n // self.threads
 
     @property
+    def stage_bytes(self) -> int:
+        return self.a.stage_bytes + self.b.stage_bytes
+
+    @property
     def shared_bytes(self) -> int:
         """Counts the bytes of the codes and scales of all stages."""
-        return self.stages * (self.a.stage_bytes + self.b.stage_bytes)
+        return self.stages * self.stage_bytes
 
     @property
     def most_stages(self) -> int:
@@ -130,9 +133,20 @@ class Tile:
         """Counts the shared memory that a product takes beside its stages."""
         return self._barrier_bytes
 
+    def with_most_stages(self) -> Self:
+        return replace(self, stages=min(self.most_stages, MOST_STAGES))
+
+    @cached_property
+    def grid(self) -> WarpGrid:
+        return WarpGrid(self.atom, self.shape, self.warps)
+
+    @property
+    def shared_limit(self) -> int:
+        return min(get_arch(arch).shared_bytes for arch in self.atom.archs)
+
     def stages_beside(self, other_bytes: int) -> int:
         """Counts the stages that fit if the kernel keeps that much shared memory for something else."""
-        return max(0, (self._room - other_bytes) // (self.a.stage_bytes + self.b.stage_bytes))
+        return max(0, (self._room - other_bytes) // self.stage_bytes)
 
     def uses_tma(self, k: int) -> bool:
         """Tells whether TMA can address both operands' rows of `k` elements. If not, both go by cp.async."""
@@ -156,22 +170,14 @@ class Tile:
 
     def accumulator_owner(self, row: Index, col: Index) -> tuple[Index, Index]:
         """Gives the thread, and its accumulator register, that hold [row, col] of the product."""
-        return self.grid.c_owner(row, col)
+        return self.grid.c_owner(*self.in_instruction_order(row, col))
 
-    def accumulator_position(self, thread: Index, register: Index) -> tuple[Index, Index]:
-        """Gives the row and column that a thread's register holds, and so inverts `accumulator_owner`."""
-        return self.grid.c_position(thread, register)
+    def in_instruction_order(self, a: Any, b: Any) -> tuple[Any, Any]:
+        return (b, a) if self.is_transposed else (a, b)
 
     @classmethod
     def _default(cls, atom: Atom, tokens: int) -> "Tile":
-        return cls(atom, (tokens, 128, cls(atom).k), (4, 2) if tokens >= 64 else (1, 8))._with_most_stages()
-
-    def _with_most_stages(self) -> "Tile":
-        return replace(self, stages=min(self.most_stages, MOST_STAGES))
-
-    @cached_property
-    def grid(self) -> WarpGrid:
-        return WarpGrid(self.atom, self.shape, self.warps)
+        return cls(atom, (tokens, 128, cls(atom).k), (4, 2) if tokens >= 64 else (1, 8)).with_most_stages()
 
     @property
     def _default_k(self) -> int:
@@ -186,12 +192,8 @@ class Tile:
         return "x".join(map(str, self.shape))
 
     @property
-    def _shared_limit(self) -> int:
-        return min(get_arch(arch).shared_bytes for arch in self.atom.archs)
-
-    @property
     def _room(self) -> int:
-        return self._shared_limit - self.fixed_bytes
+        return self.shared_limit - self.fixed_bytes
 
     @property
     def _barrier_bytes(self) -> int:
@@ -217,7 +219,7 @@ class Tile:
         check_counts("shape", self.shape, 3)
         check_counts("warps", self.warps, 2)
         check_sizes(stages=self.stages)
-        check_choice("order", self.order, get_args(Order))
+        check_choice("order", self.order, get_args(IssueOrder))
         self._check_threads()
 
     def _check_threads(self) -> None:
@@ -234,17 +236,13 @@ class Tile:
 
     def _check_k(self, step: int) -> None:
         unit = math.lcm(step, *(STAGED_CHUNK.tile[1] * format.block_size for format in self._formats))
-        if self.k % unit:
-            raise ValueError(
-                f"a tile's K must be a multiple of {unit}, for whole atoms and scale chunks, not {self.k}; "
-                f"the nearest legal K is {nearest(self.k, range(unit, self.k + unit, unit))}"
-            )
+        check_extent("K", self.k, unit, "for whole atoms and scale chunks")
 
     def _check_fits(self) -> None:
         if self.stages > (most := self.most_stages):
             raise ValueError(
                 f"stages={self.stages} of a {self._name} tile take {self.shared_bytes:,} bytes of shared "
-                f"memory, its barriers {self._barrier_bytes:,}, and a block has {self._shared_limit:,}; "
+                f"memory, its barriers {self._barrier_bytes:,}, and a block has {self.shared_limit:,}; "
                 f"use {f'stages={most} or ' if most else ''}a smaller tile"
             )
 
@@ -271,7 +269,3 @@ def _check_rows(axis: str, rows: int, warps: int, operand: AtomOperand) -> None:
             f"divide or be a multiple of {chunk}, not {rows}; "
             f"the nearest legal {axis} is {nearest(rows, legal)}"
         )
-
-
-def nearest(value: int, choices: Iterable[int]) -> int:
-    return min(choices, key=lambda choice: abs(choice - value))

@@ -3,10 +3,11 @@
 from functools import cached_property
 
 from ..atoms import Atom, wgmma
-from ..layouts import STAGED_CHUNK, Digit, Index
+from ..layouts import STAGED_CHUNK, Digit
+from .checks import nearest
 from .issue import Issue
 from .operand import TileOperand
-from .tile import WARPGROUP_THREADS, Tile, nearest
+from .tile import WARPGROUP_THREADS, Tile
 from .warps import WarpGrid
 
 SLAB_K = 64
@@ -15,7 +16,7 @@ SLAB_K = 64
 BATCH_K = 32
 """B is decoded, and issued, this much K at a time. Two batches are in registers at once."""
 
-_OPERAND_BYTES = 2
+OPERAND_BYTES = 2
 _MOST_TOKENS = 256
 _WARPGROUP_ROWS = 64
 # Warp specialisation gives a thread 240 registers. Addresses and decoding take the others.
@@ -64,17 +65,11 @@ class WarpgroupTile(Tile, family="wgmma"):
     def issues(self, a_in_registers: bool = False) -> list[Issue]:
         raise ValueError("wgmma has no selectors, and so no contract; run the kernel with emulate.build")
 
-    def accumulator_owner(self, row: Index, col: Index) -> tuple[Index, Index]:
-        return self.grid.c_owner(col, row)
-
-    def accumulator_position(self, thread: Index, register: Index) -> tuple[Index, Index]:
-        return self.grid.c_position(thread, register)[::-1]
-
     @classmethod
     def _default(cls, atom: Atom, tokens: int) -> Tile:
         # A deep K pays for the start and the end of each product.
         shape = (tokens, 256 if tokens > 64 else 128, 2 * SLAB_K * (1 + (atom.a.decoded is not None)))
-        return cls(atom, shape, (4, 2), stages=1)._with_most_stages()
+        return cls(atom, shape, (4, 2), stages=1).with_most_stages()
 
     @cached_property
     def grid(self) -> WarpGrid:
@@ -86,7 +81,7 @@ class WarpgroupTile(Tile, family="wgmma"):
 
     @property
     def _decoded_bytes(self) -> int:
-        return self.m * self.k * _OPERAND_BYTES if self.decodes_a else 0
+        return self.m * self.k * OPERAND_BYTES if self.decodes_a else 0
 
     def _check_atom(self) -> None:
         """Every wgmma atom makes a tile."""
@@ -97,7 +92,7 @@ class WarpgroupTile(Tile, family="wgmma"):
                 f"wgmma takes one or two warpgroups, which is 4 or 8 warps, not warps={self.warps}; "
                 "use warps=(2, 2) or (4, 2)"
             )
-        # A is decoded in strips as tall as B's atom.
+        # A is decoded in bands of rows as tall as B's atom.
         unit = self.atom.n if self.decodes_a else self.atom.m
         _check_rows("M", self.m, unit, _MOST_TOKENS, scaled=self.decodes_a)
         unit = self.threads // WARPGROUP_THREADS * _WARPGROUP_ROWS

@@ -14,16 +14,16 @@ import torch
 
 from ..atoms import Atom, AtomOperand
 from ..atoms.amd import CDNA4, RDNA4
-from ..atoms.decoding import PIECE, holds_product, scale_run
+from ..atoms.decoding import STAGED_PIECE, holds_product, scale_run
 from ..atoms.nvidia import ADA
 from ..atoms.operand import FP8_TYPES, REGISTER_BITS, REGISTER_BYTES
 from ..integers import ceil_div
 from ..layouts import MFMA_GROUP, Digit, Index
 from ..toolchain.targets import VECTOR_BYTES
-from .checks import check_sizes
+from .checks import check_extent, check_sizes
 from .issue import Issue, OperandUse
 from .operand import TileOperand
-from .tile import Tile, nearest
+from .tile import Tile
 
 _MAX_THREADS = 1024
 _SIMDS = 4
@@ -90,9 +90,8 @@ class WaveOperand(TileOperand):
         run, word = divmod(within, self._run_registers)
         row, k = self.atom.position(thread % self.atom.codes.lanes, run * self.atom.vector_width)
         runs_before = (step * self.atom.k + k) // self.atom.vector_width
-        return self.first_row(thread, index) + row, (
-            runs_before * self._run_registers + word
-        ) * REGISTER_BYTES
+        byte = (runs_before * self._run_registers + word) * REGISTER_BYTES
+        return self.first_row(thread, index) + row, byte
 
     def matrix_position(self, thread: Index, step: int, index: int, atoms: int) -> tuple[Index, Index]:
         """Gives the staged row and byte that `thread` hands to the ldmatrix of `atoms` from `index` on."""
@@ -114,11 +113,7 @@ class WaveOperand(TileOperand):
         """Says where the scale of element [row, k] is staged."""
         if not self.atom.scaling:
             return k // scale_run(self.atom.format) * self.rows + row
-        return self._in_groups(row // self.warp_rows, row % self.warp_rows, k // PIECE)
-
-    def first_row(self, thread: Index, index: Index = 0) -> Index:
-        """Gives the first row of atom number `index` in the wave of `thread`."""
-        return self._first_row(thread) + index * self.atom.rows
+        return self._in_groups(row // self.warp_rows, row % self.warp_rows, k // STAGED_PIECE)
 
     def selector(self, index: int, step: int) -> tuple[int, int]:
         """Gives the scale word of an issue on a wave's atom number `index`, and its op_sel."""
@@ -168,13 +163,13 @@ class WaveTile(Tile, family="waves"):
 
     @cached_property
     def a(self) -> WaveOperand:
-        return self._operand(
-            self.atom.a, self.m, Digit("thread", self.threads // self.warps[0], self.warps[0])
-        )
+        warp = Digit("thread", self.atom.lanes * self.warps[1], self.warps[0])
+        return WaveOperand(self.atom.a, self.m, self.k, warp, self.threads)
 
     @cached_property
     def b(self) -> WaveOperand:
-        return self._operand(self.atom.b, self.n, Digit("thread", self.atom.lanes, self.warps[1]))
+        warp = Digit("thread", self.atom.lanes, self.warps[1])
+        return WaveOperand(self.atom.b, self.n, self.k, warp, self.threads)
 
     @property
     def scales_sums(self) -> bool:
@@ -214,7 +209,7 @@ class WaveTile(Tile, family="waves"):
         return [
             Issue(
                 step,
-                self.first_accumulator(i, j),
+                self.grid.first_accumulator(i, j),
                 self.a.use(i, step, self.threads),
                 self.b.use(j, step, self.threads),
                 self.atom.instruction,
@@ -223,24 +218,16 @@ class WaveTile(Tile, family="waves"):
             for (i, j), step in product(batch.atoms, batch.steps)
         ]
 
-    def first_accumulator(self, i: int, j: int) -> int:
-        return self.grid.first_accumulator(i, j)
-
     def uses_tma(self, k: int) -> bool:
         return False
-
-    def _operand(self, atom: AtomOperand, rows: int, warp: Digit) -> WaveOperand:
-        return WaveOperand(atom, rows, self.k, warp, self.threads)
 
     def _registers_for(self, rows: int, cols: int) -> int:
         """Counts registers for sums, a prefetched pass, addresses, and a subtile's operands and scales."""
         total = self.accumulators + _ADDRESS_REGISTERS + self.has_partial_sums * self.atom.c.elements
         for side, atoms, sum_scales in ((self.a, rows, self.atom.c.elements), (self.b, cols, 1)):
-            scales = {"instruction": ceil_div(atoms, 2), "sums": atoms * sum_scales}.get(
-                str(side.scales_on), 0
-            )
+            scales = {"instruction": ceil_div(atoms, 2), "sums": atoms * sum_scales}
             total += side.laps * (side.piece_words + side.piece_scales)
-            total += atoms * self.batch_steps * side.atom.registers + scales
+            total += atoms * self.batch_steps * side.atom.registers + scales.get(str(side.scales_on), 0)
         return total
 
     @property
@@ -276,23 +263,15 @@ class WaveTile(Tile, family="waves"):
 
     def _check_divides(self) -> None:
         for axis, side, warps in (("M", self.a, self.warps[0]), ("N", self.b, self.warps[1])):
-            _check_multiple(axis, side.rows, warps * side.atom.rows, f"for whole atoms on {warps} waves")
-        _check_multiple("K", self.k, math.lcm(PIECE, self.atom.k), "for whole atoms and blocks")
+            check_extent(axis, side.rows, warps * side.atom.rows, f"for whole atoms on {warps} waves")
+        check_extent("K", self.k, math.lcm(STAGED_PIECE, self.atom.k), "for whole atoms and blocks")
         if self.atom.b.transposed:
-            _check_multiple("N", self.n, PIECE, "for whole blocks of a transposed B")
+            check_extent("N", self.n, STAGED_PIECE, "for whole blocks of a transposed B")
 
     def _check_registers(self) -> None:
         if self.registers is not None:
             check_sizes(registers=self.registers)
         self._refuse_registers(self._registers_for(1, 1), self._budget)
-
-
-def _check_multiple(axis: str, extent: int, unit: int, why: str) -> None:
-    if extent % unit:
-        raise ValueError(
-            f"a tile's {axis} must be a multiple of {unit}, {why}, not {extent}; "
-            f"the nearest legal {axis} is {nearest(extent, range(unit, extent + unit, unit))}"
-        )
 
 
 def _divisors(count: int) -> list[int]:

@@ -11,7 +11,7 @@ from ...runtime import Target
 from ...specs.gemm import GemmSpec
 from ...tiling.decoding import FP8_TOKENS
 from ..backend import Backend
-from ..operands import Operand, add_strips, as_stored, as_tokens, row_scales, sixteen_bits
+from ..operands import GivenOperand, add_strips, as_stored, as_tokens, row_scales, sixteen_bits
 from ..plan import Plan
 from .candidates import DecodingConfig, candidates
 from .configs import WgmmaConfig
@@ -62,7 +62,7 @@ class DecodingBackend(Backend):
         # A burst of one kernel would not show what crowding costs.
         return not self._model.may_crowd(config, m)
 
-    def operands(self, plan: Plan, config: DecodingConfig, a: Operand, w: Operand) -> list[Any]:
+    def operands(self, plan: Plan, config: DecodingConfig, a: GivenOperand, w: GivenOperand) -> list[Any]:
         spec, tokens = self.spec, as_tokens(plan, a, self.spec)
         if spec.storage:
             *weights, w_scale = plan.unpack(3, attrgetter("strips", "table", "row_scales"), w.value)
@@ -86,9 +86,8 @@ class DecodingBackend(Backend):
         sums = f"promoted every {decoding.promotion_k}" if decoding.promotion_k else "unpromoted"
         traits = ["fp8" if decoding.is_fp8 else "16-bit", sums]
         traits += [f"{decoding.strips.code_bits}-bit weights"] * (decoding.strips.code_bits > 4)
-        traits += ["tokens in blocks"] * bool(decoding.token_format) + ["unprepared"] * (
-            not self.spec.storage
-        )
+        traits += ["tokens in blocks"] * bool(decoding.token_format)
+        traits += ["unprepared"] * (not self.spec.storage)
         return super().tuning_key | {"pipeline": ", ".join(traits)}
 
     @cached_property

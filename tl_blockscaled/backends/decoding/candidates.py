@@ -52,7 +52,7 @@ def _small_m_tiles(spec: GemmSpec, decoding: Decoding, target: Target) -> Iterat
         # On prepared experts wgmma is faster, unless there are too few tiles to fill the SMs evenly.
         yield SmallMConfig(8, 2, warps=8, depth=1 if decoding.is_fp8 else 2, blocks_per_sm=2)
         return
-    yield SmallMConfig(8, 1, depth=1 if decoding.is_fp8 else 2, prefetch_steps=64, blocks_per_sm=2)
+    yield SmallMConfig(8, 1, depth=1 if decoding.is_fp8 else 2, prefetch_records=64, blocks_per_sm=2)
     for tokens, strips, (warps, blocks), split_k in itertools.product(
         (8, 16),
         range(1, 8 if target.has_wgmma else 5),
@@ -66,7 +66,7 @@ def _small_m_tiles(spec: GemmSpec, decoding: Decoding, target: Target) -> Iterat
         is_one_wave = ceil_div(spec.n, tile.channels) * split_k <= target.sm_count * blocks
         if depths and (split_k == 1 or (is_one_wave and split_k * warps * step_k <= spec.k)):
             is_light = (tokens, strips, warps, decoding.strips.code_bits, step_k) == (8, 2, 8, 4, RECORD_K)
-            yield replace(tile, depth=4 if is_light else depths[-1], prefetch_steps=32 * is_one_wave)
+            yield replace(tile, depth=4 if is_light else depths[-1], prefetch_records=32 * is_one_wave)
 
 
 def _small_m_registers(tile: SmallMConfig, depth: int, decoding: Decoding) -> int:
@@ -126,11 +126,9 @@ def _looking_ahead(spec: GemmSpec, decoding: Decoding, tile: WgmmaConfig) -> Wgm
         return replace(tile, prefetch_records=16 if spec.experts and tile.strips <= 12 else 8)
     stages = tile.stages(decoding)
     may_lead = tile.tokens > 128 and tile.consumers > 1 and tile.split_k == 1 and spec.k >= stages * tile.k
-    return (
-        replace(tile, lead=min(stages - 3, _MOST_LEAD))
-        if may_lead and _is_unpromoted_pairs(decoding)
-        else tile
-    )
+    if may_lead and _is_unpromoted_pairs(decoding):
+        return replace(tile, lead=min(stages - 3, _MOST_LEAD))
+    return tile
 
 
 def _is_unpromoted_pairs(decoding: Decoding) -> bool:

@@ -45,7 +45,7 @@ class SmallMConfig(_SharingAnSm):
     warps: int = 16
     depth: int = 2
     """Each warp has this many steps of K in registers."""
-    prefetch_steps: int = 32
+    prefetch_records: int = 32
     """This many records of each strip are asked into L2 before the previous kernel has ended."""
     blocks_per_sm: int = 1
     split_k: int = 1
@@ -75,7 +75,7 @@ class SmallMConfig(_SharingAnSm):
     def work(self, spec: GemmSpec, target: Target, m: Index) -> Work:
         assert spec.decoding is not None
         tile = self.tokens, self.channels, small_m_step(spec.decoding)
-        schedule = Schedule("cluster", self.split_k) if self.split_k > 1 else Schedule()
+        schedule = Schedule.cluster(self.split_k) if self.split_k > 1 else Schedule.per_tile()
         return Work(schedule, m, spec.n, spec.k, *tile, spec.experts, alignment=(1, STRIP_ROWS))
 
 
@@ -97,8 +97,8 @@ class WgmmaConfig(StripLoop, _SharingAnSm):
     factory = "gemm.wgmma.gemm:wgmma_gemm"
 
     def work(self, spec: GemmSpec, target: Target, m: Index) -> Work:
-        persistent = Schedule("persistent", target.sm_count * self.blocks_per_sm)
-        schedule = Schedule("cluster", self.split_k) if self.split_k > 1 else persistent
+        persistent = Schedule.persistent(target.sm_count * self.blocks_per_sm)
+        schedule = Schedule.cluster(self.split_k) if self.split_k > 1 else persistent
         tile = self.tokens, self.channels, self.k
         return Work(schedule, m, spec.n, spec.k, *tile, spec.experts, alignment=(1, STRIP_ROWS))
 

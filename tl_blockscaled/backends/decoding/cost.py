@@ -199,9 +199,8 @@ class CostModel:
         """Estimates one block's record, whose pace the SM's pipes set, or else one warp's waits."""
         rates, decoding = self.rates, self.decoding
         tensor = rates.token_byte * decoding.operand.itemsize * width
-        decodes = (
-            rates.fp8_fragment if decoding.is_fp8 else rates.fragment
-        ) + rates.decoding * self._instructions
+        decodes = rates.fp8_fragment if decoding.is_fp8 else rates.fragment
+        decodes += rates.decoding * self._instructions
         promotes = 0.0
         if decoding.promotion_k:
             by_token = rates.token_scale * bool(decoding.token_format and not config.transposed)

@@ -228,10 +228,8 @@ def mean_scores_kernel(dtype: str, width: int) -> Any:
             means = T.alloc_shared((_CHANNELS_AT_ONCE, _MEANS_AT_ONCE), "float32")
             sums, own = T.alloc_local((_MEANS_AT_ONCE,), "float32"), T.get_thread_binding()
             head, first = variable(block // batches // key_tiles), variable(block % batches * _MEANS_AT_ONCE)
-            key, kv_head = (
-                variable(block // batches % key_tiles * TILE),
-                variable(head // (all_heads // kv_heads)),
-            )
+            key = variable(block // batches % key_tiles * TILE)
+            kv_head = variable(head // (all_heads // kv_heads))
             read = k.reader(K, kv_head)
             T.clear(sums)
             for lap in T.serial(width // _CHANNELS_AT_ONCE):

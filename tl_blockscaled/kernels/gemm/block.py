@@ -16,7 +16,8 @@ def block_gemm(
     spec: GemmSpec, config: BlockConfig, target: Target, static_m: int | None, mma: BlockMma | None = None
 ) -> Any:
     """Give `mma` if its operands are to lie in global memory in another way than usual."""
-    m, n, k, mma = static_m or T.dynamic("m"), spec.weight_rows, spec.k, mma or BlockMma(config.tile)
+    m, n, k = static_m or T.dynamic("m"), spec.weight_rows, spec.k
+    mma = mma or BlockMma(config.tile)
     tokens, weights = (mma.b, mma.a) if config.swapped else (mma.a, mma.b)
     rows = activation_rows(spec, m)
     output = Output(spec.epilogue, m, spec.n, spec.experts, clears_rest=spec.clears_rest)
@@ -46,8 +47,7 @@ def block_gemm(
         w_scales: weights.scales(n, k),  # type: ignore[valid-type]
     ) -> None:
         order = declare_order(spec, m)
-        pipeline.run(
-            partial(load, (a_codes, a_scales), (w_codes, w_scales), order), None, output.declare(order)
-        )
+        load_step = partial(load, (a_codes, a_scales), (w_codes, w_scales), order)
+        pipeline.run(load_step, None, output.declare(order))
 
     return tile_gemm

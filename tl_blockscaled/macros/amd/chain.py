@@ -13,9 +13,9 @@ from ...formats import E4M3
 from ...layouts import CHAIN_PREPARED, CHAIN_STORED, Digit, Index
 from .. import assembly, codes, instructions
 from ..assembly import Registers
-from ..bits import variable
-from ..buffers import check_buffer, check_matrix, check_threads, describe, named
-from ..pieces import pack_pair, span
+from ..bits import span, variable
+from ..buffers import alloc_words, check_buffer, check_matrix, check_threads, describe, named
+from ..pieces import pack_pair
 from ..source import importing
 
 FRAGMENT = LaneMap(
@@ -81,7 +81,7 @@ class ChainMma:
         shape = rows, self._k_of(prepared, image, rows)
         if isinstance(chunk, int) and not 0 <= chunk < shape[1] // _ATOM.k:
             raise ValueError(f"{prepared.name} has the chunks 0 to {shape[1] // _ATOM.k - 1}, not {chunk}")
-        a, b = (named(name, T.alloc_local((_ATOM.a.registers,), "uint32")) for name in ("a_local", "b_local"))
+        a, b = (alloc_words(name, _ATOM.a.registers) for name in ("a_local", "b_local"))
         row, k = _ATOM.a.position(self._lane, 0)
         k += chunk * _ATOM.k
         _load_words(b, lambda byte: image[self._first_token + row, span(k + byte, REGISTER_BYTES)])
@@ -135,7 +135,7 @@ class ChainMma:
 
     def read_fragment(self, image: Any, slab: Index = 0) -> Any:
         """Gives a lane's part of 32 bytes of its wave's tokens, in a uint32 local in `FRAGMENT` order."""
-        registers = named("fragment", T.alloc_local((FRAGMENT.elements // REGISTER_BYTES,), "uint32"))
+        registers = alloc_words("fragment", FRAGMENT.elements // REGISTER_BYTES)
         places = self._fragment_places(image, slab)
         for n, word in enumerate(codes.join_fields([T.cast(image[each], "uint32") for each in places], 8)):
             T.buffer_store(registers, word, [n])

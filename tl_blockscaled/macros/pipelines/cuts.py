@@ -34,16 +34,11 @@ def add_pieces(program: Program, jobs: Jobs) -> None:
             if program.is_plain:
                 top = block % parts * _PART_TOKENS
                 total = _add_rows(program, job, top, team, first_slot, end_slot)
-                call_in(
-                    program.role(team), program.finish, job._replace(token=variable(job.token + top)), total
-                )
+                part = job._replace(token=variable(job.token + top))
+                call_in(program.role(team), program.finish, part, total)
             else:
-                call_in(
-                    program.role(team),
-                    program.finish,
-                    job,
-                    _add_tile(program, job, team, first_slot, end_slot),
-                )
+                acc = _add_tile(program, job, team, first_slot, end_slot)
+                call_in(program.role(team), program.finish, job, acc)
 
 
 @T.macro

@@ -11,13 +11,14 @@ from tvm.tirx.script.builder import arg
 
 from ...atoms.amd import is_amd
 from ...layouts import Index
+from ...specs.operands import count_words
 from ...tiling.checks import check_choice, check_sizes
 from ...tiling.schedule import Schedule, Work
 from ..block_mma import BlockMma
 from ..jobs import Job, Jobs
 from ..loads import Axes, axes_of
 from ..operand import Operand
-from ..team import traces_bodies
+from ..passes import traces_bodies
 from ..waves.operand import SharedWaveOperand
 from .cuts import add_pieces
 from .producer import ProducerPipeline
@@ -70,8 +71,7 @@ class Pipeline:
         self._operands = {"a": first, "b": second} if operands is None else dict(operands)
         self._mma, self._accumulators, self._steps, self._swapped = mma, accumulators, steps, swapped
         self._prefetch, self._dependent_launch = prefetch, dependent_launch and not is_amd(tile.atom)
-        # Each block begins one piece, and each of fewer tiles may begin another.
-        pieces = (2 * schedule.blocks, tile.m * tile.n) if schedule.is_stream_k else None
+        pieces = schedule.pieces_shape(tile) if schedule.is_stream_k else None
         self._workspace_shape = workspace_shape or pieces
         self._check_operands()
         self._check_schedule()
@@ -120,7 +120,7 @@ class Pipeline:
                 raise ValueError(
                     f"counts must be {experts} of int32 or int64, not {counts.dtype} {list(counts.shape)}"
                 )
-            listed.append(counts.to(device).contiguous().view(torch.int32))
+            listed.append(count_words(counts.to(device)))
         if self._workspace_shape is not None:
             listed.append(torch.empty(self._workspace_shape, dtype=torch.float32, device=device))
         return listed

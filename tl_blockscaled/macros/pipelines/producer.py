@@ -14,7 +14,7 @@ from ..loads import Window
 from ..opaque import show_write
 from ..prepared.tokens import SharedTokens
 from ..prepared.weights import SharedStrips
-from ..ring import Crew, OnStep, Registers, Ring, alloc_ring
+from ..ring import Crew, OnStep, RegisterBudget, Ring, alloc_ring
 from ..source import importing
 from ..team import Role, Team
 from .cuts import Exchange, alloc_exchange
@@ -25,10 +25,10 @@ _FIRST_TURN_BARRIER, FIRST_TEAM_BARRIER = 1, 3
 _CONVERTER_BARRIER = 15
 MOST_ACCUMULATORS_AS_LAUNCHED = 64
 _REGISTERS = {
-    (False, False): Registers(40, 232),
-    (True, False): Registers(56, 224),
-    (False, True): Registers(32, 216, 48),
-    (True, True): Registers(48, 208, 48),
+    (False, False): RegisterBudget(40, 232),
+    (True, False): RegisterBudget(56, 224),
+    (False, True): RegisterBudget(32, 216, 48),
+    (True, True): RegisterBudget(48, 208, 48),
 }
 """Two consumer warpgroups trade for these, by whether threads load and whether a stage is converted."""
 
@@ -42,27 +42,27 @@ class ProducerPipeline:
         self._ranks = schedule.ranks
         self._teams = 2 if takes_turns and tile.threads == WARPGROUP_THREADS and self._ranks == 1 else 1
         # wgmma reads a stage until the next has begun, and only then can it be released.
-        self._defers = any(operand.kind is SharedStrips for operand in program.operands.values())
+        self._releases_late = any(operand.kind is SharedStrips for operand in program.operands.values())
         self._converted: dict[str, Any] = {
             name: operand.whole_tile
             for name, operand in program.operands.items()
             if operand.kind is SharedTokens and operand.tile.has_scales
         }
         self._decoded_tiles = [each.decoded_tiles for each in self._converted.values()]
-        self._crew = self._hire()
+        self._crew = self._choose_crew()
 
     def run(self, jobs: Jobs) -> None:
         program, tile = self._program, self._program.tile
         scratch = program.accumulators * tile.m * tile.n * 4 * (self._ranks > 1)
         emit = partial(self._emit, jobs)
-        emit(program.stages(emit, tile.stages, 1 + self._defers, self._teams, scratch))
+        emit(program.stages(emit, tile.stages, 1 + self._releases_late, self._teams, scratch))
 
     @T.inline
     def _emit(self, jobs: Jobs, stages: int) -> None:
         program, crew = self._program, self._crew
         cluster = self._ranks if self._ranks > 1 else None
         with T.Kernel(jobs.blocks, threads=crew.threads, cluster_dims=cluster) as block:
-            releases = program.tile.threads // (WARP_LANES if self._defers else 1)
+            releases = program.tile.threads // (WARP_LANES if self._releases_late else 1)
             decoded = min(stages, *self._decoded_tiles) if crew.converters > 0 else 0
             ring = alloc_ring(stages, releases, crew, decoded)
             exchange = alloc_exchange(program, block) if self._ranks > 1 else None
@@ -85,13 +85,13 @@ class ProducerPipeline:
         """Rehearses the loads, to see which threads they need."""
         program, by_tma = self._program, []
 
-        def hear(name: str, window: Window) -> None:
+        def note(name: str, window: Window) -> None:
             by_tma.append(program.operands[name].kind.goes_by_tma(window))
 
-        program.rehearse_step(partial(program.trace_load, take=hear))
+        program.rehearse_step(partial(program.trace_load, take=note))
         return all(by_tma)
 
-    def _hire(self) -> Crew:
+    def _choose_crew(self) -> Crew:
         program, tile = self._program, self._program.tile
         by_tma, converts, consumers = self._loads_by_tma(), bool(self._converted), self._teams * tile.threads
         is_light = program.accumulators * tile.accumulators <= MOST_ACCUMULATORS_AS_LAUNCHED
@@ -155,16 +155,16 @@ class ProducerPipeline:
                 if teams > 1 and number > 0:
                     instructions.barrier_sync(_FIRST_TURN_BARRIER + index, crew.consumers)
                 # Left to nvcc, a narrow tile's loop would be unrolled for some schedules and not for others.
-                for step in T.unroll(job.first_step, job.last_step, unroll_factor=1):
+                for step in T.unroll(job.first_step, job.end_step, unroll_factor=1):
                     self._step(ring, crew, tiles, role, job, step, state)
                 if teams > 1 and number + 1 < jobs.count:
                     instructions.barrier_arrive(_FIRST_TURN_BARRIER + 1 - index, crew.consumers)
                 state.settle()
-                if self._defers and job.first_step < job.last_step:
+                if self._releases_late and job.first_step < job.end_step:
                     ring.release_previous()
                 self._end(role, job, state, exchange, number)
             else:
-                ring.skip(job.last_step - job.first_step)
+                ring.skip(job.end_step - job.first_step)
         program.clear_rest(role, jobs, crew.consumers)
 
     @T.inline
@@ -181,16 +181,16 @@ class ProducerPipeline:
         tiles = self._expect(ring, tiles, stage, job, step)
         if crew.producers > WARP_LANES and any(tile.read_asynchronously for tile in tiles.values()):
             T.evaluate(T.fence_proxy_async())
-        if not self._defers:
+        if not self._releases_late:
             self._program.step(role, tiles, job, step, state, partial(ring.release, stage))
         else:
             owed = T.alloc_local((1,), "bool")
             T.buffer_store(owed, step > job.first_step, [0])
             for tile in tiles.values():
-                tile.release_previous = partial(_release_if, ring, owed, False)
+                tile.release_previous = partial(_release_if, ring, owed, waits=False)
             self._program.step(role, tiles, job, step, state, None)
             # An author's branch may have skipped every product of this step. If not, the compiler drops this.
-            _release_if(ring, owed, True)
+            _release_if(ring, owed, waits=True)
         ring.advance()
 
 

@@ -10,7 +10,6 @@ import tilelang.language as T
 from ...specs.epilogue import STAGED_ROWS, staging_bytes
 from ...tiling import Tile
 from ...tiling.schedule import Work
-from ...toolchain import get_arch
 from .. import passes
 from ..accumulator import Accumulator
 from ..block_mma import BlockMma
@@ -99,7 +98,7 @@ class Program:
         else:
             trial = min(most, _ENOUGH_STAGES)
             beside = shared_bytes(rehearse(partial(emit, trial))) - trial * each + _TILELANGS_BYTES
-        limit = min(get_arch(arch).shared_bytes for arch in self.tile.atom.archs)
+        limit = self.tile.shared_limit
         if beside + least * each > limit:
             raise ValueError(
                 f"this pipeline needs {least} x {each:,} bytes of shared memory for its stages and "

@@ -49,7 +49,7 @@ class RegisterPipeline:
     @T.inline
     def _main_loop(self, role: Role, stages: "_Stages", job: Job, state: State) -> None:
         """Ends on a barrier. A job with no steps still loads its first, which is harmless."""
-        first, end = job.first_step, job.last_step
+        first, end = job.first_step, job.end_step
         if self.prefetch > 0:
             stages.fetch(job, first)
         if self.prefetch == 2:

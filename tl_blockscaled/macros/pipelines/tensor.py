@@ -14,7 +14,7 @@ from .. import instructions
 from ..bits import WARP_LANES, variable
 from ..instructions import wait_for_inputs
 from ..jobs import Job, Jobs
-from ..ring import Crew, Registers, Ring, alloc_ring
+from ..ring import Crew, RegisterBudget, Ring, alloc_ring
 from ..source import importing
 from ..tcgen05 import instructions as tcgen05
 from ..tcgen05.product import TensorSums, load_sums, own_address, start_product
@@ -25,7 +25,7 @@ from .program import Program, State
 from .rehearsal import nodes_of, rehearse
 
 _ALLOCATED_BARRIER = 15
-_REGISTERS = Registers(producer=56, consumer=208, converter=40)
+_REGISTERS = RegisterBudget(producer=56, consumer=208, helper=40)
 _RESERVED_BYTES = 1024
 """An SM has this much more shared memory than one block can ask for."""
 _STEP = "rehearsed_step"
@@ -64,7 +64,7 @@ class TensorPipeline(ProducerPipeline):
         allocations = sum(_is_call(node, tcgen05.ALLOCATE) for node in nodes)
         return pipeline._columns <= COLUMNS and allocations == 1
 
-    def _hire(self) -> Crew:
+    def _choose_crew(self) -> Crew:
         program, threads = self._program, self._tile.threads
         is_light = program.accumulators * self._tile.accumulators <= MOST_ACCUMULATORS_AS_LAUNCHED
         trades = threads > WARPGROUP_THREADS and not (is_light and program.start is None)
@@ -111,11 +111,11 @@ class TensorPipeline(ProducerPipeline):
     @T.inline
     def _issue(self, ring: Ring, sums: Ring, slot: Any, tiles: Any, jobs: Jobs) -> None:
         tcgen05.allocate(slot, self._columns)
-        tensor_memory = self._meet(slot)
+        tensor_memory = self._await_columns(slot)
         for number in T.serial(jobs.count):
             job = jobs[number]
             turn = sums.wait_until_empty()
-            for step in T.unroll(job.first_step, job.last_step, unroll_factor=1):
+            for step in T.unroll(job.first_step, job.end_step, unroll_factor=1):
                 stage = ring.wait_until_full()
                 tcgen05.fence_after()
                 if self._crew.producers > WARP_LANES:
@@ -153,14 +153,14 @@ class TensorPipeline(ProducerPipeline):
     def _finish(self, sums: Ring, slot: Any, jobs: Jobs, exchange: Exchange | None, warp: Any) -> None:
         program, tile = self._program, self._tile
         role = program.role(Team(tile.threads, barrier=FIRST_TEAM_BARRIER if program.is_plain else None))
-        own_sums = variable(own_address(tile, self._meet(slot), warp * WARP_LANES))
+        own_sums = variable(own_address(tile, self._await_columns(slot), warp * WARP_LANES))
         for number in T.serial(jobs.count):
             job = jobs[number]
             state = program.begin(role, job)
             turn = sums.wait_until_full()
             tcgen05.fence_after()
             # A job with no steps keeps the zeros of its registers.
-            if job.first_step < job.last_step:
+            if job.first_step < job.end_step:
                 for n, acc in tuple(enumerate(state.accumulators)):
                     load_sums(tile, own_sums + turn * self._job_columns + n * self._sum_columns, acc.values)
                 tcgen05.wait_for_loads()
@@ -171,7 +171,7 @@ class TensorPipeline(ProducerPipeline):
             self._end(role, job, state, exchange, number)
         program.clear_rest(role, jobs, tile.threads)
 
-    def _meet(self, slot: Any) -> Any:
+    def _await_columns(self, slot: Any) -> Any:
         """Gives the address of the columns, once the issuing warp has them."""
         tcgen05.fence_before()
         T.evaluate(instructions.barrier_sync(_ALLOCATED_BARRIER, self._tile.threads + WARP_LANES))

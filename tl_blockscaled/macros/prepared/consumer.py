@@ -7,18 +7,17 @@ from typing import Any, NamedTuple
 
 import tilelang.language as T
 
+from ...atoms.wgmma import DESCRIPTOR_UNIT, SWIZZLE_128B
 from ...layouts.strips import RECORD_K
 from ...tiling.decoding import Decoding
 from ...tiling.prepared import SLAB_ROW_BYTES, Run, StripLoop
 from ...tiling.tile import WARPGROUP_THREADS
+from ..assembly import MMA_TYPES
 from ..bits import WARP_LANES
 from ..instructions import barrier_arrive, barrier_sync, store_shared
-from .decoding import MMA_TYPES
 from .records import RecordReader
 from .token_scales import TokenScales
 
-_SWIZZLE_128B = 1
-DESCRIPTOR_UNIT = 16
 _FIRST_TURN_BARRIER = 2
 
 
@@ -88,19 +87,10 @@ class Consumer:
     def narrowed(self, width: int) -> "Consumer":
         """Gives a consumer of only the first `width` tokens, which has sums of its own."""
         tile, acc = self.tile, T.alloc_local((self.tile.fragments, width // 8, 4), "float32")
-        partial = (
-            T.alloc_local((tile.partial_shape[0], min(width, tile.run_tokens) // 8, 4), "float32")
-            if self.promotes
-            else acc
-        )
-        return replace(
-            self,
-            a=T.alloc_local(self.a.shape, "uint32"),
-            acc=acc,
-            partial=partial,
-            width=width,
-            is_narrowed=True,
-        )
+        shape = tile.partial_shape[0], min(width, tile.run_tokens) // 8, 4
+        partial = T.alloc_local(shape, "float32") if self.promotes else acc
+        a = T.alloc_local(self.a.shape, "uint32")
+        return replace(self, a=a, acc=acc, partial=partial, width=width, is_narrowed=True)
 
     @property
     def promotes(self) -> bool:
@@ -111,7 +101,7 @@ class Consumer:
         return self.tile.runs(self.width)
 
     def point_at(self, tokens: Any, weights: Any) -> None:
-        T.initialize_wgmma_descriptor(self.descriptor, tokens.access_ptr("r"), _SWIZZLE_128B, 1, 64)
+        T.initialize_wgmma_descriptor(self.descriptor, tokens.access_ptr("r"), SWIZZLE_128B, 1, 64)
 
     @T.inline
     def start_turns(self) -> None:
@@ -222,11 +212,9 @@ class Consumer:
     def _note_scales(self, stage: FullStage, held: Any, k: int) -> None:
         """Keeps what the sums of the batch that starts at `k` are to be multiplied by."""
         if self.decoding.scales_sums:
+            reader, record = RecordReader(self.decoding), held[k // RECORD_K]
             for fragment, row in tuple(product(range(self.tile.fragments), (0, 1))):
-                own = held[k // RECORD_K][fragment]
-                self.group_scales[fragment, row] = RecordReader(self.decoding).group_scale(
-                    own, row, k % RECORD_K
-                )
+                self.group_scales[fragment, row] = reader.group_scale(record[fragment], row, k % RECORD_K)
         if self.token_scales is not None:
             self.token_chunk[0] = self.token_scales.chunk(stage.number, k)
 
@@ -280,13 +268,10 @@ class Consumer:
     def _in_shared(self, stage: FullStage, k: int, fragment: int, first: int) -> Any:
         """Says how far past the descriptor's address an instruction's second operand lies."""
         slab, byte = divmod(k * self.decoding.operand.itemsize, SLAB_ROW_BYTES)
-        slab += (stage.number if stage.tokens_at is None else stage.tokens_at) * self.tile.stage_slabs(
-            self.decoding
-        )
-        return (
-            slab * (self.tile.slab_bytes // DESCRIPTOR_UNIT)
-            + (first * SLAB_ROW_BYTES + byte) // DESCRIPTOR_UNIT
-        )
+        number = stage.number if stage.tokens_at is None else stage.tokens_at
+        slab += number * self.tile.stage_slabs(self.decoding)
+        within = (first * SLAB_ROW_BYTES + byte) // DESCRIPTOR_UNIT
+        return slab * (self.tile.slab_bytes // DESCRIPTOR_UNIT) + within
 
     @T.inline
     def _await_turn(self) -> None:

@@ -45,11 +45,8 @@ class Gather:
 
     @T.inline
     def fill(self, A: Any, stage: Any, step: Any) -> None:
-        k, slab_k, thread = (
-            int(A.shape[1]),
-            int(self.staged.shape[2]),
-            T.get_thread_binding() % WARPGROUP_THREADS,
-        )
+        k, slab_k = int(A.shape[1]), int(self.staged.shape[2])
+        thread = T.get_thread_binding() % WARPGROUP_THREADS
         each, is_whole = slab_k // _ACROSS, k % (self.slabs * slab_k) == 0
         # Unfenced, each row's address would be kept through the loop, in two registers.
         T.warpgroup_fence_operand(self.held)

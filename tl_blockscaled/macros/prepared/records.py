@@ -11,11 +11,11 @@ import tilelang.language as T
 from ...layouts.strips import RECORD_K, RECORD_OCTETS
 from ...tiling.decoding import Decoding
 from ..assembly import emit_ldmatrix
-from ..bits import WARP_LANES
-from ..decode import PairDecoder
+from ..bits import WARP_LANES, load_words
+from ..decode import PairDecoder, float_scale
 from ..instructions import spread_half
 from ..lookup import e2m1_to_e4m3, int4_to_e4m3
-from .decoding import float_scale, load_words, table_entry
+from .table import table_entry
 
 
 @dataclass(frozen=True)

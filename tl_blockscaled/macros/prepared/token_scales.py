@@ -5,19 +5,21 @@ from dataclasses import dataclass
 from typing import Any
 
 import tilelang.language as T
+from tvm.tirx.script.builder import arg
 
 from ...atoms.operand import REGISTER_BYTES
 from ...formats import Format
 from ...integers import ceil_div
 from ...layouts import Digit, Layout
 from ...tensor import scale_layout
-from ...tiling.decoding import PROMOTION_K
+from ...tiling.decoding import PROMOTION_K, Decoding
 from ...tiling.tile import WARPGROUP_THREADS
 from ..bits import as_float, variable
 from ..buffers import alloc_words, named
 from ..codes import decode_scale
 from ..instructions import copy_async, load_word
 from ..opaque import show_write
+from ..stores import scale_dtype
 
 _BY_LANE = Layout(
     "token_scales",
@@ -25,6 +27,14 @@ _BY_LANE = Layout(
     digits=(Digit("token", 16), Digit("token", 2, 4), Digit("token", 8, 2), Digit("token", 1, 2)),
 )
 """A lane's four tokens of every sixteen lie side by side."""
+
+
+def declare_token_scales(decoding: Decoding, m: Any, k: int) -> Any:
+    """Appends the parameter for the tokens' block scales, if they have any."""
+    format = decoding.token_format
+    if format is None:
+        return None
+    return arg("SFA", T.Tensor((scale_layout(format).size((m, format.blocks(k))),), scale_dtype(format)))
 
 
 def place_of(token: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 import tilelang.language as T
 import torch
 
-from ...atoms.decoding import PIECE
+from ...atoms.decoding import STAGED_PIECE
 from ...atoms.operand import REGISTER_BYTES
 from ...formats import E2M1, NVFP4
 from ...layouts import Index
@@ -16,7 +16,7 @@ from ...tiling.prepared import PAIR_TABLE_BYTES, PreparedTile
 from ...toolchain.targets import VECTOR_BYTES
 from .. import codes as codecs
 from .. import instructions
-from ..bits import WARP_LANES, elements_of, variable
+from ..bits import WARP_LANES, elements_of, load_words, variable
 from ..buffers import alloc_words, named
 from ..decode import PairDecoder, mark_nan_scales
 from ..operand import Operand
@@ -61,7 +61,9 @@ class SharedTokens(SwizzledOperand):
             vector = lap * team.threads + team.thread
             byte = T.cast(vector * _VECTOR_WORDS // WARP_LANES, "uint32")
             pair = variable(self._decoder.weights(byte * 0x1001, range(4), T.uint32(_BOTH_ONE)))
-            T.evaluate(instructions.store_words(self._table[VECTOR_BYTES * vector], *[pair] * _VECTOR_WORDS))
+            T.evaluate(
+                instructions.store_shared_words(self._table[VECTOR_BYTES * vector], *[pair] * _VECTOR_WORDS)
+            )
         team.sync()
 
     def convert(self) -> None:
@@ -69,7 +71,7 @@ class SharedTokens(SwizzledOperand):
         tile, team = self.operand.tile, self._team
         # Spare threads repeat the first pieces.
         indices = [(first + team.thread) % tile.pieces for first in range(0, tile.pieces, team.threads)]
-        places = [(index % tile.rows, index // tile.rows * PIECE) for index in indices]
+        places = [(index % tile.rows, index // tile.rows * STAGED_PIECE) for index in indices]
         with importing(codecs.SOURCE, instructions.SOURCE):
             # No load would move above a store, and a warp that is alone in its role has nothing else to do.
             pieces = [(self._read_piece(*place), variable(self.scale_word(*place))) for place in places]
@@ -77,19 +79,19 @@ class SharedTokens(SwizzledOperand):
                 pairs = self._decode(words, scales, k)
                 for n in range(0, len(pairs), _VECTOR_WORDS):
                     place = self.decoded[self.decoded_at, row, k + 2 * n]
-                    T.evaluate(instructions.store_words(place, *pairs[n : n + _VECTOR_WORDS]))
+                    T.evaluate(instructions.store_shared_words(place, *pairs[n : n + _VECTOR_WORDS]))
 
     def _read_piece(self, row: Index, k: Index) -> list[Any]:
         count = self.operand.tile.piece_words
         words, width = alloc_words("codes_local", count), math.gcd(count, _VECTOR_WORDS)
         for n in range(0, count, width):
-            first = self.codes[*self.stage, row, (k // PIECE * count + n) * REGISTER_BYTES]
-            T.buffer_store(words, getattr(T, f"lds{32 * width}")(first), [T.Ramp(n, 1, width)])
+            first = self.codes[*self.stage, row, (k // STAGED_PIECE * count + n) * REGISTER_BYTES]
+            load_words("lds", first, words, [n], width)
         return elements_of(words)
 
     def _decode(self, words: list[Any], scales: Any, k: Index) -> Sequence[Any]:
         side, decoder = self.operand.tile.atom, self._decoder
-        byte, blocks = k // side.format.block_size % REGISTER_BYTES, side.format.blocks(PIECE)
+        byte, blocks = k // side.format.block_size % REGISTER_BYTES, side.format.blocks(STAGED_PIECE)
         if side.format.element != E2M1:
             scale = scales >> T.cast(8 * byte, "uint32") & 0xFF
             return operand_words(side, self.operand.arch, words, [scale])

@@ -12,6 +12,7 @@ from typing import Any
 
 import tilelang.language as T
 
+from ...atoms.wgmma import DESCRIPTOR_UNIT
 from ...layouts.strips import RECORD_K, RECORD_OCTETS, STRIP_ROWS
 from ...tiling.decoding import SHARED_ROWS
 from ...tiling.prepared import SLAB_ROW_BYTES, Run
@@ -20,7 +21,7 @@ from ..assembly import emit_ldmatrix
 from ..bits import WARP_LANES, as_float
 from ..sums import Sums
 from ..team import Team
-from .consumer import DESCRIPTOR_UNIT, Consumer, FullStage
+from .consumer import Consumer, FullStage
 from .token_scales import place_of
 
 _NO_SWIZZLE = 0
@@ -72,9 +73,8 @@ class TransposedConsumer(Consumer):
         assert self.token_scales is not None
         for k in range(0, tile.k, strips.block):
             for fragment in range(tile.fragments):
-                shared = stage.weights[
-                    stage.number, fragment * _RUN_STRIPS, *strips.scale_word(k // RECORD_K, 0)
-                ]
+                word = strips.scale_word(k // RECORD_K, 0)
+                shared = stage.weights[stage.number, fragment * _RUN_STRIPS, *word]
                 for row in (0, 1):
                     own = self.token_scales.at(stage.number, k, self.places[1] + place_of(8 * row))
                     T.buffer_store(factors, as_float(shared) * own, [k // strips.block, fragment, row])

@@ -18,7 +18,8 @@ from ..operand import Operand, SharedOperand
 from ..pieces import StoredMatrix
 from ..storage import Storage
 from ..swizzled import start_box
-from .decoding import in_boxes
+
+_LONGEST_BOX = 256
 
 
 class PreparedWeights(Operand):
@@ -45,9 +46,8 @@ class PreparedWeights(Operand):
         decoding, own = self.tile.decoding, getattr(x, "decoding", None)
         is_ready = own is not None and own.strips == decoding.strips and not own.folded
         strips = x.strips if is_ready else strips_of(x, decoding.strips, decoding.is_fp8)  # type: ignore[attr-defined]
-        return strips if x.ndim == 2 or x.shape[-2] % STRIP_ROWS else strips.unflatten(
-            0, (*x.shape[:-2], -1)
-        ), None
+        is_one_matrix = x.ndim == 2 or x.shape[-2] % STRIP_ROWS
+        return strips if is_one_matrix else strips.unflatten(0, (*x.shape[:-2], -1)), None
 
     def matrix_of(self, codes: Any, scales: Any) -> StoredMatrix:
         check_buffer(codes)
@@ -94,6 +94,12 @@ class SharedStrips(SharedOperand):
 
     def _value(self, row: Index, k: Index) -> Any:
         _refuse("can only be multiplied")
+
+
+def in_boxes(strips: Any) -> Any:
+    """Views [..., records, words] as TMA can take it: its boxes are at most 256 long."""
+    *leading, records, words = strips.shape
+    return strips if words <= _LONGEST_BOX else T.view(strips, (*leading, 2 * records, words // 2))
 
 
 def _refuse(what: str) -> NoReturn:

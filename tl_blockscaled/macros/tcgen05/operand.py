@@ -46,7 +46,7 @@ class DescribedShared(SwizzledOperand):
         """
         tile, lane = self.operand.tile, T.get_thread_binding() % WARP_LANES
         chunk_k = STAGED_CHUNK.tile[1] * tile.atom.format.block_size
-        if self._place.is_untidy:
+        if self._own_scales.is_untidy:
             with importing(STORE_SOURCE):
                 for lap in T.unroll(ceil_div(tile.rows, WARP_LANES)):
                     row = lap * WARP_LANES + lane

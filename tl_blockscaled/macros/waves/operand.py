@@ -14,13 +14,13 @@ from ...tiling.waves import WaveOperand
 from ...toolchain.targets import VECTOR_BYTES, get_arch
 from .. import codes as codecs
 from .. import instructions, passes
-from ..bits import elements_of, read_code, variable
+from ..bits import elements_of, read_code, span, variable
 from ..buffers import alloc_words, named
 from ..copies import copy_codes
 from ..loads import Window
 from ..opaque import STORE_SOURCE, store_shared_if
 from ..operand import Operand, SharedOperand, StagedCodes
-from ..pieces import operand_words, span
+from ..pieces import operand_words
 from ..source import importing
 from ..team import current_role
 from . import pairs

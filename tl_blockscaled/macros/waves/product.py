@@ -6,19 +6,16 @@ from typing import Any
 import tilelang.language as T
 
 from ...atoms.amd import is_amd
-from ...atoms.operand import REGISTER_BYTES
+from ...atoms.operand import MOST_MATRICES, REGISTER_BYTES
 from ...layouts import Index
 from ...tiling.waves import Batch, WaveTile
 from .. import assembly
 from ..assembly import Registers, ScaleWord
-from ..buffers import named
+from ..bits import span
+from ..buffers import alloc_words, named
 from ..held import HeldOperand
 from ..passes import Release
-from ..pieces import span
 from ..source import by_vendor, guarded, importing
-
-_MOST_MATRICES = 4
-"""One ldmatrix fills this many registers."""
 
 _ADD_SCALED = guarded(
     "bs_add_scaled",
@@ -32,11 +29,10 @@ _ADD_SCALED = guarded(
 def multiply_waves(tile: WaveTile, a: Any, b: Any, acc: Any, release: Release) -> None:
     lane = T.get_thread_binding() % tile.atom.lanes
     places = [tile.atom.c.position(lane, element) for element in range(tile.atom.c.elements)]
+    rows, cols = [row for row, _ in places], [col for _, col in places[: tile.atom.c.vector_width]]
     with importing(_ADD_SCALED):
-        a_held = _Held(a, tile.subtile[0], tile.batch_steps, [row for row, _ in places])
-        b_held = _Held(
-            b, tile.subtile[1], tile.batch_steps, [col for _, col in places[: tile.atom.c.vector_width]]
-        )
+        a_held = _Held(a, tile.subtile[0], tile.batch_steps, rows)
+        b_held = _Held(b, tile.subtile[1], tile.batch_steps, cols)
         partial = (
             named("partial", T.alloc_local((len(places),), "float32")) if tile.has_partial_sums else None
         )
@@ -58,11 +54,9 @@ class _Held:
     def __init__(self, shared: Any, atoms: int, steps: int, sum_rows: list[Index]) -> None:
         self._shared, self._tile, self._sum_rows = shared, shared.operand.tile, sum_rows
         self._atoms, self._steps, name = atoms, steps, shared.operand.name
-        self._codes = named(
-            f"{name}_local", T.alloc_local((atoms * steps * self._tile.atom.registers,), "uint32")
-        )
+        self._codes = alloc_words(f"{name}_local", atoms * steps * self._tile.atom.registers)
         if self._tile.scales_on == "instruction":
-            self._scales = named(f"sf{name}_local", T.alloc_local((self._tile.words,), "uint32"))
+            self._scales = alloc_words(f"sf{name}_local", self._tile.words)
         elif self._tile.scales_on == "sums":
             self._scales = named(f"sf{name}_local", T.alloc_local((atoms * len(sum_rows),), "float32"))
 
@@ -71,7 +65,7 @@ class _Held:
         if isinstance(shared, HeldOperand):
             return
         is_by_lanes = is_amd(shared.operand.whole_tile.atom)
-        count = 1 if is_by_lanes else math.gcd(len(atoms), _MOST_MATRICES // tile.atom.registers)
+        count = 1 if is_by_lanes else math.gcd(len(atoms), MOST_MATRICES // tile.atom.registers)
         for index in atoms:
             for step in steps if index % count == 0 else ():
                 if is_by_lanes:
@@ -123,7 +117,7 @@ class _Held:
 def _multiply(
     tile: WaveTile, batch: Batch, held: tuple[_Held, _Held], atom: tuple[int, int], acc: Any, partial: Any
 ) -> None:
-    (a, b), (i, j), first = held, atom, tile.first_accumulator(*atom)
+    (a, b), (i, j), first = held, atom, tile.grid.first_accumulator(*atom)
     if partial is not None:
         with T.unroll(tile.atom.c.elements) as element:
             T.buffer_store(partial, T.float32(0), [element])
@@ -134,7 +128,5 @@ def _multiply(
     if partial is not None:
         with T.unroll(tile.atom.c.elements) as element:
             scale = a.scale_of_sum(i, element) * b.scale_of_sum(j, element)
-            sums_address = Registers(acc, first).address
-            T.evaluate(
-                T.call_extern("handle", "bs_add_scaled", sums_address, element, partial[element], scale)
-            )
+            address = Registers(acc, first).address
+            T.evaluate(T.call_extern("handle", "bs_add_scaled", address, element, partial[element], scale))

@@ -14,12 +14,14 @@ from ....backends.decoding.configs import SmallMConfig
 from ....integers import ceil_div
 from ....layouts.strips import RECORD_K, STRIP_ROWS
 from ....macros import instructions
+from ....macros.bits import WARP_LANES
 from ....macros.codes import SOURCE
 from ....macros.instructions import wait_for_inputs
 from ....macros.jobs import Job, Jobs
 from ....macros.output import OutputParameters
 from ....macros.passes import OWN_SYNCHRONISATION
-from ....macros.prepared.decoding import TOKEN_TYPES, declare_token_scales, table_param
+from ....macros.prepared.table import table_param
+from ....macros.prepared.token_scales import declare_token_scales
 from ....runtime import Target
 from ....specs.gemm import GemmSpec
 from ....toolchain.targets import VECTOR_BYTES
@@ -42,7 +44,7 @@ def small_m_gemm(spec: GemmSpec, tile: SmallMConfig, target: Target, static_m: i
     rows = activation_rows(spec, m)
     steps, vector_k = ceil_div(spec.k, stepper.k), VECTOR_BYTES // decoding.operand.itemsize
     groups, threads = tile.groups, tile.threads
-    ahead = min(tile.prefetch_steps, ceil_div(spec.k, RECORD_K) // tile.split_k)
+    ahead = min(tile.prefetch_records, ceil_div(spec.k, RECORD_K) // tile.split_k)
     cluster = tile.split_k if tile.split_k > 1 else None
 
     def find_sources(Order: Any, job: Job, lines: tuple[Any, ...]) -> Callable[[Any, int], Any]:
@@ -81,7 +83,7 @@ def small_m_gemm(spec: GemmSpec, tile: SmallMConfig, target: Target, static_m: i
 
     @T.prim_func
     def small_m(
-        A: T.Tensor((rows, k), TOKEN_TYPES[decoding.operand]),  # type: ignore[valid-type]
+        A: T.Tensor((rows, k), decoding.token_dtype),  # type: ignore[valid-type]
         W: weights.codes_param(),  # type: ignore[valid-type]
         SFW: scales_param,  # type: ignore[valid-type]
     ) -> None:
@@ -99,7 +101,7 @@ def small_m_gemm(spec: GemmSpec, tile: SmallMConfig, target: Target, static_m: i
             acc = T.alloc_local((tile.strips, groups, 4), "float32")
 
             thread = T.get_thread_binding()
-            warp, g, q = thread // 32, thread % 32 // 4, thread % 4
+            warp, g, q = thread // WARP_LANES, thread % WARP_LANES // 4, thread % 4
             if not spec.knows_jobs_early:
                 wait_for_inputs(target.dependent_launch)
             jobs.start(block)
@@ -116,7 +118,7 @@ def small_m_gemm(spec: GemmSpec, tile: SmallMConfig, target: Target, static_m: i
                 held = Held(codes, scales, tokens, token_scales)
                 origin = find_sources(Order, job, (g, 2 * q, 2 * q + 1)), first_strip, g, q
                 T.clear(acc)
-                first, end = warp + job.first_step, job.last_step
+                first, end = warp + job.first_step, job.end_step
                 for slot in tuple(range(tile.depth)):
                     if first + slot * tile.warps < end:
                         load((A, SFA, W, SFW), held, slot, origin, first + slot * tile.warps)

@@ -7,11 +7,10 @@ import tilelang.language as T
 
 from ....backends.decoding.configs import SmallMConfig
 from ....layouts.strips import RECORD_K
-from ....macros.decode import PairDecoder
+from ....macros.decode import PairDecoder, float_scale
 from ....macros.instructions import spread_half
-from ....macros.prepared.decoding import float_scale
 from ....tiling.decoding import Decoding
-from .step import BOTH, Held, mma, words_of
+from .step import TWO_BY_TWO, Held, mma, words_of
 from .weights import LANE_K, RowMajorWeights, StripWeights, groups_in_step
 
 
@@ -59,7 +58,7 @@ class PairStep:
             for strip in T.unroll(tile.strips):
                 for part in tuple(range(parts)):
                     for group in T.unroll(tile.groups):
-                        for row, token in BOTH:
+                        for row, token in TWO_BY_TWO:
                             scale = self._group_scale(held, slot * tile.strips + strip, row, part)
                             total = sums[strip * parts + part, group, 2 * row + token]
                             acc[strip, group, 2 * row + token] += total * float_scale(decoding, *scale)
@@ -83,6 +82,5 @@ class PairStep:
         elif not self.decoding.has_float_scales:
             factors = decoder.scales(*self.weights.scales(words_of(held.scales, at), step, q))
             factor = spread_half(factors, register % 2)
-        return decoder.elements(
-            *self.weights.a_register(words_of(held.codes, at), q, index, register), factor
-        )
+        words, bits = self.weights.a_register(words_of(held.codes, at), q, index, register)
+        return decoder.elements(words, bits, factor)

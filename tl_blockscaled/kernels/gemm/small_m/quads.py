@@ -13,13 +13,13 @@ import torch
 from ....backends.decoding.configs import SmallMConfig
 from ....formats import E4M3
 from ....macros import codes
-from ....macros.bits import fold
-from ....macros.decode import PairDecoder
+from ....macros.bits import fold, load_words
+from ....macros.decode import PairDecoder, float_scale
 from ....macros.instructions import permute_bytes
 from ....macros.lookup import e2m1_to_e4m3
-from ....macros.prepared.decoding import float_scale, load_words, stage_table, table_entry
+from ....macros.prepared.table import stage_table, table_entry
 from ....tiling.decoding import Decoding
-from .step import BOTH, Held, mma, words_of
+from .step import TWO_BY_TWO, Held, mma, words_of
 from .weights import StripWeights
 
 _LANE_K = 32
@@ -69,12 +69,12 @@ class QuadStep:
         for strip in T.unroll(tile.strips):
             at = slot * tile.strips + strip
             if decoding.uses_table:
-                for row, half in BOTH:
+                for row, half in TWO_BY_TWO:
                     entries[row, half, 0:2] = table_entry(lookup, *self._scale(held, at, q, row, half))
             T.clear(partial)
             for word in (0, 1, 2, 3):
                 for half in (0, 1):
-                    for row, pair in BOTH:
+                    for row, pair in TWO_BY_TWO:
                         octet = words_of(held.codes, at)[4 * row + word :: 8]
                         a[2 * pair + row] = self._weights(octet, entries, row, half, pair)
                     for group in T.unroll(tile.groups):
@@ -87,7 +87,7 @@ class QuadStep:
                             mma(torch.float16, a, b, acc, (strip * tile.groups + group) * 4)
             if self._has_factors:
                 for group in T.unroll(tile.groups):
-                    for row, token in BOTH:
+                    for row, token in TWO_BY_TWO:
                         scale = self._factor(held, at, slot * tile.groups + group, row, token)
                         acc[strip, group, 2 * row + token] += partial[group, 2 * row + token] * scale
 

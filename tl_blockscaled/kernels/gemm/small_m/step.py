@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import tilelang.language as T
 import torch
 
-from ....macros.prepared.decoding import MMA_TYPES
+from ....macros.assembly import MMA_TYPES
 
-BOTH = ((0, 0), (0, 1), (1, 0), (1, 1))
+TWO_BY_TWO = ((0, 0), (0, 1), (1, 0), (1, 1))
 
 
 class Held(NamedTuple):

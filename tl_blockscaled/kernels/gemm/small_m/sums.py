@@ -9,6 +9,7 @@ import tilelang.language as T
 from ....backends.decoding.configs import SmallMConfig
 from ....integers import ceil_div
 from ....layouts.strips import STRIP_ROWS
+from ....macros.bits import WARP_LANES
 from ....macros.instructions import load_cluster_float
 from ....macros.jobs import Job
 from ....macros.output import OutputParameters
@@ -62,8 +63,8 @@ def _spread(tile: SmallMConfig, acc: Any, sums: Any) -> None:
     for strip in T.unroll(tile.strips):
         for token in T.unroll(2 * tile.groups):
             for row in T.unroll(2):
-                line = thread // 32 * tile.tokens + 8 * (token // 2) + 2 * (thread % 4) + token % 2
-                column = STRIP_ROWS * strip + thread % 32 // 4 * 2 + row
+                line = thread // WARP_LANES * tile.tokens + 8 * (token // 2) + 2 * (thread % 4) + token % 2
+                column = STRIP_ROWS * strip + thread % WARP_LANES // 4 * 2 + row
                 sums[line, column] = acc[strip, token // 2, 2 * row + token % 2]
 
 

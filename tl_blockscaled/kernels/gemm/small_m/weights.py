@@ -17,10 +17,9 @@ from ....atoms.operand import REGISTER_BYTES
 from ....formats import NVFP4, FloatScale, Format
 from ....layouts import KMAJOR_CHUNK
 from ....layouts.strips import BYTE_PAIRS, NIBBLES, RECORD_K, STRIP_ROWS, Strips
-from ....macros.bits import bits_of, fold, variable
+from ....macros.bits import bits_of, fold, load_words, variable
 from ....macros.decode import mark_nan_scales
 from ....macros.instructions import permute_bytes, prefetch_l2
-from ....macros.prepared.decoding import load_words
 from ....macros.stores import scale_dtype
 from ....tensor import scale_layout
 from ....tiling.decoding import Decoding

@@ -19,7 +19,8 @@ from ....macros.lookup import hold_int4_constants
 from ....macros.output import OutputParameters
 from ....macros.passes import OWN_SYNCHRONISATION
 from ....macros.prepared.consumer import Consumer
-from ....macros.prepared.decoding import TOKEN_TYPES, declare_token_scales, stage_table, table_param
+from ....macros.prepared.table import stage_table, table_param
+from ....macros.prepared.token_scales import declare_token_scales
 from ....macros.prepared.transposed import TransposedConsumer
 from ....macros.ring import Hooks
 from ....macros.team import Team
@@ -44,7 +45,7 @@ def wgmma_gemm(spec: GemmSpec, tile: WgmmaConfig, target: Target, static_m: int 
     @T.macro
     def multiply_and_store(loop: MainLoop, share: Share) -> None:
         factors = share.load(decoding.unit)
-        loop.multiply(share.job.first_step, share.job.last_step)
+        loop.multiply(share.job.first_step, share.job.end_step)
         if cluster is None:
             loop.stages.release_previous()
             share.store(loop.consumer.acc, factors)
@@ -84,12 +85,10 @@ def wgmma_gemm(spec: GemmSpec, tile: WgmmaConfig, target: Target, static_m: int 
         staged = alloc_staged(tile)
         for number in T.serial(jobs.count):
             job = jobs[number]
-            loop, share = (
-                MainLoop(consumer, stages, lookup),
-                Share(tile, job, jobs.block % tile.split_k, output, staged, tile.tokens),
-            )
+            loop = MainLoop(consumer, stages, lookup)
+            share = Share(tile, job, jobs.block % tile.split_k, output, staged, tile.tokens)
             if isinstance(consumer, TransposedConsumer):
-                loop.multiply(job.first_step, job.last_step)
+                loop.multiply(job.first_step, job.end_step)
                 stages.release_previous()
                 team = Team(tile.consumer_threads, barrier=FIRST_FREE_BARRIER, staged_rows=tile.staged_tokens)
                 output.store_sums(consumer.sums(team), job)
@@ -102,7 +101,7 @@ def wgmma_gemm(spec: GemmSpec, tile: WgmmaConfig, target: Target, static_m: int 
 
     @T.prim_func
     def wgmma(
-        A: T.Tensor((rows, spec.token_k), TOKEN_TYPES[decoding.operand]),  # type: ignore[valid-type]
+        A: T.Tensor((rows, spec.token_k), decoding.token_dtype),  # type: ignore[valid-type]
         W: T.Tensor(decoding.strips.shape(spec.weight_rows, spec.k), "uint32"),  # type: ignore[valid-type]
         Table: table_param(decoding),  # type: ignore[valid-type]
     ) -> None:

@@ -27,14 +27,14 @@ class MainLoop:
     table: Any
 
     @T.inline
-    def multiply(self, first_step: Any, last_step: Any) -> None:
+    def multiply(self, first_step: Any, end_step: Any) -> None:
         """Leaves one tile's sums in the consumer. The caller must release the last stage."""
         stages, ring = self.stages, self.stages.ring
         tile, warpgroup = self.stages.tile, T.get_thread_binding() // WARPGROUP_THREADS
         if tile.lead > 0 and warpgroup == tile.consumers - 1:
             barrier_sync(_LEAD_BARRIER, 2 * WARPGROUP_THREADS)
         self.consumer.clear(ring.cursor[0])
-        for step in T.serial(first_step, last_step):
+        for step in T.serial(first_step, end_step):
             release = partial(self._release_unless, step == first_step)
             full = stages.tokens, stages.weights, ring.wait_until_full(), release, self.table
             if tile.gathers and tile.reads_late(self.consumer.decoding):

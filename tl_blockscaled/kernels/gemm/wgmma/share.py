@@ -74,9 +74,8 @@ class Share:
     def channel(self, fragment: Any) -> Any:
         """Gives the first of the thread's two channels within the tile."""
         thread = T.get_thread_binding()
-        return (
-            thread // WARP_LANES * self.tile.fragments + fragment
-        ) * STRIP_ROWS + thread % WARP_LANES // 4 * 2
+        strip = thread // WARP_LANES * self.tile.fragments + fragment
+        return strip * STRIP_ROWS + thread % WARP_LANES // 4 * 2
 
     @T.inline
     def load(self, unit: float) -> Factors:

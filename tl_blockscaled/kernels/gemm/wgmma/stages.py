@@ -13,10 +13,10 @@ from ....layouts.strips import STRIP_ROWS
 from ....macros.bits import WARP_LANES, variable
 from ....macros.instructions import prefetch_l2
 from ....macros.jobs import Job, Jobs
-from ....macros.prepared.decoding import TOKEN_TYPES, in_boxes
 from ....macros.prepared.gather import Gather
 from ....macros.prepared.token_scales import TokenScales, alloc_token_scales
-from ....macros.ring import Crew, Registers, Ring, alloc_ring
+from ....macros.prepared.weights import in_boxes
+from ....macros.ring import Crew, RegisterBudget, Ring, alloc_ring
 from ....macros.swizzled import start_box
 from ....tiling.decoding import Decoding
 from ....tiling.prepared import SLAB_ROW_BYTES
@@ -48,7 +48,7 @@ class Stages:
         if tile.prefetch_records > 0 and jobs.count > 0:
             job = jobs[0]
             strip, record = job.channel // STRIP_ROWS + thread, job.first_step * tile.records
-            records = T.min(T.min(job.last_step * tile.records, W.shape[1]) - record, tile.prefetch_records)
+            records = T.min(T.min(job.end_step * tile.records, W.shape[1]) - record, tile.prefetch_records)
             if thread < tile.strips and strip < W.shape[0] and records > 0:
                 prefetch_l2(W[T.int64(strip), record, 0], records * W.shape[2] * REGISTER_BYTES)
 
@@ -72,13 +72,17 @@ class Stages:
 
     @T.inline
     def _start_boxes(self, A: Any, W: Any, stage: Any, job: Job, step: Any) -> None:
-        """TMA reads zeros beyond either tensor. It is slow at that, so few rows go in small boxes."""
-        tile, weights, rows = self.tile, in_boxes(self.weights), job.end_row - job.token
+        weights, rows = in_boxes(self.weights), job.end_row - job.token
         strip, record = job.channel // STRIP_ROWS, step * weights.shape[-2]
         start_box(self.ring.full[stage], W[strip, record, 0], weights, (stage,))
-        if self.order is not None:
-            pass
-        elif tile.most_rows_in_boxes == 0 or rows > tile.most_rows_in_boxes:
+        if self.order is None:
+            self._start_tokens(A, stage, job, step, rows)
+
+    @T.inline
+    def _start_tokens(self, A: Any, stage: Any, job: Job, step: Any, rows: Any) -> None:
+        """TMA reads zeros beyond a tensor. It is slow at that, so few rows go in small boxes."""
+        tile = self.tile
+        if tile.most_rows_in_boxes == 0 or rows > tile.most_rows_in_boxes:
             self._start_rows(A, stage, job, step, 0, tile.tokens)
         else:
             for box in T.unroll(T.ceildiv(rows, tile.box_rows), unroll_factor=1):
@@ -101,12 +105,12 @@ class Stages:
 @T.macro
 def alloc_stages(tile: WgmmaConfig, decoding: Decoding, order: Any) -> Stages:
     count, slab_k = tile.stages(decoding), SLAB_ROW_BYTES // decoding.operand.itemsize
-    tokens = T.alloc_shared((tile.slabs(decoding, count), tile.tokens, slab_k), TOKEN_TYPES[decoding.operand])
+    tokens = T.alloc_shared((tile.slabs(decoding, count), tile.tokens, slab_k), decoding.token_dtype)
     weights = T.alloc_shared((count, tile.strips, tile.records, decoding.strips.record_words), "uint32")
     T.annotate_layout({tokens: make_swizzled_layout(tokens)})
     chunks, format = tile.token_chunks(decoding), decoding.token_format
     scales = alloc_token_scales(format, count, chunks, tile.tokens) if format is not None else None
-    registers = Registers(tile.producer_registers(decoding), tile.consumer_registers(decoding))
+    registers = RegisterBudget(tile.producer_registers(decoding), tile.consumer_registers(decoding))
     crew = Crew(tile.consumer_threads, registers, WARPGROUP_THREADS if chunks or tile.gathers else WARP_LANES)
     ring = alloc_ring(count, tile.consumer_threads // (1 if chunks else WARP_LANES), crew)
     gather = None if order is None else Gather.alloc(tokens, tile.stage_slabs(decoding))

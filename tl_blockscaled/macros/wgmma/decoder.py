@@ -5,21 +5,21 @@ from typing import Any
 import tilelang.language as T
 import torch
 
-from ..atoms.operand import REGISTER_BYTES
-from ..atoms.wgmma import UNSWAPPED
-from ..formats import E2M1, NVFP4
-from ..layouts import Index
-from ..tiling.decoding import Decoding
-from ..tiling.warpgroups import BATCH_K
-from . import assembly
-from .bits import as_bits, variable
-from .buffers import alloc_words, named
-from .codes import decode_scale, decode_words
-from .decode import PairDecoder, mark_nan_scales
-from .fragments import read_codes
-from .instructions import permute_bytes, spread_half
-from .operand import StagedCodes
-from .swizzled import SwizzledOperand
+from ...atoms.operand import REGISTER_BYTES
+from ...atoms.wgmma import UNSWAPPED
+from ...formats import E2M1, NVFP4
+from ...layouts import Index
+from ...tiling.decoding import Decoding
+from ...tiling.warpgroups import BATCH_K
+from .. import assembly
+from ..bits import as_bits, variable
+from ..buffers import alloc_words
+from ..codes import decode_scale, decode_words
+from ..decode import PairDecoder, mark_nan_scales
+from ..instructions import permute_bytes, spread_half
+from ..operand import StagedCodes
+from ..stores import read_codes
+from ..swizzled import SwizzledOperand
 
 OPERAND = UNSWAPPED.a
 BATCH_STEPS = BATCH_K // OPERAND.k
@@ -34,7 +34,7 @@ def matrix_position(lane: Index) -> tuple[Index, ...]:
     return OPERAND.position(reader, register * OPERAND.elements_per_register)
 
 
-class StripDecoder:
+class RowDecoder:
     """Gives element x block scale x `gain`, for the rows from `first_row` on.
 
     If both operands have 4-bit codes, they are `interleaved`: a lane takes a whole word of a row, and pairs
@@ -93,7 +93,7 @@ class StripDecoder:
         return self._pairs.times(pair, self._gain * self._pairs.decoding.unit)
 
     def _from_words(self, k: int) -> list[Any]:
-        words = named("codes_local", T.alloc_local((2,), "uint32"))
+        words = alloc_words("codes_local", 2)
         row = self._first_row + matrix_position(self._lane)[0]
         assembly.emit_ldmatrix(self._codes[row, k // 2], words[0], 2)
         scales = self._scale_pair(k + self._lane % (BATCH_K // _WORD_CODES) * _WORD_CODES)

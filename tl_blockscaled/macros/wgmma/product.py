@@ -4,21 +4,18 @@ from typing import Any
 
 import tilelang.language as T
 
-from ..atoms import Atom
-from ..formats import E2M1, NVFP4
-from ..tiling.decoding import Decoding
-from ..tiling.warpgroups import BATCH_K, SLAB_K, WarpgroupTile
-from . import codes, instructions, passes
-from .buffers import alloc_words, named
-from .operand import StagedCodes
-from .source import importing, note_archs
-from .strips import BATCH_REGISTERS, BATCH_STEPS, OPERAND, StripDecoder, matrix_position
-from .swizzled import SwizzledOperand, alloc_swizzled
-from .team import current_team
-
-_SWIZZLE_128B = 1
-_DESCRIPTOR_ELEMENTS = 8
-"""A descriptor counts in units of 16 bytes, which is this many elements."""
+from ...atoms import Atom
+from ...atoms.wgmma import DESCRIPTOR_UNIT, SWIZZLE_128B
+from ...formats import E2M1, NVFP4
+from ...tiling.decoding import Decoding
+from ...tiling.warpgroups import BATCH_K, OPERAND_BYTES, SLAB_K, WarpgroupTile
+from .. import codes, instructions, passes
+from ..buffers import alloc_words, named
+from ..operand import StagedCodes
+from ..source import importing, note_archs
+from ..swizzled import SwizzledOperand, alloc_swizzled
+from ..team import current_team
+from .decoder import BATCH_REGISTERS, BATCH_STEPS, OPERAND, RowDecoder, matrix_position
 
 
 def declare_wgmma(atom: Atom) -> Any:
@@ -47,9 +44,9 @@ class _Product:
         shift = Decoding(NVFP4).unit ** (1 if tile.m <= tile.n else -1) if formats == (NVFP4, NVFP4) else 1
         self._a_gain = shift
         self._warp = tile.b.warp.of(T.get_thread_binding())
-        self._b_strips = [
-            StripDecoder(b, (self._warp * tile.b.atoms + strip) * OPERAND.rows, self._interleaved, 1 / shift)
-            for strip in range(tile.b.atoms)
+        self._b_bands = [
+            RowDecoder(b, (self._warp * tile.b.atoms + band) * OPERAND.rows, self._interleaved, 1 / shift)
+            for band in range(tile.b.atoms)
         ]
         if self._decodes_a and a.decoded is None:
             a.decoded = alloc_swizzled("a_decoded", tile.a.stored_shape, "bfloat16")
@@ -60,23 +57,23 @@ class _Product:
     def emit(self) -> None:
         tile = self._tile
         start = T.access_ptr(self._slabs[0, 0], "w" if self._decodes_a else "r", tile.m * tile.k)
-        T.initialize_wgmma_descriptor(self._descriptor, start, _SWIZZLE_128B, 1, SLAB_K)
-        a_strips = self._a_strips() if self._decodes_a else []
+        T.initialize_wgmma_descriptor(self._descriptor, start, SWIZZLE_128B, 1, SLAB_K)
+        a_bands = self._a_bands() if self._decodes_a else []
         if self._decodes_a:
             # The other warpgroup may still be multiplying the last tile.
             current_team().sync()
             for k in range(0, SLAB_K, BATCH_K):
-                self._decode_a(a_strips, k)
+                self._decode_a(a_bands, k)
         T.warpgroup_fence_operand(self._acc, num_regs=tile.accumulators)
         for k in range(0, tile.k, BATCH_K):
             registers = self._b_registers[k // BATCH_K % 2]
-            for strip, decoder in enumerate(self._b_strips):
-                decoder.decode(k, registers, strip * BATCH_REGISTERS)
+            for band, decoder in enumerate(self._b_bands):
+                decoder.decode(k, registers, band * BATCH_REGISTERS)
             if self._decodes_a and k % SLAB_K == 0:
                 current_team().sync()
             self._issue(k, registers)
             if self._decodes_a and k + SLAB_K < tile.k:
-                self._decode_a(a_strips, k + SLAB_K)
+                self._decode_a(a_bands, k + SLAB_K)
             if k + BATCH_K == tile.k:
                 # TMA may refill the stage next. Here the fence passes while the last wgmmas run.
                 T.evaluate(T.fence_proxy_async())
@@ -84,17 +81,17 @@ class _Product:
             T.evaluate(T.warpgroup_wait(1 if k + BATCH_K < tile.k else 0))
         T.warpgroup_fence_operand(self._acc, num_regs=tile.accumulators)
 
-    def _a_strips(self) -> list[tuple[Any, StripDecoder]]:
-        """Lists this warp's strips of A. With fewer strips than warps, some lie past the tile."""
+    def _a_bands(self) -> list[tuple[Any, RowDecoder]]:
+        """Lists this warp's bands of A. With fewer bands than warps, some lie past the tile."""
         starts = range(0, self._tile.m, self._tile.warp_count * OPERAND.rows)
         rows = [start + self._warp * OPERAND.rows for start in starts]
-        return [(row, StripDecoder(self._a, row, self._interleaved, self._a_gain)) for row in rows]
+        return [(row, RowDecoder(self._a, row, self._interleaved, self._a_gain)) for row in rows]
 
-    def _decode_a(self, strips: list[tuple[Any, StripDecoder]], k: int) -> None:
+    def _decode_a(self, bands: list[tuple[Any, RowDecoder]], k: int) -> None:
         """Decodes one batch of A. A whole slab at once would leave the tensor cores idle."""
         down, along = matrix_position(T.get_thread_binding() % self._tile.atom.lanes)
         registers = alloc_words("a_local", BATCH_REGISTERS)
-        for row, decoder in strips:
+        for row, decoder in bands:
             with T.If(row < self._tile.m), T.Then():
                 decoder.decode(k, registers, 0)
                 for step in range(BATCH_STEPS):
@@ -110,12 +107,12 @@ class _Product:
         T.evaluate(T.warpgroup_arrive())
         for step in range(BATCH_STEPS):
             slab, k = divmod(first_k + step * OPERAND.k, SLAB_K)
-            for strip in range(tile.b.atoms):
+            for band in range(tile.b.atoms):
                 call = T.ptx_wgmma_rs(
                     *("float32", f"m64n{tile.m}k{OPERAND.k}", True, "bf16", "bf16", "fp32"),
-                    *(registers.data, strip * BATCH_REGISTERS + step * OPERAND.registers),
-                    *(self._descriptor.data, (slab * tile.m * SLAB_K + k) // _DESCRIPTOR_ELEMENTS),
-                    *(self._acc.data, strip * tile.accumulators // tile.b.atoms, 1, 1, 1),
+                    *(registers.data, band * BATCH_REGISTERS + step * OPERAND.registers),
+                    *(self._descriptor.data, OPERAND_BYTES * (slab * tile.m * SLAB_K + k) // DESCRIPTOR_UNIT),
+                    *(self._acc.data, band * tile.accumulators // tile.b.atoms, 1, 1, 1),
                 )
                 T.evaluate(call)
         T.evaluate(T.warpgroup_commit_batch())
