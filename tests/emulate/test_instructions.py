@@ -248,6 +248,7 @@ def test_arithmetic_on_registers(run):
         "lop3.b32 %0, %1, %2, %3, 0xEA;": a & b | c,
         "dp4a.u32.u32 %0, %1, %2, %3;": (pool[..., :4].astype(np.uint32) * pool[..., 4:]).sum(-1) + c,
         "dp2a.lo.u32.u32 %0, %1, %2, %3;": (a & 65535) * (b & 255) + (a >> 16) * (b >> 8 & 255) + c,
+        "dp2a.hi.u32.u32 %0, %1, %2, %3;": (a & 65535) * (b >> 16 & 255) + (a >> 16) * (b >> 24) + c,
         "shr.s32 %0, %1, 5;": (a.view(np.int32) >> 5).view(np.uint32),
         "bfe.u32 %0, %1, 3, 7;": a >> 3 & 127,
         "mul.hi.u32 %0, %1, %2;": a.astype(np.uint64) * b >> 32,

@@ -9,8 +9,6 @@ from tests.formats.cases import assert_as_the_oracle_says, assert_same_bytes, qu
 from tests.macros.places import place_of, run
 from tl_blockscaled.formats import Quantizer
 from tl_blockscaled.macros import QuantizedMatrix
-from tl_blockscaled.macros.stochastic import SOURCE, noise
-from tl_blockscaled.reference import stochastic
 
 
 def round_trip(matrix, shape, tile_shape, given_shape=(1, 1), threads=128, **misuse):
@@ -73,18 +71,6 @@ def test_tiles_are_as_the_oracle_says(quantizer, tile_shape, emulate):
     assert_same_bytes(q, bs.quantize(x, quantizer, **inputs))
     unscaled = bs.dequantize(bs.QuantizedTensor(q.codes, q.scales, q.format, q.shape))
     torch.testing.assert_close(y.T if quantizer.transposed else y, unscaled, rtol=0, atol=0, equal_nan=True)
-
-
-def test_a_lane_that_holds_a_pair_gets_the_bits_of_its_place():
-    @T.prim_func
-    def main(Bits: T.Tensor((64,), "uint32")):
-        with T.Kernel(1, threads=32):
-            col = 2 * T.get_thread_binding()
-            T.import_source(SOURCE)
-            Bits[col], Bits[col + 1] = [word >> 16 * half & 0xFFFF for word, half in noise(-7, 5, col, 2)]
-
-    run(place_of("sm_90a"), main, bits := torch.zeros(64, dtype=torch.uint32))
-    assert bits.tolist() == stochastic.noise(torch.tensor(-7), torch.tensor([5]), 64)[0].tolist()
 
 
 @pytest.mark.parametrize(

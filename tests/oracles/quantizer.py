@@ -23,8 +23,9 @@ def philox(counter, key, rounds=7):
 def uniforms(seed, rows, k):
     """float64 [rows, k], from 0 to below 1."""
     key = seed % 2**32, seed % 2**64 >> 32
-    words = [[philox((run, row, 0, 0), key) for run in range(-(-k // 8))] for row in range(rows)]
-    return np.array(words, "<u4").view("<u2").reshape(rows, -1)[:, :k] / 2**16
+    words = [[philox((run, row, 0, 0), key) for run in range(-(-k // 16))] for row in range(rows)]
+    drawn, columns = np.array(words, "<u4").view("u1").reshape(rows, -1), np.arange(k)
+    return drawn[:, columns] / 2**8 + drawn[:, columns ^ 1] / 2**16
 
 
 @cache

@@ -1,14 +1,17 @@
 """Stochastic rounding draws its bits from Philox4x32-7. The same arithmetic runs on tensors and on TIR.
 
-The key is the seed. The counter is (column // 8, row, 0, 0), and its four words hold the bits of eight
-elements, the first lowest. So an element's bits depend on its place alone, and not on who rounds it.
+The key is the seed. The counter is (column // 16, row, 0, 0), and its four words hold a byte for each of
+sixteen elements, the first lowest. So an element's bits depend on its place alone, and not on who rounds it.
+
+An element's noise is its own byte, followed by that of the other element of its pair. Each is then uniform
+over 16 bits, which keeps it unbiased, for half the cost of 16 bits of its own. A pair's correlation is 1/128.
 """
 
 from collections.abc import Callable, Iterable
 from typing import Any
 
 NOISE_BITS = 16
-RUN = 8
+RUN = 16
 """One counter serves this many elements of a row."""
 
 PRODUCTS_WITHOUT_ROW = (0, 1, 3, 4)

@@ -110,10 +110,18 @@ def hold_tensor_scale(value: Any) -> Any:
     return held
 
 
-def largest_finite(values: Any) -> Any:
-    """Gives the largest magnitude in a float32 local that is neither NaN nor Inf."""
-    magnitudes = [T.abs(value) for value in elements_of(values)]
-    return fold(T.max, [T.Select(is_finite(each), each, T.float32(0)) for each in magnitudes])
+@T.macro
+def largest_finite(*pieces: Any, peak: Any = None) -> Any:
+    """Gives the largest magnitude in some float32 locals that is neither NaN nor Inf.
+
+    That is nearly always the largest of all. Pass it as `peak` if it is known already.
+    """
+    magnitudes = [T.abs(value) for values in pieces for value in elements_of(values)]
+    largest = T.alloc_var("float32")
+    largest = fold(T.max, magnitudes) if peak is None else peak
+    if T.Not(is_finite(largest)):
+        largest = fold(T.max, [T.Select(is_finite(each), each, T.float32(0)) for each in magnitudes])
+    return largest
 
 
 def tensor_scale_for(largest: Any, target: float) -> Any:

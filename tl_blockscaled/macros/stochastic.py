@@ -18,8 +18,8 @@ from .instructions import SELECT_SOURCE, select_bits
 from .source import by_vendor, guarded
 
 _AMD = r"""
-template <int upper> __device__ __forceinline__ unsigned bs_add_half(unsigned to, unsigned word, int shift) {
-  return to + ((upper ? word >> 16 : word & 0xFFFF) << shift);
+template <int upper> __device__ __forceinline__ unsigned bs_add_bytes(unsigned to, unsigned word, unsigned by) {
+  return to + (word >> 16 * upper & 0xFF) * (by & 0xFFFF) + (word >> (16 * upper + 8) & 0xFF) * (by >> 16);
 }
 template <int upper> __device__ __forceinline__ unsigned bs_product_word(unsigned a, unsigned b) {
   return (unsigned long long)a * b >> 32 * upper;
@@ -31,9 +31,10 @@ template <unsigned picks> __device__ __forceinline__ unsigned bs_pick_bytes(unsi
 __device__ __forceinline__ unsigned bs_kept(unsigned word) { return word; }"""
 # From the plain forms, nvcc makes more instructions.
 _PTX = r"""
-template <int upper> __device__ __forceinline__ unsigned bs_add_half(unsigned to, unsigned word, int shift) {
+template <int upper> __device__ __forceinline__ unsigned bs_add_bytes(unsigned to, unsigned word, unsigned by) {
   unsigned d;
-  asm("dp2a.lo.u32.u32 %0, %1, %2, %3;" : "=r"(d) : "r"(word), "r"(1u << (shift + 8 * upper)), "r"(to));
+  if (upper) asm("dp2a.hi.u32.u32 %0, %1, %2, %3;" : "=r"(d) : "r"(by), "r"(word), "r"(to));
+  else asm("dp2a.lo.u32.u32 %0, %1, %2, %3;" : "=r"(d) : "r"(by), "r"(word), "r"(to));
   return d;
 }
 template <int upper> __device__ __forceinline__ unsigned bs_product_word(unsigned a, unsigned b) {
@@ -53,28 +54,29 @@ __device__ __forceinline__ unsigned bs_kept(unsigned word) {
 
 SOURCE = SELECT_SOURCE + guarded("bs_stochastic", by_vendor(_AMD, _PTX))
 
+_WORD_BYTES = WORD_BITS // 8
+
 Seed = Any
 """This is an int, an integer expression, or a buffer that holds one integer."""
 
 
 class Noise(NamedTuple):
-    """An element's random bits are the lower half of a uint32, numbered 0, or the upper."""
+    """Says which byte of a random uint32 is an element's own. See `formats.philox`."""
 
     word: Any
-    half: int
+    byte: int
 
 
 class NoiseOfColumns:
     """Draws the bits of `count` columns from `col` on, a row at a time. What all rows share is done once.
 
-    `count` is a multiple of 8 or divides 8, and `col` is a multiple of the lesser of the two.
-    `keeps_keys` spends fourteen registers to spare as many additions for each row.
+    Both are multiples of 16. `keeps_keys` spends fourteen registers to spare as many additions for each row.
     """
 
     def __init__(self, seed: Seed, col: Index, count: int, keeps_keys: bool = True) -> None:
-        if count % RUN and RUN % count:
-            raise ValueError(f"stochastic rounding takes 1, 2, 4 or a multiple of {RUN} values, not {count}")
-        self._col, self._count = T.cast(col, "uint32"), count
+        if count % RUN:
+            raise ValueError(f"stochastic rounding takes a multiple of {RUN} values, not {count}")
+        self._col = T.cast(col, "uint32")
         hold = kept if keeps_keys else variable
         self._keys = round_keys(_key(seed), lambda word, step: hold(word + T.uint32(step)))
         self._shared: list[dict[int, tuple[Any, Any]]] = [{} for _ in range(0, count, RUN)]
@@ -83,12 +85,7 @@ class NoiseOfColumns:
 
     def of_row(self, row: Index) -> list[Noise]:
         words = [variable(word) for run in range(len(self._shared)) for word in self._words(run, row)]
-        while 2 * len(words) > self._count:
-            is_late, half = self._col & len(words) != 0, len(words) // 2
-            if not half:
-                return [Noise(variable(T.Select(is_late, words[0] >> NOISE_BITS, words[0])), 0)]
-            words = [variable(T.Select(is_late, words[half + i], words[i])) for i in range(half)]
-        return [Noise(word, half) for word in words for half in (0, 1)]
+        return [Noise(word, byte) for word in words for byte in range(_WORD_BYTES)]
 
     def _words(self, run: int, row: Index, rounds: int | None = None) -> tuple[Any, ...]:
         shared, numbers, zero = self._shared[run], itertools.count(), T.uint32(0)
@@ -127,9 +124,12 @@ def encode_words(
     if not isinstance(kind, Minifloat):
         return join_fields([variable(_encode_integer(kind, *pair)) for pair in pairs], kind.bits)
     carried = [variable(_carried_minifloat(kind, *pair, saturating)) for pair in pairs]
-    if kind == E2M1 and len(carried) % RUN == 0:
-        return [_pack_e2m1(carried[start : start + RUN]) for start in range(0, len(carried), RUN)]
     dropped, sign = FLOAT32_MANTISSA_BITS - kind.mantissa_bits, 1 << kind.magnitude_bits
+    if kind == E2M1:
+        return [_pack_nibbles(carried[start : start + 8]) for start in range(0, len(carried), 8)]
+    if kind.bits == 8:
+        gap = WORD_BITS - kind.bits - dropped
+        return [_pack_bytes(carried[start : start + 4], gap) for start in range(0, len(carried), 4)]
     codes = (bits >> dropped & sign - 1 | bits >> WORD_BITS - kind.bits & sign for bits in carried)
     return join_fields([variable(code) for code in codes], kind.bits)
 
@@ -152,17 +152,34 @@ def _encode_integer(kind: Element, value: Any, noise: Noise) -> Any:
     return _plus_noise(as_bits(placed), dropped, noise) >> dropped & 2**kind.bits - 1
 
 
-def _pack_e2m1(carried: Sequence[Any]) -> Any:
+def _pack_nibbles(carried: Sequence[Any]) -> Any:
     """Works on two upper halves at a time. Each has its sign in bit 15, and its magnitude in bits 8 to 6."""
-    tops = [variable(_bytes_of(carried[i], carried[i + 4], 0x7632)) for i in range(4)]
+    tops = [_upper_halves(carried[i], carried[i + 4]) for i in range(4)]
     pairs = [variable(select_bits(0x81C081C0, tops[i + 1], tops[i] >> 4)) for i in (0, 2)]
-    closed = [select_bits(0x88008800, each, each << 6) for each in pairs]
-    return variable(_bytes_of(closed[0], closed[1], 0x7351))
+    return _upper_bytes(*(select_bits(0x88008800, each, each << 6) for each in pairs))
+
+
+def _pack_bytes(carried: Sequence[Any], gap: int) -> Any:
+    """Each value's magnitude lies `gap` bits too far below its sign."""
+    tops = [_upper_halves(carried[i], carried[i + 2]) for i in range(2)]
+    return _upper_bytes(*(select_bits(0x80008000, each, each << gap) for each in tops))
+
+
+def _upper_halves(low: Any, high: Any) -> Any:
+    return variable(_bytes_of(low, high, 0x7632))
+
+
+def _upper_bytes(even: Any, odd: Any) -> Any:
+    """Interleaves the upper bytes of the halves of two words."""
+    return variable(_bytes_of(even, odd, 0x7351))
 
 
 def _plus_noise(bits: Any, dropped: int, noise: Noise) -> Any:
     """Adds the noise to the top of the `dropped` bits, in one instruction."""
-    return T.call_pure_extern("uint32", f"bs_add_half<{noise.half}>", bits, noise.word, dropped - NOISE_BITS)
+    half, is_odd = divmod(noise.byte, 2)
+    own, other = 1 << dropped - 8, 1 << dropped - NOISE_BITS
+    weights = own << 16 | other if is_odd else other << 16 | own
+    return T.call_pure_extern("uint32", f"bs_add_bytes<{half}>", bits, noise.word, T.uint32(weights))
 
 
 def _bytes_of(low: Any, high: Any, selector: int) -> Any:

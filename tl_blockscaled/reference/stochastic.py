@@ -15,8 +15,8 @@ def noise(seed: torch.Tensor, rows: torch.Tensor, k: int) -> torch.Tensor:
     runs = torch.arange(ceil_div(k, RUN), device=rows.device)
     keys = round_keys((seed & _WORD, seed >> 32 & _WORD), lambda word, step: word + step & _WORD)
     words = philox((runs, rows[:, None], 0, 0), keys, _multiply)
-    halves = [word >> shift & (1 << NOISE_BITS) - 1 for word in words for shift in (0, NOISE_BITS)]
-    return torch.stack([half.int() for half in halves], -1).flatten(1)[:, :k]
+    pairs = torch.stack([word.int() for word in words], -1).view(torch.uint8).unflatten(-1, (-1, 2)).int()
+    return (pairs << 8 | pairs.flip(-1)).flatten(1)[:, :k]
 
 
 def encode(kind: Element, x: torch.Tensor, noise: torch.Tensor) -> torch.Tensor:

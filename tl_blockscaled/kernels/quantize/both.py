@@ -8,7 +8,7 @@ from typing import Any
 import tilelang.language as T
 import torch
 
-from ...formats import Quantizer
+from ...formats import Format, Quantizer
 from ...formats.quantizer import ROTATION_SIGNS
 from ...layouts import KMAJOR_CHUNK
 from ...macros.bits import WORD_BITS, elements_of, fold, variable
@@ -110,8 +110,7 @@ def quantize_both_kernel(spec: BothSpec, arch: str) -> Any:
                 _tensor_scale(second, number_t, GivenT, UsedT, block),
             )
             if shares_rows:
-                peak = _over_pieces(square, held, values, lambda: peak_of(first.format, values))
-                share_cell_peaks(square, peak, cells)
+                share_cell_peaks(square, _peak_of_words(square, first.format, held, values), cells)
             T.sync_threads()
             along = Result(
                 first, arch, is_staged, (rows, k), (top, left), square.first_row(), seed, scale, Codes, Scales
@@ -161,32 +160,33 @@ def both_tensor_scales_kernel(
             top, left = square.corner(block)
             T.pdl_sync()
             T.pdl_trigger()
-            held = load_square(square, X, top, left, shared)
-            largest = _over_pieces(square, held, values, lambda: largest_finite(values))
-            rotated = T.alloc_var("float32")
-            rotated = T.float32(0) if rotates else largest
-            if rotates:
-                T.sync_threads()
-                for turn in T.serial(square.words_each):
-                    words = square.read_columns(shared, turn)
-                    for which in tuple(range(square.per_word)):
-                        square.widen_column(words, which, values)
+            load_square(square, X, top, left, shared)
+            largest, rotated = T.alloc_var("float32"), T.alloc_var("float32")
+            largest = 0
+            rotated = 0
+            T.sync_threads()
+            for turn in T.serial(square.words_each):
+                words = square.read_columns(shared, turn)
+                for which in tuple(range(square.per_word)):
+                    square.widen_column(words, which, values)
+                    largest = T.max(largest, largest_finite(values))
+                    if rotates:
                         rotate(values, PIECE, ROTATION_SIGNS)
                         rotated = T.max(rotated, largest_finite(values))
             if target is not None:
                 raise_tensor_scale(Scale, largest, target, square.threads)
             if target_t is not None:
-                raise_tensor_scale(ScaleT, rotated, target_t, square.threads)
+                raise_tensor_scale(ScaleT, rotated if rotates else largest, target_t, square.threads)
 
     return find_tensor_scales
 
 
-def _over_pieces(square: Square, held: Any, values: Any, measure: Any) -> Any:
-    """Gives the largest `measure()` of the words in `held`, which it puts in `values` a piece at a time."""
+def _peak_of_words(square: Square, format: Format, held: Any, values: Any) -> Any:
+    """Gives the peak of the words in `held`, which it widens into `values` a piece at a time."""
     words, count, found = elements_of(held), PIECE // square.per_word, []
     for start in range(0, len(words), count):
         square.widen(words[start : start + count], values)
-        found.append(variable(measure()))
+        found.append(variable(peak_of(format, values)))
     return variable(fold(T.max, found))
 
 

@@ -74,7 +74,8 @@ def fused_quantize_kernel(spec: QuantizeSpec, k: int, arch: str) -> Any:
                 given = T.if_then_else(number > 0, number, Given[own])
             STEPS[spec.step](Row(input, row, first, values, X, Other, Weight, Sum, eps), spec)
             if per_token:
-                largest = fold_run(walk, T.max, _largest_finite(format, values))
+                of_thread = largest_finite(*values, peak=as_float(_peaks(format, values)[0]))
+                largest = fold_run(walk, T.max, as_bits(of_thread))
                 given = tensor_scale_for(as_float(largest), tensor_scale_target(format, rule))
             if format.has_tensor_scale and first == 0 and row < used_scales:
                 Used[row] = given
@@ -110,13 +111,3 @@ def _peaks(format: Format, pieces: tuple[Any, ...]) -> list[Any]:
     return [
         fold(T.max, alike) for alike in zip(*(peaks_of(format, values) for values in pieces), strict=True)
     ]
-
-
-@T.macro
-def _largest_finite(format: Format, pieces: tuple[Any, ...]) -> Any:
-    """Gives the result as bits. It reuses the peaks that blocks need anyway, unless one is NaN or Inf."""
-    largest = T.alloc_var("uint32")
-    largest = _peaks(format, pieces)[0]
-    if largest >= as_bits(T.infinity("float32")):
-        largest = as_bits(fold(T.max, [largest_finite(values) for values in pieces]))
-    return largest
