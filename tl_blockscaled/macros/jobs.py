@@ -180,7 +180,8 @@ class Jobs:
                 batch, rest = [variable(rest % size), *batch], rest // size
             index = variable(index - flat * each)
         if work.schedule.in_bands:
-            down, across = _in_bands(index, work.token_tiles, work.channel_tiles, work.tokens)
+            band = max(1, _BAND_TOKENS // work.tokens)
+            down, across = in_bands(index, work.token_tiles, work.channel_tiles, band)
         else:
             down, across = index // work.channel_tiles, index % work.channel_tiles
         token, channel = down * work.tokens, across * work.channels
@@ -198,12 +199,12 @@ class Jobs:
 
 
 @T.macro
-def _in_bands(index: Any, token_tiles: Any, channel_tiles: int, tile_tokens: int) -> tuple[Any, Any]:
-    """Gives the tile of tokens and that of channels, in variables, or TileLang would repeat the divisions."""
-    band = max(1, _BAND_TOKENS // tile_tokens)
-    token_tile, channel_tile = T.alloc_var("int32"), T.alloc_var("int32")
-    first, within = index // (band * channel_tiles) * band, index % (band * channel_tiles)
-    height = T.min(band, token_tiles - first)
-    token_tile = first + T.truncmod(within, height)
-    channel_tile = T.truncdiv(within, height)
-    return token_tile, channel_tile
+def in_bands(index: Any, rows: Any, columns: Any, band: int) -> tuple[Any, Any]:
+    """Gives the row and column of a tile, in an order that takes `band` rows at a time, column by column."""
+    # TileLang would repeat the divisions at every use of an expression.
+    row, column = T.alloc_var("int32"), T.alloc_var("int32")
+    first, within = index // (band * columns) * band, index % (band * columns)
+    height = T.min(band, rows - first)
+    row = first + T.truncmod(within, height)
+    column = T.truncdiv(within, height)
+    return row, column

@@ -9,8 +9,8 @@ from typing import Any
 
 import tilelang.language as T
 
-from ..formats import MIN_TENSOR_SCALE, Format, Quantizer
-from ..formats.rules import NUDGE
+from ..formats import MIN_TENSOR_SCALE, Element, Format, Quantizer
+from ..formats.rules import MODERATE, NUDGE
 from . import codes, rules, stochastic
 from .bits import WARP_LANES, elements_of, fold, fold_lanes, is_finite, nan, variable
 from .rules import BlockScale, choose_scale, peak_of, peaks_of
@@ -82,21 +82,9 @@ def encode_values(
 
     They round to nearest, or with `noise` stochastically.
     """
-    _apply(scale, values, bool(noise) and scale.may_multiply)
-    kind, scaled = format.element, elements_of(values)
+    kind = format.element
+    packed = _round_at_random(kind, values, scale, noise) if noise else _round(kind, arch, values, scale)
     zeros = codes.repeated(kind.zero_code, kind.bits)
-    bound = None if scale.reach is None else codes.saturation_bound(kind, arch)
-    if noise:
-        if not isinstance(scale.may_clip, bool):
-            _saturate(values, kind.max, scale.may_clip)
-        if scale.zero_point is not None:
-            zero_point = variable(codes.decode_zero_point(scale.zero_point))
-            scaled = [T.ieee_add(value, zero_point) for value in scaled]
-        packed = stochastic.encode_words(kind, scaled, noise, scale.may_clip is True)
-    else:
-        if bound is not None:
-            _saturate(values, kind.max, scale.reach >= bound)
-        packed = codes.encode_words(kind, scaled, arch, bound is None, scale.zero_point)
     for position, word in enumerate(packed):
         T.buffer_store(words, word & scale.keep | zeros & ~scale.keep, [position])
 
@@ -129,6 +117,27 @@ def tensor_scale_for(largest: Any, target: float) -> Any:
     return T.max(T.ieee_fdiv(largest, T.float32(target)), T.float32(MIN_TENSOR_SCALE))
 
 
+def _round(kind: Element, arch: str, values: Any, scale: BlockScale) -> list[Any]:
+    _apply(scale, values)
+    bound = None if scale.reach is None else codes.saturation_bound(kind, arch)
+    if bound is not None:
+        _saturate(values, kind.max, scale.reach >= bound)
+    return codes.encode_words(kind, elements_of(values), arch, bound is None, scale.zero_point)
+
+
+def _round_at_random(kind: Element, values: Any, scale: BlockScale, noise: Sequence[Any]) -> list[Any]:
+    if scale.may_multiply:
+        _moderate(scale, values, kind.max)
+        factor = _nudged_factor(scale, values)
+        return stochastic.encode_words(kind, elements_of(values), noise, saturating=False, factor=factor)
+    _apply(scale, values)
+    scaled = elements_of(values)
+    if scale.zero_point is not None:
+        zero_point = variable(codes.decode_zero_point(scale.zero_point))
+        scaled = [T.ieee_add(value, zero_point) for value in scaled]
+    return stochastic.encode_words(kind, scaled, noise, scale.may_clip)
+
+
 @T.macro
 def _saturate(values: Any, most: float, is_needed: Any) -> None:
     """A branch that is seldom taken costs less than a cap on every value."""
@@ -138,19 +147,33 @@ def _saturate(values: Any, most: float, is_needed: Any) -> None:
 
 
 @T.macro
-def _apply(scale: BlockScale, values: Any, is_nudged: bool) -> None:
+def _moderate(scale: BlockScale, values: Any, most: float) -> None:
+    """Shifts an extreme block as its divisor was shifted, and caps its quotients at `most`."""
+    if scale.is_extreme:
+        bound = variable(T.abs(scale.divisor) * most)
+        for i in T.unroll(values.shape[0]):
+            values[i] = T.min(T.max(T.ieee_mul(values[i], scale.shift), -bound), bound)
+
+
+@T.macro
+def _nudged_factor(scale: BlockScale, values: Any) -> Any:
+    """Gives a factor of 1 or more. Where it would be less, the values take a power of two of it."""
+    factor = T.alloc_var("float32")
+    factor = T.ieee_mul(scale.factor, T.float32(NUDGE))
+    is_small = factor < 1
+    if is_small:
+        factor = T.ieee_mul(factor, T.float32(MODERATE))
+        for i in T.unroll(values.shape[0]):
+            values[i] = T.ieee_mul(values[i], T.float32(1 / MODERATE))
+    return factor
+
+
+@T.macro
+def _apply(scale: BlockScale, values: Any) -> None:
     if scale.divisor is None:
         for i in T.unroll(values.shape[0]):
             values[i] = T.ieee_mul(values[i], scale.factor)
     else:
-        if scale.is_extreme:
-            bound = variable(T.abs(scale.divisor) * _SATURATING)
-            for i in T.unroll(values.shape[0]):
-                values[i] = T.min(T.max(T.ieee_mul(values[i], scale.shift), -bound), bound)
-        if is_nudged:
-            factor = variable(T.ieee_mul(scale.factor, T.float32(NUDGE)))
-            for i in T.unroll(values.shape[0]):
-                values[i] = T.ieee_mul(values[i], factor)
-        else:
-            for i in T.unroll(values.shape[0]):
-                values[i] = rules.quotient(values[i], scale.divisor, scale.factor)
+        _moderate(scale, values, _SATURATING)
+        for i in T.unroll(values.shape[0]):
+            values[i] = rules.quotient(values[i], scale.divisor, scale.factor)

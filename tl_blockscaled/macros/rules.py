@@ -61,10 +61,10 @@ class BlockScale:
     """This uint32 is added to the scaled values, if the format has one."""
     reach: Any = None
     """This is the largest scaled magnitude, under a rule that seldom takes that far past the last element."""
-    may_clip: Any = True
+    may_clip: bool = True
     """This tells whether a scaled value may pass the last element by more than a few roundings."""
     may_multiply: bool = False
-    """This tells whether stochastic rounding spares the division. See `formats.rules.NUDGE`."""
+    """This tells whether stochastic rounding spares the division. Then only extreme blocks may clip."""
 
 
 def peak_of(format: Format, values: Any) -> Any:
@@ -339,14 +339,4 @@ def _rounded_up_under(format: Format, largest: Any, scale: Any, inverse: Any) ->
         keep = chosen.keep
         shift = chosen.shift
     reach = T.Select(is_usual, T.float32(most), T.infinity("float32"))
-    return BlockScale(
-        code,
-        keep,
-        factor,
-        divisor,
-        T.Not(is_usual),
-        shift,
-        reach=reach,
-        may_clip=T.Not(is_usual),
-        may_multiply=True,
-    )
+    return BlockScale(code, keep, factor, divisor, T.Not(is_usual), shift, reach=reach, may_multiply=True)

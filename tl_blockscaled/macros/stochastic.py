@@ -114,17 +114,25 @@ def kept(value: Any) -> Any:
 
 
 def encode_words(
-    kind: Element, values: Sequence[Any], noise: Sequence[Noise], saturating: bool = True
+    kind: Element, values: Sequence[Any], noise: Sequence[Noise], saturating: bool = True, factor: Any = None
 ) -> list[Any]:
     """Packs the code of one of each value's two neighbours, the nearer more often.
 
     Unless it is `saturating`, no magnitude may pass a minifloat's largest by more than a few roundings.
+    Then a `factor` of 1 or more may multiply the values too, which costs nothing for each.
     """
-    pairs = list(zip(values, noise, strict=True))
     if not isinstance(kind, Minifloat):
+        pairs = zip(values, noise, strict=True)
         return join_fields([variable(_encode_integer(kind, *pair)) for pair in pairs], kind.bits)
-    carried = [variable(_carried_minifloat(kind, *pair, saturating)) for pair in pairs]
     dropped, sign = FLOAT32_MANTISSA_BITS - kind.mantissa_bits, 1 << kind.magnitude_bits
+    # At the bottom of float32's exponent, a value's leading bits are its code. The sign stays on top.
+    shrink = T.float32(2.0 ** (kind.bias - FLOAT32_BIAS))
+    if saturating:
+        placed = [_capped_product(value, kind.max, shrink) for value in values]
+    else:
+        shrink = shrink if factor is None else variable(T.ieee_mul(factor, shrink))
+        placed = [as_bits(T.ieee_mul(value, shrink)) for value in values]
+    carried = [variable(_plus_noise(each, dropped, bits)) for each, bits in zip(placed, noise, strict=True)]
     if kind == E2M1:
         return [_pack_nibbles(carried[start : start + 8]) for start in range(0, len(carried), 8)]
     if kind.bits == 8:
@@ -134,15 +142,10 @@ def encode_words(
     return join_fields([variable(code) for code in codes], kind.bits)
 
 
-def _carried_minifloat(kind: Minifloat, value: Any, noise: Noise, saturating: bool) -> Any:
-    """At the bottom of float32's exponent, a value's leading bits are its code. The sign stays on top."""
-    shrink = T.float32(2.0 ** (kind.bias - FLOAT32_BIAS))
-    if saturating:
-        magnitude = T.ieee_mul(T.min(T.abs(value), T.float32(kind.max)), shrink)
-        placed = select_bits(1 << WORD_BITS - 1, as_bits(value), as_bits(magnitude))
-    else:
-        placed = as_bits(T.ieee_mul(value, shrink))
-    return _plus_noise(placed, FLOAT32_MANTISSA_BITS - kind.mantissa_bits, noise)
+def _capped_product(value: Any, most: float, factor: Any) -> Any:
+    """Caps the value's magnitude at `most`, and gives the bits of its product with `factor`."""
+    magnitude = T.ieee_mul(T.min(T.abs(value), T.float32(most)), factor)
+    return select_bits(1 << WORD_BITS - 1, as_bits(value), as_bits(magnitude))
 
 
 def _encode_integer(kind: Element, value: Any, noise: Noise) -> Any:

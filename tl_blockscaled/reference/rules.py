@@ -1,4 +1,4 @@
-"""The scale rules in plain PyTorch: one function for each type of scale. All arithmetic is float32."""
+"""The scale rules in plain PyTorch: one function for each type of scale. Arithmetic is float32 unless noted."""
 
 import math
 from collections.abc import Callable
@@ -75,7 +75,8 @@ def _under_tensor_scale(
 def _nudged_quotient(x: torch.Tensor, divisor: torch.Tensor) -> torch.Tensor:
     shift = torch.ones_like(divisor).masked_fill_(divisor < 1 / MODERATE, SHIFT)
     shift.masked_fill_(divisor > MODERATE, 1 / SHIFT)
-    return x * shift * ((divisor * shift).reciprocal() * NUDGE)
+    # The product is exact in float64, so it is rounded only once, as it is encoded.
+    return (x * shift).double().mul_((divisor * shift).reciprocal() * NUDGE)
 
 
 def _by_powers_of_two(blocks: torch.Tensor, largest: torch.Tensor, format: Format, rule: str) -> ScaledBlocks:

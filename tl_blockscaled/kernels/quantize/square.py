@@ -10,7 +10,7 @@ from ...macros.bits import WORD_BITS, bits_of, elements_of, fold, fold_lanes, va
 from ...macros.codes import widen
 from ...tiling.walk import PIECE, TILE_ROWS
 from .pieces import VECTOR_WORDS
-from .walk import wide
+from .walk import transposing_order, wide
 
 SIDE = TILE_ROWS
 PIECES = SIDE // PIECE
@@ -79,9 +79,8 @@ class Square:
         return T.alloc_shared((SIDE, self.vectors, VECTOR_WORDS), "uint32")
 
     def corner(self, block: Any) -> tuple[Any, Any]:
-        tile, across = (T.cast(each, "uint32") for each in (block, T.ceildiv(self.k, SIDE)))
-        top, left = (variable(T.cast(each, "int32") * SIDE) for each in (tile // across, tile % across))
-        return top, left
+        down, across = transposing_order(block, T.ceildiv(self.rows, SIDE), T.ceildiv(self.k, SIDE))
+        return variable(down * SIDE), variable(across * SIDE)
 
     def widen(self, words: list[Any], values: Any) -> None:
         for i, value in enumerate(value for word in words for value in widen(self.dtype, word)):

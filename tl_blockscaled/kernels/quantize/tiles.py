@@ -8,7 +8,7 @@ from typing import Any
 
 import tilelang.language as T
 
-from ...formats import GIVEN, NVFP4
+from ...formats import GIVEN, MXFP8, NVFP4
 from ...formats.rules import peak_count
 from ...macros.bits import WARP_LANES, WORD_BITS, fold, fold_lanes, variable
 from ...macros.codes import widen
@@ -19,7 +19,7 @@ from ...specs.quantize import QuantizeSpec
 from ...tensor import scale_layout
 from ...tiling.walk import TILE_ROWS
 from .pieces import VECTOR_WORDS, Input, scales_type
-from .walk import wide
+from .walk import transposing_order, wide
 
 
 def quantize_tiles_kernel(spec: QuantizeSpec, arch: str) -> Any:
@@ -48,7 +48,7 @@ def quantize_tiles_kernel(spec: QuantizeSpec, arch: str) -> Any:
         T.annotate_pass_configs({"tl.disable_safe_memory_legalize": True})
         with T.Kernel(tiles.grid, threads=walk.threads) as block:
             T.import_source(SOURCE)
-            if spec.rounding == "stochastic" and format == NVFP4 and tiles.input.per_word > 1:
+            if spec.rounding == "stochastic" and format in (NVFP4, MXFP8) and tiles.input.per_word > 1:
                 # Left alone, the compiler holds several rows' noise while it waits for their loads.
                 T.annotate_min_blocks_per_sm(3)
             held, values = tiles.input.alloc()
@@ -187,9 +187,12 @@ def _place(tiles: Tiles, block: Any) -> Any:
     """Gives this thread's matrix, its first row there and its piece. The last two may lie past the edges."""
     walk, thread = tiles.input.walk, T.get_thread_binding()
     tile, down, across = (T.cast(each, "uint32") for each in (block, *tiles.counts))
-    line = variable(tile // across)
+    if tiles.spec.by_columns:
+        line, column = transposing_order(block, tiles.batch * tiles.counts[0], tiles.counts[1])
+    else:
+        line, column = variable(tile // across), tile % across
     top = T.cast(line % down, "int32") * TILE_ROWS + thread // walk.run * walk.items
-    piece = T.cast(tile % across, "int32") * walk.run + thread % walk.run
+    piece = T.cast(column, "int32") * walk.run + thread % walk.run
     return variable(T.cast(line // down, "int32")), variable(top), variable(piece)
 
 
