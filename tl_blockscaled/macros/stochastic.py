@@ -18,7 +18,8 @@ from .instructions import SELECT_SOURCE, select_bits
 from .source import by_vendor, guarded
 
 _AMD = r"""
-template <int upper> __device__ __forceinline__ unsigned bs_add_bytes(unsigned to, unsigned word, unsigned by) {
+template <int upper>
+__device__ __forceinline__ unsigned bs_add_bytes(unsigned to, unsigned word, unsigned by) {
   return to + (word >> 16 * upper & 0xFF) * (by & 0xFFFF) + (word >> (16 * upper + 8) & 0xFF) * (by >> 16);
 }
 template <int upper> __device__ __forceinline__ unsigned bs_product_word(unsigned a, unsigned b) {
@@ -31,7 +32,8 @@ template <unsigned picks> __device__ __forceinline__ unsigned bs_pick_bytes(unsi
 __device__ __forceinline__ unsigned bs_kept(unsigned word) { return word; }"""
 # From the plain forms, nvcc makes more instructions.
 _PTX = r"""
-template <int upper> __device__ __forceinline__ unsigned bs_add_bytes(unsigned to, unsigned word, unsigned by) {
+template <int upper>
+__device__ __forceinline__ unsigned bs_add_bytes(unsigned to, unsigned word, unsigned by) {
   unsigned d;
   if (upper) asm("dp2a.hi.u32.u32 %0, %1, %2, %3;" : "=r"(d) : "r"(by), "r"(word), "r"(to));
   else asm("dp2a.lo.u32.u32 %0, %1, %2, %3;" : "=r"(d) : "r"(by), "r"(word), "r"(to));

@@ -1,4 +1,4 @@
-"""The scale rules in plain PyTorch: one function for each type of scale. Arithmetic is float32 unless noted."""
+"""The scale rules in plain PyTorch, with a function for each type of scale. Scales are chosen in float32."""
 
 import math
 from collections.abc import Callable
