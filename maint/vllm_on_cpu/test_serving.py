@@ -23,7 +23,7 @@ from maint.tiny_models import tiny_model
 from maint.vllm_on_cpu import worker
 from tl_blockscaled.backends.moe import plan_moe
 from tl_blockscaled.cli import main
-from tl_blockscaled.nn import experts, linear
+from tl_blockscaled.nn import module
 from tl_blockscaled.ops import moe
 from tl_blockscaled.ops.repacked import RepackedTensor
 from tl_blockscaled.runtime import target_of
@@ -96,8 +96,7 @@ def hold_as_on_hopper(monkeypatch):
     def lay_out(w, kind):
         return w if isinstance(w, RepackedTensor) else RepackedTensor(w, kind)
 
-    for module in (linear, experts):
-        monkeypatch.setattr(module, "lay_out", lay_out)
+    monkeypatch.setattr(module, "lay_out", lay_out)
 
 
 def test_smollm2_gives_the_tokens_of_load_model(tmp_path):

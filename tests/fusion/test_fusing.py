@@ -15,7 +15,7 @@ from transformers import StaticCache
 import tl_blockscaled as bs
 from maint.tiny_models import logits_of, tiny_model
 from tl_blockscaled.formats import FORMATS
-from tl_blockscaled.nn import linear
+from tl_blockscaled.nn import linear, module
 from tl_blockscaled.ops.repacked import RepackedTensor
 from tl_blockscaled.runtime import target_of
 
@@ -82,7 +82,7 @@ def in_strips(monkeypatch):
     def lay_out(w, kind):
         return w if isinstance(w, RepackedTensor) else RepackedTensor(w, kind)
 
-    monkeypatch.setattr(linear, "lay_out", lay_out)
+    monkeypatch.setattr(module, "lay_out", lay_out)
 
 
 def test_a_llama_layer_makes_four_products_and_two_norms(products, monkeypatch):
@@ -309,8 +309,10 @@ def test_the_weights_are_held_once_and_freed_with_the_model():
         gc.enable()
 
 
-def test_a_fused_model_compiles_to_one_graph_of_fewer_products():
-    plain, fused = both(bs.quantize_model(tiny_model("qwen2", num_hidden_layers=1)))
+@pytest.mark.parametrize("rotation", [None, 32])
+def test_a_fused_model_compiles_to_one_graph_of_fewer_products(rotation):
+    torch.compiler.reset()
+    plain, fused = both(bs.quantize_model(tiny_model("qwen2", num_hidden_layers=1), rotation=rotation))
     graphs = []
     compiled = torch.compile(fused, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
     with torch.no_grad():

@@ -118,7 +118,7 @@ def test_from_the_meta_device(assign):
         ({}, "hidden_scale", "Missing key.*hidden_scale"),
         ({}, "down_scales", "lacks down_scales"),
         ({"format": "mxfp4"}, None, "holds mxfp4"),
-        ({"count": 3}, None, "in gate_up"),
+        ({"count": 3}, None, "gate_up: "),
     ],
 )
 def test_a_state_that_does_not_fit(options, lost, message):
@@ -131,12 +131,12 @@ def test_bad_arguments():
     experts, (x, ids, weights) = experts_of(0), routes(0, 5)
     stacks = experts.gate_up, experts.down
     for call, message in [
-        (lambda: Experts(*stacks[::-1]), "gate_up must be"),
+        (lambda: Experts(*stacks[::-1]), "down must be"),
         (lambda: Experts(stacks[0][0], stacks[1][0]), "join them with stack"),
         (lambda: Experts(*stacks, normal(4, WIDTH)), "one value per weight row"),
         (lambda: Experts(*stacks, gate=lambda g, u: g.sin()), "sin cannot run"),
         (lambda: Experts(*stacks, hidden_scale=1.0), "hidden_scale is a tensor scale of nvfp4"),
-        (lambda: Experts(*stacks, activations="nvfp4", input_scale=torch.ones(4)), "one value for all"),
+        (lambda: Experts(*stacks, activations="nvfp4", input_scale=torch.ones(4)), "must be one value"),
         (lambda: Experts.from_float(torch.nn.Linear(4, 4)), "Linear is not known to be"),
         (lambda: experts(x), "their ids and their weights"),
         (lambda: experts(x, ids[1:], weights[1:]), r"\(5, 64\), \(4, 2\)"),

@@ -111,6 +111,20 @@ def test_a_state_may_bring_another_matrix():
     assert relative_error(layer(x), wanted) < 1e-5
 
 
+@pytest.mark.parametrize("steps", [{"pre_quant_scale": torch.ones(K)}, {"input_order": torch.arange(K)}])
+def test_an_input_of_one_feature_is_not_broadcast(steps):
+    with pytest.raises(ValueError, match=f"the layer has {K} input features"):
+        bs.Linear(bs.quantize(normal(8, K), "mxfp4"), **steps)(normal(3, 1))
+
+
+def test_what_is_assigned_later_is_checked_and_used():
+    layer, x = bs.Linear(w := bs.quantize(normal(8, K), "mxfp4"), input_rotation=32), normal(3, K)
+    layer.input_order, layer.pre_quant_scale, layer.input_rotation = torch.arange(K).flip(0), x[0], None
+    assert relative_error(layer(x), x.flip(1) * x[0] @ bs.dequantize(w).T) < 1e-6
+    with pytest.raises(ValueError, match="must name each of the 128 input features once"):
+        layer.input_order = torch.zeros(K, dtype=torch.int64)
+
+
 def test_a_fused_model_gives_the_same_and_compiles_whole():
     plain = bs.quantize_model(tiny_model("llama", num_hidden_layers=1), "mxfp4", "mxfp4", rotation=32)
     fused = bs.fuse_model(copy.deepcopy(plain))

@@ -50,15 +50,6 @@ def read_packed(
     return gate_up, down
 
 
-def as_parameters(
-    layer: str, wide: WideExperts, gates: torch.Tensor, ups: torch.Tensor, downs: torch.Tensor
-) -> dict[str, torch.Tensor]:
-    """Unquantized projections, each [experts, N, K], as the model's own module holds them."""
-    gate_up = torch.stack((gates, ups), 2 if wide.is_interleaved else 1).flatten(1, 2)
-    stacks = zip(STACKS, (gate_up, downs), strict=True)
-    return {f"{layer}.{name}": each.mT.contiguous() if wide.is_transposed else each for name, each in stacks}
-
-
 class Splitter:
     """Cuts matrices from packed experts. It unpacks one module at a time, so ask for them in order."""
 

@@ -4,7 +4,8 @@ import torch
 
 from ..formats import FORMATS, FP8_BLOCK, I4, FloatScale, Format, pack_codes, unpack_codes
 from ..formats.format import checked_name
-from ..nn.state import INPUT_ORDER, checked_order
+from ..nn.input_transform import checked_order
+from ..nn.state import INPUT_ORDER
 from ..tensor import QuantizedTensor
 from .entry import INPUT_SCALE, layer_of
 from .schemes import (

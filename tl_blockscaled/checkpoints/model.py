@@ -9,20 +9,21 @@ import torch
 from ..formats import NVFP4, Format
 from ..nn import earlier_states
 from ..nn.experts import Experts
-from ..nn.linear import Linear, activation_format
+from ..nn.input_transform import InputTransform
+from ..nn.linear import Linear
 from ..nn.model import put_layer
+from ..nn.module import activation_format
 from ..nn.replacing import take_over
-from ..nn.rotation import rotate
 from ..nn.state import HIDDEN_SCALE, INPUT_KEYS, INPUT_SCALE, is_codes_key
 from ..nn.wide_experts import BIASES, STACKS, WideExperts
 from ..ops.quantize import dequantize
 from ..tensor import QuantizedTensor
 from .architecture import TRANSPOSED_EXPERTS, Architecture, class_and_config, conv1d_weights
 from .checkpoint import Checkpoint, Device, Origin, read_origin
-from .entry import input_rotation_of, input_scale_of, inputs_of, layer_of, pre_quant_scale_of
+from .entry import input_scale_of, inputs_of, layer_of
 from .errors import fault, require
 from .expert_names import ExpertNames, find_experts
-from .expert_values import as_parameters, can_stay_packed, read_packed
+from .expert_values import can_stay_packed, read_packed
 from .files import CONFIG, GENERATION_CONFIG, Source, find
 from .savable import AUTO, Activations
 from .schemes import AWQ
@@ -72,11 +73,8 @@ def build_model(origin: Origin, device: Device, dtype: torch.dtype | None, activ
         assert isinstance(weight, QuantizedTensor)
         format, is_fixed = _activations_of(name, origin, activations)
         scale: Any = tensors.get(input_scale_of(name)) if is_fixed else None
-        inputs: dict[str, Any] = {
-            key: tensors.get(f"{layer_of(name)}.{key}") for key in INPUT_KEYS if key != INPUT_SCALE
-        }
         _move_biases(old, ["bias"], device)
-        new = Linear(weight.to(device), old.bias, format, scale, **inputs)
+        new = Linear(weight.to(device), old.bias, format, scale, **_transform_steps(name, origin))
         layer = take_over(new, old)
         for path in paths:
             model.set_submodule(path, layer)
@@ -88,6 +86,12 @@ def build_model(origin: Origin, device: Device, dtype: torch.dtype | None, activ
     if model.can_generate() and generation is not None:
         model.generation_config = type(model.generation_config).from_dict(generation)
     return model.to(device).eval()
+
+
+def _transform_steps(name: str, origin: Origin) -> dict[str, Any]:
+    """Reads what the file holds of the `InputTransform` of that weight's layer."""
+    entries = {key: origin.entries.get(f"{layer_of(name)}.{key}") for key in INPUT_KEYS if key != INPUT_SCALE}
+    return {key: entry.read() for key, entry in entries.items() if entry}
 
 
 def _move_biases(layer: torch.nn.Module, names: Iterable[str], device: Device) -> None:
@@ -120,7 +124,7 @@ def _packed(names: ExpertNames, old: Any, origin: Origin, device: Device, asked:
         # Tokens are quantized once for all their experts, and the largest scale clips none of them.
         if found := [tensors[name].amax() for name in map(input_scale_of, weights) if name in tensors]:
             scales[key] = torch.stack(found).amax()
-    vars(experts).update(experts._checked_scales(scales))
+    experts._set_inputs(scales)
     return experts
 
 
@@ -200,7 +204,8 @@ class _Builder:
                 torch.stack([self._read_unquantized(name).to(self.dtype) for name in names])
                 for names in zip(*each.matrices, strict=True)
             )
-            state |= as_parameters(each.layer, wide[each.layer], gates, ups, downs)
+            stacks = wide[each.layer].as_parameters(gates, ups, downs)
+            state |= {f"{each.layer}.{name}": stack for name, stack in stacks.items()}
         return state
 
     def _is_of_kv_cache(self, name: str) -> bool:
@@ -208,16 +213,12 @@ class _Builder:
         return name.endswith(_KV_CACHE_PARTS) and self._architecture.destination_of(name) is None
 
     def _read_unquantized(self, name: str) -> torch.Tensor:
-        entries = self._origin.entries
-        if not isinstance(value := entries[name].read(), QuantizedTensor):
+        if not isinstance(value := self._origin.entries[name].read(), QuantizedTensor):
             return value
-        smoothing: Any = entries.get(pre_quant_scale_of(name))
-        rotation: Any = entries.get(input_rotation_of(name))
-        values = dequantize(value, torch.float32 if smoothing or rotation else self.dtype)
-        values = rotate(values, rotation.read().T) if rotation else values
-        values = (values * smoothing.read() if smoothing else values).to(self.dtype)
-        if order := entries[name].input_order:
-            values = values[..., order().argsort()]
+        if steps := _transform_steps(name, self._origin):
+            values = InputTransform(**steps).folded_into(dequantize(value)).to(self.dtype)
+        else:
+            values = dequantize(value, self.dtype)
         return values.mT.contiguous() if name in self._turned else values
 
     def _turned_among(self, names: Iterable[str]) -> set[str]:

@@ -13,9 +13,9 @@ import torch
 
 from ..formats import NVFP4, Format
 from ..nn.experts import Experts
-from ..nn.linear import Linear, activation_format
+from ..nn.linear import Linear
+from ..nn.module import QuantizedModule, activation_format
 from ..nn.parallel import ParallelExperts
-from ..nn.state import EXPERTS_KEYS, WEIGHT_KEYS
 from ..tensor import QuantizedTensor
 from .architecture import Architecture
 from .checkpoint import Origin, origin_of
@@ -117,12 +117,14 @@ def _has_nvfp4_inputs(tensors: Mapping[str, Value], name: str) -> bool:
 
 
 def _state_without_weights(
-    module: torch.nn.Module, layers: Iterable[Linear | Experts]
+    module: torch.nn.Module, layers: Iterable[QuantizedModule]
 ) -> dict[str, torch.Tensor]:
     """A layer gives copies of its weights, and all of them at once would double the model's memory."""
 
-    def drop(layer: Linear | Experts, state: dict[str, Any], prefix: str, _: object) -> None:
-        for key in WEIGHT_KEYS if isinstance(layer, Linear) else EXPERTS_KEYS:
+    def drop(layer: QuantizedModule, state: dict[str, Any], prefix: str, _: object) -> None:
+        # A file has other names for the scales and biases of experts too.
+        others = (*layer._INPUTS, "gate_up_bias", "down_bias") if isinstance(layer, Experts) else ()
+        for key in (*layer._state_keys(), *others):
             state.pop(prefix + key, None)
 
     with ExitStack() as hooks:

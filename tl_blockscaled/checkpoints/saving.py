@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from ..formats import NVFP4, Format
-from ..nn.linear import activation_format
-from ..nn.rotation import checked_matrix
-from ..nn.state import INPUT_KEYS, INPUT_SCALE, PRE_QUANT_SCALE, WEIGHT_KEYS, is_codes_key
+from ..nn.module import activation_format
+from ..nn.rotation import checked_rotation
+from ..nn.state import INPUT_KEYS, INPUT_SCALE, PRE_QUANT_SCALE, WEIGHT, is_codes_key, possible_keys
 from ..tensor import QuantizedTensor, as_tensor_scale
 from . import flavors
 from .architecture import Architecture
@@ -131,7 +131,7 @@ class _Writer:
     def _add_plain(self, name: str, tensor: Any) -> None:
         if not isinstance(tensor, torch.Tensor):
             raise TypeError(f"cannot save {name!r}: it is a {type(tensor).__name__}, not a tensor")
-        if name.rpartition(".")[2] in WEIGHT_KEYS - {"weight"} or is_codes_key(f".{name}"):
+        if name.rpartition(".")[2] in possible_keys(WEIGHT) or is_codes_key(f".{name}"):
             raise ValueError("it is from a quantized model's state_dict; pass the model itself")
         if self._model.kv_cache:
             name, tensor = as_flavor_stores(self._flavor, name, tensor, self._names)
@@ -171,7 +171,7 @@ class _Writer:
                 raise ValueError(
                     "a file holds a rotation only for a matrix whose columns are in their own order"
                 )
-            parts |= written.rotations.add(name, checked_matrix(rotation.cpu(), w.shape[-1]))
+            parts |= written.rotations.add(name, checked_rotation(rotation.cpu(), w.shape[-1]))
         if flavors.block_rows_of(w) > 1:
             written.in_squares.add(name)
         if w.format.has_tensor_scale:

@@ -9,11 +9,10 @@ import torch
 from ..nn.experts import Experts
 from ..nn.state import INPUT_KEYS
 from ..nn.wide_experts import BIASES, STACKS, WideExperts
-from ..ops.quantize import dequantize
 from .architecture import Architecture
 from .entry import input_scale_of
 from .expert_names import ExpertNames, as_matrices
-from .expert_values import Reader, Splitter, as_parameters
+from .expert_values import Reader, Splitter
 from .flavors import fills_blocks
 
 
@@ -35,8 +34,10 @@ class ExpertTensors:
             wide = experts._wide or (architecture.experts.get(layer) if architecture else None)
             self._add_biases(layer, experts, wide)
             if wide and not in_whole_blocks(experts):
-                for name in (f"{layer}.{stack}" for stack in STACKS):
-                    self.readers[self.published(name)] = partial(_widened, name, layer, experts, wide)
+                for stack in STACKS:
+                    self.readers[self.published(f"{layer}.{stack}")] = partial(
+                        _dequantized, stack, experts, wide
+                    )
                 widened.append(layer)
                 continue
             stacks = ExpertNames(layer, stacks=tuple(f"{layer}.{stack}" for stack in STACKS))
@@ -73,6 +74,5 @@ class ExpertTensors:
                 self.readers[self.published(f"{layer}.{name}")] = bias.detach
 
 
-def _widened(name: str, layer: str, experts: Experts, wide: WideExperts) -> torch.Tensor:
-    gate_up, down = (dequantize(w, wide.dtype) for w in (experts.gate_up, experts.down))
-    return as_parameters(layer, wide, gate_up[:, ::2], gate_up[:, 1::2], down)[name]
+def _dequantized(stack: str, experts: Experts, wide: WideExperts) -> torch.Tensor:
+    return experts._float_stacks(wide, wide.dtype)[stack]

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 
 from ..formats import Format
+from ..nn.input_transform import checked_order
 from ..nn.roles import Why, guess_from_name
-from ..nn.rotation import ROTATION_SIZES, checked_matrix, hadamard_matrix, is_hadamard, rotate
-from ..nn.state import checked_order
+from ..nn.rotation import ROTATION_SIZES, checked_rotation, hadamard_matrix, is_hadamard, rotate
 from ..ops.operands import FLOAT_DTYPES
 from .claims import is_class, matcher_of
 from .entry import Entry, input_rotation_of, layer_of
@@ -162,7 +162,7 @@ def _rotations_of(step: _Step, weights: list[str], entries: Mapping[str, Entry])
 
 def _read_matrix(step: _Step, size: int, stored: Any, order: Any) -> torch.Tensor:
     try:
-        matrix = checked_matrix(stored.read(), size) if stored else hadamard_matrix(size).sign()
+        matrix = checked_rotation(stored.read(), size) if stored else hadamard_matrix(size).sign()
         places = checked_order(order.read(), size) if order else torch.arange(size, device="cpu")
     except (TypeError, ValueError) as error:
         raise step.fault(f"has a damaged matrix or permutation ({error})") from None

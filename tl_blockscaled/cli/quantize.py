@@ -23,8 +23,8 @@ from ..formats import FP8_BLOCK, Format, Quantizer, get_format
 from ..formats.quantizer import BLOCK_ROWS
 from ..nn.batches import Batch
 from ..nn.feedback import best_rule
-from ..nn.linear import activation_format
 from ..nn.model import METHODS, calibrated_rule, progress_bar
+from ..nn.module import activation_format
 from ..nn.roles import Why, describe
 from ..nn.rotation import ROTATION_SIZES
 from . import _shared

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from ..formula import Formula
-from ..nn.linear import Linear, under_autocast
+from ..nn.linear import Linear
+from ..nn.module import under_autocast
 from .joined import Whole, join, joinable
 from .overriding import Override, override
 

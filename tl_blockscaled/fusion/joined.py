@@ -3,14 +3,15 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch.compiler import is_compiling
 
+from ..formats import Format
 from ..formula import Formula
 from ..nn.linear import Linear
-from ..nn.state import INPUT_KEYS
+from ..nn.state import INPUT_KEYS, WEIGHT
 from ..ops.ahead import LAYERS
 from ..ops.joining import interleave
 from ..ops.layer_spec import LayerSpec
@@ -41,6 +42,15 @@ class Sharing:
     def take(self, index: int, x: torch.Tensor, version: int) -> torch.Tensor | None:
         kept = self.kept
         return kept[2].pop(index, None) if kept is not None and kept[0] is x and kept[1] == version else None
+
+
+class _Inputs(NamedTuple):
+    """What a layer does to its input. Layers can share a product only while these are equal."""
+
+    activations: Format | None
+    has_input_scale: bool
+    hadamard_size: int
+    values: tuple[tuple[str, bytes], ...]
 
 
 class _GatedSpec(LayerSpec):
@@ -75,7 +85,6 @@ class Whole(Linear):
         # Not the layers themselves: a cycle would keep a deleted model's weights until the next collection.
         self.parameters_of_layers = [layer._parameters for layer in layers]
         super().__init__(self._joined([layer.weight for layer in layers]), None, layers[0].activations)
-        self._hadamard_size = layers[0]._hadamard_size
 
     def joined_bias(self) -> torch.Tensor | None:
         """Made for each call, since the layers' own may be trained, loaded or converted."""
@@ -100,19 +109,18 @@ class Whole(Linear):
         """Says whether they fitted in place."""
         if (weight.format, weight.shape) != ((held := self.rows_of(index)).format, held.shape):
             raise ValueError(f"this layer is fused with others, so it takes only weights like {held}")
-        self._move_weight(weight.device)
+        self._move_weights(weight.device)
         parts = [weight if i == index else self.rows_of(i) for i in range(len(self.places))]
         joined = self._joined(parts)
         self.scale_axes[index] = _scale_axes(weight)
-        return self._overwrite_weight(joined)
+        return self._overwrite_weight(WEIGHT, joined)
 
     def note_inputs(self, index: int, layer: Linear) -> None:
         self.inputs[index] = _inputs_of(layer)
         self.inputs_agree = all(each == self.inputs[0] for each in self.inputs)
-        self._hadamard_size = layer._hadamard_size
         if self.inputs_agree and self.activations != layer.activations:
             self.activations = layer.activations
-            self._hold(self.weight)
+            self._lay_out()
 
     def _joined(self, weights: Sequence[QuantizedTensor]) -> QuantizedTensor:
         return interleave(*weights) if self.gate else cat(weights)
@@ -120,7 +128,8 @@ class Whole(Linear):
     def _spec(self, dtype: torch.dtype) -> LayerSpec:
         biases = (each["bias"] for each in self.parameters_of_layers)
         bias = next((each.dtype for each in biases if each is not None), None)
-        spec = super()._spec(dtype)._replace(bias=bias, has_input_scale=self.inputs[0][1] is not None)
+        inputs = {"has_input_scale": self.inputs[0].has_input_scale, "rotation": self.inputs[0].hadamard_size}
+        spec = super()._spec(dtype)._replace(bias=bias, **inputs)  # type: ignore[arg-type]
         if self.gate:
             spec = _GatedSpec(*spec)
             spec.gate = self.gate
@@ -159,17 +168,17 @@ class Part(Linear):
     def _get_name(self) -> str:
         return "FusedLinear"
 
-    def _hold(self, weight: QuantizedTensor) -> None:
+    def _hold(self, name: str, weight: QuantizedTensor) -> None:
         self.weight = weight
 
-    def _hold_copy(self, weight: QuantizedTensor) -> None:
+    def _hold_copy(self, name: str, weight: QuantizedTensor) -> None:
         self.weight = weight
 
-    def _overwrite_weight(self, weight: QuantizedTensor) -> bool:
+    def _overwrite_weight(self, name: str, weight: QuantizedTensor) -> bool:
         return self._whole.replace_rows(self._index, weight)
 
-    def _move_weight(self, device: torch.device) -> None:
-        self._whole._move_weight(device)
+    def _move_weights(self, device: torch.device) -> None:
+        self._whole._move_weights(device)
 
     def _load_from_state_dict(self, *arguments: Any) -> None:
         super()._load_from_state_dict(*arguments)
@@ -188,7 +197,7 @@ class Part(Linear):
         weight, layer = self.weight, cast(Any, self)
         del self._whole, self._index
         layer.__class__ = Linear
-        layer._hold_copy(weight)
+        layer._hold_copy(WEIGHT, weight)
         LAYERS.add(layer)
 
 
@@ -230,13 +239,12 @@ def _scale_axes(w: QuantizedTensor) -> int | None:
     return None if (scale := w.tensor_scale) is None else scale.ndim
 
 
-def _inputs_of(layer: Linear) -> tuple[Any, ...]:
-    """What a layer does to its input, as a value that can be compared."""
-    tensors = (getattr(layer, key) for key in INPUT_KEYS)
-    return layer.activations, *(
-        None if each is None else b"" if each.is_meta else each.cpu().double().numpy().tobytes()
-        for each in tensors
+def _inputs_of(layer: Linear) -> _Inputs:
+    values = tuple(
+        (name, b"" if each.is_meta else each.cpu().double().numpy().tobytes())
+        for name, each in layer._inputs().items()
     )
+    return _Inputs(layer.activations, layer.input_scale is not None, layer._hadamard_size, values)
 
 
 def _version_of(x: torch.Tensor) -> int:

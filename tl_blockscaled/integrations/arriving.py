@@ -9,8 +9,8 @@ from ..formats import get_format
 from ..nn.choosing import choose_layers
 from ..nn.expert_rounding import round_experts
 from ..nn.experts import Experts
-from ..nn.linear import activation_format
 from ..nn.model import put_layer
+from ..nn.module import activation_format
 from ..nn.recipe import Recipe, rotations_for
 from ..nn.replacing import paths_by_id
 from ..nn.roles import Why, describe, fused_groups

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 
 from ..formats import Format, GroupSize, Quantizer, get_format
 from ..nn.choosing import Filter, _as_patterns
-from ..nn.linear import activation_format
+from ..nn.module import activation_format
 from ..nn.rotation import check_size
 from .versions import check_version
 

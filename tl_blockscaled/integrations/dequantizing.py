@@ -1,6 +1,5 @@
 """`dequantize_model`: float layers in the place of quantized ones."""
 
-from dataclasses import replace
 from typing import Any, cast
 
 import torch
@@ -10,22 +9,15 @@ from ..fusion import unfuse
 from ..nn.experts import Experts
 from ..nn.linear import Linear
 from ..nn.model import Model
+from ..nn.module import QuantizedModule
 from ..nn.parallel import ColumnParallelLinear, ParallelExperts, RowParallelLinear
 from ..nn.replacing import linear_view, paths_by_id, take_over
-from ..nn.state import HIDDEN_SCALE, INPUT_KEYS, STACK_NAMES
-from ..nn.wide_experts import BIASES, STACKS
-from ..ops.quantize import dequantize
+from ..nn.wide_experts import BIASES
 from .config import BlockScaledConfig
 
-_OF_A_QUANTIZED_LAYER = ("activations", "_is_laid_out", "_hadamard_size", *INPUT_KEYS)
-_OF_QUANTIZED_EXPERTS = (
-    *_OF_A_QUANTIZED_LAYER,
-    *STACK_NAMES,
-    *(f"{name}_bias" for name in STACK_NAMES),
-    HIDDEN_SCALE,
-    "gate",
-    "_wide",
-)
+_ONLY_QUANTIZED = ("activations", "_is_laid_out", "_input_transform")
+_OF_EXPERTS = ("gate", "_wide", "gate_up_bias", "down_bias")
+"""Attributes that the float module does not take over, besides the weights and the inputs' tensors."""
 _SPARSE_LLAMA4 = "tl_blockscaled.nn.llama4"
 """By name, since importing it imports transformers."""
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -40,11 +32,11 @@ def dequantize_model(model: Model, dtype: torch.dtype | None = None) -> Model:
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"a model is a torch.nn.Module, not {type(model).__name__}")
-    if isinstance(model, Linear | Experts):
+    if isinstance(model, QuantizedModule):
         raise TypeError("a lone layer cannot be replaced in place; use dequantize on its weights")
     if dtype not in (None, *_DTYPES):
         raise TypeError(f"dtype must be one of {', '.join(map(str, _DTYPES))}, not {dtype!r}")
-    names = [name for name, module in model.named_modules() if isinstance(module, Linear | Experts)]
+    names = [name for name, module in model.named_modules() if isinstance(module, QuantizedModule)]
     for name in names:
         _check_replaceable(name, model.get_submodule(name))
     own = [
@@ -93,29 +85,29 @@ def _float_layer(old: Any, dtype: torch.dtype, trains: bool) -> torch.nn.Module:
         with torch.device("meta"):
             new = require("transformers.pytorch_utils").Conv1D(old.out_features, old.in_features)
         new.weight, new.bias = weight, bias
-    return _in_place_of(old, new, _OF_A_QUANTIZED_LAYER)
+    return _in_place_of(old, new)
 
 
 def _float_experts(old: Any, dtype: torch.dtype, trains: bool) -> torch.nn.Module:
-    emptied = old._wide.emptied(dtype)
-    wide = replace(emptied, module=emptied.refilled(old.down.shape, old.down.device))
-    gate_up, down = (dequantize(each, dtype) for each in (old.gate_up, old.down))
-    for expert in range(old.num_experts):
-        values = gate_up[expert, 0::2], gate_up[expert, 1::2], down[expert]
-        for matrix, value in zip(wide.matrices(expert), values, strict=True):
-            matrix.copy_(value)
-    new = wide.module
-    for name in STACKS:
-        getattr(new, name).requires_grad_(trains)
+    wide = old._wide
+    new = wide.emptied(dtype).module
+    for name, stack in old._float_stacks(wide, dtype).items():
+        setattr(new, name, torch.nn.Parameter(stack, trains))
     biases = (None if old.gate_up_bias is None else wide.in_own_order(old.gate_up_bias), old.down_bias)
     for name, bias in zip(BIASES, biases, strict=True):
         if bias is not None:
             setattr(new, name, torch.nn.Parameter(bias.detach().to(dtype), bias.requires_grad))
-    return _in_place_of(old, new, _OF_QUANTIZED_EXPERTS)
+    return _in_place_of(old, new)
 
 
-def _in_place_of(old: torch.nn.Module, new: torch.nn.Module, not_carried: tuple[str, ...]) -> torch.nn.Module:
-    dropped = [name for name in not_carried if not hasattr(new, name)]
+def _in_place_of(old: QuantizedModule, new: torch.nn.Module) -> torch.nn.Module:
+    only_quantized = (
+        *_ONLY_QUANTIZED,
+        *old._WEIGHTS,
+        *old._INPUTS,
+        *(_OF_EXPERTS if isinstance(old, Experts) else ()),
+    )
+    dropped = [name for name in only_quantized if not hasattr(new, name)]
     take_over(new, old)
     for name in dropped:
         vars(new).pop(name, None)

@@ -17,7 +17,7 @@ from ..checkpoints.flavors import block_rows_of
 from ..nn.feedback import best_rule
 from ..nn.linear import Linear
 from ..nn.replacing import is_conv1d, linear_view
-from ..nn.rotation import rotate
+from ..nn.state import WEIGHT
 from ..ops.quantize import quantize
 from ..reference.quantize import largest_magnitude, tensor_scale_for
 from ..tensor import QuantizedTensor
@@ -87,7 +87,7 @@ class QuantizedLora(lora.Linear):
                 "this adapter was merged before its layer was quantized, and cannot be unmerged"
             )
         base, (weight, bias) = self.base_layer, self._unmerged
-        base._overwrite(weight.to(base.weight.device), {})
+        base._overwrite({WEIGHT: weight}, {})
         if bias is not None and any(self.lora_bias.get(name) for name in self.merged_adapters):
             base.bias.data.copy_(bias)
         self.merged_adapters.clear()
@@ -107,7 +107,7 @@ class QuantizedLora(lora.Linear):
             self._modules["base_layer"] = base
         if before.is_meta or torch.equal(after := plain.weight.detach(), before):
             return
-        base._overwrite(_rounded_for(base, after), {})
+        base._overwrite({WEIGHT: _rounded_for(base, after)}, {})
         if warns and (base._matrix() - after).norm() > _MOST_LOSS * (after - before).norm():
             warnings.warn(
                 f"merging rounds the weights to {base.weight.format} again, and that error is more than half "
@@ -143,9 +143,8 @@ def _give_float_base(_: object, args: Any, kwargs: dict[str, Any]) -> tuple[Any,
 def _rounded_for(layer: Linear, matrix: torch.Tensor) -> QuantizedTensor:
     """Undoes what `Linear._matrix` does. It keeps the tensor scale if it can, as q, k and v may share one."""
     old = layer.weight
-    matrix = matrix if layer.input_order is None else matrix[:, layer.input_order]
-    matrix = matrix if layer.pre_quant_scale is None else matrix / layer.pre_quant_scale
-    matrix = matrix if layer.input_rotation is None else rotate(matrix, layer.input_rotation.T.inverse())
+    if layer._input_transform is not None:
+        matrix = layer._input_transform.taken_out_of(matrix)
     if (scale := old.tensor_scale) is not None:
         largest = matrix.abs().amax(1) if scale.ndim else largest_magnitude(matrix)
         needed = tensor_scale_for(largest, old.format, "nearest")

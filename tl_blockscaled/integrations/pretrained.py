@@ -8,8 +8,7 @@ from ..checkpoints.savable import AUTO
 from ..checkpoints.saving import save
 from ..checkpoints.shards import SHARD_BYTES
 from ..fusion.overriding import Override
-from ..nn.experts import Experts
-from ..nn.linear import Linear
+from ..nn.module import QuantizedModule
 
 _NOT_SERVED = {
     "push_to_hub": "call the model's push_to_hub",
@@ -24,10 +23,9 @@ class QuantizedPretrained(Override):
 
     def get_memory_footprint(self: Any, return_buffers: bool = True) -> int:
         """Quantized weights are neither parameters nor buffers."""
-        layers = [each for each in self.modules() if isinstance(each, Linear | Experts)]
-        weights = ([each.weight] if isinstance(each, Linear) else each._stacks().values() for each in layers)
+        layers = (each for each in self.modules() if isinstance(each, QuantizedModule))
         own = super().get_memory_footprint(return_buffers)  # type: ignore[misc]
-        return own + sum(w.nbytes for each in weights for w in each)
+        return own + sum(w.nbytes for each in layers for w in each._weights().values())
 
     def save_pretrained(
         self: Any, save_directory: str | os.PathLike[str], is_main_process: bool = True, **options: Any

@@ -14,7 +14,7 @@ from ..ops.quantize import dequantize
 from .experts import Experts
 from .linear import Linear
 from .replacing import paths_by_id, shape_of
-from .state import INPUT_SCALE, codes_key, is_codes_key, keys_of, read_weight
+from .state import INPUT_SCALE, WEIGHT, is_codes_key, keys_of, read_weight
 from .wide_experts import BIASES, STACKS
 
 
@@ -61,17 +61,17 @@ def _take_quantized(
     if (
         not isinstance(layer, torch.nn.Linear)
         or isinstance(layer, Linear)
-        or start + codes_key(format) not in state
+        or f"{start}{WEIGHT}_{format}" not in state
     ):
         return
     quantized = Linear.from_float(layer, format, tokens and get_format(*tokens), group_size=size)
     if is_read:
         parts = {
             key: state.pop(start + key)
-            for key in (*keys_of(quantized.weight), INPUT_SCALE)
+            for key in (*keys_of(WEIGHT, quantized.weight), INPUT_SCALE)
             if start + key in state
         }
-        state[f"{start}weight"] = dequantize(read_weight(parts, quantized.weight), layer.weight.dtype)
+        state[f"{start}weight"] = dequantize(read_weight(parts, WEIGHT, quantized.weight), layer.weight.dtype)
     else:
         setattr(parent, leaf, quantized)
 

@@ -1,49 +1,28 @@
 """`Experts`: the MLPs of a mixture of experts, whose weights are quantized."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, Self
 
 import torch
 from torch.compiler import is_compiling
 
-from ..formats import MIN_TENSOR_SCALE, Format, GroupSize
+from ..formats import Format, GroupSize
 from ..gates import swiglu
 from ..ops.arguments import Gate, formula_of
 from ..ops.moe import moe
 from ..ops.moe_arguments import MoeArguments
-from ..ops.operands import check_bias, check_weights
-from ..ops.prepare import lay_out
+from ..ops.operands import check_weights
+from ..ops.quantize import dequantize
 from ..specs.moe import MoeSpec
-from ..specs.operands import ActivationKind
-from ..tensor import QuantizedTensor, TensorScale, as_tensor_scale
+from ..tensor import QuantizedTensor, TensorScale
 from .expert_rounding import round_experts
-from .holding import (
-    overwrite_scales,
-    overwrite_weight,
-    own_copy,
-    warn_if_for_save_pretrained,
-    warn_of_stale_graphs,
-    zeros_like,
-)
-from .linear import activation_format, under_autocast
+from .module import QuantizedModule, activation_format, under_autocast
 from .replacing import take_over
-from .state import (
-    HIDDEN_SCALE,
-    INPUT_SCALE,
-    STACK_KEYS,
-    STACK_NAMES,
-    WEIGHT_KEYS,
-    keys_of,
-    read_weight,
-    stack_key,
-    weight_state,
-)
+from .state import HIDDEN_SCALE, INPUT_SCALE, STACK_NAMES
 from .wide_experts import BIASES, STACKS, WideExperts, routes_of_copies
 
-_SCALE_NAMES = (INPUT_SCALE, HIDDEN_SCALE)
 
-
-class Experts(torch.nn.Module):
+class Experts(QuantizedModule):
     """`moe` as a layer, for stacks `gate_up` [E, 2I, H] and `down` [E, H, I] that do not train.
 
     It is called as transformers' experts are, with tokens [..., H] and with their experts' ids and weights
@@ -53,13 +32,14 @@ class Experts(torch.nn.Module):
     `load_state_dict` writes to that in place. `state_dict` is row-major wherever they are.
     """
 
+    _WEIGHTS, _INPUTS, _FLOAT_WEIGHT = STACK_NAMES, (INPUT_SCALE, HIDDEN_SCALE), STACKS[0]
+
     gate_up: QuantizedTensor
     down: QuantizedTensor
     gate_up_bias: torch.nn.Parameter | None
     down_bias: torch.nn.Parameter | None
     input_scale: torch.Tensor | None
     hidden_scale: torch.Tensor | None
-    _is_laid_out: bool
     _wide: WideExperts | None = None
     """The module that this one replaced, without its weights."""
 
@@ -76,18 +56,16 @@ class Experts(torch.nn.Module):
         hidden_scale: TensorScale = None,
     ) -> None:
         super().__init__()
-        _check_stacks(gate_up, down)
         if formula_of(None, gate) is None:
             raise TypeError("gate must be a function of the gate and up projections, such as swiglu")
-        self.num_experts, self.hidden_size, self.intermediate_size = down.shape
         self.gate, self.activations = gate, activation_format(activations)
+        check_weights(gate_up, stacked=True)
+        self._call_without_tokens(gate_up, down, gate_up_bias, down_bias).check()
+        self.num_experts, self.hidden_size, self.intermediate_size = down.shape
         for name, weight, bias in zip(STACK_NAMES, (gate_up, down), (gate_up_bias, down_bias), strict=True):
-            check_bias(bias, weight)
             self._hold_copy(name, weight)
-            if bias is not None and not isinstance(bias, torch.nn.Parameter):
-                bias = torch.nn.Parameter(bias, requires_grad=bias.requires_grad)
-            self.register_parameter(f"{name}_bias", bias)
-        vars(self).update(self._checked_scales({INPUT_SCALE: input_scale, HIDDEN_SCALE: hidden_scale}))
+            self._register_bias(f"{name}_bias", bias)
+        self._set_inputs({INPUT_SCALE: input_scale, HIDDEN_SCALE: hidden_scale})
 
     @classmethod
     def from_float(
@@ -167,7 +145,7 @@ class Experts(torch.nn.Module):
     ) -> torch.Tensor:
         if not is_compiling() and not self._is_laid_out and x.is_cuda:
             # Whoever built the model may have assigned other weights or activations since.
-            self._hold_again()
+            self._lay_out()
             self._is_laid_out = True
         return moe(
             x,
@@ -184,151 +162,40 @@ class Experts(torch.nn.Module):
             out_dtype=dtype,
         )
 
+    def _call_without_tokens(
+        self, gate_up: QuantizedTensor, down: QuantizedTensor, *biases: torch.Tensor | None
+    ) -> MoeArguments:
+        """Gives arguments by which `moe` can check these tensors, or say which kernels they need."""
+        x = torch.empty(0, gate_up.shape[-1], dtype=torch.bfloat16, device=gate_up.device)
+        ids, weights = x.new_empty(0, 1, dtype=torch.int64), x.new_empty(0, 1)
+        options: Any = *biases, formula_of(None, self.gate), self.activations, None, None, x.dtype, None
+        return MoeArguments(x, gate_up, down, ids, weights, *options)
+
     def _spec(self, dtype: torch.dtype, top_k: int, weight_type: torch.dtype) -> MoeSpec:
         """Says what it asks of its kernels, where its ids are int64, as `topk` gives them."""
-        x, ids, weights = (
-            torch.empty(0, top_k, dtype=each, device="meta") for each in (dtype, torch.int64, weight_type)
-        )
-        gate: Any = formula_of(None, self.gate)
-        tensors = x, self.gate_up, self.down, ids, weights, self.gate_up_bias, self.down_bias
-        return MoeArguments(
-            *tensors, gate, self.activations, self.input_scale, self.hidden_scale, dtype, None
+        call = self._call_without_tokens(self.gate_up, self.down, self.gate_up_bias, self.down_bias)
+        return call._replace(
+            x=call.x.to(dtype),
+            expert_ids=call.expert_ids.expand(0, top_k),
+            expert_weights=call.expert_weights.to(weight_type),
+            input_scale=self.input_scale,
+            hidden_scale=self.hidden_scale,
+            out_dtype=dtype,
         ).spec()
+
+    def _float_stacks(self, wide: WideExperts, dtype: torch.dtype) -> dict[str, torch.Tensor]:
+        """Gives the dequantized weights as the parameters of the module that `wide` describes."""
+        gate_up, down = dequantize(self.gate_up, dtype), dequantize(self.down, dtype)
+        return wide.as_parameters(gate_up[:, 0::2], gate_up[:, 1::2], down)
 
     @property
     def _whole_experts(self) -> int:
+        """Counts the experts before they are split among processes."""
         return self.num_experts
 
-    @property
-    def _kind(self) -> ActivationKind:
-        return self.activations or torch.bfloat16
-
-    def _stacks(self) -> dict[str, QuantizedTensor]:
-        return {name: getattr(self, name) for name in STACK_NAMES}
-
-    def _scales(self) -> dict[str, torch.Tensor]:
-        return {name: scale for name in _SCALE_NAMES if (scale := getattr(self, name)) is not None}
-
-    def _hold(self, name: str, weight: QuantizedTensor) -> None:
-        # Not left to the first call, which torch.compile may be tracing.
-        setattr(self, name, lay_out(weight, self._kind))
-        self._is_laid_out = False
-
-    def _hold_copy(self, name: str, weight: QuantizedTensor) -> None:
-        """Loading writes in place, which must not reach the caller's tensor, or another layer."""
-        self._hold(name, lay_out(weight, self._kind)._with_parts(own_copy))
-
-    def _hold_again(self) -> None:
-        for name, weight in self._stacks().items():
-            self._hold(name, weight)
-
-    def _checked_scales(self, given: Mapping[str, TensorScale]) -> dict[str, torch.Tensor | None]:
-        checked: dict[str, torch.Tensor | None] = dict.fromkeys(_SCALE_NAMES)
-        for name in _SCALE_NAMES:
-            if (scale := given.get(name)) is None:
-                continue
-            if not (self.activations and self.activations.has_tensor_scale):
-                raise ValueError(f"{name} is a tensor scale of nvfp4 activations; leave it out, or use them")
-            if isinstance(scale, torch.Tensor):
-                if scale.numel() != 1:
-                    raise ValueError(f"{name} must be one value for all experts, not {tuple(scale.shape)}")
-                scale = scale if scale.is_meta else scale.cpu()
-            value: Any = as_tensor_scale(scale, (), self.down.device, least=MIN_TENSOR_SCALE)
-            checked[name] = own_copy(value)
-        return checked
-
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
-        # Only the device is taken from `fn`, so that `.half()` leaves scales alone.
-        device = fn(torch.empty(0, dtype=torch.uint8, device=self.down.device)).device
-        if device != self.down.device:
-            is_empty = self.down.device.type == "meta"
-            for name, weight in self._stacks().items():
-                self._hold(name, zeros_like(weight, device) if is_empty else weight.to(device))
-            for name, scale in self._scales().items():
-                setattr(self, name, torch.ones_like(scale, device=device) if is_empty else scale.to(device))
         if self._wide:
-            # Wide experts that a state brings back take the model's type.
-            self._wide = self._wide.emptied(fn(torch.empty(0, dtype=self._wide.dtype, device=device)).dtype)
+            # If a state brings the float experts back, they take the type that the model has by then.
+            dtype = fn(torch.empty(0, dtype=self._wide.dtype, device=self._device)).dtype
+            self._wide = self._wide.emptied(dtype)
         return super()._apply(fn, recurse)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        # A copy or a pickle holds the row-major form.
-        super().__setstate__(state)
-        self._hold_again()
-
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        warn_if_for_save_pretrained()
-        for name, weight in self._stacks().items():
-            destination.update({prefix + stack_key(name, k): v for k, v in weight_state(weight).items()})
-        destination.update({prefix + name: scale.clone() for name, scale in self._scales().items()})
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        ours = {k: state_dict[prefix + k] for k in (*STACK_KEYS, *_SCALE_NAMES) if prefix + k in state_dict}
-        rest = {key: value for key, value in state_dict.items() if key.removeprefix(prefix) not in ours}
-        super()._load_from_state_dict(
-            rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
-        )
-        if prefix + STACKS[0] in state_dict:
-            error_msgs.append(
-                f"{prefix}{STACKS[0]}: the state holds unquantized experts; load it before quantizing"
-            )
-            return
-        wanted = [stack_key(name, key) for name, weight in self._stacks().items() for key in keys_of(weight)]
-        missing_keys.extend(prefix + key for key in (*wanted, *self._scales()) if key not in ours)
-        if not ours:
-            return
-        try:
-            stacks = {name: _read_stack(ours, name, like) for name, like in self._stacks().items()}
-            scales = self._checked_scales(ours)
-        except (TypeError, ValueError) as error:
-            error_msgs.append(f"{prefix[:-1] or 'experts'}: {error}")
-            return
-        if local_metadata.get("assign_to_params_buffers"):
-            for name, weight in stacks.items():
-                self._hold_copy(name, weight)
-            # The scales follow the weights, which may now be on another device.
-            vars(self).update(self._checked_scales(ours))
-        else:
-            self._overwrite(stacks, scales)
-
-    def _overwrite(self, stacks: dict[str, QuantizedTensor], scales: dict[str, torch.Tensor | None]) -> None:
-        """In place, so that a captured CUDA graph reads the new values."""
-        before, changes = self.down, []
-        for name, held in self._stacks().items():
-            if not overwrite_weight(held, weight := stacks[name].to(held.device), self._kind):
-                self._hold_copy(name, weight)
-                changes.append(f"a {name} that is laid out in another way")
-        warn_of_stale_graphs(before, changes + overwrite_scales(self, scales))
-
-
-def _check_stacks(gate_up: QuantizedTensor, down: QuantizedTensor) -> None:
-    check_weights(gate_up, stacked=True)
-    check_weights(down, stacked=True)
-    experts, hidden, intermediate = down.shape
-    if gate_up.shape != (wanted := (experts, 2 * intermediate, hidden)):
-        raise ValueError(
-            f"gate_up must be {wanted} to go with a down of {tuple(down.shape)}, not {tuple(gate_up.shape)}; "
-            "join each expert's gate and up with interleave"
-        )
-    if gate_up.device != down.device:
-        raise ValueError(
-            f"gate_up is on {gate_up.device} and down on {down.device}; move one with .to(device)"
-        )
-
-
-def _read_stack(state: Mapping[str, torch.Tensor], name: str, like: QuantizedTensor) -> QuantizedTensor:
-    parts = {key: state[own] for key in WEIGHT_KEYS if (own := stack_key(name, key)) in state}
-    try:
-        return read_weight(parts, like)
-    except (TypeError, ValueError) as error:
-        raise type(error)(f"in {name}, {str(error).replace('weight_', f'{name}_')}") from None

@@ -18,11 +18,11 @@ from .distilling import Distilled, Progress, distill
 from .expert_rounding import round_experts
 from .experts import Experts
 from .feedback import best_rule
-from .linear import activation_format
+from .module import activation_format
 from .recipe import Recipe, Step, naming, rotations_for
 from .replacing import check_not_offloaded, is_conv1d, paths_by_id
 from .roles import Why, describe, fused_groups
-from .state import HIDDEN_SCALE, INPUT_SCALE
+from .state import INPUT_SCALE
 from .wide_experts import WideExperts, is_llama4_block
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -239,11 +239,8 @@ def put_layer(model: torch.nn.Module, path: str, layer: torch.nn.Module) -> None
 
 
 def _fix_input_scale(layer: Any, largest: torch.Tensor) -> None:
-    if isinstance(layer, Experts):
-        scales = zip((INPUT_SCALE, HIDDEN_SCALE), input_scale_for(largest).expand(2), strict=True)
-        vars(layer).update(layer._checked_scales(dict(scales)))
-    else:
-        layer.input_scale = input_scale_for(largest).to(layer.weight.device)
+    names = layer._INPUTS if isinstance(layer, Experts) else (INPUT_SCALE,)
+    layer._set_inputs(dict(zip(names, input_scale_for(largest).expand(len(names)), strict=True)))
 
 
 def _shared_scales(

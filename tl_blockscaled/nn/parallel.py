@@ -14,7 +14,8 @@ from ..reference.fused import token_scales
 from ..reference.quantize import tensor_scale_for
 from ..tensor import QuantizedTensor
 from .experts import Experts
-from .linear import Linear, under_autocast
+from .linear import Linear
+from .module import under_autocast
 from .rotation import rotated
 
 
@@ -68,7 +69,7 @@ class RowParallelLinear(Linear):
             input_rotation=layer.input_rotation,
         )
         self.group, self.split_input = group, split_input
-        self.input_order = self._checked_input_order(layer.input_order)
+        self.input_order = layer.input_order
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         x = under_autocast(input)
@@ -93,12 +94,12 @@ class RowParallelLinear(Linear):
         """The order is the whole layer's, as a share of sorted columns takes inputs from every process."""
         return _Split.apply(super()._in_order(_Gather.apply(x, self.group), order), self.group)
 
-    def _quantized(self, x: torch.Tensor, format: Format) -> QuantizedTensor:
+    def _quantized(self, x: torch.Tensor, format: Format, hadamard_size: int) -> QuantizedTensor:
         """Scales that depend on a whole row or tensor come from every process's share."""
         x = x.detach()
         spans_shares = format.per_row or (format == NVFP4 and self.input_scale is None and x.numel() > 0)
-        if self._hadamard_size and spans_shares:
-            format, x = format_variant(format, x, None, None), rotated(x, self._hadamard_size)
+        if hadamard_size and spans_shares:
+            format, x = format_variant(format, x, None, None), rotated(x, hadamard_size)
             if format == NVFP4:
                 scales = token_scales(x, format.max)
                 dist.all_reduce(scales, dist.ReduceOp.MAX, self.group)
@@ -112,7 +113,7 @@ class RowParallelLinear(Linear):
             dist.all_reduce(reach, dist.ReduceOp.MAX, self.group)
             # With the whole row's extremes beside it, a share gets the whole row's scale.
             return quantize(torch.cat((x, reach[..., :1], -reach[..., 1:]), -1), format)[..., :-2]
-        return super()._quantized(x, format)
+        return super()._quantized(x, format, hadamard_size)
 
 
 class ParallelExperts(Experts):

@@ -41,8 +41,8 @@ def check_widths(size: int, widths: Mapping[str, int]) -> None:
             )
 
 
-def checked_matrix(rotation: int | torch.Tensor, k: int) -> torch.Tensor:
-    """float32 [size, size], for a layer with `k` input features."""
+def checked_rotation(rotation: int | torch.Tensor, k: int) -> torch.Tensor:
+    """Gives the matrix as float32 [size, size], for a layer with `k` input features."""
     if not isinstance(rotation, torch.Tensor):
         check_size(rotation)
         rotation = hadamard_matrix(rotation)
@@ -53,7 +53,11 @@ def checked_matrix(rotation: int | torch.Tensor, k: int) -> torch.Tensor:
         raise ValueError(f"input_rotation must be a square matrix of at most {most} rows, not {shape}")
     if k % shape[0]:
         raise ValueError(f"rotations of {shape[0]} do not divide {k} input features")
-    if not rotation.is_meta and not rotation.isfinite().all():
+    if rotation.is_meta:
+        raise ValueError(
+            "input_rotation is on the meta device, and its values decide the kernels; give its size"
+        )
+    if not rotation.isfinite().all():
         raise ValueError("input_rotation holds NaN or Inf")
     return rotation.float()
 

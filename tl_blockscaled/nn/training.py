@@ -15,8 +15,9 @@ from ..specs.training import QAT, RECIPES, TrainingRecipe
 from .batches import Batch
 from .calibration import Observed, borrowed_largest, observe
 from .choosing import Filter, choose_layers
-from .linear import Linear, activation_format, under_autocast
+from .linear import Linear
 from .model import Model, input_scale_for
+from .module import activation_format, under_autocast
 from .replacing import check_not_offloaded, is_conv1d, paths_by_id, shape_of, take_over
 from .roles import Why, describe
 from .wide_experts import WideExperts

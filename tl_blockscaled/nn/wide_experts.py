@@ -96,6 +96,14 @@ class WideExperts:
         """Undoes what `biases` does."""
         return gate_up_bias if self.is_interleaved else gate_up_bias.unflatten(1, (-1, 2)).mT.flatten(1)
 
+    def as_parameters(
+        self, gates: torch.Tensor, ups: torch.Tensor, downs: torch.Tensor
+    ) -> dict[str, torch.Tensor]:
+        """Lays out projections, each [experts, N, K], as the module holds them, and under its names."""
+        gate_up = torch.stack((gates, ups), 2 if self.is_interleaved else 1).flatten(1, 2)
+        stacks = zip(STACKS, (gate_up, downs), strict=True)
+        return {name: each.mT.contiguous() if self.is_transposed else each for name, each in stacks}
+
     def hidden_layer(self, expert: int, tokens: torch.Tensor) -> torch.Tensor:
         """float32: what that expert's down projection takes for these tokens."""
         sums = tokens.float() @ self.stack(STACKS[0])[expert].float().T

@@ -14,7 +14,7 @@ from vllm.model_executor.layers.linear import (
 )
 
 from ...nn.linear import Linear
-from ...nn.state import INPUT_SCALE
+from ...nn.state import INPUT_SCALE, WEIGHT
 from ...ops.prepare import prepare
 from .holding import Holding, blank, ignore, release
 from .storage import Extent, Part, Storage
@@ -58,7 +58,7 @@ class BlockScaledLinearMethod(Holding, LinearMethodBase):
                 # No request is to wait for a kernel, and none may be built while a graph is captured.
                 prepare(self.held.weight, storage.activations or self._dtype, _bias_of(layer), self._dtype)
             else:
-                self.held._overwrite(weight, {INPUT_SCALE: input_scale})
+                self.held._overwrite({WEIGHT: weight}, {INPUT_SCALE: input_scale})
             release(layer, parts, self.held.weight)
 
     def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:

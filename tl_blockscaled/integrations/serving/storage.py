@@ -18,7 +18,7 @@ from ...checkpoints.schemes import AWQ_ALGORITHM, COMPRESSED_TENSORS, MODELOPT, 
 from ...checkpoints.settings import Settings
 from ...formats import FORMATS, FP8, FP8_BLOCK, GROUP_SIZES, I4, NVFP4, UE8M0, Format, get_format, pack_codes
 from ...integers import ceil_div
-from ...nn.linear import activation_format
+from ...nn.module import activation_format
 from ...tensor import QuantizedTensor
 
 _NIBBLES = 8
