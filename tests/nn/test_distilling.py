@@ -11,12 +11,11 @@ import tl_blockscaled as bs
 from maint.tiny_models import FAMILIES, logits_of, tiny_model
 from tests.checkpoints.helpers import contents, relative_error
 from tests.formats.cases import normal
-from tl_blockscaled.nn import calibration, distilling
-from tl_blockscaled.nn import model as quantizing
+from tl_blockscaled.nn import calibration, distilling, placing
 from tl_blockscaled.nn.balancing import find_balance
 from tl_blockscaled.nn.batches import calls_of
 from tl_blockscaled.nn.choosing import choose_layers
-from tl_blockscaled.nn.replacing import matrix_of
+from tl_blockscaled.nn.float_layers import matrix_of
 from tl_blockscaled.nn.sensitivity import _noise
 from tl_blockscaled.nn.two_sided import round_two_sided
 from tl_blockscaled.nn.wide_experts import WideExperts
@@ -245,7 +244,7 @@ def test_an_output_too_wide_for_its_gradients_is_still_fitted(monkeypatch):
 
 def test_an_interrupt_at_any_point_leaves_the_model_as_it_was(monkeypatch):
     model = uneven_model(num_hidden_layers=1)
-    before, modules, put_layer = contents(model.state_dict()), list(model.modules()), quantizing.put_layer
+    before, modules, put_layer = contents(model.state_dict()), list(model.modules()), placing.put_layer
 
     def interrupted(**options):
         with pytest.raises(KeyboardInterrupt):
@@ -262,7 +261,7 @@ def test_an_interrupt_at_any_point_leaves_the_model_as_it_was(monkeypatch):
     with model.lm_head.register_forward_hook(stop), pytest.raises(KeyboardInterrupt):
         distilled(model, generated_tokens=0)
     monkeypatch.setattr(
-        quantizing, "put_layer", lambda *args: put_layer(*args) or ("down" in args[1] and stop())
+        placing, "put_layer", lambda *args: put_layer(*args) or ("down" in args[1][0] and stop())
     )
     interrupted()
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..nn.replacing import is_conv1d
+from ..nn.float_layers import is_conv1d
 from ..nn.survey import Survey, survey
 from ..nn.wide_experts import WideExperts
 from .claims import without_quantization

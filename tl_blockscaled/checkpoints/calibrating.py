@@ -10,14 +10,16 @@ import torch
 
 from ..formats import FP8, NVFP4, Format, get_format
 from ..nn.batches import Batch
-from ..nn.calibration import borrowed_largest, largest_inputs
-from ..nn.distilling import Progress, distill
-from ..nn.model import input_scale_for, put_distilled, quantize_layers, warn_of_idle_experts
-from ..nn.recipe import Recipe, Step
+from ..nn.calibration import borrowed_largest, input_scale_for, largest_inputs
+from ..nn.distilling import distill
+from ..nn.layer_quantizer import LayerQuantizer, Outcome
+from ..nn.model import warn_of_idle_experts
+from ..nn.placing import put_distilled, quantize_layers
+from ..nn.progress import Progress
 from .architecture import Architecture
-from .entry import input_scale_of
+from .entry import Deferred, Reader, input_scale_of
 from .expert_names import find_experts
-from .expert_values import Deferred, Reader, Splitter
+from .expert_values import Splitter
 from .quantizing import Quantizing
 
 
@@ -52,27 +54,26 @@ class Calibration:
         rotations = {
             layer: plain.rotations[name] for layer, name in self._weights.items() if name in plain.rotations
         }
-        recipe = Recipe(self._format(), activations, plain.rule, None, plain.block_rows, rotations)
+        quantizer = LayerQuantizer(self._format(), activations, plain.rule, None, plain.block_rows, rotations)
         done: dict[str, Reader] = {}
         if distills:
-            steps, done = self._distilled(recipe, batches, generated_tokens, progress)
+            outcomes, done = self._distilled(quantizer, batches, generated_tokens, progress)
         else:
-            steps = self._calibrated(recipe, batches, progress)
-        splitter, idle, reached = Splitter(), [], set[str]()
-        for layer, most, idle_experts in steps:
+            outcomes = list(self._calibrated(quantizer, batches, progress))
+        splitter, reached = Splitter(), set[str]()
+        for layer, most, _ in outcomes:
             module = self._model.get_submodule(layer)
             if most is not None and (names := self._experts.get(layer)):
                 done |= splitter.readers(names, module)
                 reached.update(names.names)
                 largest |= dict.fromkeys(names.gate_up, most[0]) | dict.fromkeys(names.down, most[1])
-                idle += [f"{layer}.{expert}" for expert in idle_experts]
             elif layer in self._weights and (distills or most is not None):
                 name = self._weights[layer]
                 done[name] = partial(getattr, module, "weight")
                 if most is not None:
                     largest[name] = most
                     reached.add(name)
-        warn_of_idle_experts(idle, plain.rule)
+        warn_of_idle_experts(outcomes, plain.rule)
         if missed := [name for name in chosen if name not in reached]:
             warnings.warn(
                 f"{len(missed)} weights, such as {missed[0]!r}, were quantized with the rule "
@@ -89,16 +90,24 @@ class Calibration:
             done[input_scale_of(name)] = scale.clone
         return Deferred(done)
 
-    def _calibrated(self, recipe: Recipe, batches: list[Batch], progress: Progress) -> Iterable[Step]:
+    def _calibrated(
+        self, quantizer: LayerQuantizer, batches: list[Batch], progress: Progress
+    ) -> Iterable[Outcome]:
         scales = {layer: self._plain.shared_scale(name) for layer, name in self._weights.items()}
         shared = {layer: scale for layer, scale in scales.items() if scale is not None}
-        for done, step in enumerate(quantize_layers(self._model, self.layers, recipe, shared, batches), 1):
-            yield step
+        for done, outcome in enumerate(
+            quantize_layers(self._model, self.layers, quantizer, shared, batches), 1
+        ):
+            yield outcome
             progress(done, len(self.layers))
 
     def _distilled(
-        self, recipe: Recipe, batches: list[Batch], generated_tokens: int | None, progress: Progress
-    ) -> tuple[Iterable[Step], dict[str, Reader]]:
+        self,
+        quantizer: LayerQuantizer,
+        batches: list[Batch],
+        generated_tokens: int | None,
+        progress: Progress,
+    ) -> tuple[list[Outcome], dict[str, Reader]]:
         """Also gives the rescaled tensors. One that the file holds in another form stays as it is."""
         model, entries = self._model, self._plain.choice.entries
         parameters = dict(model.named_parameters(remove_duplicate=False))
@@ -114,14 +123,14 @@ class Calibration:
         layer_of = {name: layer for layer, name in self._weights.items()}
         groups = ([layer_of[name] for name in group if name in layer_of] for group in self._plain.groups)
         shared = [group for group in groups if group]
-        distilled = distill(model, self.layers, recipe, shared, batches, generated_tokens, progress, fixed)
+        distilled = distill(model, self.layers, quantizer, shared, batches, generated_tokens, progress, fixed)
         rescaled: dict[str, Reader] = {
             name: partial(values.to, "cpu", entries[name].kind)
             for parameter, values in distilled.parameters.items()
             for name in stored[id(parameters[parameter])]
         }
         del parameters
-        return put_distilled(model, recipe, distilled), rescaled
+        return put_distilled(model, quantizer, distilled), rescaled
 
     def _largest_outside_layers(self, batches: list[Batch]) -> dict[str, torch.Tensor]:
         """The experts of one stack share theirs, as they do in an engine."""

@@ -1,6 +1,6 @@
 """A tensor of a checkpoint, described but not yet read."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from ..nn.state import INPUT_KEYS, INPUT_ORDER, INPUT_ROTATION, INPUT_SCALE, PRE
 from ..tensor import QuantizedTensor
 
 Value = torch.Tensor | QuantizedTensor
+Reader = Callable[[], Value]
 
 
 @dataclass(frozen=True)
@@ -21,12 +22,31 @@ class Entry:
     kind: Format | torch.dtype
     nbytes: int
     """In the file, with its scales."""
-    read: Callable[[], Value]
+    read: Reader
     flavors: tuple[str, ...] = ()
     """The tools that store a quantized tensor in this way."""
     activations: str | None = None
     input_order: Callable[[], Any] | None = None
     """For a weight whose columns are sorted as they are read, this gives the column that each one was."""
+
+
+class Deferred(Mapping[str, Value]):
+    """Makes each tensor when it is looked up."""
+
+    def __init__(self, readers: Mapping[str, Reader]) -> None:
+        self._readers = readers
+
+    def __getitem__(self, name: str) -> Value:
+        return self._readers[name]()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._readers
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._readers)
+
+    def __len__(self) -> int:
+        return len(self._readers)
 
 
 def layer_of(name: str) -> str:

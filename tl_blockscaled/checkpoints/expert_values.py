@@ -1,7 +1,7 @@
 """Joins the tensors that a file holds for experts into stacks, and takes stacks apart into those tensors."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
@@ -13,10 +13,8 @@ from ..nn.experts import Experts
 from ..nn.wide_experts import STACKS, WideExperts
 from ..ops.joining import interleave, stack
 from ..tensor import QuantizedTensor
-from .entry import Entry, Value, input_rotation_of, pre_quant_scale_of
+from .entry import Entry, Reader, input_rotation_of, pre_quant_scale_of
 from .expert_names import ExpertNames
-
-Reader = Callable[[], Value]
 
 _GATE_ROWS, _UP_ROWS, _ALL_ROWS = slice(0, None, 2), slice(1, None, 2), slice(None)
 
@@ -77,25 +75,6 @@ def _row_major(w: QuantizedTensor) -> list[torch.Tensor]:
     """Indexing the stack itself would unpack all of it for each matrix."""
     by_row = [] if w.tensor_scale is None else [w.tensor_scale.expand(w.shape[:-1])]
     return [part.cpu() for part in (w.codes, w.scale_bytes(), *by_row)]
-
-
-class Deferred(Mapping[str, Value]):
-    """Makes each tensor when it is looked up."""
-
-    def __init__(self, readers: Mapping[str, Reader]) -> None:
-        self._readers = readers
-
-    def __getitem__(self, name: str) -> Value:
-        return self._readers[name]()
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._readers
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._readers)
-
-    def __len__(self) -> int:
-        return len(self._readers)
 
 
 class Cut(NamedTuple):

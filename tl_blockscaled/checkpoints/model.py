@@ -11,8 +11,8 @@ from ..nn import earlier_states
 from ..nn.experts import Experts
 from ..nn.input_transform import InputTransform
 from ..nn.linear import Linear
-from ..nn.model import put_layer
 from ..nn.module import activation_format
+from ..nn.placing import put_layer
 from ..nn.replacing import take_over
 from ..nn.state import HIDDEN_SCALE, INPUT_KEYS, INPUT_SCALE, is_codes_key
 from ..nn.wide_experts import BIASES, STACKS, WideExperts
@@ -75,12 +75,10 @@ def build_model(origin: Origin, device: Device, dtype: torch.dtype | None, activ
         scale: Any = tensors.get(input_scale_of(name)) if is_fixed else None
         _move_biases(old, ["bias"], device)
         new = Linear(weight.to(device), old.bias, format, scale, **_transform_steps(name, origin))
-        layer = take_over(new, old)
-        for path in paths:
-            model.set_submodule(path, layer)
+        put_layer(model, paths, take_over(new, old))
     for names in builder.packed:
         old = model.get_submodule(names.layer)
-        put_layer(model, names.layer, _packed(names, old, origin, device, activations))
+        put_layer(model, [names.layer], _packed(names, old, origin, device, activations))
     if builder.packed:
         earlier_states.allow_wide_experts(model)
     if model.can_generate() and generation is not None:

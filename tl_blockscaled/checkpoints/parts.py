@@ -47,8 +47,8 @@ class Parts:
         return Entry(self.codes.file, shape, format, nbytes, read, flavors)
 
 
-Reader = Callable[[Parts, Scheme | None], Entry]
-Found = tuple[str, str, Reader]
+EntryReader = Callable[[Parts, Scheme | None], Entry]
+Found = tuple[str, str, EntryReader]
 """A quantized tensor's name, the stem of its parts' names, and its reader."""
 
 

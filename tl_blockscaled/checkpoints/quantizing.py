@@ -1,160 +1,22 @@
 """Quantizes a checkpoint's weights as they are read, one at a time."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from fnmatch import fnmatchcase
-from itertools import chain
+from collections.abc import Mapping
+from functools import partial
 
 import torch
 
-from ..formats import GROUP_SIZES, Format, GroupSize, get_format
-from ..nn.recipe import warn_of_unrotated
-from ..nn.roles import Why, describe, fused_groups, is_stacked
-from ..nn.rotation import check_widths, hadamard_matrix, rotated
-from ..ops.operands import FLOAT_DTYPES
+from ..nn.layer_quantizer import shared_scale
+from ..nn.roles import fused_groups
+from ..nn.rotation import hadamard_matrix, rotated
 from ..ops.quantize import format_variant, quantize
-from ..reference.quantize import largest_magnitude, tensor_scale_for
-from .architecture import Architecture, conv1d_weights
+from ..tensor import QuantizedTensor
 from .checkpoint import Device, Origin
-from .entry import Entry, Value, input_rotation_of, layer_of
+from .choosing import Choice
+from .entry import Deferred, Reader, input_rotation_of, layer_of
 from .errors import fault
-from .expert_names import ExpertNames, as_matrices, find_experts, has_gpt_oss_form
-from .expert_values import Cut, with_stacks_cut
-from .flavors import fills_blocks
-from .layers import left_by_default
 
 
-@dataclass(frozen=True)
-class Choice:
-    """By the tensors' names in the output."""
-
-    entries: dict[str, Entry]
-    """The source's, with each chosen stack of experts cut into what is written for it."""
-    format: Format
-    names: list[str]
-    left: dict[str, Why]
-    turned: set[str]
-    """Those that the file holds as [K, N]."""
-    is_gpt_oss: bool
-    """Whether the output has gpt-oss's own form."""
-
-
-def choose_weights(
-    origin: Origin,
-    architecture: Architecture | None,
-    format: Format,
-    group_size: GroupSize,
-    include: Sequence[str],
-    exclude: Sequence[str],
-    flavor: str,
-    activations: Format | None,
-) -> Choice:
-    """The patterns are for layers' names."""
-    for name, entry in origin.entries.items():
-        if entry.flavors:
-            raise fault(entry.file, f"it is {entry.kind} already; start from the unquantized model", name)
-    shapes = {
-        name: entry.shape
-        for name, entry in origin.entries.items()
-        if 0 not in entry.shape and entry.kind in FLOAT_DTYPES
-    }
-    experts = [each for each in find_experts(shapes, architecture) if each.stacks]
-    owners = {name: each for each in experts for name in each.stacks}
-    matrices = [name for name, shape in shapes.items() if len(shape) == 2 or name in owners]
-    stacks = {
-        name: Why.STACKED for name, shape in shapes.items() if is_stacked(name, shape) and name not in owners
-    }
-    excluded = _matching(exclude, matrices, stacks, owners, may_be_stacks=True)
-    left = {} if include else left_by_default(shapes, architecture, origin.config)
-    if architecture and not include:
-        roles = architecture.survey.left
-        left |= {name: roles[each.layer] for name, each in owners.items() if each.layer in roles}
-    usual = {name for name in matrices if name.endswith(".weight") or name in owners}
-    asked = _matching(include, matrices, stacks, owners) if include else usual
-    chosen = {name for name in asked if name not in left and name not in excluded}
-    left |= {name: why for name, why in stacks.items() if name not in asked}
-    left |= {
-        name: Why.PART_EXPERTS
-        for name, each in owners.items()
-        if name in chosen and not chosen >= {*each.stacks}
-    }
-    if not (names := [name for name in matrices if name in chosen and name not in left]):
-        reasons = "".join(f". It leaves out {line}" for line in describe(left))
-        raise fault(
-            origin.files[0],
-            f"no floating-point matrix is chosen to be quantized{_example(matrices)}{reasons}",
-        )
-    model_type = origin.config.word("model_type") if origin.config else ""
-    turned = conv1d_weights(names, architecture, model_type)
-    by_columns = turned.union(*(each.stacks for each in experts if each.is_turned))
-    widths = {name: shapes[name][-2 if name in by_columns else -1] for name in names}
-    format = _fitting_format(format, group_size, set(widths.values()))
-    for name in (name for name, k in widths.items() if not fills_blocks(format, k)):
-        left |= dict.fromkeys(owners[name].stacks if name in owners else [name], Why.PART_BLOCK)
-    if not (whole := [name for name in names if name not in left]):
-        first = next(name for name, k in widths.items() if not fills_blocks(format, k))
-        raise ValueError(f"no layer's K is a whole number of {format} blocks; {first!r} has {widths[first]}")
-    is_gpt_oss = {*whole} == owners.keys() and has_gpt_oss_form(flavor, model_type, [(format, activations)])
-    taken = [each for each in experts if each.stacks[0] in whole]
-    cuts = [_cut(each, architecture, is_gpt_oss) for each in taken] if architecture else []
-    entries = with_stacks_cut(origin.entries, cuts)
-    written = set(whole).union(*(cut.target.names for cut in cuts))
-    return Choice(entries, format, [name for name in entries if name in written], left, turned, is_gpt_oss)
-
-
-def choose_rotations(choice: Choice, architecture: Architecture | None, size: int | None) -> dict[str, int]:
-    """By the weights' names. Experts have none, or they could not stay packed."""
-    if size is None:
-        return {}
-    shapes = {name: choice.entries[name].shape for name in choice.names}
-    experts = {name for each in find_experts(shapes, architecture) for name in each.names}
-    names = [name for name, shape in shapes.items() if len(shape) == 2 and name not in experts]
-    check_widths(size, {layer_of(name): shapes[name][name not in choice.turned] for name in names})
-    rotations = dict.fromkeys(names, size)
-    warn_of_unrotated([layer_of(name) for name in shapes if name not in rotations])
-    return rotations
-
-
-def _cut(source: ExpertNames, architecture: Architecture, keeps_stacks: bool) -> Cut:
-    wide = architecture.experts[source.layer]
-    return Cut(
-        source, source if keeps_stacks else as_matrices(source.layer, wide.sizes[0], architecture), wide
-    )
-
-
-def _matching(
-    patterns: Sequence[str],
-    matrices: list[str],
-    stacks: dict[str, Why],
-    owners: Mapping[str, ExpertNames],
-    may_be_stacks: bool = False,
-) -> set[str]:
-    """Experts that can be quantized also go by their module's name."""
-    matched = set()
-    for pattern in patterns:
-        names = [name for name in matrices if fnmatchcase(layer_of(name), pattern)]
-        names += [name for name, each in owners.items() if fnmatchcase(each.layer, pattern)]
-        stacked = {name: why for name, why in stacks.items() if fnmatchcase(layer_of(name), pattern)}
-        if not names and not (stacked and may_be_stacks):
-            ending = f", only {describe(stacked)[0]}" if stacked else _example(matrices)
-            raise ValueError(f"the pattern {pattern!r} matches none of the matrices{ending}")
-        matched.update(names)
-    return matched
-
-
-def _example(matrices: list[str]) -> str:
-    return f"; they have names such as {layer_of(matrices[-1])!r}" if matrices else ""
-
-
-def _fitting_format(format: Format, group_size: GroupSize, widths: set[int]) -> Format:
-    """Unless told, integers take the largest groups that every row is a whole number of."""
-    if format.has_variants and group_size is None:
-        sizes = [get_format(format, size) for size in GROUP_SIZES if size != "row"]
-        return next((each for each in sizes if all(fills_blocks(each, k) for k in widths)), sizes[-1])
-    return get_format(format, group_size)
-
-
-class Quantizing(Mapping[str, Value]):
+class Quantizing(Deferred):
     """The tensors of `origin`, with the chosen ones quantized on `device` each time they are looked up."""
 
     def __init__(
@@ -164,13 +26,17 @@ class Quantizing(Mapping[str, Value]):
         rule: str,
         share_scales: bool,
         device: Device,
-        block_rows: int = 1,
-        rotations: Mapping[str, int] | None = None,
+        block_rows: int,
+        rotations: Mapping[str, int],
     ) -> None:
+        readers: dict[str, Reader] = {name: entry.read for name, entry in choice.entries.items()}
+        readers |= {name: partial(self._quantized, name) for name in choice.names}
+        readers |= {
+            input_rotation_of(name): partial(hadamard_matrix, size) for name, size in rotations.items()
+        }
+        super().__init__(readers)
         self.origin, self.choice, self.rule, self.block_rows = origin, choice, rule, block_rows
-        self._entries, self._names, self._device = choice.entries, set(choice.names), device
-        self.rotations = dict(rotations or {})
-        self._matrices = {input_rotation_of(name): size for name, size in self.rotations.items()}
+        self.rotations, self._entries, self._device = rotations, choice.entries, device
         weights = {layer_of(name): name for name in choice.names}
         groups = fused_groups(weights) if share_scales and choice.format.has_tensor_scale else []
         self.groups = [tuple(map(weights.__getitem__, group)) for group in groups]
@@ -178,11 +44,7 @@ class Quantizing(Mapping[str, Value]):
         self._group_of = {name: group for group in self.groups for name in group}
         self._shared: dict[tuple[str, ...], torch.Tensor] = {}
 
-    def __getitem__(self, name: str) -> Value:
-        if name in self._matrices:
-            return hadamard_matrix(self._matrices[name])
-        if name not in self._names:
-            return self._entries[name].read()
+    def _quantized(self, name: str) -> QuantizedTensor:
         tensor_scale, weight = self.shared_scale(name), self._read(name)
         if not all(bound.isfinite() for bound in weight.aminmax()):
             raise fault(self._entries[name].file, "it holds NaN or Inf; mend it, or exclude it", name)
@@ -190,22 +52,12 @@ class Quantizing(Mapping[str, Value]):
         weight = rotated(weight.to(self._device), self.rotations.get(name))
         return quantize(weight, format, self.rule, tensor_scale, block_rows=self.block_rows).cpu()
 
-    def __contains__(self, name: object) -> bool:
-        return name in self._entries or name in self._matrices
-
-    def __iter__(self) -> Iterator[str]:
-        return chain(self._entries, self._matrices)
-
-    def __len__(self) -> int:
-        return len(self._entries) + len(self._matrices)
-
     def shared_scale(self, name: str) -> torch.Tensor | None:
         if (group := self._group_of.get(name)) is None:
             return None
         if group not in self._shared:
             matrices = (rotated(self._read(member), self.rotations.get(member)) for member in group)
-            largest = torch.stack(list(map(largest_magnitude, matrices))).amax()
-            self._shared[group] = tensor_scale_for(largest, self.choice.format, self.rule)
+            self._shared[group] = shared_scale(matrices, self.rule)
         return self._shared[group]
 
     def _read(self, name: str) -> torch.Tensor:

@@ -19,9 +19,8 @@ from ..nn.parallel import ParallelExperts
 from ..tensor import QuantizedTensor
 from .architecture import Architecture
 from .checkpoint import Origin, origin_of
-from .entry import Value, input_scale_of
+from .entry import Deferred, Value, input_scale_of
 from .expert_names import has_gpt_oss_form
-from .expert_values import Deferred
 from .files import (
     CONFIG,
     GENERATION_CONFIG,

@@ -10,9 +10,9 @@ from ..nn.experts import Experts
 from ..nn.state import INPUT_KEYS
 from ..nn.wide_experts import BIASES, STACKS, WideExperts
 from .architecture import Architecture
-from .entry import input_scale_of
+from .entry import Reader, input_scale_of
 from .expert_names import ExpertNames, as_matrices
-from .expert_values import Reader, Splitter
+from .expert_values import Splitter
 from .flavors import fills_blocks
 
 

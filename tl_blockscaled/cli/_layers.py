@@ -17,9 +17,9 @@ from ..checkpoints.model import load_model
 from ..checkpoints.settings import Settings
 from ..formats import Format, get_format
 from ..nn.experts import Experts
+from ..nn.float_layers import matrix_of
 from ..nn.linear import Linear
 from ..nn.model import quantize_model
-from ..nn.replacing import matrix_of
 from ..ops.layer_spec import LayerSpec, quantizer_recipes
 from ..ops.repacked import possible_decodings
 from ..runtime import Recipe, Target

@@ -2,14 +2,12 @@
 
 import argparse
 import json
-import sys
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from tqdm import tqdm
 
 from ..checkpoints.checkpoint import Origin, read_origin
 from ..checkpoints.entry import Entry
@@ -19,6 +17,7 @@ from ..checkpoints.savable import Model
 from ..checkpoints.saving import write
 from ..checkpoints.shards import SHARD_BYTES
 from ..formats import Format, GroupSize
+from ..nn.progress import progress_bar
 from ..specs.operands import dtype_name
 
 Report = dict[str, Any]
@@ -103,11 +102,6 @@ def written_lines(report: Report) -> list[str]:
     counts = ", ".join(f"{count} in {kind}" for kind, count in report["quantized"].items()) or "none"
     sizes = f"{size_text(report['bytes'])}, from {size_text(report['source_bytes'])}"
     return [f"Wrote {report['output']} as {report['flavor']}: {sizes}", f"Quantized weights: {counts}"]
-
-
-def progress_bar(description: str, unit: str, total: int) -> tqdm:
-    """On standard error, if that is a terminal."""
-    return tqdm(desc=description, unit=unit, total=total, leave=False, disable=None, file=sys.stderr)
 
 
 def show(report: Report, lines: Iterable[str], arguments: argparse.Namespace) -> None:

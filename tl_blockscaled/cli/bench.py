@@ -7,13 +7,14 @@ from collections.abc import Iterator
 import torch
 
 from ..formats import FORMATS
+from ..nn.progress import progress_bar
 from ..ops.linear import linear
 from ..ops.operands import Activations
 from ..ops.prepare import prepare
 from ..ops.timing import Burst, Call, HostBurst, burst_length, clones, copies_for, race
 from ..tensor import QuantizedTensor
 from ._cases import Case, parse_shape, relative_error, values
-from ._shared import Report, add_json, positive, progress_bar, show, table, usable_device
+from ._shared import Report, add_json, positive, show, table, usable_device
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 
 from ..checkpoints.checkpoint import read_origin
 from ..formats import Format
+from ..nn.progress import progress_bar
 from ..nn.roles import any_number
-from ._shared import Report, add_json, add_source, kind_name, progress_bar, show, size_text, table
+from ._shared import Report, add_json, add_source, kind_name, show, size_text, table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -11,20 +11,22 @@ import torch
 from ..checkpoints.architecture import Architecture
 from ..checkpoints.calibrating import Calibration
 from ..checkpoints.checkpoint import Origin
+from ..checkpoints.choosing import choose_rotations, choose_weights
 from ..checkpoints.engines import UnsharedScales
 from ..checkpoints.entry import layer_of
 from ..checkpoints.errors import first_line, require
 from ..checkpoints.flavors import SQUARE_ROWS, check_holds_rotations, check_pair, needs_input_scale
 from ..checkpoints.model import build_model
-from ..checkpoints.quantizing import Quantizing, choose_rotations, choose_weights
+from ..checkpoints.quantizing import Quantizing
 from ..checkpoints.savable import Model
 from ..checkpoints.schemes import GPT_OSS, PACKINGS
 from ..formats import FP8_BLOCK, Format, Quantizer, get_format
 from ..formats.quantizer import BLOCK_ROWS
 from ..nn.batches import Batch
 from ..nn.feedback import best_rule
-from ..nn.model import METHODS, calibrated_rule, progress_bar
+from ..nn.model import METHODS, calibrated_rule
 from ..nn.module import activation_format
+from ..nn.progress import drawn_progress
 from ..nn.roles import Why, describe
 from ..nn.rotation import ROTATION_SIZES
 from . import _shared
@@ -173,7 +175,7 @@ def _calibrated(
     batches = _samples(plain.origin, text, model, arguments)
     calibration = Calibration(model, architecture, plain)
     distills = arguments.method == "distill"
-    with progress_bar(*(("Distilling", "step") if distills else ("Calibrating", "layer"))) as progress:
+    with drawn_progress(*(("Distilling", "step") if distills else ("Calibrating", "layer"))) as progress:
         return calibration.run(batches, activations, is_fixed, progress, distills, arguments.generated_tokens)
 
 

@@ -5,7 +5,7 @@ import warnings
 import torch
 
 from ..nn.linear import Linear
-from ..nn.model import Model
+from ..nn.replacing import Model, check_model
 from .calls import layers_with_one_input
 from .gated import fuse_gated
 from .joined import Part, join_for_calls, joinable, remove_sharing_hooks
@@ -24,8 +24,7 @@ def fuse_model(model: Model) -> Model:
     No weight is rounded or held twice. Modules keep their names, so `state_dict` and `save` give what they
     gave before.
     """
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"a model is a torch.nn.Module, not {type(model).__name__}")
+    check_model(model)
     modules = list(model.modules())
     if not any(isinstance(module, Linear) for module in modules):
         warnings.warn(

@@ -1,21 +1,18 @@
 """Quantizes a model's weights one at a time as a loader brings them, and afterwards replaces its layers."""
 
 import warnings
+from itertools import starmap
 from typing import Any
 
 import torch
 
-from ..formats import get_format
 from ..nn.choosing import choose_layers
-from ..nn.expert_rounding import round_experts
-from ..nn.experts import Experts
-from ..nn.model import put_layer
+from ..nn.layer_quantizer import LayerQuantizer, Outcome, Weights, rotations_for, shared_scale
 from ..nn.module import activation_format
-from ..nn.recipe import Recipe, rotations_for
+from ..nn.placing import put_layer
 from ..nn.replacing import paths_by_id
-from ..nn.roles import Why, describe, fused_groups
-from ..nn.wide_experts import STACKS, WideExperts
-from ..tensor import QuantizedTensor
+from ..nn.roles import describe_left, fused_groups
+from ..nn.wide_experts import STACKS
 from .config import BlockScaledConfig
 
 
@@ -27,22 +24,17 @@ class Arrivals:
     """
 
     def __init__(self, model: torch.nn.Module, config: BlockScaledConfig) -> None:
-        self._config, self._quantizer = config, config._quantizer()
         self.layers, self._left = choose_layers(model, config.filter)
-        self._recipe = Recipe(
-            get_format(config.weights),
-            activation_format(config.activations),
-            self._quantizer.rule,
-            config.group_size,
-            config.block_rows,
-            rotations_for(model, self.layers, config.rotation),
+        how, rotations = config._quantizer(), rotations_for(model, self.layers, config.rotation)
+        self._quantizer = LayerQuantizer(
+            how.format, activation_format(config.activations), how.rule, None, how.block_rows, rotations
         )
-        is_shared = config.share_scales and self._quantizer.format.has_tensor_scale
+        is_shared = config.share_scales and how.format.has_tensor_scale
         shared = fused_groups(self.layers) if is_shared else []
         self._groups = {name: [name] for name in self.layers} | {
             name: each for each in shared for name in each
         }
-        self._rounded: dict[str, tuple[QuantizedTensor, ...]] = {}
+        self._rounded: dict[str, tuple[Weights, Outcome]] = {}
         self.awaited = {
             f"{name}.{key}" for name in self.layers for key in _keys_of(model.get_submodule(name))
         }
@@ -75,33 +67,20 @@ class Arrivals:
 
     def finish(self, model: torch.nn.Module) -> None:
         """Weights that were tied, or that the checkpoint lacked, are quantized only now."""
-        tokens, paths = self._recipe.tokens, paths_by_id(model)
+        paths = paths_by_id(model)
         for name in self.layers:
             if name not in self._rounded:
                 self._round({each: model.get_submodule(each) for each in self._groups[name]})
-            old: Any = model.get_submodule(name)
-            weights, wide = self._rounded.pop(name), WideExperts.of(old)
-            if wide:
-                new: torch.nn.Module = Experts._in_place_of(wide, weights[0], weights[1], tokens)
-            else:
-                new = self._recipe.in_place_of(name, old, weights[0])
-            for path in paths[id(old)]:
-                put_layer(model, path, new)
-        if lines := describe({name: why for name, why in self._left.items() if why is not Why.HEAD}):
+            old = model.get_submodule(name)
+            put_layer(model, paths[id(old)], self._quantizer.in_place_of(old, *self._rounded.pop(name)))
+        if lines := describe_left(self._left):
             warnings.warn(f"BlockScaledConfig left these unquantized: {'; '.join(lines)}", stacklevel=1)
 
     def _round(self, group: dict[str, torch.nn.Module]) -> None:
-        config, rule = self._config, self._quantizer.rule
-        options: dict[str, Any] = {"group_size": config.group_size, "block_rows": config.block_rows}
-        scale = self._recipe.shared_scale(group.items()) if len(group) > 1 else None
-        for name, layer in group.items():
-            try:
-                if wide := WideExperts.of(layer):
-                    self._rounded[name] = round_experts(wide, config.weights, rule, **options)[:2]
-                else:
-                    self._rounded[name] = (self._recipe.round(name, layer, scale),)
-            except (TypeError, ValueError) as error:
-                raise type(error)(f"{name}: {error}") from error
+        quantizer, scale = self._quantizer, None
+        if len(group) > 1:
+            scale = shared_scale(starmap(quantizer.matrix, group.items()), quantizer.rule)
+        self._rounded |= {name: quantizer.round(name, layer, scale) for name, layer in group.items()}
 
 
 def _keys_of(layer: torch.nn.Module) -> tuple[str, ...]:

@@ -7,11 +7,11 @@ import torch
 from ..checkpoints.errors import require
 from ..fusion import unfuse
 from ..nn.experts import Experts
+from ..nn.float_layers import linear_view
 from ..nn.linear import Linear
-from ..nn.model import Model
 from ..nn.module import QuantizedModule
 from ..nn.parallel import ColumnParallelLinear, ParallelExperts, RowParallelLinear
-from ..nn.replacing import linear_view, paths_by_id, take_over
+from ..nn.replacing import Model, check_model, paths_by_id, take_over
 from ..nn.wide_experts import BIASES
 from .config import BlockScaledConfig
 
@@ -30,8 +30,7 @@ def dequantize_model(model: Model, dtype: torch.dtype | None = None) -> Model:
     longer quantize their inputs. By default the weights take the type of the model's other parameters. It
     also undoes `fuse_model` and `BlockScaledConfig`, so the result saves and trains as any model does.
     """
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"a model is a torch.nn.Module, not {type(model).__name__}")
+    check_model(model)
     if isinstance(model, QuantizedModule):
         raise TypeError("a lone layer cannot be replaced in place; use dequantize on its weights")
     if dtype not in (None, *_DTYPES):

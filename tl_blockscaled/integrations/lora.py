@@ -15,8 +15,8 @@ from peft.tuners.tuners_utils import check_adapters_to_merge
 
 from ..checkpoints.flavors import block_rows_of
 from ..nn.feedback import best_rule
+from ..nn.float_layers import is_conv1d, linear_view
 from ..nn.linear import Linear
-from ..nn.replacing import is_conv1d, linear_view
 from ..nn.state import WEIGHT
 from ..ops.quantize import quantize
 from ..reference.quantize import largest_magnitude, tensor_scale_for

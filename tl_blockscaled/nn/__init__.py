@@ -5,7 +5,8 @@ from .feedback import quantize_calibrated
 from .linear import Linear
 from .model import quantize_model
 from .parallel import ColumnParallelLinear, ParallelExperts, RowParallelLinear
-from .training import TrainingLinear, convert_for_inference, convert_for_training
+from .training import TrainingLinear
+from .training_models import convert_for_inference, convert_for_training
 
 __all__ = [
     "ColumnParallelLinear",

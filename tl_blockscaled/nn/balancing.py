@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .batches import Call
-from .replacing import matrix_of, shape_of
+from .float_layers import matrix_of, shape_of
 from .sensitivity import Receiver, balanced_rows, send_noise_back
 
 _POWER = 0.2

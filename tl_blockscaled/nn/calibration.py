@@ -13,9 +13,11 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from ..formats import NVFP4
+from ..reference.quantize import tensor_scale_for
 from .batches import Batch, Call, calls_of
 from .feedback import gram_matrix
-from .replacing import for_inference, shape_of
+from .float_layers import for_inference, shape_of
 from .rotation import rotated
 from .wide_experts import Routes, WideExperts, routes_of_copies
 
@@ -80,6 +82,11 @@ def borrowed_largest(name: str, largest: Mapping[str, torch.Tensor]) -> torch.Te
     raise ValueError(
         f"no calibration batch reached {name!r} or any other layer, so activations have no scale"
     )
+
+
+def input_scale_for(largest: torch.Tensor) -> torch.Tensor:
+    """Gives the tensor scale under which NVFP4 activations just reach that magnitude."""
+    return tensor_scale_for(largest, NVFP4, "nearest")
 
 
 def _bytes_kept(layer: torch.nn.Module, tokens: int) -> int:

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from .replacing import as_linear, is_conv1d
+from .float_layers import as_linear, is_linear_layer
+from .replacing import check_model
 from .roles import Why, describe
 from .survey import Survey, survey
 from .wide_experts import STACKS, WideExperts
@@ -16,9 +17,8 @@ Filter = Callable[[str, torch.nn.Linear], bool] | str | Iterable[str] | None
 
 def choose_layers(model: torch.nn.Module, filter: Filter) -> tuple[list[str], dict[str, Why]]:
     """Those to quantize, and those that are left though the caller may have meant them."""
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"a model is a torch.nn.Module, not {type(model).__name__}")
-    if isinstance(model, torch.nn.Linear) or is_conv1d(model):
+    check_model(model)
+    if is_linear_layer(model):
         raise TypeError("a lone layer cannot be replaced in place; use Linear.from_float(layer)")
     if WideExperts.of(model):
         raise TypeError("lone experts cannot be replaced in place; use Experts.from_float(experts)")

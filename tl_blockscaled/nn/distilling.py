@@ -5,25 +5,23 @@ It minimises the divergence from those outputs to second order, which takes back
 
 from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 
-from ..ops.quantize import dequantize, format_variant, quantize
+from ..ops.quantize import dequantize, quantize
 from ..tensor import QuantizedTensor
 from .balancing import Balance, find_balance
 from .batches import Batch, Call, calls_of
 from .calibration import observe_calls, passes_for
-from .expert_rounding import round_experts
+from .float_layers import for_inference, matrix_of, shape_of
+from .layer_quantizer import LayerQuantizer, Outcome, Weights, shared_scale
 from .own_text import OwnText
-from .recipe import Recipe, Step, naming
-from .replacing import for_inference, matrix_of, shape_of
+from .progress import Progress, Ticker
+from .replacing import naming
 from .rotation import rotated
 from .sensitivity import Receiver, balanced_rows, send_noise_back
 from .two_sided import round_two_sided
 from .wide_experts import WideExperts
-
-Progress = Callable[[int, int], object]
 
 _BALANCING_TOKENS = 4096
 """About so many decide the balance, which is one number for each feature."""
@@ -37,9 +35,8 @@ _PANEL = 256
 
 @dataclass
 class Distilled:
-    weights: dict[str, tuple[QuantizedTensor, ...]] = field(default_factory=dict)
-    """A layer's one, or the two stacks of experts."""
-    steps: list[Step] = field(default_factory=list)
+    weights: dict[str, Weights] = field(default_factory=dict)
+    outcomes: list[Outcome] = field(default_factory=list)
     parameters: dict[str, torch.Tensor] = field(default_factory=dict)
     """New values for norms and biases, without which the weights are wrong."""
 
@@ -58,7 +55,7 @@ class _Seen:
 def distill(
     model: torch.nn.Module,
     names: list[str],
-    recipe: Recipe,
+    quantizer: LayerQuantizer,
     shared: list[list[str]],
     batches: Iterable[Batch],
     generated_tokens: int | None,
@@ -74,16 +71,16 @@ def distill(
         count, tokens = len(calls) + own.count, sum(call.positions for call in calls) + own.positions
         few = range(0, count, max(1, tokens // _BALANCING_TOKENS))
         passes = passes_for({name: _gram_bytes(model.get_submodule(name)) for name in layers})
-        tick = _Ticker(progress, own.count + len(few) + count * len(passes) + len(names))
+        tick = Ticker(progress, own.count + len(few) + count * len(passes) + len(names))
         calls += own.write(tick)
     balance = find_balance(model, layers, [calls[index] for index in few], fixed, tick)
-    fitter, result = _Fitter(model, recipe, balance, shared), Distilled(parameters=balance.parameters)
+    fitter, result = _Fitter(model, quantizer, balance, shared), Distilled(parameters=balance.parameters)
     for group in passes:
         seen = fitter.observe(group, calls, tick)
         for name in group:
             with naming(name):
                 result.weights[name] = (fitter.round(name, found := seen.pop(name, None)),)
-            result.steps.append(Step(name, _HEADROOM * found.largest if found else None, []))
+            result.outcomes.append(Outcome(name, _HEADROOM * found.largest if found else None, []))
             tick()
     if layers and not fitter.has_gradients:
         raise ValueError(
@@ -91,24 +88,22 @@ def distill(
             "method out"
         )
     for name, routes in observe_calls(model, [name for name in names if name not in layers], calls, {}):
-        wide: Any = WideExperts.of(model.get_submodule(name))
-        with naming(name):
-            options: Any = recipe.format, recipe.rule, recipe.group_size, recipe.block_rows, routes
-            gate_up, down, idle, largest = round_experts(wide, *options)
-        result.weights[name] = gate_up, down
-        result.steps.append(Step(name, largest, [] if largest is None else idle))
+        result.weights[name], outcome = quantizer.round(name, model.get_submodule(name), seen=routes)
+        result.outcomes.append(outcome)
         tick()
     return result
 
 
 class _Fitter:
     def __init__(
-        self, model: torch.nn.Module, recipe: Recipe, balance: Balance, shared: list[list[str]]
+        self, model: torch.nn.Module, quantizer: LayerQuantizer, balance: Balance, shared: list[list[str]]
     ) -> None:
-        self._model, self._recipe, self._balance = model, recipe, balance
+        self._model, self._quantizer, self._balance = model, quantizer, balance
         self._tensor_scales: dict[str, torch.Tensor] = {}
         for group in shared:
-            self._tensor_scales |= dict.fromkeys(group, recipe.scale_for(map(self._matrix, group)))
+            self._tensor_scales |= dict.fromkeys(
+                group, shared_scale(map(self._matrix, group), quantizer.rule)
+            )
         self.has_gradients = False
 
     def observe(self, names: list[str], calls: list[Call], tick: Callable[[], object]) -> dict[str, _Seen]:
@@ -141,43 +136,27 @@ class _Fitter:
         return {name: each for name, each in seen.items() if each.largest != 0}
 
     def round(self, name: str, seen: _Seen | None) -> QuantizedTensor:
-        recipe, own, matrix = self._recipe, matrix_of(self._model.get_submodule(name)), self._matrix(name)
-        format, scale = (
-            format_variant(recipe.format, own, recipe.group_size, None),
-            self._tensor_scales.get(name),
-        )
+        quantizer, matrix, scale = self._quantizer, self._matrix(name), self._tensor_scales.get(name)
+        format = quantizer.format_for(self._model.get_submodule(name))
         scale = scale if scale is None else scale.to(matrix.device)
-        plain = quantize(matrix, format, recipe.rule, scale, block_rows=recipe.block_rows)
+        plain = quantize(matrix, format, quantizer.rule, scale, block_rows=quantizer.block_rows)
         if seen is None or not seen.tokens:
             return plain
         inputs = _mirrored(seen.inputs)
         gradients = None if seen.gradients is None else _mirrored(seen.gradients)
-        return round_two_sided(matrix, inputs, gradients, seen.tokens, plain, recipe.block_rows)
+        return round_two_sided(matrix, inputs, gradients, seen.tokens, plain, quantizer.block_rows)
 
     def _matrix(self, name: str) -> torch.Tensor:
         balanced = self._balance.applied(name, matrix_of(self._model.get_submodule(name)))
-        return rotated(balanced, self._recipe.rotations.get(name))
+        return rotated(balanced, self._quantizer.rotations.get(name))
 
     def _as_served(self, name: str, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """The inputs as the quantized layer will multiply them, and the largest that it will quantize."""
-        values = rotated(x / self._balance.columns.get(name, 1.0), self._recipe.rotations.get(name))
+        values = rotated(x / self._balance.columns.get(name, 1.0), self._quantizer.rotations.get(name))
         largest = values.abs().amax().float()
-        if self._recipe.tokens is not None:
-            values = dequantize(quantize(values, self._recipe.tokens))
+        if self._quantizer.activations is not None:
+            values = dequantize(quantize(values, self._quantizer.activations))
         return values.to(x.dtype), largest
-
-
-class _Ticker:
-    """Counts parts of steps, and reports whole ones."""
-
-    def __init__(self, progress: Progress, total: int) -> None:
-        self._progress, self._total, self._done, self._reported = progress, total, 0.0, 0
-
-    def __call__(self, steps: float = 1.0) -> None:
-        self._done += steps
-        while self._reported < round(self._done):
-            self._reported += 1
-            self._progress(self._reported, self._total)
 
 
 def _check_differentiable(model: torch.nn.Module) -> None:

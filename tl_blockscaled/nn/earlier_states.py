@@ -12,8 +12,9 @@ import torch
 from ..formats import Format, GroupSize, get_format
 from ..ops.quantize import dequantize
 from .experts import Experts
+from .float_layers import shape_of
 from .linear import Linear
-from .replacing import paths_by_id, shape_of
+from .replacing import paths_by_id
 from .state import INPUT_SCALE, WEIGHT, is_codes_key, keys_of, read_weight
 from .wide_experts import BIASES, STACKS
 

@@ -4,6 +4,7 @@ Checkpoints ask for each of these. The layer's weights are right only for an inp
 """
 
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 
@@ -28,7 +29,8 @@ class InputTransform:
 
     def with_step(self, name: str, value: torch.Tensor | None) -> "InputTransform | None":
         """Gives None if no step is left, so that a layer without any has just one thing to test."""
-        new = replace(self, **{name: value})
+        changed: dict[str, Any] = {name: value}
+        new = replace(self, **changed)
         steps = new.input_order, new.pre_quant_scale, new.input_rotation
         return new if any(each is not None for each in steps) else None
 

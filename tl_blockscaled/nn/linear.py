@@ -16,9 +16,10 @@ from ..ops.layer_spec import LayerSpec
 from ..ops.operands import check_bias, check_features, check_weights
 from ..ops.quantize import dequantize, format_variant, quantize
 from ..tensor import QuantizedTensor, TensorScale
+from .float_layers import matrix_of
 from .input_transform import InputTransform, checked_order, checked_pre_quant_scale
 from .module import QuantizedModule, activation_format, under_autocast
-from .replacing import matrix_of, take_over
+from .replacing import take_over
 from .rotation import Rotation, check_size, checked_rotation, is_hadamard, rotate, rotated
 from .state import INPUT_KEYS, INPUT_ORDER, INPUT_ROTATION, INPUT_SCALE, PRE_QUANT_SCALE, WEIGHT
 

@@ -1,32 +1,26 @@
 """`quantize_model`: quantizes a model's layers, and puts the new ones in their place."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
-from typing import Any, TypeVar
+from collections.abc import Iterable
+from contextlib import nullcontext
 
 import torch
-from tqdm import tqdm
 
 from ..formats import NVFP4, Format, GroupSize, Quantizer, get_format
-from ..reference.quantize import tensor_scale_for
 from . import earlier_states
 from .batches import Batch
-from .calibration import borrowed_largest, observe
+from .calibration import borrowed_largest
 from .choosing import Filter, choose_layers
-from .distilling import Distilled, Progress, distill
-from .expert_rounding import round_experts
+from .distilling import distill
 from .experts import Experts
 from .feedback import best_rule
+from .float_layers import is_conv1d
+from .layer_quantizer import LayerQuantizer, Outcome, fix_input_scales, rotations_for, shared_scale
 from .module import activation_format
-from .recipe import Recipe, Step, naming, rotations_for
-from .replacing import check_not_offloaded, is_conv1d, paths_by_id
-from .roles import Why, describe, fused_groups
-from .state import INPUT_SCALE
-from .wide_experts import WideExperts, is_llama4_block
-
-Model = TypeVar("Model", bound=torch.nn.Module)
-
+from .placing import put_distilled, quantize_layers
+from .progress import Progress, drawn_progress
+from .replacing import Model, check_not_offloaded
+from .roles import Why, describe_left, fused_groups
 
 METHODS = ("calibrate", "distill")
 
@@ -77,39 +71,28 @@ def quantize_model(
     format, tokens = get_format(weights), activation_format(activations)
     if progress is not None and not callable(progress):
         raise TypeError(f"progress is a function of the layers done and the layers in all, not {progress!r}")
-    check_method(method, calibration is not None, generated_tokens)
+    _check_method(method, calibration is not None, generated_tokens)
     rule = calibrated_rule(format, rule, block_rows) if calibration is not None else format.resolve_rule(rule)
     rule = Quantizer(format, rule, block_rows=block_rows).rule
     names, left = choose_layers(model, filter)
     check_not_offloaded(model, names)
     conv1d = {name: type(layer) for name in names if is_conv1d(layer := model.get_submodule(name))}
-    recipe = Recipe(format, tokens, rule, group_size, block_rows, rotations_for(model, names, rotation))
+    rotations = rotations_for(model, names, rotation)
+    quantizer = LayerQuantizer(format, tokens, rule, group_size, block_rows, rotations)
     groups = fused_groups(names) if share_scales and format.has_tensor_scale else []
-    steps: Iterable[Step]
     if calibration is not None and method == "distill":
-        with nullcontext(progress) if progress else progress_bar("Distilling", "step") as report:
-            distilled = distill(model, names, recipe, groups, calibration, generated_tokens, report)
-        steps, progress = put_distilled(model, recipe, distilled), None
+        with nullcontext(progress) if progress else drawn_progress("Distilling", "step") as report:
+            distilled = distill(model, names, quantizer, groups, calibration, generated_tokens, report)
+        outcomes = put_distilled(model, quantizer, distilled)
     else:
-        steps = quantize_layers(model, names, recipe, _shared_scales(model, groups, recipe), calibration)
-    largest: dict[str, torch.Tensor] = {}
-    idle: list[str] = []
-    for done, (name, found, idle_experts) in enumerate(steps, 1):
-        largest |= {} if found is None else {name: found}
-        idle += [f"{name}.{expert}" for expert in idle_experts]
-        if progress is not None:
-            progress(done, len(names))
-    if calibration is not None and (unreached := [name for name in names if name not in largest]):
-        is_lent = tokens == NVFP4 and bool(largest)
-        for name in unreached if is_lent else ():
-            _fix_input_scale(model.get_submodule(name), borrowed_largest(name, largest))
-        warnings.warn(
-            f"no calibration batch reached {len(unreached)} layers, such as {unreached[0]!r}, so they were "
-            f"quantized with rule={rule!r} alone{', and took the input_scale of their like' * is_lent}; "
-            "give more batches",
-            stacklevel=2,
-        )
-    warn_of_idle_experts(idle, rule)
+        outcomes, scales = [], _shared_scales(model, groups, quantizer)
+        for outcome in quantize_layers(model, names, quantizer, scales, calibration):
+            outcomes.append(outcome)
+            if progress is not None:
+                progress(len(outcomes), len(names))
+    if calibration is not None:
+        _serve_unreached(model, outcomes, quantizer)
+        warn_of_idle_experts(outcomes, rule)
     if any(isinstance(model.get_submodule(name), Experts) for name in names):
         earlier_states.allow_wide_experts(model)
     for name, why in left.items():
@@ -117,12 +100,29 @@ def quantize_model(
             earlier_states.allow_quantized(model, name, why is Why.READ, format, group_size, tokens)
     if conv1d:
         earlier_states.allow_unquantized(model, next(iter(conv1d.values())), list(conv1d))
-    if lines := describe({name: why for name, why in left.items() if why is not Why.HEAD}):
+    if lines := describe_left(left):
         warnings.warn(f"quantize_model left these unquantized: {'; '.join(lines)}", stacklevel=2)
     return model
 
 
-def check_method(method: str | None, has_samples: bool, generated_tokens: int | None) -> None:
+def _serve_unreached(model: torch.nn.Module, outcomes: list[Outcome], quantizer: LayerQuantizer) -> None:
+    """Warns of the layers that no sample reached, and gives them an input scale if the others have one."""
+    largest = {name: most for name, most, _ in outcomes if most is not None}
+    if not (unreached := [each.name for each in outcomes if each.name not in largest]):
+        return
+    borrowing = ""
+    if quantizer.activations == NVFP4 and largest:
+        borrowing = ", and took the input_scale of their like"
+        for name in unreached:
+            fix_input_scales(model.get_submodule(name), borrowed_largest(name, largest))
+    warnings.warn(
+        f"no calibration batch reached {len(unreached)} layers, such as {unreached[0]!r}, so they were "
+        f"quantized with rule={quantizer.rule!r} alone{borrowing}; give more batches",
+        stacklevel=3,
+    )
+
+
+def _check_method(method: str | None, has_samples: bool, generated_tokens: int | None) -> None:
     if method is not None and method not in METHODS:
         raise ValueError(f"unknown method {method!r}; choose from {', '.join(METHODS)}")
     if method is not None and not has_samples:
@@ -133,26 +133,14 @@ def check_method(method: str | None, has_samples: bool, generated_tokens: int | 
         raise ValueError(f"generated_tokens is an int, zero or more, not {generated_tokens!r}")
 
 
-@contextmanager
-def progress_bar(description: str, unit: str) -> Iterator[Progress]:
-    """On standard error, if that is a terminal."""
-    with tqdm(desc=description, unit=unit, leave=False, disable=None) as bar:
-
-        def advance(done: int, total: int) -> None:
-            bar.total = total
-            bar.update(done - bar.n)
-
-        yield advance
-
-
 def calibrated_rule(format: Format, rule: str | None, block_rows: int = 1) -> str:
     if rule not in (None, best_rule(format, block_rows)):
         raise ValueError(f"calibration chooses its own scales; leave rule={rule!r} out")
     return format.resolve_rule(best_rule(format, block_rows))
 
 
-def warn_of_idle_experts(names: list[str], rule: str) -> None:
-    if names:
+def warn_of_idle_experts(outcomes: Iterable[Outcome], rule: str) -> None:
+    if names := [f"{each.name}.{expert}" for each in outcomes for expert in each.idle]:
         warnings.warn(
             f"no calibration token was routed to {len(names)} experts, such as {names[0]!r}, so they were "
             f"quantized with rule={rule!r} alone; give more samples",
@@ -160,95 +148,11 @@ def warn_of_idle_experts(names: list[str], rule: str) -> None:
         )
 
 
-def input_scale_for(largest: torch.Tensor) -> torch.Tensor:
-    return tensor_scale_for(largest, NVFP4, "nearest")
-
-
-def quantize_layers(
-    model: torch.nn.Module,
-    names: list[str],
-    recipe: Recipe,
-    tensor_scales: Mapping[str, torch.Tensor],
-    calibration: Iterable[Batch] | None,
-) -> Iterator[Step]:
-    """Replaces each in turn."""
-
-    def of_layer(name: str, layer: Any, seen: Any) -> tuple[torch.nn.Module, Step]:
-        weight = recipe.round(name, layer, tensor_scales.get(name), seen and seen.gram)
-        return recipe.in_place_of(name, layer, weight), Step(name, seen and seen.largest, [])
-
-    def of_experts(name: str, layer: Any, seen: Any) -> tuple[torch.nn.Module, Step]:
-        wide: Any = WideExperts.of(layer)
-        gate_up, down, idle, largest = round_experts(
-            wide, recipe.format, recipe.rule, recipe.group_size, recipe.block_rows, seen
-        )
-        step = Step(name, largest, [] if largest is None else idle)
-        return Experts._in_place_of(wide, gate_up, down, recipe.tokens), step
-
-    samples = (
-        ((name, None) for name in names)
-        if calibration is None
-        else observe(model, names, calibration, recipe.rotations)
-    )
-    paths = paths_by_id(model)
-    for name, seen in samples:
-        layer: Any = model.get_submodule(name)
-        with naming(name):
-            quantized, step = (of_experts if WideExperts.of(layer) else of_layer)(name, layer, seen)
-        if step.largest is not None and recipe.tokens == NVFP4:
-            _fix_input_scale(quantized, step.largest)
-        for path in paths[id(layer)]:
-            put_layer(model, path, quantized)
-        yield step
-
-
-def put_distilled(model: torch.nn.Module, recipe: Recipe, distilled: Distilled) -> list[Step]:
-    """All or nothing, since the new weights are right only beside the new norms."""
-    paths = paths_by_id(model)
-    with ExitStack() as undo:
-        for name, values in distilled.parameters.items():
-            parameter = model.get_parameter(name)
-            undo.callback(setattr, parameter, "data", parameter.data)
-            parameter.data = values
-        for name, largest, _ in distilled.steps:
-            old, weights = model.get_submodule(name), distilled.weights.pop(name)
-            # The new layer takes these hooks over, and drops those that compute a weight.
-            undo.callback(old._forward_pre_hooks.update, old._forward_pre_hooks.copy())
-            if wide := WideExperts.of(old):
-                new: torch.nn.Module = Experts._in_place_of(wide, weights[0], weights[1], recipe.tokens)
-            else:
-                new = recipe.in_place_of(name, old, weights[0])
-            if largest is not None and recipe.tokens == NVFP4:
-                _fix_input_scale(new, largest)
-            for path in paths[id(old)]:
-                parent = model.get_submodule(path.rpartition(".")[0])
-                undo.callback(object.__setattr__, parent, "__class__", type(parent))
-                undo.callback(model.set_submodule, path, old)
-                put_layer(model, path, new)
-        undo.pop_all()
-    return distilled.steps
-
-
-def put_layer(model: torch.nn.Module, path: str, layer: torch.nn.Module) -> None:
-    """Llama 4's block also learns to route its tokens, where it would give every one to every expert."""
-    model.set_submodule(path, layer)
-    if isinstance(layer, Experts) and is_llama4_block(block := model.get_submodule(path.rpartition(".")[0])):
-        from .llama4 import SparseLlama4Moe
-
-        block.__class__ = SparseLlama4Moe
-
-
-def _fix_input_scale(layer: Any, largest: torch.Tensor) -> None:
-    names = layer._INPUTS if isinstance(layer, Experts) else (INPUT_SCALE,)
-    layer._set_inputs(dict(zip(names, input_scale_for(largest).expand(len(names)), strict=True)))
-
-
 def _shared_scales(
-    model: torch.nn.Module, groups: list[list[str]], recipe: Recipe
+    model: torch.nn.Module, groups: list[list[str]], quantizer: LayerQuantizer
 ) -> dict[str, torch.Tensor]:
     scales: dict[str, torch.Tensor] = {}
     for group in groups:
-        scales |= dict.fromkeys(
-            group, recipe.shared_scale((name, model.get_submodule(name)) for name in group)
-        )
+        matrices = (quantizer.matrix(name, model.get_submodule(name)) for name in group)
+        scales |= dict.fromkeys(group, shared_scale(matrices, quantizer.rule))
     return scales

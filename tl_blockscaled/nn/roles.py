@@ -145,6 +145,11 @@ def describe(left: Mapping[str, Why]) -> list[str]:
     return lines
 
 
+def describe_left(left: Mapping[str, Why]) -> list[str]:
+    """As `describe`, for a warning. Everyone expects the output head to be left, so it is not mentioned."""
+    return describe({name: why for name, why in left.items() if why is not Why.HEAD})
+
+
 def _count_experts(tensors: Shapes) -> dict[str, int]:
     """By the name, with its dot, of the module that holds them."""
     members, stacks = defaultdict(set), {}

@@ -15,7 +15,7 @@ import torch
 from torch.utils import _pytree
 
 from .batches import Call
-from .replacing import for_inference
+from .float_layers import for_inference
 
 _CACHES = ("past_key_values", "cache", "cache_params", "state")
 """What a model of transformers' returns only to be given it again."""

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
+from .float_layers import has_own_forward, is_linear_layer, shape_of
 from .linear import Linear
 from .reads import layers_read_by
-from .replacing import has_own_forward, is_conv1d, shape_of
 from .roles import Why, is_stacked, left_by_name, unless_all
 from .wide_experts import WideExperts
 
@@ -41,7 +41,7 @@ def survey(model: torch.nn.Module) -> Survey:
     layers = {
         name: module
         for name, module in model.named_modules()
-        if (isinstance(module, torch.nn.Linear) and not isinstance(module, Linear)) or is_conv1d(module)
+        if is_linear_layer(module) and not isinstance(module, Linear)
     }
     tensors = {name: parameter.shape for name, parameter in model.named_parameters()}
     read = layers_read_by(model)

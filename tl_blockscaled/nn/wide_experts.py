@@ -10,7 +10,8 @@ import torch
 from ..formula import Formula
 from ..gates import clamped_swiglu, swiglu
 from ..ops.arguments import Gate
-from .replacing import OF_THE_OLD_LAYER, for_inference, linear_view
+from .float_layers import for_inference, linear_view
+from .replacing import OF_THE_OLD_LAYER
 
 STACKS = ("gate_up_proj", "down_proj")
 BIASES = ("gate_up_proj_bias", "down_proj_bias")

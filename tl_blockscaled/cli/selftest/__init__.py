@@ -11,11 +11,12 @@ from dataclasses import asdict
 
 import torch
 
+from ...nn.progress import progress_bar
 from ...toolchain import ARCHS, arch_of_device, get_arch
 from ...toolchain.clang import find_clang
 from ...toolchain.nvcc import find_nvcc
 from ...toolchain.tools import import_tilelang
-from .._shared import Report, add_json, positive, progress_bar, show, usable_device
+from .._shared import Report, add_json, positive, show, usable_device
 from .check import Place
 
 _EMULATED_BY_DEFAULT = "sm_120a"

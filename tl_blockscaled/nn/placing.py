@@ -1,0 +1,69 @@
+"""Puts quantized modules into a model: one by one as they are rounded, or all at once after distilling."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack
+
+import torch
+
+from .batches import Batch
+from .calibration import observe
+from .distilling import Distilled
+from .experts import Experts
+from .layer_quantizer import LayerQuantizer, Outcome
+from .replacing import paths_by_id
+from .wide_experts import is_llama4_block
+
+
+def quantize_layers(
+    model: torch.nn.Module,
+    names: list[str],
+    quantizer: LayerQuantizer,
+    tensor_scales: Mapping[str, torch.Tensor],
+    calibration: Iterable[Batch] | None,
+) -> Iterator[Outcome]:
+    """Replaces each layer in turn, so that its float weights are freed before the next is rounded."""
+    samples = (
+        ((name, None) for name in names)
+        if calibration is None
+        else observe(model, names, calibration, quantizer.rotations)
+    )
+    paths = paths_by_id(model)
+    for name, seen in samples:
+        old = model.get_submodule(name)
+        weights, outcome = quantizer.round(name, old, tensor_scales.get(name), seen)
+        put_layer(model, paths[id(old)], quantizer.in_place_of(old, weights, outcome))
+        yield outcome
+
+
+def put_distilled(model: torch.nn.Module, quantizer: LayerQuantizer, distilled: Distilled) -> list[Outcome]:
+    """Changes all or nothing, since the new weights are right only beside the new norms."""
+    paths = paths_by_id(model)
+    with ExitStack() as undo:
+        for name, values in distilled.parameters.items():
+            parameter = model.get_parameter(name)
+            undo.callback(setattr, parameter, "data", parameter.data)
+            parameter.data = values
+        for outcome in distilled.outcomes:
+            old = model.get_submodule(outcome.name)
+            # The new layer takes these hooks over, and drops those that compute a weight.
+            undo.callback(old._forward_pre_hooks.update, old._forward_pre_hooks.copy())
+            for path in paths[id(old)]:
+                parent = model.get_submodule(path.rpartition(".")[0])
+                undo.callback(object.__setattr__, parent, "__class__", type(parent))
+                undo.callback(model.set_submodule, path, old)
+            new = quantizer.in_place_of(old, distilled.weights.pop(outcome.name), outcome)
+            put_layer(model, paths[id(old)], new)
+        undo.pop_all()
+    return distilled.outcomes
+
+
+def put_layer(model: torch.nn.Module, paths: Iterable[str], layer: torch.nn.Module) -> None:
+    """Also makes Llama 4's block route its tokens, where it would give every token to every expert."""
+    for path in paths:
+        model.set_submodule(path, layer)
+        if isinstance(layer, Experts) and is_llama4_block(
+            block := model.get_submodule(path.rpartition(".")[0])
+        ):
+            from .llama4 import SparseLlama4Moe
+
+            block.__class__ = SparseLlama4Moe
