@@ -141,6 +141,15 @@ def test_it_returns_the_model_keeps_its_layers_and_may_be_called_again(products)
     torch.testing.assert_close(model(x), wanted)
 
 
+def test_a_second_call_joins_the_layers_that_were_quantized_since(products):
+    model = tiny_model("llama", num_hidden_layers=1, num_attention_heads=4)
+    kind = type(attention := model.model.layers[0].self_attn)
+    bs.fuse_model(bs.quantize_model(bs.fuse_model(bs.quantize_model(model, filter="*.o_proj"))))
+    assert products(model, torch.tensor([[3, 4, 5]])) == [128 + 64 + 64, 64, 256, 64]
+    bs.dequantize_model(model)
+    assert type(attention) is kind
+
+
 def test_autocast_does_not_hide_that_the_input_is_the_same(products):
     plain, fused = both(bs.quantize_model(Attention()))
     x = torch.randn(3, K)

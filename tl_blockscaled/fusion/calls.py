@@ -10,6 +10,7 @@ from types import CodeType
 import torch
 
 from ..nn.linear import Linear
+from .overriding import own_class
 
 _DESCRIPTIONS = ("shape", "size", "dtype", "device", "ndim", "dim")
 _CONDITIONAL = (ast.IfExp, ast.BoolOp, ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
@@ -17,9 +18,9 @@ _SIMPLE = (ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Expr, ast.Return)
 
 
 def layers_with_one_input(module: torch.nn.Module) -> list[list[str]]:
-    """Groups of its quantized layers' names. Where one is called so are the rest, with nothing changed."""
+    """Groups the names of quantized layers that are always called together, on one unchanged tensor."""
     layers = frozenset(name for name, child in module._modules.items() if type(child) is Linear)
-    code = getattr(inspect.unwrap(type(module).forward), "__code__", None) if len(layers) > 1 else None
+    code = getattr(inspect.unwrap(own_class(module).forward), "__code__", None) if len(layers) > 1 else None
     return _groups_in(code, layers) if code else []
 
 

@@ -16,13 +16,13 @@ _SETTINGS = (bool, int, float, str, type(None))
 
 
 class _Mlp(NamedTuple):
-    """Its `forward` is `down(formula(gate(x), up(x)))`, while its attributes are those in `read`."""
+    """An MLP whose `forward` is `down(formula(gate(x), up(x)))`, while its attributes stay as in `read`."""
 
     gate: str
     whole: Whole
     down: str
     read: tuple[tuple[str, Any], ...]
-    """The modules among them are the children that the one kernel stands in for."""
+    """Each attribute that `forward` read, with its value. The one kernel stands in for the modules here."""
 
 
 class _GatedForward(Override):
@@ -43,9 +43,9 @@ class _GatedForward(Override):
 
 
 def fuse_gated(module: torch.nn.Module) -> bool:
-    """Says whether it is such an MLP."""
+    """Fuses the module if it is a gated MLP. Says whether it is fused now."""
     if isinstance(module, Override):
-        return True
+        return isinstance(module, _GatedForward)
     if sum(type(child) is Linear for child in module.children()) < 2:
         return False
     trace = _Trace(module)
@@ -64,7 +64,7 @@ def fuse_gated(module: torch.nn.Module) -> bool:
 
 
 def _is_as_traced(module: Any, mlp: _Mlp) -> bool:
-    """An adapter or a hook on a child needs that child's own input and output."""
+    """Says whether the one kernel still serves. An adapter or a hook on a child needs that child's output."""
     for name, value in mlp.read:
         if getattr(module, name) is not value or (isinstance(value, torch.nn.Module) and _is_watched(value)):
             return False

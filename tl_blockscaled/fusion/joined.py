@@ -87,7 +87,7 @@ class Whole(Linear):
         super().__init__(self._joined([layer.weight for layer in layers]), None, layers[0].activations)
 
     def joined_bias(self) -> torch.Tensor | None:
-        """Made for each call, since the layers' own may be trained, loaded or converted."""
+        """Joins the biases anew for each call, since the layers' own may be trained, loaded or converted."""
         biases = [each["bias"] for each in self.parameters_of_layers]
         present = [bias for bias in biases if bias is not None]
         if not present:
@@ -106,7 +106,7 @@ class Whole(Linear):
         return Rows(self.weight, self.places[index], self.scale_axes[index])
 
     def replace_rows(self, index: int, weight: QuantizedTensor) -> bool:
-        """Says whether they fitted in place."""
+        """Gives one layer new weights, and says whether they fitted in place."""
         if (weight.format, weight.shape) != ((held := self.rows_of(index)).format, held.shape):
             raise ValueError(f"this layer is fused with others, so it takes only weights like {held}")
         self._move_weights(weight.device)
@@ -202,7 +202,7 @@ class Part(Linear):
 
 
 def joinable(layers: Iterable[Any]) -> Iterator[list[Linear]]:
-    """The groups among `layers` that have one format and device, and treat their input alike."""
+    """Groups those of `layers` that have one format and one device, and treat their input alike."""
     groups: dict[object, list[Linear]] = {}
     for layer in dict.fromkeys(layers):
         if type(layer) is Linear and 0 not in (w := layer.weight).shape:
@@ -211,7 +211,7 @@ def joinable(layers: Iterable[Any]) -> Iterator[list[Linear]]:
 
 
 def join(layers: Sequence[Linear], gate: Formula | None = None) -> Whole:
-    """The layers change their class and stay where they are, so whoever holds one still holds it."""
+    """Joins the weights. Each layer only changes its class, so references to it stay valid."""
     whole = Whole(layers, gate)
     for index, layer in enumerate(layers):
         LAYERS.discard(layer)
@@ -248,5 +248,5 @@ def _inputs_of(layer: Linear) -> _Inputs:
 
 
 def _version_of(x: torch.Tensor) -> int:
-    """Counts changes in place, where PyTorch does."""
+    """Gives PyTorch's count of changes in place, or 0 where it keeps none."""
     return 0 if is_compiling() or x.is_inference() else x._version

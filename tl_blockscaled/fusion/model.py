@@ -52,6 +52,9 @@ def unfuse(model: torch.nn.Module) -> None:
 
 
 def _runs_its_class(module: torch.nn.Module) -> bool:
-    """False if someone has given it another `forward`. accelerate wraps that, and keeps the one it found."""
+    """Says whether nobody has replaced its `forward`.
+
+    accelerate wraps that, and keeps the one that it found.
+    """
     forward = vars(module).get("_old_forward", vars(module).get("forward"))
     return forward is None or getattr(forward, "__func__", None) is type(module).forward

@@ -14,9 +14,9 @@ _TOLERANCE = 1e-5
 
 class _Norm(NamedTuple):
     epsilon: str
-    """The name of that attribute."""
+    """The name of the attribute that holds epsilon."""
     adds_one: bool
-    """Gemma's multiply by `1 + weight`."""
+    """Whether it multiplies by `1 + weight`, as Gemma's norms do."""
 
     def apply(self, module: Any, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         epsilon = getattr(module, self.epsilon)
@@ -42,7 +42,7 @@ class _NormForward(Override):
 
 
 def fuse_norm(module: torch.nn.Module) -> bool:
-    """Says whether it is such a norm."""
+    """Fuses the module if it is an RMS norm, and says whether it was."""
     if isinstance(module, Override | torch.nn.RMSNorm | torch.nn.LayerNorm) or not _looks_like_norm(module):
         return False
     names = [name for name in _EPSILONS if isinstance(vars(module).get(name), float)]
@@ -65,7 +65,7 @@ def _looks_like_norm(module: torch.nn.Module) -> bool:
 
 
 def _computes(module: Any, norm: _Norm) -> bool:
-    """Tries it on the CPU, with inputs from far below epsilon's root to far above it."""
+    """Compares the module with `norm` on the CPU, on inputs from far below epsilon's root to far above it."""
     generator, width = torch.Generator().manual_seed(0), len(module.weight)
     weight, *rows = torch.randn(9, width, generator=generator, dtype=torch.float32, device="cpu")
     x = torch.stack([(row + 0.5) * 10.0 ** (power - 5) for power, row in enumerate(rows)]).view(2, 4, width)

@@ -30,8 +30,9 @@ class _OneTokenForward(Override):
 
 
 def fuse_one_token(module: torch.nn.Module) -> None:
-    """Takes an attention module by the name that transformers gives the size of its groups."""
-    if isinstance(group := vars(module).get("num_key_value_groups"), int) and group > 1:
+    """Recognises an attention module by the attribute in which transformers keeps the size of its groups."""
+    group = vars(module).get("num_key_value_groups")
+    if isinstance(group, int) and group > 1 and not isinstance(module, Override):
         override(module, _OneTokenForward)
 
 

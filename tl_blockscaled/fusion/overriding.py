@@ -25,10 +25,15 @@ def override(module: torch.nn.Module, kind: type, fusion: object = None) -> None
     _change_class(module, _subclass(kind, base))
 
 
+def own_class(module: torch.nn.Module) -> Any:
+    """Gives the class that the module had before any `override`."""
+    return type(module).__bases__[1] if isinstance(module, Override) else type(module)
+
+
 def restore_class(module: torch.nn.Module) -> None:
     if isinstance(module, Override):
         del vars(module)["_fusion"]
-        _change_class(module, type(module).__bases__[1])
+        _change_class(module, own_class(module))
 
 
 def _change_class(module: torch.nn.Module, kind: Any) -> None:

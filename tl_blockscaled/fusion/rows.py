@@ -9,7 +9,10 @@ from ..tensor import QuantizedTensor
 
 
 class Rows(QuantizedTensor):
-    """Equal to the weights that were joined. Their tensor scale had `scale_axes` axes, or was None."""
+    """Equals one layer's weights as they were before joining.
+
+    `scale_axes` counts the axes that their tensor scale had, and is None if they had none.
+    """
 
     def __init__(self, whole: QuantizedTensor, place: slice, scale_axes: int | None) -> None:
         self.whole, self.place, self._scale_axes = whole, place, scale_axes
