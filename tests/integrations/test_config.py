@@ -13,15 +13,12 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 import tl_blockscaled as bs
 from maint.tiny_models import logits_of, tiny_model
+from tests.checkpoints.helpers import relative_error
 from tl_blockscaled.integrations import arriving
 from tl_blockscaled.integrations.pages import release_pages
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 DENSE = "llama mistral qwen2 qwen3 gemma2 phi phi3 olmo2 granite starcoder2 opt bert llava"
-
-
-def error(found, wanted):
-    return (found.float() - wanted).norm() / wanted.norm()
 
 
 def assert_same_state(model, wanted):
@@ -50,12 +47,12 @@ def test_loading_fusing_saving_and_loading_again_give_the_same_logits(family, we
     kind, wanted = type(original), logits_of(bs.quantize_model(original, weights))
     model = kind.from_pretrained(tmp_path / "wide", quantization_config=bs.BlockScaledConfig(weights))
     assert torch.equal(logits_of(model), wanted)
-    assert error(logits_of(bs.fuse_model(model)), wanted) < 1e-5
+    assert relative_error(logits_of(bs.fuse_model(model)), wanted) < 1e-5
     model.save_pretrained(tmp_path / "saved")
     assert torch.equal(logits_of(bs.load_model(tmp_path / "saved")), wanted)
     theirs = kind.from_pretrained(tmp_path / "saved", dtype=torch.bfloat16)
     assert theirs.quantization_method == "compressed-tensors"
-    assert error(logits_of(theirs), wanted) < 0.04
+    assert relative_error(logits_of(theirs), wanted) < 0.04
 
 
 @pytest.mark.parametrize(
@@ -167,7 +164,7 @@ def test_trainer_trains_an_adapter_that_transformers_loads(llama, tmp_path):
     )
     samples = [{"input_ids": list(range(3, 19)), "labels": list(range(3, 19))}] * 2
     transformers.Trainer(model, arguments, train_dataset=samples).train()
-    assert error(logits_of(model.eval()), before) > 0.1
+    assert relative_error(logits_of(model.eval()), before) > 0.1
     torch.testing.assert_close(logits_of(load(tmp_path / "checkpoint-2")), logits_of(model))
 
 

@@ -12,6 +12,7 @@ from transformers.masking_utils import create_causal_mask, create_sliding_window
 
 import tl_blockscaled as bs
 from maint.tiny_models import tiny_model
+from tests.checkpoints.helpers import relative_error
 from tl_blockscaled.integrations import attending
 
 pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
@@ -64,10 +65,6 @@ def sharing_gemma():
     return model
 
 
-def error(actual, expected):
-    return ((actual - expected).norm() / expected.norm()).item()
-
-
 def generate(model, cache, ids=IDS, mask=MASK, tokens=12, **options):
     options |= {"max_new_tokens": tokens, "eos_token_id": None, "return_dict_in_generate": True}
     return model.generate(ids, attention_mask=mask, past_key_values=cache, output_logits=True, **options)
@@ -78,7 +75,7 @@ def check_logits(model, found, mask, most):
     logits = torch.stack(found.logits, 1)
     for own, sequence, real in zip(logits, found.sequences, mask, strict=True):
         expected = model(sequence[None, (real == 0).sum() : -1], use_cache=False).logits[0, -len(own) :]
-        assert 0 < error(own[1:], expected[1:]) < most
+        assert 0 < relative_error(own[1:], expected[1:]) < most
 
 
 @pytest.mark.parametrize("max_cache_len", [None, 2300])
@@ -167,7 +164,7 @@ def test_beams_keep_their_own_keys():
         own = torch.stack(
             [logits[n] for logits, n in zip(found.logits, found.beam_indices[beam], strict=True)]
         )
-        assert error(own, model(sequence[None, 21 * (beam // 3) : -1]).logits[0, -12:]) < 0.08
+        assert relative_error(own, model(sequence[None, 21 * (beam // 3) : -1]).logits[0, -12:]) < 0.08
 
 
 def test_assisted_decoding_takes_back_its_wrong_guesses(calls):
@@ -200,7 +197,7 @@ def test_a_conversation_goes_on_in_the_same_cache(prefill, calls):
 def test_a_prompt_is_exact_unless_it_has_a_format(prefill, least, most):
     model = tiny_model("llama", **GROUPED)
     expected, cache = model(IDS).logits, bs.quantized_cache(model, prefill=prefill)
-    assert least <= error(model(IDS, past_key_values=cache).logits, expected) < most
+    assert least <= relative_error(model(IDS, past_key_values=cache).logits, expected) < most
 
 
 @pytest.mark.parametrize("factor", [0.1, 1e4])
@@ -237,10 +234,10 @@ def test_a_step_with_a_fixed_cache_compiles_once_and_whole_and_replays(device):
                 step()
             step = graph.replay
         step()
-        assert error(logits, model(token, past_key_values=caches[0]).logits) < 0.02
+        assert relative_error(logits, model(token, past_key_values=caches[0]).logits) < 0.02
     assert backend.frame_count == 1
     caches[0].crop(0), caches[1].crop(-1)
-    assert error(model(token, past_key_values=caches[1]).logits, logits) < 0.02
+    assert relative_error(model(token, past_key_values=caches[1]).logits, logits) < 0.02
     with pytest.raises(ValueError, match="max_cache_len of 40, and needs 41"):
         model(ids[:, :5], past_key_values=caches[1])
     if device == "cpu":

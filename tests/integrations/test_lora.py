@@ -10,6 +10,7 @@ from torch import nn
 
 import tl_blockscaled as bs
 from maint.tiny_models import logits_of, tiny_model
+from tests.checkpoints.helpers import relative_error
 from tl_blockscaled.formats import FORMATS
 
 pytestmark = pytest.mark.filterwarnings("ignore:merging rounds", "ignore:quantize_model left")
@@ -40,10 +41,6 @@ def trained(model):
     return model.eval()
 
 
-def error(found, wanted):
-    return (found - wanted).norm() / wanted.norm()
-
-
 @pytest.mark.parametrize("is_fused", [False, True])
 @pytest.mark.parametrize("options", [{}, {"use_dora": True}, {"use_dora": True, "lora_dropout": 0.2}])
 def test_adapters_train_save_load_and_merge(options, is_fused, tmp_path):
@@ -53,17 +50,17 @@ def test_adapters_train_save_load_and_merge(options, is_fused, tmp_path):
 
     model = trained(adapted(base(), **options))
     wanted = logits_of(trained(adapted(quantized_and_float(weights="mxfp8")[1], **options)))
-    assert error(logits_of(base()), wanted) > 0.3
-    assert error(logits_of(model), wanted) < 1e-4
+    assert relative_error(logits_of(base()), wanted) > 0.3
+    assert relative_error(logits_of(model), wanted) < 1e-4
     model.save_pretrained(tmp_path / "adapter")
     loaded = peft.PeftModel.from_pretrained(base(), tmp_path / "adapter")
-    assert error(logits_of(pickle.loads(pickle.dumps(loaded))), wanted) < 1e-4
-    assert error(logits_of(bs.dequantize_model(model).merge_and_unload()), wanted) < 1e-4
+    assert relative_error(logits_of(pickle.loads(pickle.dumps(loaded))), wanted) < 1e-4
+    assert relative_error(logits_of(bs.dequantize_model(model).merge_and_unload()), wanted) < 1e-4
     merged = loaded.merge_and_unload()
     assert merged.model.layers[0].mlp.up_proj.weight.format == bs.MXFP8
-    assert error(logits_of(merged), wanted) < 0.08
+    assert relative_error(logits_of(merged), wanted) < 0.08
     bs.save(merged, tmp_path / "merged")
-    assert error(logits_of(bs.load_model(tmp_path / "merged")), logits_of(merged)) < 1e-5
+    assert relative_error(logits_of(bs.load_model(tmp_path / "merged")), logits_of(merged)) < 1e-5
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -85,8 +82,8 @@ def test_a_merge_rounds_once_and_an_unmerge_is_exact(format):
     model.merge_adapter(["default"])
     model.merge_adapter(["second"], safe_merge=True)
     matrix = (wanted - layer.bias).T[:, order] / smoothing
-    rounding = error(bs.dequantize(bs.quantize(matrix, format)), matrix)
-    assert error(bs.dequantize(layer.weight), matrix) < 1.05 * rounding
+    rounding = relative_error(bs.dequantize(bs.quantize(matrix, format)), matrix)
+    assert relative_error(bs.dequantize(layer.weight), matrix) < 1.05 * rounding
     model.unmerge_adapter()
     torch.testing.assert_close(layer.state_dict(), before, rtol=0, atol=0)
     assert torch.equal(model(x), wanted)
@@ -103,23 +100,25 @@ def test_a_small_update_keeps_shared_scales_and_is_warned_of():
 def test_a_model_may_be_quantized_after_it_was_adapted(family):
     model = trained(adapted(tiny_model(family), use_dora=True, fan_in_fan_out=family == "gpt2"))
     wanted = logits_of(model)
-    assert error(logits_of(bs.quantize_model(model, "mxfp8")), wanted) < 0.1
-    assert error(logits_of(bs.dequantize_model(copy.deepcopy(model)).merge_and_unload()), wanted) < 0.1
-    assert error(logits_of(model.merge_and_unload()), wanted) < 0.15
+    assert relative_error(logits_of(bs.quantize_model(model, "mxfp8")), wanted) < 0.1
+    assert (
+        relative_error(logits_of(bs.dequantize_model(copy.deepcopy(model)).merge_and_unload()), wanted) < 0.1
+    )
+    assert relative_error(logits_of(model.merge_and_unload()), wanted) < 0.15
 
 
 def test_the_layers_around_packed_experts_take_adapters():
     model = trained(adapted(bs.quantize_model(tiny_model("qwen2_moe"), "mxfp8")))
     wanted = logits_of(model)
-    assert error(logits_of(model.merge_and_unload()), wanted) < 0.15
+    assert relative_error(logits_of(model.merge_and_unload()), wanted) < 0.15
 
 
 def test_pissa_moves_part_of_the_weights_into_the_adapter():
     model, _ = quantized_and_float(weights="mxfp8")
     wanted = logits_of(model)
     model = adapted(model, init_lora_weights="pissa", r=16)
-    assert error(logits_of(model), wanted) < 0.06
-    assert error(logits_of(model.unload()), wanted) > 0.3
+    assert relative_error(logits_of(model), wanted) < 0.06
+    assert relative_error(logits_of(model.unload()), wanted) > 0.3
 
 
 def test_a_broken_adapter_changes_nothing():
@@ -138,6 +137,18 @@ def test_an_old_peft_trains_plain_lora_and_is_named_for_the_rest(monkeypatch):
     assert logits_of(trained(model)).isfinite().all()
     with pytest.raises(ImportError, match=r"needs peft>=0\.18,<1\.0, and this is 0\.12\.0"):
         model.merge_and_unload()
+
+
+@pytest.mark.parametrize("is_converted_first", [False, True])
+def test_an_adapter_merges_into_a_conv1d_that_trains_in_mxfp8(is_converted_first):
+    plain, model = (tiny_model("gpt2", n_layer=1) for _ in range(2))
+    options = {"target_modules": ["c_attn", "attn.c_proj"], "init_lora_weights": False}
+    if is_converted_first:
+        model = adapted(bs.convert_for_training(model, "mxfp8"), **options)
+    else:
+        model = bs.convert_for_training(adapted(model, **options), "mxfp8")
+    wanted = adapted(plain, **options).merge_and_unload().state_dict()
+    torch.testing.assert_close(model.merge_and_unload().state_dict(), wanted)
 
 
 def test_a_float_model_gets_pefts_own_layer():

@@ -258,6 +258,10 @@ def test_gpt2_keeps_its_state_and_its_tied_head():
     (out := model(tokens, labels=tokens)).loss.backward()
     assert all(each.grad.shape == each.shape and each.grad.any() for each in model.parameters())
     assert torch.equal(out.logits, served(tokens).logits)
+    square, wanted = (each.transformer.h[0].attn.c_proj for each in (model, served))
+    assert torch.equal(bs.Linear.from_float(square, "int4", group_size=32).weight.codes, wanted.weight.codes)
+    with pytest.raises(ValueError, match="quantized by convert_for_inference"):
+        bs.quantize_model(model)
     assert torch.equal(out.logits, bs.convert_for_inference(model)(tokens).logits)
 
 
@@ -280,11 +284,12 @@ def test_a_refusal_leaves_the_model_as_it_was():
     [
         (lambda wide: bs.TrainingLinear.from_float(wide, "fp4"), ValueError, "choose from nvfp4, mxfp8, qat"),
         (lambda wide: bs.TrainingLinear.from_float(wide, weights="int4"), ValueError, "for the recipe 'qat'"),
-        (lambda wide: bs.TrainingLinear.from_float(wide, "qat", rule="floor"), ValueError, "no scale rule"),
+        (lambda wide: bs.TrainingLinear.from_float(wide, "QAT", rule="floor"), ValueError, "no scale rule"),
         (lambda wide: bs.TrainingLinear.from_float(bs.Linear.from_float(wide)), TypeError, "do not train"),
         (lambda wide: bs.TrainingLinear.from_float(wide.double()), TypeError, "weight must be"),
         (lambda wide: bs.TrainingLinear.from_float(torch.nn.ReLU()), TypeError, "not ReLU"),
         (lambda wide: bs.TrainingLinear.from_float(wide)(torch.ones(2, 9)), ValueError, "8 input features"),
+        (lambda wide: bs.Linear.from_float(wide.weight), TypeError, "not Parameter"),
         (lambda wide: bs.convert_for_training(wide), TypeError, "TrainingLinear.from_float"),
         (lambda wide: bs.convert_for_inference(torch.nn.Sequential(wide)), ValueError, "no TrainingLinear"),
     ],

@@ -8,7 +8,7 @@ from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any, ClassVar, Self
 
 from ..formats import Format, GroupSize, Quantizer, get_format
-from ..nn.choosing import Filter, _as_patterns
+from ..nn.choosing import Filter, as_patterns
 from ..nn.module import activation_format
 from ..nn.rotation import check_size
 from .versions import check_version
@@ -39,11 +39,11 @@ class BlockScaledConfig:
         activation_format(self.activations)
         check_size(self.rotation)
         if self.filter is not None and (not callable(self.filter) or isinstance(self.filter, type)):
-            self.filter = _as_patterns(self.filter)
+            self.filter = as_patterns(self.filter)
         _register()
 
     def to_dict(self) -> dict[str, Any]:
-        """For JSON. A function that is its filter can only be named there."""
+        """Gives its values for JSON, where a filter that is a function can only be named."""
         values = {field.name: copy.copy(getattr(self, field.name)) for field in fields(self)}
         if isinstance(self.weights, Format):
             size = self.weights.group_size if self.weights.has_variants else None

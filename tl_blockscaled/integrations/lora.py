@@ -15,12 +15,13 @@ from peft.tuners.tuners_utils import check_adapters_to_merge
 
 from ..checkpoints.flavors import block_rows_of
 from ..nn.feedback import best_rule
-from ..nn.float_layers import is_conv1d, linear_view
+from ..nn.float_layers import is_transposed, linear_view
 from ..nn.linear import Linear
 from ..nn.state import WEIGHT
 from ..ops.quantize import quantize
 from ..reference.quantize import largest_magnitude, tensor_scale_for
 from ..tensor import QuantizedTensor
+from .adapters import needs_own_lora
 from .versions import check_version
 
 _PLAIN_STARTS = (True, False, "gaussian")
@@ -28,7 +29,7 @@ _PLAIN_STARTS = (True, False, "gaussian")
 _MOST_GROWTH = 7 / 6
 """Clipping 7 to e2m1's 6 costs no more than rounding 5 does, so a tensor scale serves up to this."""
 _MOST_LOSS = 0.5
-"""Of an update's norm. Rounding that errs by more is worth a warning."""
+"""A merge warns if its rounding errs by more than this share of the update's norm."""
 
 
 class _Unmerged(NamedTuple):
@@ -37,13 +38,15 @@ class _Unmerged(NamedTuple):
 
 
 class QuantizedLora(lora.Linear):
-    """Pickled models name this class, so it cannot move."""
+    """A LoRA layer that can merge into quantized weights. Pickled models name it, so it cannot move."""
 
     base_layer: Any
     _unmerged: _Unmerged | None = None
     """The base as it was, on the CPU. A merge rounds, so subtracting would not bring it back."""
 
     def update_layer(self, *args: Any, **kwargs: Any) -> None:
+        # PEFT's constructor has set this by the base's class alone.
+        self.fan_in_fan_out = is_transposed(self.base_layer)
         given = vars(kwargs["config"]) if "config" in kwargs else kwargs
         if not given.get("use_dora") and given.get("init_lora_weights", True) in _PLAIN_STARTS:
             super().update_layer(*args, **kwargs)
@@ -119,8 +122,8 @@ class QuantizedLora(lora.Linear):
 def suit_to_base(wrapper: Any, base: Any) -> None:
     """`base` is about to become the layer of `wrapper`, which may be in the middle of its constructor."""
     if type(wrapper) in (lora.Linear, QuantizedLora):
-        wrapper.__class__ = QuantizedLora if isinstance(base, Linear) else lora.Linear
-        wrapper.fan_in_fan_out = wrapper.is_target_conv_1d_layer = is_conv1d(base)
+        wrapper.__class__ = QuantizedLora if needs_own_lora(base) else lora.Linear
+        wrapper.fan_in_fan_out = wrapper.is_target_conv_1d_layer = is_transposed(base)
         vars(wrapper).pop("_unmerged", None)
         for dora in getattr(wrapper, "lora_magnitude_vector", {}).values():
             dora.fan_in_fan_out = wrapper.fan_in_fan_out

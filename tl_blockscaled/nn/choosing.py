@@ -10,13 +10,14 @@ from .float_layers import as_linear, is_linear_layer
 from .replacing import check_model
 from .roles import Why, describe
 from .survey import Survey, survey
+from .training import TrainingLinear
 from .wide_experts import STACKS, WideExperts
 
 Filter = Callable[[str, torch.nn.Linear], bool] | str | Iterable[str] | None
 
 
 def choose_layers(model: torch.nn.Module, filter: Filter) -> tuple[list[str], dict[str, Why]]:
-    """Those to quantize, and those that are left though the caller may have meant them."""
+    """Names the layers to quantize, and says why others are left that the caller may have meant."""
     check_model(model)
     if is_linear_layer(model):
         raise TypeError("a lone layer cannot be replaced in place; use Linear.from_float(layer)")
@@ -33,7 +34,7 @@ def choose_layers(model: torch.nn.Module, filter: Filter) -> tuple[list[str], di
         votes = {name: _ask_of_stacks(filter, name, model.get_submodule(name)) for name in found.experts}
         left |= {name: Why.UNJUDGED for name, each in votes.items() if not each}
     else:
-        patterns = _as_patterns(filter)
+        patterns = as_patterns(filter)
         reasons = found.impossible | dict.fromkeys(found.other_stacks, Why.STACKED)
         asked = [name for name in (*found.layers, *found.other_stacks) if _matches(name, patterns)]
         left = {name: reasons[name] for name in asked if name in reasons}
@@ -74,6 +75,8 @@ def _nothing_chosen(model: torch.nn.Module, found: Survey) -> str:
             f"the filter chooses none of the {len(possible)} unquantized layers, which have names such as "
             f"{possible[0]!r}; filter='*' chooses all"
         )
+    if any(isinstance(each, TrainingLinear) for each in model.modules()):
+        return f"{message}. Its TrainingLinear layers are quantized by convert_for_inference"
     own = [name for name, why in found.impossible.items() if why is Why.OWN_FORWARD]
     if kinds := sorted({type(model.get_submodule(name)).__name__ for name in own}):
         message += (
@@ -85,7 +88,7 @@ def _nothing_chosen(model: torch.nn.Module, found: Survey) -> str:
     return message + "".join(f". It leaves out {line}" for line in lines)
 
 
-def _as_patterns(filter: object) -> list[str]:
+def as_patterns(filter: object) -> list[str]:
     given = list(filter) if isinstance(filter, Iterable) and not isinstance(filter, str) else [filter]
     if len(patterns := [each for each in given if isinstance(each, str)]) < len(given):
         raise TypeError(

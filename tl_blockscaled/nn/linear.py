@@ -103,6 +103,8 @@ class Linear(QuantizedModule, torch.nn.Linear):
 
         With a `rotation`, runs of that many input features are rotated by Hadamard's matrix first.
         """
+        if not (isinstance(layer, torch.nn.Module) and hasattr(layer, "weight") and hasattr(layer, "bias")):
+            raise TypeError(f"from_float takes an nn.Linear or a Conv1D, not {type(layer).__name__}")
         matrix, format = matrix_of(layer), weights
         if rotation is not None:
             check_size(rotation)

@@ -122,6 +122,7 @@ def _recipe_of(
     group_size: GroupSize,
     block_rows: int,
 ) -> TrainingRecipe:
+    name = name.lower() if isinstance(name, str) else name
     if name == QAT:
         row = torch.empty(k, dtype=torch.float32, device="meta")
         format = format_variant(get_format(weights or "nvfp4"), row, group_size, None)
