@@ -66,19 +66,20 @@ def theirs(folder, kind="hadamard", inverse=False, unquantized=(), **options):
 @pytest.mark.parametrize(
     ("weights", "activations", "size"), [("mxfp4", None, 64), ("mxfp4", "mxfp4", 32), ("nvfp4", "nvfp4", 16)]
 )
+@torch.no_grad()
 def test_transformers_gives_our_logits_once_it_rotates_the_inputs(weights, activations, size, tmp_path):
-    options = {"rotation": size, "share_scales": True, "calibration": [TOKENS]}
-    model = bs.quantize_model(tiny_llama(), weights, activations, **options)
+    """Both run in float32. In bfloat16 they round at different points, and 4-bit inputs amplify that."""
+    model = bs.quantize_model(tiny_llama().float(), weights, activations, rotation=size, calibration=[TOKENS])
+    for layer in (each for each in model.modules() if isinstance(each, bs.Linear) and weights == "nvfp4"):
+        # compressed-tensors decodes weights to bfloat16, which is exact only under a power of two.
+        layer.weight = bs.quantize(bs.dequantize(layer.weight), weights, tensor_scale=2.0**-12)
     with pytest.warns(UserWarning, match="transformers 5.27 does not read the transform_config"):
         bs.save(model, tmp_path)
-    ours = model(TOKENS).logits
+    ours, other = model(TOKENS).logits, in_transformers(tmp_path)
     assert torch.equal(bs.load_model(tmp_path)(TOKENS).logits, ours)
-    logits = (other := in_transformers(tmp_path))(TOKENS).logits
-    if activations is None:
-        assert relative_error(logits, ours) < 0.02
-    # It quantizes inputs from bfloat16, so a few codes differ, and each later layer adds to those.
-    x, layer = torch.randn(64, 64).clamp(-2, 2).bfloat16(), model.get_submodule(LAYER)
-    assert relative_error(other.get_submodule(LAYER)(x), layer(x)) < 0.06
+    # The first call decodes the weights. transformers refuses to cast a quantized model itself.
+    other(TOKENS)
+    assert relative_error(torch.nn.Module.float(other)(TOKENS).logits, ours) < 1e-5
     # The warning is true.
     plain = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16)
     assert relative_error(plain(TOKENS).logits, ours) > 0.8
