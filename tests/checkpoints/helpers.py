@@ -25,6 +25,17 @@ def copy_of(fixture, tmp_path):
     return shutil.copytree(FIXTURES / fixture, tmp_path / fixture, ignore=shutil.ignore_patterns("*.npz"))
 
 
+def read_json(file):
+    return json.loads(file.read_text())
+
+
+def write(folder, tensors, quantization=None):
+    save_file({name: each.contiguous() for name, each in tensors.items()}, folder / "model.safetensors")
+    if quantization is not None:
+        (folder / "config.json").write_text(json.dumps({"quantization_config": quantization}))
+    return folder
+
+
 @contextmanager
 def editing(file):
     """The dict in a JSON or safetensors file, written back afterwards."""

@@ -1,6 +1,5 @@
 """What engines assume of a checkpoint: `save` gives them that, or warns and names the engine."""
 
-import json
 import warnings
 
 import pytest
@@ -10,16 +9,12 @@ from safetensors.torch import load_file
 
 import tl_blockscaled as bs
 from maint.tiny_models import logits_of, tiny_model
-from tests.checkpoints.helpers import LAYER, copy_of, editing, relative_error
+from tests.checkpoints.helpers import LAYER, copy_of, editing, read_json, relative_error
 from tl_blockscaled.cli import main
 
 CT, MODELOPT = "compressed-tensors", "modelopt"
 DOWN, EXPERT = "model.layers.0.mlp.down_proj", "model.layers.0.mlp.experts.0.down_proj"
 FP8_CACHE = {"num_bits": 8, "type": "float", "strategy": "tensor", "symmetric": True, "dynamic": False}
-
-
-def read_json(file):
-    return json.loads(file.read_text())
 
 
 @pytest.mark.parametrize(

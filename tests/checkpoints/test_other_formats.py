@@ -21,16 +21,10 @@ from tests.checkpoints.helpers import (
     expected,
     quantized_names,
     refusal,
+    write,
 )
 
 COMFYUI = FIXTURES / "comfyui" / "dit.safetensors"
-
-
-def write(folder, tensors, quantization=None):
-    save_file(tensors, folder / "model.safetensors")
-    if quantization is not None:
-        (folder / "config.json").write_text(json.dumps({"quantization_config": quantization}))
-    return folder
 
 
 def e4m3(*shape):

@@ -1,24 +1,18 @@
 """What `save` writes, against what the tools themselves write and read."""
 
-import json
-
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
 
 import tl_blockscaled as bs
-from tests.checkpoints.helpers import FIXTURES, LAYER, TOKENS, contents, relative_error, tiny_llama
+from tests.checkpoints.helpers import FIXTURES, LAYER, TOKENS, contents, read_json, relative_error, tiny_llama
 
 CT, MODELOPT = "compressed-tensors", "modelopt"
 
 
 def stored(folder):
     return {name: t for file in folder.glob("*.safetensors") for name, t in load_file(file).items()}
-
-
-def read_json(file):
-    return json.loads(file.read_text())
 
 
 def random_weights(format="nvfp4", shape=(8, 128), seed=0, **options):

@@ -21,16 +21,11 @@ from tests.checkpoints.helpers import (
     refusal,
     relative_error,
     tiny_llama,
+    write,
 )
 from tl_blockscaled.cli import main
 
 ORDERED = "gptq_activation_order"
-
-
-def write(folder, tensors, config):
-    save_file({name: each.contiguous() for name, each in tensors.items()}, folder / "model.safetensors")
-    (folder / "config.json").write_text(json.dumps({"quantization_config": config}))
-    return folder
 
 
 def words_of(nibbles):

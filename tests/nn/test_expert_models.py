@@ -137,7 +137,7 @@ def test_a_state_with_wide_experts_thaws_nothing(trained):
 
 def test_the_float_models_state_is_refused():
     model = bs.quantize_model(tiny_model("mixtral"))
-    with pytest.raises(RuntimeError, match="holds unquantized experts; load it before"):
+    with pytest.raises(RuntimeError, match="gate_up_proj: the state holds unquantized weights"):
         model.load_state_dict(tiny_model("mixtral").state_dict())
     assert len(packed(model)) == 2
 

@@ -1,7 +1,5 @@
 """Two gloo processes give what one gives. Each runs this file, and they meet through a file."""
 
-import os
-import subprocess
 import sys
 from datetime import timedelta
 from pathlib import Path
@@ -13,6 +11,7 @@ import torch.distributed as dist
 import tl_blockscaled as bs
 from tests.formats.cases import normal
 from tests.nn.mixtures import experts_of, routes
+from tests.nn.ranks import exit_codes_of_two_ranks
 from tl_blockscaled.nn import ParallelExperts
 
 RECIPES = [("nvfp4", None), ("nvfp4", "nvfp4"), ("mxfp4", "mxfp8"), ("int4", "fp8"), ("fp8", "fp8")]
@@ -94,11 +93,7 @@ def check_experts_in_this_process():
 
 
 def test_two_processes_give_the_one_process_result(tmp_path):
-    command = [sys.executable, "-m", "tests.nn.test_parallel", str(tmp_path / "meeting")]
-    root = Path(__file__).parents[2]
-    loopback = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
-    processes = [subprocess.Popen([*command, rank], cwd=root, env=os.environ | loopback) for rank in "01"]
-    assert [process.wait() for process in processes] == [0, 0]
+    assert exit_codes_of_two_ranks("tests.nn.test_parallel", tmp_path) == [0, 0]
 
 
 def test_a_process_group_is_asked_for():

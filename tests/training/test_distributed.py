@@ -1,10 +1,7 @@
 """Two gloo processes train under DDP and FSDP2. Each runs this file, and they meet through a file."""
 
-import os
-import subprocess
 import sys
 from datetime import timedelta
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +10,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.utils.checkpoint import checkpoint
 
 import tl_blockscaled as bs
+from tests.nn.ranks import exit_codes_of_two_ranks
 
 RECIPES = {"nvfp4": {}, "mxfp8": {}, "qat": {"weights": "mxfp4", "activations": "mxfp8"}}
 
@@ -80,11 +78,7 @@ def check_that_ranks_round_differently():
 
 
 def test_ddp_and_fsdp_give_the_mean_of_the_ranks_own_gradients(tmp_path):
-    command = [sys.executable, "-m", "tests.training.test_distributed", str(tmp_path / "meeting")]
-    root = Path(__file__).parents[2]
-    loopback = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
-    processes = [subprocess.Popen([*command, rank], cwd=root, env=os.environ | loopback) for rank in "01"]
-    assert [process.wait() for process in processes] == [0, 0]
+    assert exit_codes_of_two_ranks("tests.training.test_distributed", tmp_path) == [0, 0]
 
 
 if __name__ == "__main__":

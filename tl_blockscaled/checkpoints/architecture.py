@@ -1,4 +1,4 @@
-"""What transformers makes of a checkpoint, which records neither modules' classes nor their new names."""
+"""Builds a checkpoint's model, to learn what a file does not say: modules' classes and their names there."""
 
 import copy
 import importlib.util
@@ -17,7 +17,7 @@ from .errors import fault, first_line, require
 from .settings import Settings
 
 TRANSPOSED_EXPERTS = ("gpt_oss", "llama4", "llama4_text")
-"""Models that hold them as [experts, K, N]."""
+"""These models hold their experts as [experts, K, N]."""
 
 _CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
 _CONV1D_WEIGHTS = (".c_attn.weight", ".q_attn.weight", ".c_proj.weight", ".c_fc.weight")
@@ -52,7 +52,7 @@ class Architecture:
 
     @staticmethod
     def if_known(settings: Settings | None) -> "Architecture | None":
-        """None without transformers, or for a model that it cannot build."""
+        """Gives None if transformers is missing, or cannot build this model."""
         if settings is None or not settings.raw("model_type") or not importlib.util.find_spec("transformers"):
             return None
         try:
@@ -101,7 +101,7 @@ class Architecture:
         return [step.reverse_transform() for step in renamings if not isinstance(step, prefixing)]
 
     def is_filled_by(self, names: Iterable[str]) -> bool:
-        """Whether each layer that is quantized by default has its weight among these."""
+        """Says whether these tensors include the weight of every layer that is quantized by default."""
         filled = {place.layer for place in map(self.destination_of, names) if place}
         return all(layer in filled for layer in self.survey.layers if layer not in self.survey.left)
 
@@ -109,7 +109,7 @@ class Architecture:
         return tuple(self._state[destination.parameter].shape)
 
     def needs_weight_to_load(self, names: Iterable[str]) -> bool:
-        """`from_pretrained` ends by initializing the model, which for some reads these layers' `weight`."""
+        """Says whether `from_pretrained` reads the `weight` of these layers as it initializes the model."""
         model = copy.deepcopy(self.model)
         for place in filter(None, map(self.destination_of, names)):
             model.get_submodule(place.layer)._parameters.pop("weight", None)
@@ -124,7 +124,7 @@ class Architecture:
 
 
 def conv1d_weights(names: Iterable[str], architecture: Architecture | None, model_type: str) -> set[str]:
-    """Those that the model holds as [K, N]."""
+    """Picks the weights that the model holds as [K, N]."""
     if architecture is None:
         return {name for name in names if model_type in _CONV1D_MODELS and name.endswith(_CONV1D_WEIGHTS)}
     places = {name: place for name in names if (place := architecture.destination_of(name))}

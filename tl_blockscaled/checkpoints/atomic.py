@@ -21,7 +21,7 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 @contextmanager
 def staged(output: Output) -> Iterator[Path]:
-    """An empty folder whose files will go to `output`. For a single file, its model.safetensors does."""
+    """Gives an empty folder whose files go to `output` on success. A single file is its model.safetensors."""
     target = output.path
     output.check()
     home = target if target.is_dir() and not output.holds_checkpoint() else target.parent

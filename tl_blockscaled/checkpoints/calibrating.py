@@ -1,4 +1,4 @@
-"""Calibrates a checkpoint's weights in its model. Of all else, only what distilling rescales is written."""
+"""Calibrates or distills a checkpoint's weights in its model, and gives the tensors that change."""
 
 import warnings
 from collections import defaultdict
@@ -48,7 +48,10 @@ class Calibration:
         distills: bool = False,
         generated_tokens: int | None = None,
     ) -> Deferred:
-        """Weights, input scales if those are fixed, and what distilling rescales. `plain` has the rest."""
+        """Gives the weights, any fixed input scales, and what distilling rescales.
+
+        `plain` has all the rest.
+        """
         plain, chosen = self._plain, self._plain.choice.names
         largest = self._largest_outside_layers(batches) if is_fixed else {}
         rotations = {
@@ -133,7 +136,7 @@ class Calibration:
         return put_distilled(model, quantizer, distilled), rescaled
 
     def _largest_outside_layers(self, batches: list[Batch]) -> dict[str, torch.Tensor]:
-        """The experts of one stack share theirs, as they do in an engine."""
+        """Finds the largest input of each weight that is in no layer. The experts of a stack share theirs."""
         others = {name: at.parameter for name, at in self._places.items() if at.layer not in self.layers}
         if not others:
             return {}

@@ -33,7 +33,7 @@ class Origin:
     entries: dict[str, Entry]
     companions: dict[str, Path]
     stamps: dict[Path, Stamp]
-    """Of all its files, when it was opened."""
+    """The stamp that each of its files had when it was opened."""
     kv_cache: KvCache | None = None
 
     @property
@@ -41,7 +41,10 @@ class Origin:
         return all(self.stamps[file].is_of(file) for file in self.files)
 
     def own_companions(self) -> dict[str, Path]:
-        """Once other weights have taken the place of these, a new tokenizer in the folder is theirs."""
+        """Gives its tokenizer and the like.
+
+        If the weights have been replaced, it leaves out files that came later.
+        """
         if self.is_current:
             return companions(self.folder)
         own = {
@@ -69,7 +72,7 @@ class Checkpoint(Mapping[str, Value]):
     """Reads a tensor each time that it is asked for one, and keeps none."""
 
     def __init__(self, origin: Origin, device: Device, source: Path | None = None) -> None:
-        """With a `source`, it is of the checkpoint that is there when it is first used."""
+        """With a `source`, it reads whichever checkpoint is there when it is first used."""
         self._opened, self._device, self._source = origin, device, source
 
     @cached_property
@@ -132,7 +135,7 @@ def open_checkpoint(
 
 
 def _warning_of_inputs(origin: Origin) -> Origin:
-    """Whoever multiplies such a weight by the input as it is gets a wrong result, and no error."""
+    """Warns of weights that expect a reordered or rotated input, since any other is silently wrong."""
     if names := [name for name, entry in origin.entries.items() if entry.input_order]:
         warnings.warn(
             f"{len(names)} weights, such as {names[0]!r}, are in activation order: their columns are sorted, "

@@ -35,15 +35,15 @@ _BLOCK_NUMBER = re.compile(r"(?:^|\.)layers\.(\d{1,9})\.")
 
 @dataclass(frozen=True)
 class Choice:
-    """By the tensors' names in the output."""
+    """Says which tensors are quantized and which are left, by their names in the output."""
 
     entries: dict[str, Entry]
-    """The source's, with each chosen stack of experts cut into what is written for it."""
+    """The source's tensors, with each chosen stack of experts cut into what is written for it."""
     format: Format
     names: list[str]
     left: dict[str, Why]
     turned: set[str]
-    """Those that the file holds as [K, N]."""
+    """The chosen weights that the file holds as [K, N]."""
     is_gpt_oss: bool
     """Whether the output has gpt-oss's own form."""
 
@@ -58,7 +58,7 @@ def choose_weights(
     flavor: str,
     activations: Format | None,
 ) -> Choice:
-    """The patterns are for layers' names."""
+    """`include` and `exclude` are patterns for the names of layers."""
     for name, entry in origin.entries.items():
         if entry.flavors:
             raise fault(entry.file, f"it is {entry.kind} already; start from the unquantized model", name)
@@ -112,7 +112,7 @@ def choose_weights(
 
 
 def choose_rotations(choice: Choice, architecture: Architecture | None, size: int | None) -> dict[str, int]:
-    """By the weights' names. Experts have none, or they could not stay packed."""
+    """Gives the size of each weight's rotation. Experts get none, or they could not stay packed."""
     if size is None:
         return {}
     shapes = {name: choice.entries[name].shape for name in choice.names}
@@ -138,7 +138,7 @@ def _matching(
     owners: Mapping[str, ExpertNames],
     may_be_stacks: bool = False,
 ) -> set[str]:
-    """Experts that can be quantized also go by their module's name."""
+    """Gives the matrices that any pattern matches. Stacks of experts also go by their module's name."""
     matched = set()
     for pattern in patterns:
         names = [name for name in matrices if fnmatchcase(layer_of(name), pattern)]

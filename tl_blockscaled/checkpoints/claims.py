@@ -31,7 +31,7 @@ from .settings import Settings
 from .stored import Stored
 
 QUANTIZATION_KEYS = ("quantization_config", "compression_config")
-"""Of config.json. The second is compressed-tensors' older name."""
+"""The keys of config.json that describe quantization. The second is compressed-tensors' older name."""
 MLX_KEY = "quantization"
 
 _LINEAR, _EMBEDDING = "Linear", "Embedding"
@@ -53,7 +53,10 @@ class Claims:
 
 
 def read_configs(folder: Path | None, embedded: Settings | None) -> list[Settings]:
-    """Every description of how a checkpoint is quantized. `embedded` is the one in a file's metadata."""
+    """Reads every description of how a checkpoint is quantized.
+
+    `embedded` is the one in a file's metadata.
+    """
     configs = [embedded]
     if file := find(folder, CONFIG):
         model = Settings.read(file)
@@ -66,7 +69,7 @@ def read_configs(folder: Path | None, embedded: Settings | None) -> list[Setting
 
 
 def mlx_section(model: Settings) -> Settings | None:
-    """Other models have a key of that name for purposes of their own."""
+    """Gives MLX's section of a config. Other models use a key of that name for their own purposes."""
     values = model.raw(MLX_KEY)
     is_mlx = isinstance(values, dict) and all(map(model.section(MLX_KEY).raw, ("bits", "group_size")))
     return model.section(MLX_KEY) if is_mlx else None

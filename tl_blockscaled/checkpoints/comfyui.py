@@ -21,7 +21,7 @@ from .stored import Stored
 _MARKER, _METADATA = "comfy_quant", "_quantization_metadata"
 _FORMATS = {"nvfp4": NVFP4, "mxfp8": MXFP8, "float8_e4m3fn": FP8, "fp8": FP8}
 _OLDER_SCALE = "scale_weight"
-"""Of its "scaled FP8" files, which have no markers."""
+"""The scale's name in ComfyUI's "scaled FP8" files, which have no markers."""
 
 
 class Markers:

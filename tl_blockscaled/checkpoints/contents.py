@@ -79,7 +79,7 @@ def _scheme_of(claims: Claims, codes: Stored, name: str) -> Scheme:
 
 
 def _joined(schemes: list[Scheme], codes: Stored) -> Scheme | None:
-    """The first, with what any of them says of zero points."""
+    """Gives the first scheme, with whatever any of them says of how zero points are stored."""
     said = {scheme.zero_points: scheme.said_by for scheme in schemes if scheme.zero_points}
     if "as they are" in said and len(said) > 1 and schemes[0].weights == UINT4.name:
         raise codes.fault(f"{' and '.join(said.values())} differ on how its zero points are stored; mend one")
@@ -124,7 +124,7 @@ def _check_coverage(claims: Claims, quantized: list[str], plain: list[Stored]) -
 
 
 def _stack_of(name: str) -> str:
-    """ "model.layers." for every tensor of those layers."""
+    """Cuts a name before its first number, which gives "model.layers." for every tensor of those layers."""
     return re.split(r"\d", name)[0]
 
 
@@ -146,7 +146,7 @@ def _warn_if_ambiguous(entries: dict[str, Entry]) -> None:
 
 
 def _plain_entry(tensor: Stored, entries: dict[str, Entry], metadata: dict[str, str]) -> tuple[str, Entry]:
-    """Each tool has its own names for the scales of a layer's input."""
+    """Gives a tensor's name and its entry. The scales of a layer's input are renamed to our own names."""
 
     def weight_of(layer: str) -> Entry | None:
         weight = entries.get(f"{layer}.weight") or entries.get(layer)

@@ -24,7 +24,10 @@ _VLLM_ACTIVATIONS = {
     FP8_BLOCK.name: (None, FP8_BLOCK.name),
     UINT4.name: (None,),
 }
-"""For compressed-tensors. With any others it refuses the weights, or for MX goes by the weights alone."""
+"""The activations that vLLM takes with each format in compressed-tensors.
+
+With any others it refuses the weights, except that for MX it goes by the weights alone.
+"""
 _NO_EXPERTS_IN_VLLM = ((MXFP6_E2M3.name, None), (MXFP6_E2M3.name, MXFP8.name), (FP8.name, None))
 _EXPERT = re.compile(r"(^|\.)experts\.")
 _LLAMA4_STACK = re.compile(r"\.experts\.gate_up_proj$")
@@ -220,7 +223,7 @@ def _is_converted(name: str, written: Written) -> bool:
 
 
 def _unplaced_experts(written: Written) -> list[str]:
-    """Quantized matrices that transformers has no rule for joining."""
+    """Names the quantized experts that transformers has no rule for joining into stacks."""
     if (architecture := written.architecture) is None:
         return []
     unplaced = (name for name in written.pairs if not architecture.destination_of(name))

@@ -21,7 +21,7 @@ class Entry:
     shape: tuple[int, ...]
     kind: Format | torch.dtype
     nbytes: int
-    """In the file, with its scales."""
+    """Its size in the file, with its scales."""
     read: Reader
     flavors: tuple[str, ...] = ()
     """The tools that store a quantized tensor in this way."""

@@ -50,7 +50,7 @@ class ExpertNames:
 
 
 def find_experts(shapes: Shapes, architecture: Architecture | None) -> list[ExpertNames]:
-    """Each module that `Experts` can stand in for, and whose weights are all among these tensors."""
+    """Finds each module that `Experts` can stand in for, and whose weights are all among these tensors."""
     if architecture is None:
         return []
     held = defaultdict(list)
@@ -62,7 +62,7 @@ def find_experts(shapes: Shapes, architecture: Architecture | None) -> list[Expe
 
 
 def experts_holding(name: str, architecture: Architecture) -> str | None:
-    """The module whose weights a tensor is part of. transformers places some models' only as stacks."""
+    """Names the module of experts that a tensor belongs to, even if transformers loads only stacks."""
     if not architecture.experts:
         return None
     place = architecture.destination_of(name)

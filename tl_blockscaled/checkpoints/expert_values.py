@@ -20,7 +20,7 @@ _GATE_ROWS, _UP_ROWS, _ALL_ROWS = slice(0, None, 2), slice(1, None, 2), slice(No
 
 
 def can_stay_packed(experts: ExpertNames, entries: Mapping[str, Entry]) -> bool:
-    """A stack has one format, and all its experts take their inputs as they come."""
+    """Says whether each stack would have one format, and experts that all take their input unchanged."""
     ours = [entries[name] for name in experts.names]
     kinds = [{entries[name].kind for name in names} for names in (experts.gate_up, experts.down)]
     return (
@@ -38,7 +38,7 @@ def can_stay_packed(experts: ExpertNames, entries: Mapping[str, Entry]) -> bool:
 def read_packed(
     experts: ExpertNames, wide: WideExperts, tensors: Mapping[str, Any]
 ) -> tuple[QuantizedTensor, QuantizedTensor]:
-    """As `Experts` takes them, with every bit and every tensor scale of the file's."""
+    """Joins the stacks as `Experts` takes them, and keeps every bit and every tensor scale of the file's."""
     if experts.matrices:
         gate_ups = (interleave(tensors[gate], tensors[up]) for gate, up, _ in experts.matrices)
         return stack(gate_ups), stack(tensors[name] for name in experts.down)
@@ -72,7 +72,7 @@ class Splitter:
 
 
 def _row_major(w: QuantizedTensor) -> list[torch.Tensor]:
-    """Indexing the stack itself would unpack all of it for each matrix."""
+    """Unpacks a stack once. Indexing the stack itself would unpack all of it for each matrix."""
     by_row = [] if w.tensor_scale is None else [w.tensor_scale.expand(w.shape[:-1])]
     return [part.cpu() for part in (w.codes, w.scale_bytes(), *by_row)]
 

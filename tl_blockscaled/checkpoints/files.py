@@ -49,7 +49,7 @@ class Stamp(NamedTuple):
         return file.exists() and Stamp.of(file) == self
 
     def is_copy_of(self, other: "Stamp") -> bool:
-        """`copy_file` keeps the time."""
+        """Ignores the inode. `copy_file` keeps the size and the time."""
         return (self.size, self.written) == (other.size, other.written)
 
 
@@ -63,7 +63,7 @@ class Files:
 
 
 def locate(source: Source, revision: str | None = None) -> Files:
-    """Only a string that names nothing on disk is downloaded."""
+    """Finds a checkpoint's files. Only a string that names nothing on disk is downloaded."""
     path = _on_disk(source, revision, with_weights=True)
     if path.is_dir():
         return _in_folder(path)
@@ -106,7 +106,7 @@ def companions(folder: Path | None) -> dict[str, Path]:
 
 
 def copy_file(file: Path, target: Path) -> None:
-    """With its time but not its mode, which in a cache may be read-only."""
+    """Copies a file with its time but not its mode, which in a cache may be read-only."""
     target.parent.mkdir(exist_ok=True)
     shutil.copyfile(file, target)
     os.utime(target, ns=(written := Stamp.of(file).written, written))

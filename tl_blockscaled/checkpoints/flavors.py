@@ -54,7 +54,7 @@ def needs_input_scale(flavor: str, activations: Format | None, weights: Format) 
 
 
 def fills_blocks(format: Format, k: int) -> bool:
-    """Other tools take K from the codes' shape, or refuse a block that is part padding."""
+    """Says whether a file can hold rows of `k` elements. Other tools refuse a block that is part padding."""
     if format == FP8_BLOCK:
         return True
     return k == format.padded(k) and (not format.has_variants or k * I4.bits % _WORD_BITS == 0)
@@ -128,7 +128,7 @@ def input_scale_parts(
 
 
 def as_modelopt_experts(name: str, parts: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """The parts of a stack that its model holds as [experts, K, N], as ModelOpt turns and names them."""
+    """Turns and renames the parts of a stack as ModelOpt does, for a model that holds [experts, K, N]."""
 
     def renamed(key: str) -> str:
         suffix = key.removeprefix(name)

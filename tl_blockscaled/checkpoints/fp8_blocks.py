@@ -16,11 +16,11 @@ from .schemes import DEEPSEEK, Scheme
 from .stored import Stored
 
 _USUAL_BLOCKS = ((128, 128), (1, 32), (32, 32), (64, 64), (1, 128))
-"""For a file with no config."""
+"""These are tried for a file that has no config."""
 
 
 def recognize(codes: Stored, stored: Mapping[str, Stored]) -> Found | None:
-    """DeepSeek's names. `weight_scale_inv` multiplies, as every other scale here does."""
+    """Recognises DeepSeek's names. Despite its name, `weight_scale_inv` multiplies, as other scales do."""
     name = codes.name
     if scales := stored.get(f"{name}_scale_inv"):
         if f"{name}_scale" in stored:
@@ -37,7 +37,7 @@ def recognize(codes: Stored, stored: Mapping[str, Stored]) -> Found | None:
 
 
 def has_blocks(codes: Stored, scales: Stored, scheme: Scheme | None) -> bool:
-    """For the names that FP8 by rows has too."""
+    """Tells FP8 in blocks from FP8 by rows, whose tensors have the same names."""
     if codes.dtype != torch.float8_e4m3fn or len(codes.shape) < 2:
         return False
     if scheme is not None:

@@ -54,7 +54,7 @@ def list_gguf_entries(path: Path, stamp: Stamp) -> dict[str, Entry]:
 
 
 def _with_tensor_scale(name: str, weight: Entry, scale: Entry) -> Entry:
-    """It is a tensor of its own, with one value, or one for each expert."""
+    """Adds NVFP4's tensor scale, which GGUF keeps as a tensor of one value, or of one for each expert."""
     rows = weight.shape[:-1]
     if scale.kind not in FLOAT_DTYPES or scale.shape not in ((1,), rows[:-1]):
         raise fault(weight.file, f"a tensor scale of shape {list(scale.shape)} is not supported", name)

@@ -158,7 +158,7 @@ def _refuse_other_widths(words: Stored, counts: tuple[int, ...], codes: int, too
 
 
 def _group_size(words: Stored, k: int, groups: tuple[int, ...], scheme: Scheme | None) -> int:
-    """The config's, or else the one that gives so many groups."""
+    """Gives the config's group size, or else the one that makes that many groups."""
     if k < 1:
         raise words.fault("it is quantized, and has no elements")
     if scheme and scheme.group_size:

@@ -17,7 +17,7 @@ _SCALE = re.compile(r"(.*?)(?:\.[kv]_proj)?\.([kv])_scale")
 
 @dataclass(frozen=True)
 class KvCache:
-    """Each is None where that tool has no words for it."""
+    """The request in each tool's words. A field is None where that tool has no words for it."""
 
     algorithm: str | None
     """ModelOpt's `kv_cache_quant_algo`."""

@@ -12,7 +12,7 @@ from .schemes import MLX, Scheme
 from .stored import Stored
 
 MLX_FORMATS = {format.name: format for format in (NVFP4, MXFP4, MXFP8)}
-"""By `mode`. Each has its own number of bytes to a scale."""
+"""The formats by MLX's `mode`. Each has a different number of bytes of codes for one scale."""
 
 
 def is_mlx_weight(tensor: Stored, stored: Mapping[str, Stored]) -> bool:

@@ -93,7 +93,7 @@ def _transform_steps(name: str, origin: Origin) -> dict[str, Any]:
 
 
 def _move_biases(layer: torch.nn.Module, names: Iterable[str], device: Device) -> None:
-    """In place, as a bias may be tied. Only the meta device needs a new parameter."""
+    """Moves them in place, since a bias may be tied. Only the meta device needs a new parameter."""
     for name in names:
         if (bias := layer._parameters.get(name)) is None:
             continue
@@ -104,7 +104,7 @@ def _move_biases(layer: torch.nn.Module, names: Iterable[str], device: Device) -
 
 
 def _activations_of(name: str, origin: Origin, asked: Activations) -> tuple[Format | None, bool]:
-    """Their format, and whether to take the file's scale for them."""
+    """Gives the format of a layer's activations, and says whether to take the file's scale for them."""
     format = activation_format(origin.activations_of(name) if asked == AUTO else asked)
     # Only NVFP4 has use for a fixed scale, and one that was fitted to another format is no good to it.
     return format, format == NVFP4 and origin.entries[name].activations in (None, NVFP4.name)
@@ -192,7 +192,10 @@ class _Builder:
         }
 
     def _state_of_experts(self) -> dict[str, torch.Tensor]:
-        """Under the model's own names. The packed ones have stand-ins."""
+        """Gives the experts' stacks under the model's own names.
+
+        Packed ones have stand-ins of one element.
+        """
         state, wide = {}, self._architecture.experts
         for layer, stack in ((each.layer, stack) for each in self.packed for stack in STACKS):
             shape = getattr(wide[layer].module, stack).shape
@@ -207,7 +210,7 @@ class _Builder:
         return state
 
     def _is_of_kv_cache(self, name: str) -> bool:
-        """Some models have parameters of those names."""
+        """Asks the model too, since some have parameters of those names."""
         return name.endswith(_KV_CACHE_PARTS) and self._architecture.destination_of(name) is None
 
     def _read_unquantized(self, name: str) -> torch.Tensor:
@@ -220,9 +223,9 @@ class _Builder:
         return values.mT.contiguous() if name in self._turned else values
 
     def _turned_among(self, names: Iterable[str]) -> set[str]:
-        """Of weights that the model holds as [..., K, N].
+        """Of weights that the model holds as [..., K, N], gives those that the file holds transposed.
 
-        Quantized, they are [..., N, K], unless someone quantized them all just as they lay. Oblong ones tell.
+        That is all of them, unless someone quantized them just as they lay. The shape of an oblong one tells.
         """
         for name in names:
             shape, place = self._origin.entries[name].shape, self._architecture.destination_of(name)

@@ -21,7 +21,10 @@ _MOST_LINKS = 40
 class Replace(Enum):
     NOTHING = auto()
     CHECKPOINT = auto()
-    """With its config and tokenizer. In a folder that holds none, the files are the user's own."""
+    """A checkpoint with its config and tokenizer.
+
+    In a folder that holds none, the files are the user's own.
+    """
     ANYTHING = auto()
 
 
@@ -62,7 +65,7 @@ class Output:
             )
 
     def files_to_keep(self, files: Mapping[str, Path]) -> list[str]:
-        """Those of `files`, by their names in the output, that must give way to a file that is there."""
+        """Names the new `files` that must not be written, since the user's own are in their place."""
         clashes = [name for name, file in files.items() if _differs(self.path / name, file)]
         # A model card is the user's own work, even beside a checkpoint.
         cards = [name for name in clashes if name.lower().endswith(".md")]

@@ -55,9 +55,10 @@ Found = tuple[str, str, EntryReader]
 def read_tensor_scale(
     stored: Stored, divides: bool, metadata: dict[str, str], rows: Sequence[int] = ()
 ) -> torch.Tensor:
-    """The float32 that multiplies. Where a reciprocal loses its last bit, `save` notes it in `metadata`.
+    """Reads a tensor scale as a float32 that multiplies, though the file's may divide.
 
-    Stacked experts, whose `rows` are [experts, N], may have one each, which then comes for each row.
+    Where a reciprocal loses its last bit, `save` has noted the exact value in `metadata`. Stacked experts,
+    whose `rows` are [experts, N], may have a scale each, which is then repeated for each row.
     """
     stored.expect_dtype(*FLOAT_DTYPES)
     count = math.prod(stored.shape)
@@ -75,7 +76,7 @@ def read_tensor_scale(
 
 
 def width_of(codes: Stored, format: Format, row_bytes: int) -> int:
-    """K, for rows of whole blocks."""
+    """Gives K, for rows that must be whole blocks."""
     k = row_bytes * 8 // format.element.bits
     if format.code_bytes(k) != row_bytes:
         raise codes.fault(

@@ -12,7 +12,7 @@ _SECONDS_FOR_EACH_NAME = 0.001
 
 
 class Patterns:
-    """Those of one file share one allowance of time."""
+    """Compiles the patterns of one file, which share one allowance of time for matching."""
 
     def __init__(self, file: Path) -> None:
         self._file, self._seconds_left = file, _SECONDS

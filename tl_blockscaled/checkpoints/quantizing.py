@@ -40,7 +40,7 @@ class Quantizing(Deferred):
         weights = {layer_of(name): name for name in choice.names}
         groups = fused_groups(weights) if share_scales and choice.format.has_tensor_scale else []
         self.groups = [tuple(map(weights.__getitem__, group)) for group in groups]
-        """Those that share a tensor scale."""
+        """The groups of weights that share a tensor scale."""
         self._group_of = {name: group for group in self.groups for name in group}
         self._shared: dict[tuple[str, ...], torch.Tensor] = {}
 

@@ -18,7 +18,7 @@ from .stored import Stored
 
 
 def recognize(codes: Stored, stored: Mapping[str, Stored]) -> Found | None:
-    """Whether these are the codes of a quantized tensor, and if so how to read it."""
+    """Says how to read a quantized tensor, if these are the codes of one."""
     name = codes.name
     if name.rpartition(".")[2] == "qweight":
         return name.removesuffix("qweight") + "weight", name.removesuffix("qweight"), int4.gptq

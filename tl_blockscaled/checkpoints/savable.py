@@ -40,8 +40,8 @@ Activations = str | Format | None
 
 
 @dataclass
-class Model:
-    """What there is to save."""
+class Savable:
+    """The tensors and the configs that are to be saved."""
 
     tensors: Mapping[str, Value]
     activations_of: Callable[[str], Activations]
@@ -52,27 +52,29 @@ class Model:
     kv_cache: KvCache | None = None
     unquantized_layers: list[str] = field(default_factory=list)
     architecture: Architecture | None = None
-    """That of its config, if someone has built it already."""
+    """The architecture of its config, if someone has built that already."""
     experts: dict[str, Experts] = field(default_factory=dict)
     """Modules that are not among `tensors` yet, as their names depend on the config and the flavor."""
     is_gpt_oss: bool = False
     """Whether its quantized tensors are stacks, to be written in gpt-oss's own form."""
 
     @staticmethod
-    def from_origin(tensors: Mapping[str, Value], origin: Origin) -> "Model":
+    def from_origin(tensors: Mapping[str, Value], origin: Origin) -> "Savable":
         config = origin.config.values if origin.config else None
-        return Model(tensors, origin.activations_of, config, origin.own_companions, kv_cache=origin.kv_cache)
+        return Savable(
+            tensors, origin.activations_of, config, origin.own_companions, kv_cache=origin.kv_cache
+        )
 
 
-def as_model(tensors: Mapping[str, Value] | torch.nn.Module, config: Any = None) -> Model:
+def as_savable(tensors: Mapping[str, Value] | torch.nn.Module, config: Any = None) -> Savable:
     if isinstance(tensors, torch.nn.Module):
         model = _from_module(_unwrapped(tensors))
     elif not isinstance(tensors, Mapping):
         raise TypeError(f"save takes a model, or a dict of tensors by name, not {type(tensors).__name__}")
     elif origin := origin_of(tensors):
-        model = Model.from_origin(tensors, origin)
+        model = Savable.from_origin(tensors, origin)
     else:
-        model = Model(tensors, lambda name: NVFP4 if _has_nvfp4_inputs(tensors, name) else None)
+        model = Savable(tensors, lambda name: NVFP4 if _has_nvfp4_inputs(tensors, name) else None)
     if isinstance(config, str | os.PathLike):
         file = locate_config(config)
         model.config = Settings.read(file).values
@@ -86,7 +88,7 @@ def as_model(tensors: Mapping[str, Value] | torch.nn.Module, config: Any = None)
     return model
 
 
-def add_experts(model: Model, flavor: str, activations: Activations) -> None:
+def add_experts(model: Savable, flavor: str, activations: Activations) -> None:
     config = Settings(Path(CONFIG), model.config or {})
     model.architecture = architecture = Architecture.if_known(config)
     others, layers, of_others = model.tensors, model.experts, model.activations_of
@@ -118,7 +120,7 @@ def _has_nvfp4_inputs(tensors: Mapping[str, Value], name: str) -> bool:
 def _state_without_weights(
     module: torch.nn.Module, layers: Iterable[QuantizedModule]
 ) -> dict[str, torch.Tensor]:
-    """A layer gives copies of its weights, and all of them at once would double the model's memory."""
+    """Leaves quantized weights out. A layer gives copies of them, which would double the model's memory."""
 
     def drop(layer: QuantizedModule, state: dict[str, Any], prefix: str, _: object) -> None:
         # A file has other names for the scales and biases of experts too.
@@ -133,18 +135,18 @@ def _state_without_weights(
 
 
 def _unwrapped(module: torch.nn.Module) -> torch.nn.Module:
-    """These wrappers put a word of their own before every name."""
+    """Takes off DDP and torch.compile, which put a word of their own before every name."""
     if isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
         return _unwrapped(module.module)
     return _unwrapped(inner) if (inner := module._modules.get(_COMPILED)) is not None else module
 
 
 def _own_name(name: str) -> str:
-    """Parts of a model may be compiled too."""
+    """Drops the word that torch.compile adds, since parts of a model may be compiled too."""
     return ".".join(word for word in name.split(".") if word != _COMPILED)
 
 
-def _from_module(module: torch.nn.Module) -> Model:
+def _from_module(module: torch.nn.Module) -> Savable:
     layers = {
         f"{name}.".lstrip("."): layer
         for name, layer in module.named_modules(remove_duplicate=False)
@@ -168,7 +170,7 @@ def _from_module(module: torch.nn.Module) -> Model:
         if copy in state and original in state and state[copy].data_ptr() == state[original].data_ptr():
             del tensors[copy]
     activations = {_own_name(f"{prefix}weight"): layer.activations for prefix, layer in layers.items()}
-    model = Model({_own_name(name): tensors[name] for name in sorted(tensors)}, activations.get)
+    model = Savable({_own_name(name): tensors[name] for name in sorted(tensors)}, activations.get)
     model.experts = {name or "experts": each for name, each in experts.items()}
     model.unquantized_layers = [
         _own_name(name)

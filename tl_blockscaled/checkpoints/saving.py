@@ -31,7 +31,7 @@ from .files import (
 )
 from .kv_cache import as_flavor_stores
 from .output import Output, Replace
-from .savable import AUTO, Activations, Model, add_experts, as_model
+from .savable import AUTO, Activations, Savable, add_experts, as_savable
 from .schemes import COMPRESSED_TENSORS, GPT_OSS, MODELOPT
 from .settings import Settings
 from .shards import SHARD_BYTES, Shards, write_json
@@ -62,7 +62,7 @@ def save(
     `Experts` are written as a matrix for each expert and projection. Where the only quantized weights of a
     gpt-oss are its mxfp4 experts, "compressed-tensors" gives gpt-oss's own form, which is what engines read.
     """
-    model, output = as_model(tensors, config), Output.at(path, Replace.CHECKPOINT)
+    model, output = as_savable(tensors, config), Output.at(path, Replace.CHECKPOINT)
     if model.experts:
         add_experts(model, flavors.check_flavor(flavor), activations)
     # A checkpoint may be rewritten in its own place, but a shard must not take the place of all its fellows.
@@ -72,7 +72,7 @@ def save(
 
 
 def write(
-    model: Model,
+    model: Savable,
     output: Output,
     flavor: str,
     activations: Activations = AUTO,
@@ -99,7 +99,7 @@ def write(
 
 class _Writer:
     def __init__(
-        self, model: Model, output: Output, flavor: str, activations: Activations, shards: Shards
+        self, model: Savable, output: Output, flavor: str, activations: Activations, shards: Shards
     ) -> None:
         self._model, self._output, self._shards = model, output, shards
         self._flavor, self._activations = flavor, activations
@@ -213,7 +213,7 @@ class _Writer:
         return without_quantization(Settings(target / CONFIG, config or {}))
 
     def _losses(self) -> Iterator[str]:
-        """What the source's config said, and the new one cannot."""
+        """Yields a warning for each thing that the source's config said, and the new one cannot."""
         if (cache := self._model.kv_cache) and not (self._written.pairs and cache.scheme_for(self._flavor)):
             yield f"{self._flavor} cannot say how the source quantizes its KV cache, so engines will not"
         if self._dropped_scales:

@@ -21,14 +21,14 @@ def in_whole_blocks(experts: Experts) -> bool:
 
 
 class ExpertTensors:
-    """By their names in the file."""
+    """Offers the tensors of packed experts, under the names that they have in a file."""
 
     def __init__(
         self, layers: Mapping[str, Experts], architecture: Architecture | None, as_stacks: bool
     ) -> None:
         self.readers: dict[str, Reader] = {}
         self.owners: dict[str, Experts] = {}
-        """Of the quantized ones."""
+        """The module that each quantized tensor comes from."""
         self._architecture, splitter, widened = architecture, Splitter(), []
         for layer, experts in layers.items():
             wide = experts._wide or (architecture.experts.get(layer) if architecture else None)
@@ -56,7 +56,7 @@ class ExpertTensors:
             )
 
     def published(self, name: str) -> str:
-        """An engine that looks for the experts under their published names does so for their router too."""
+        """Gives any tensor's name in the model's published files, where engines look for routers too."""
         if self._architecture is None:
             return name
         layer, _, leaf = name.rpartition(".")
@@ -66,7 +66,7 @@ class ExpertTensors:
         return published if self._architecture.destination_of(published) == (name, False) else name
 
     def _add_biases(self, layer: str, experts: Experts, wide: WideExperts | None) -> None:
-        """They stay stacked, as transformers holds them."""
+        """Biases stay stacked, as transformers holds them."""
         gate_up, down = experts.gate_up_bias, experts.down_bias
         biases = wide.in_own_order(gate_up) if wide and gate_up is not None else gate_up, down
         for name, bias in zip(BIASES, biases, strict=True):

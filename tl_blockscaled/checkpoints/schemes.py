@@ -7,7 +7,7 @@ from ..formats import FP8_BLOCK, MXFP8, UE8M0, Format, GroupSize
 
 COMPRESSED_TENSORS, MODELOPT = "compressed-tensors", "modelopt"
 GPTQ, AWQ, GPT_OSS, GGUF, COMFYUI, MLX, DEEPSEEK = "gptq", "awq", "gpt-oss", "gguf", "comfyui", "mlx", "fp8"
-"""Those that cannot be asked for as a flavor. The last is `quant_method: fp8`."""
+"""These flavors are only read, or are chosen for the user. The last is `quant_method: fp8`."""
 
 ZeroPoints = Literal["as they are", "less one", "less one in words"]
 
@@ -21,13 +21,13 @@ class Scheme:
     """None where the config does not say."""
     activations: str | None = None
     said_by: str = ""
-    """The config's name."""
+    """The name of the config's file."""
     others: tuple[str, ...] = ()
     """Formats that the same words may also mean. The tensors tell which."""
     block: tuple[int, int] | None = None
     """The rows and columns that share a scale, for FP8 in blocks."""
     zero_points: ZeroPoints | None = None
-    """How GPTQ's are stored, where the config says. Otherwise they are stored less one."""
+    """How GPTQ's zero points are stored, where the config says. Otherwise they are stored less one."""
 
     @staticmethod
     def of_fp8_blocks(block: tuple[int, int] | None, activations: str | None) -> "Scheme":
@@ -60,7 +60,7 @@ MODELOPT_ALGORITHMS = {
     "FP8_PER_CHANNEL_PER_TOKEN": ("fp8", "fp8"),
     "FP8": ("fp8", "fp8"),
 }
-"""Weights and activations. Of two names for a pair, the first is written."""
+"""The weights and activations of each algorithm. Of two names for one pair, the first is written."""
 
 PACKINGS = {
     "nvfp4": "nvfp4-pack-quantized",

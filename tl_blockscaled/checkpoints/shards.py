@@ -29,7 +29,7 @@ class Shards:
         self._start_shard()
 
     def add(self, tensors: dict[str, torch.Tensor], metadata: dict[str, str]) -> None:
-        """These stay together, as some engines need a weight and its scales in one shard."""
+        """Keeps these tensors in one shard, since some engines need a weight and its scales together."""
         for name, tensor in tensors.items():
             if name in self._shard_of:
                 raise ValueError(f"two tensors would be saved as {name!r}; rename one")

@@ -41,7 +41,7 @@ class Stored:
     shape: tuple[int, ...]
     offset: int
     stamp: Stamp
-    """Of the file, when `offset` was read from it."""
+    """The file's stamp when `offset` was read from it."""
     is_transposed: bool = False
     """Whether the file has the last two axes the other way round."""
 
@@ -53,7 +53,7 @@ class Stored:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def read(self) -> torch.Tensor:
-        """Not through the library, which parses the whole header each time."""
+        """Reads the bytes itself, since the safetensors library would parse the whole header each time."""
         data = read_bytes(self.file, self.stamp, self.offset, self.nbytes)
         if data is None:
             # Where what is there now is damaged, this says how.
@@ -84,7 +84,7 @@ def _turned(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def read_bytes(path: Path, stamp: Stamp, offset: int, count: int) -> torch.Tensor | None:
-    """None if the file is no longer the one with that stamp."""
+    """Gives None if the file is no longer the one with that stamp."""
     data = torch.empty(count, dtype=torch.uint8, device="cpu")
     with suppress(FileNotFoundError), path.open("rb") as file:
         file.seek(offset)
@@ -119,7 +119,7 @@ def list_tensors(files: Files) -> tuple[dict[str, Stored], dict[str, str]]:
 
 
 def join_files(pieces: list[Path], target: Path, metadata: dict[str, str]) -> None:
-    """One safetensors file from several. The library could only do that with every tensor in memory."""
+    """Joins safetensors files into one. The library could only do that with every tensor in memory."""
     spans = []
     for piece in pieces:
         start, header = _header(piece)

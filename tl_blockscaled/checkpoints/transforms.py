@@ -33,7 +33,7 @@ _FLOATS = (*FLOAT_DTYPES, torch.float64)
 
 @dataclass(frozen=True)
 class _Step:
-    """One that acts at run time."""
+    """A step of a `transform_config` that must be applied at run time."""
 
     name: str
     group: Settings
@@ -75,12 +75,12 @@ def with_rotations(entries: dict[str, Entry], configs: list[Settings]) -> dict[s
 
 
 def rotates_inputs(config: Settings) -> bool:
-    """Takes a quantization config."""
+    """Says whether a quantization config asks for any layer's input to be rotated."""
     return any(_steps(config.section(TRANSFORM_CONFIG)))
 
 
 def _steps(transforms: Settings) -> Iterator[_Step]:
-    """Those that are wholly in the weights ask nothing of a reader."""
+    """Skips the steps that are folded into the weights, since those ask nothing of a reader."""
     for name, group in transforms.section("config_groups").sections():
         listed: list[Any] = group.get("apply", [])
         for values in listed or [{}]:
@@ -116,7 +116,7 @@ def _weights_of(step: _Step, entries: Mapping[str, Entry]) -> list[str]:
 
 
 def _matcher(patterns: Patterns, target: str, layers: Container[str]) -> Callable[[str], object]:
-    """A file does not record a module's class."""
+    """Matches a class by guessing from names, since a file does not record a module's class."""
     if not is_class(target, layers):
         return matcher_of(patterns, target, layers)
     return lambda layer: target.endswith("Linear") and guess_from_name(layer) is not Why.NO_LINEAR
@@ -178,7 +178,7 @@ def _folded(weight: Any, rotation: Any) -> torch.Tensor:
 
 
 class WrittenRotations:
-    """Layers that have the same matrix make a group."""
+    """Collects the rotations of a checkpoint that is being saved. Layers with one matrix make a group."""
 
     def __init__(self) -> None:
         self._groups: dict[str, tuple[torch.Tensor, list[str]]] = {}

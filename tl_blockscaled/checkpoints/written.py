@@ -18,12 +18,12 @@ from .transforms import WrittenRotations
 HEAD = "lm_head"
 
 _PRODUCER = {"name": "modelopt", "version": "0.49.0"}
-"""Whose format this is. Engines know these files by it."""
+"""Engines recognise ModelOpt's files by this producer."""
 
 
 @dataclass
 class Written:
-    """By the tensors' names. What is derived from them is for when all are in."""
+    """Records each tensor by its name. Read the derived properties only once all have been recorded."""
 
     flavor: str
     model_type: str
@@ -33,14 +33,14 @@ class Written:
     """Linear layers that are known of, though a tied one has no tensor."""
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     pairs: dict[str, Pair] = field(default_factory=dict)
-    """Of the quantized ones."""
+    """The formats of each quantized tensor, and of its activations."""
     tensor_scales: dict[str, float] = field(default_factory=dict)
     smoothed: set[str] = field(default_factory=set)
-    """Those with a pre_quant_scale."""
+    """The weights that have a pre_quant_scale."""
     reordered: set[str] = field(default_factory=set)
-    """Those with an input_order."""
+    """The weights that have an input_order."""
     in_squares: set[str] = field(default_factory=set)
-    """Those in fp8_block whose rows share their scales."""
+    """The weights in fp8_block whose rows share their scales."""
     rotations: WrittenRotations = field(default_factory=WrittenRotations)
 
     @cached_property
@@ -52,7 +52,7 @@ class Written:
 
     @cached_property
     def roles(self) -> dict[str, Why]:
-        """Of the quantized layers, by their names."""
+        """Gives the role of each quantized layer that would be left by default, such as a router."""
         layers = {layer_of(name): self.shapes[name] for name in self.pairs if len(self.shapes[name]) == 2}
         return left_by_name(layers, self.shapes)
 
@@ -62,7 +62,7 @@ class Written:
         return is_stack and self.flavor == MODELOPT and self.model_type in TRANSPOSED_EXPERTS
 
     def quantization_config(self) -> dict[str, Any]:
-        """For config.json."""
+        """Gives the `quantization_config` of config.json."""
         if self.flavor == GPT_OSS:
             left = sorted(set(map(any_number, self._ignored)))
             return {"quant_method": "mxfp4", "modules_to_not_convert": left}
@@ -98,7 +98,7 @@ class Written:
         return config | {"format": packing, "quantization_status": "compressed"}
 
     def modelopt_config(self) -> dict[str, Any]:
-        """For hf_quant_config.json."""
+        """Gives the contents of hf_quant_config.json."""
         rest = {
             "kv_cache_quant_algo": self.kv_cache and self.kv_cache.algorithm,
             "exclude_modules": self._ignored,
@@ -117,7 +117,7 @@ class Written:
         return [*self._layers_of(names), *(f"re:{re.escape(first)}$" for first in experts[:1])]
 
     def _layers_of(self, names: list[str]) -> list[str]:
-        """Engines match a config against a file's names, and transformers against its own."""
+        """Gives both names of each layer, since engines match a file's names and transformers its own."""
         places = map(self.architecture.destination_of, names) if self.architecture else ()
         renamed = [place.layer for place in places if place and place.parameter.endswith(".weight")]
         return list(dict.fromkeys([*map(layer_of, names), *renamed]))

@@ -39,7 +39,10 @@ class Case:
 
     @property
     def max_error(self) -> float:
-        """A bfloat16 output gives 1.7e-3, and bfloat16 weights too 2.4e-3. e4m3 weights give 1.4e-2."""
+        """The largest error to allow. A bfloat16 output gives 1.7e-3, or 2.4e-3 with weights in bfloat16 too.
+
+        Weights that are rounded to e4m3 give 1.4e-2.
+        """
         return 2e-2 if self.round_weights else 6e-3
 
     def random_weights(self, n: int, k: int, device: str = "cuda") -> QuantizedTensor:
@@ -53,9 +56,9 @@ class Case:
 
 
 def parse_shape(text: str) -> tuple[int, int]:
-    n, _, k = text.lower().partition("x")
+    n, _, k = (each.strip() for each in text.lower().replace(",", "x").partition("x"))
     if not (n.isdecimal() and k.isdecimal() and int(n) and int(k)):
-        raise argparse.ArgumentTypeError(f"write a shape as 4096x14336, not {text!r}")
+        raise argparse.ArgumentTypeError(f"write a shape as 4096x14336 or 4096,14336, not {text!r}")
     return int(n), int(k)
 
 
@@ -64,7 +67,7 @@ def values(x: torch.Tensor | QuantizedTensor) -> torch.Tensor:
 
 
 def relative_error(result: torch.Tensor, a: torch.Tensor, w: torch.Tensor) -> float:
-    """Against float64, on at most about 256 rows."""
+    """Compares `result` with `a @ w.T` in float64, on at most about 256 rows."""
     sample = slice(None, None, max(1, len(a) // 256))
     expected = a[sample].double() @ w.double().T
     return float((result[sample] - expected).norm() / expected.norm())

@@ -13,7 +13,7 @@ from ..checkpoints.checkpoint import Origin, read_origin
 from ..checkpoints.entry import Entry
 from ..checkpoints.flavors import FLAVORS
 from ..checkpoints.output import Output, Replace
-from ..checkpoints.savable import Model
+from ..checkpoints.savable import Savable
 from ..checkpoints.saving import write
 from ..checkpoints.shards import SHARD_BYTES
 from ..formats import Format, GroupSize
@@ -69,7 +69,7 @@ def add_output(parser: argparse.ArgumentParser) -> None:
 
 
 def read_source(arguments: argparse.Namespace, *other_inputs: Path) -> Origin:
-    """The source of a command that has an output, once it is clear that writing it would lose nothing."""
+    """Opens the source of a command, once it is clear that writing the output would lose nothing."""
     output = _output(arguments)
     origin = read_origin(arguments.source, arguments.revision)
     output.check_spares(origin, *other_inputs)
@@ -84,7 +84,7 @@ def _output(arguments: argparse.Namespace) -> Output:
 
 
 def write_output(
-    model: Model, origin: Origin, activations: str | None, arguments: argparse.Namespace
+    model: Savable, origin: Origin, activations: str | None, arguments: argparse.Namespace
 ) -> Report:
     shard_bytes = arguments.shard_size * MEGABYTE
     with progress_bar("Writing", "tensor", len(model.tensors)) as bar:

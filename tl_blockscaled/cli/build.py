@@ -15,6 +15,7 @@ from ..runtime import Recipe, Target, bundle, entries, target_of, workers
 from ..runtime.gpus import GPUS, target_named
 from ..specs.operands import dtype_name
 from ..toolchain import cache
+from ._cases import parse_shape
 from ._layers import Needs
 from ._shared import add_json, group_size, positive, show, size_text
 
@@ -36,7 +37,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--dtype", type=str.lower, choices=_DTYPES, help="the model's (default: its config's, or bfloat16)")
     add(
-        "--shape", type=_shape, action="append", default=[], metavar="N,K", help="a layer, beside any model's"
+        "--shape",
+        type=parse_shape,
+        action="append",
+        default=[],
+        metavar="N,K",
+        help="a layer, beside any model's",
     )
     add("--bias", action="store_true", help="those layers have one")
     add("--kernel", action="append", default=[], metavar="WORD", help="a kernel that an error has named")
@@ -77,13 +83,6 @@ def run(arguments: argparse.Namespace) -> None:
     lines = [f"{folder} has {len(recipes)} kernels for {' and '.join(gpus)}: {size_text(nbytes)}"]
     lines += [f"Name it in {bundle.VARIABLE} where the model runs."] * bool(arguments.output)
     show({"output": str(folder), "gpus": gpus, "kernels": len(recipes), "bytes": nbytes}, lines, arguments)
-
-
-def _shape(text: str) -> tuple[int, int]:
-    n, comma, k = text.lower().replace("x", ",").partition(",")
-    if not comma:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a weight's rows and columns, such as 1024,4096")
-    return positive(n.strip()), positive(k.strip())
 
 
 def _target(name: str | None) -> Target:

@@ -3,7 +3,7 @@
 import argparse
 
 from ..checkpoints.checkpoint import Checkpoint
-from ..checkpoints.savable import AUTO, as_model
+from ..checkpoints.savable import AUTO, as_savable
 from ._shared import add_json, add_output, add_source, read_source, show, write_output, written_lines
 
 
@@ -23,5 +23,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     origin = read_source(arguments)
     activations = None if arguments.activations == "none" else arguments.activations
-    report = write_output(as_model(Checkpoint(origin, "cpu")), origin, activations, arguments)
+    report = write_output(as_savable(Checkpoint(origin, "cpu")), origin, activations, arguments)
     show(report, written_lines(report), arguments)

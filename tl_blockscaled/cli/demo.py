@@ -12,6 +12,7 @@ from ..checkpoints import open_checkpoint
 from ..checkpoints.entry import Value
 from ..formats import NVFP4
 from ..ops.linear import linear
+from ..ops.operands import FLOAT_DTYPES
 from ..ops.quantize import dequantize, quantize
 from ..reference.chunks import row_chunks
 from ..testing import count_opcodes, lower, parse_issues
@@ -100,11 +101,13 @@ def run(arguments: argparse.Namespace) -> None:
 def _matrices(tensors: Iterable[Value]) -> Iterator[torch.Tensor]:
     left_out = 0
     for tensor in tensors:
-        if not isinstance(tensor, torch.Tensor):
-            left_out += 1
-            continue
-        is_float = tensor.dtype in (torch.bfloat16, torch.float16, torch.float32)
-        if is_float and tensor.ndim == 2 and tensor.numel() and tensor.isfinite().all():
+        is_matrix = tensor.ndim == 2 and 0 not in tensor.shape
+        if (
+            is_matrix
+            and isinstance(tensor, torch.Tensor)
+            and tensor.dtype in FLOAT_DTYPES
+            and tensor.isfinite().all()
+        ):
             yield tensor
         else:
             left_out += 1

@@ -18,7 +18,7 @@ from ..checkpoints.errors import first_line, require
 from ..checkpoints.flavors import SQUARE_ROWS, check_holds_rotations, check_pair, needs_input_scale
 from ..checkpoints.model import build_model
 from ..checkpoints.quantizing import Quantizing
-from ..checkpoints.savable import Model
+from ..checkpoints.savable import Savable
 from ..checkpoints.schemes import GPT_OSS, PACKINGS
 from ..formats import FP8_BLOCK, Format, Quantizer, get_format
 from ..formats.quantizer import BLOCK_ROWS
@@ -30,6 +30,8 @@ from ..nn.progress import drawn_progress
 from ..nn.roles import Why, describe
 from ..nn.rotation import ROTATION_SIZES
 from . import _shared
+
+_PAST_TENSES = {"calibrate": "calibrated", "distill": "distilled"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -90,10 +92,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    format, device = (
-        get_format(arguments.weights, arguments.group_size),
-        _shared.usable_device(arguments.device),
-    )
+    format = get_format(arguments.weights, arguments.group_size)
+    device = _shared.usable_device(arguments.device)
     activations = None if arguments.activations == "none" else arguments.activations
     block_rows = arguments.block_rows or (SQUARE_ROWS if format == FP8_BLOCK else 1)
     rule = format.resolve_rule(arguments.rule or best_rule(format, block_rows))
@@ -131,17 +131,13 @@ def run(arguments: argparse.Namespace) -> None:
     )
     if arguments.calibrate:
         tensors = ChainMap(_calibrated(tensors, architecture, tokens, is_fixed, device, arguments), tensors)
-    model = Model.from_origin(tensors, origin)
+    model = Savable.from_origin(tensors, origin)
     model.architecture, model.is_gpt_oss = architecture, choice.is_gpt_oss
     with warnings.catch_warnings(action="ignore", category=UnsharedScales):
         report = _shared.write_output(model, origin, activations, arguments)
     report |= {
         "flavor": GPT_OSS if choice.is_gpt_oss else arguments.flavor,
-        "rule": "distilled"
-        if arguments.method == "distill"
-        else "calibrated"
-        if arguments.calibrate
-        else rule,
+        "rule": _PAST_TENSES[arguments.method or "calibrate"] if arguments.calibrate else rule,
         "rotation": arguments.rotation,
         "left_unquantized": [name for name, why in choice.left.items() if why is Why.PART_BLOCK],
         "left": {name: why.value for name, why in choice.left.items()},
@@ -184,7 +180,7 @@ def _count(text: str) -> int:
 
 
 def _samples(origin: Origin, text: str, model: torch.nn.Module, arguments: argparse.Namespace) -> list[Batch]:
-    """Pieces from all through the text."""
+    """Tokenizes the text, and takes evenly spaced pieces of it."""
     transformers, described = require("transformers"), vars(model)["config"]
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(

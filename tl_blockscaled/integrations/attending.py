@@ -51,7 +51,7 @@ class Prompt(NamedTuple):
     real: torch.Tensor | None
     """If the batch has any padding, this tells which keys are not."""
     format: Format | None
-    """With one, the mask is known to ask for causality and no more."""
+    """The format for `attention`, which is set only where the mask asks for causality and no more."""
     emulate: str | None
 
     def attend(

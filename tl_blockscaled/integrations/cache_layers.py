@@ -16,7 +16,7 @@ from .ledger import PAGE_SIZE, Ledger, Step
 _PROMPT_BINADE = 8
 """A tensor scale puts the prompt's largest magnitude just below 2 to this power, a tenth of NVFP4's range."""
 _LEAST_TENSOR_SCALE = 2.0**-3
-"""A prompt may be little more than its first token, whose keys and values are far smaller than the rest."""
+"""No scale is less than this. A short prompt's keys and values may be far smaller than later ones."""
 
 
 class Settings(NamedTuple):

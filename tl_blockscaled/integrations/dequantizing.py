@@ -19,7 +19,7 @@ _ONLY_QUANTIZED = ("activations", "_is_laid_out", "_input_transform")
 _OF_EXPERTS = ("gate", "_wide", "gate_up_bias", "down_bias")
 """Attributes that the float module does not take over, besides the weights and the inputs' tensors."""
 _SPARSE_LLAMA4 = "tl_blockscaled.nn.llama4"
-"""By name, since importing it imports transformers."""
+"""That module goes by its name here, since importing it imports transformers."""
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 

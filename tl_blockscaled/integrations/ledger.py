@@ -20,20 +20,20 @@ _TABLE_COLUMNS = 64
 
 @dataclass(frozen=True, eq=False)
 class Ledger:
-    """It never changes, so the layers that have one window can share it."""
+    """Records the tokens so far. It never changes, so the layers that have the same window can share it."""
 
     window: int | None
     ranks: torch.Tensor
-    """This is [batch, positions that are held], with -1 for padding."""
+    """The rank of each position that is held, as [batch, positions], with -1 for padding."""
     lengths: torch.Tensor
-    """These count each sequence's real tokens, held or not."""
+    """The number of each sequence's real tokens, whether they are still held or not."""
     end: int = 0
-    """This counts the positions."""
+    """The number of positions so far, with padding."""
     pages: int = 0
-    """Each sequence's ring has this many."""
+    """The number of pages in each sequence's ring."""
     has_padding: bool = False
     is_fixed: bool = False
-    """It is set if the rings hold every position, and never change their size."""
+    """Whether the rings hold every position, and never change their size."""
 
     @staticmethod
     def empty(window: int | None, batch: int, device: torch.device) -> "Ledger":
@@ -154,9 +154,9 @@ class Step(NamedTuple):
     moves: tuple[torch.Tensor, torch.Tensor] | None
     """If the rings change their size, these pages of the old ones become those of the new."""
     page_table: torch.Tensor | None
-    """There is one if `decode_attention` does what the mask asks."""
+    """The table for `decode_attention`, or None if that cannot do what the mask asks."""
     is_causal: bool
-    """It is set for a prompt whose real tokens are known to see just the real ones up to their own."""
+    """Whether this is a prompt in which each real token sees just the real ones up to itself."""
 
 
 def _visible(window: int | None, end: int) -> int:

@@ -1,4 +1,4 @@
-"""transformers maps a checkpoint's files, and every page that it reads would stay in the process's memory."""
+"""Releases the pages of a checkpoint's files, which transformers maps and would keep in memory."""
 
 import ctypes
 import os
@@ -11,7 +11,10 @@ _MADV_PAGEOUT = 21
 
 
 def release_pages(files: Iterable[str]) -> None:
-    """Asks Linux to take back those of `files`. It is only advice, and other systems are not asked."""
+    """Asks Linux to take back the mapped pages of `files`.
+
+    It is only advice, and other systems are not asked.
+    """
     paths = {os.fsencode(os.path.realpath(file)) for file in files}
     if not paths or not _MAPS.exists():
         return

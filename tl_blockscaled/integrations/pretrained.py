@@ -19,10 +19,10 @@ _NOT_SERVED = {
 
 
 class QuantizedPretrained(Override):
-    """Pickled models name this class, so it cannot move."""
+    """Overrides two methods of a transformers model. Pickled models name it, so it cannot move."""
 
     def get_memory_footprint(self: Any, return_buffers: bool = True) -> int:
-        """Quantized weights are neither parameters nor buffers."""
+        """Adds the quantized weights, which are neither parameters nor buffers."""
         layers = (each for each in self.modules() if isinstance(each, QuantizedModule))
         own = super().get_memory_footprint(return_buffers)  # type: ignore[misc]
         return own + sum(w.nbytes for each in layers for w in each._weights().values())

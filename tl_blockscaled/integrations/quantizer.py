@@ -17,7 +17,7 @@ from .pretrained import QuantizedPretrained
 
 
 class BlockScaledQuantizer(HfQuantizer):
-    """Pickled models name this class, so it cannot move."""
+    """Hooks `Arrivals` into `from_pretrained`. Pickled models name this class, so it cannot move."""
 
     quantization_config: Any
     _arrivals: Any = None
@@ -88,7 +88,7 @@ class _Quantize(ConversionOps):
 
 
 def _check_not_offloaded(layers: list[str], device_map: Any) -> None:
-    """accelerate offloads only parameters and buffers. Beside a GPU, "cpu" means offloaded."""
+    """Refuses to offload a quantized layer, which accelerate cannot. Beside a GPU, "cpu" means offloaded."""
     if not isinstance(device_map, dict):
         return
     places = {module: str(place) for module, place in device_map.items()}

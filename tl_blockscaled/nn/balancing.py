@@ -20,20 +20,23 @@ from .float_layers import matrix_of, shape_of
 from .sensitivity import Receiver, balanced_rows, send_noise_back
 
 _POWER = 0.2
-"""Of the ratio of two mean squares. A quarter would even them out if the samples told all."""
+"""A scale is this power of a feature's mean square over that of its gradient.
+
+A quarter would even the two out exactly, but trusts the samples too much.
+"""
 _FLOOR = 0.05
-"""Of the median. It keeps a feature that the samples hardly use from an extreme scale."""
+"""This share of the median is added to each mean square, so that a rare feature gets no extreme scale."""
 _MOST_SCALE = 8.0
 _LEAST_TOLERANCE = 4e-3
-"""Responses differ by their rounding, and float32 may be multiplied as TF32."""
+"""Two responses count as equal within this. They are rounded, and float32 may be multiplied as TF32."""
 
 
 @dataclass
 class Balance:
     columns: dict[str, torch.Tensor] = field(default_factory=dict)
-    """What divides each layer's inputs, and multiplies its columns."""
+    """By each layer's name, the scales that divide its inputs and multiply its columns."""
     rows: dict[str, torch.Tensor] = field(default_factory=dict)
-    """What divides its rows, and so its outputs."""
+    """By each layer's name, the scales that divide its rows, and so its outputs."""
     parameters: dict[str, torch.Tensor] = field(default_factory=dict)
     """The new values of norms' parameters and of biases, by their names."""
 
@@ -44,7 +47,7 @@ class Balance:
 
 
 class _Maker(NamedTuple):
-    """A module that could take the division."""
+    """A norm or a layer whose outputs could be divided by the scales of the layers that follow it."""
 
     name: str
     response: torch.Tensor
@@ -59,18 +62,18 @@ def find_balance(
     fixed: Container[str],
     tick: Callable[[], object],
 ) -> Balance:
-    """Changes nothing. The parameters in `fixed` are given no new values."""
-    survey = _Survey(model, names)
+    """Works out the scales and applies none. No parameter that is named in `fixed` gets a new value."""
+    responses = _Responses(model, names)
     for seed, call in enumerate(calls):
-        survey.add(call, seed)
+        responses.add(call, seed)
         tick()
     balance, makers = Balance(), defaultdict(list)
-    for each in survey.makers():
+    for each in responses.makers():
         if not any(name in fixed for name in _own_parameters(model, each)):
             makers[len(each.response)].append(each)
-    for group in survey.groups():
-        response, inputs, gradients = torch.stack([survey.taken[name].cpu() for name in group]).sum(0)
-        bound = survey.tolerance * response.norm()
+    for group in responses.groups():
+        response, inputs, gradients = torch.stack([responses.taken[name].cpu() for name in group]).sum(0)
+        bound = responses.tolerance * response.norm()
         alike = (each for each in makers[len(response)] if (each.response - response).norm() < bound)
         if (maker := next(alike, None)) is None:
             continue
@@ -78,23 +81,25 @@ def find_balance(
         scales = _scales(inputs, gradients)
         if maker.offset is not None:
             scales = _storable(scales, model.get_parameter(f"{maker.name}.weight"), maker.offset)
-        balance.columns |= dict.fromkeys(group, scales.to(survey.taken[group[0]].device))
+        balance.columns |= dict.fromkeys(group, scales.to(responses.taken[group[0]].device))
         if maker.offset is None:
-            balance.rows[maker.name] = scales.to(survey.made[maker.name].device)
+            balance.rows[maker.name] = scales.to(responses.made[maker.name].device)
         for name, offset in _own_parameters(model, maker).items():
             old = model.get_parameter(name).detach()
             balance.parameters[name] = ((old.float() + offset) / scales.to(old.device) - offset).to(old.dtype)
     return balance
 
 
-class _Survey:
+class _Responses:
+    """Sums, over the samples, how the outputs respond to scaling each feature of each layer and norm."""
+
     def __init__(self, model: torch.nn.Module, names: list[str]) -> None:
         self._model, self._names = model, names
         self._norms = _possible_norms(model, {shape_of(model.get_submodule(name))[1] for name in names})
         self._parameters = [each for own in self._norms.values() for each in own]
         self._gradients: dict[int, torch.Tensor] = {}
-        self._prints: dict[str, int] = defaultdict(int)
-        """Equal for layers that have had the same inputs."""
+        self._fingerprints: dict[str, int] = defaultdict(int)
+        """A hash of each layer's inputs so far, which is equal for layers that take the same input."""
         self.taken: dict[str, torch.Tensor] = {}
         """[3, K]: the response to scaling each input feature, and sums of its squares and its gradient's."""
         self.made: dict[str, torch.Tensor] = {}
@@ -108,9 +113,12 @@ class _Survey:
                 self._gradients[id(parameter)] = self._gradients.get(id(parameter), 0) + gradient.float()
 
     def groups(self) -> list[list[str]]:
-        """The layers that take one input, if a gradient has come back through each."""
+        """Groups the layers that take one input.
+
+        A group is left out unless gradients have reached all of it.
+        """
         groups = defaultdict(list)
-        for name, seen in self._prints.items():
+        for name, seen in self._fingerprints.items():
             groups[seen].append(name)
         return [group for group in groups.values() if all(name in self.taken for name in group)]
 
@@ -131,7 +139,7 @@ class _Survey:
     def _watch(self, name: str, x: torch.Tensor, y: torch.Tensor) -> Receiver:
         self.tolerance = max(self.tolerance, 4 * torch.finfo(y.dtype).eps)
         x, y = x.clone(), y.clone()
-        self._prints[name] = hash((self._prints[name], *x.float().square().sum(0).tolist()))
+        self._fingerprints[name] = hash((self._fingerprints[name], *x.float().square().sum(0).tolist()))
 
         def receive(gradients: torch.Tensor) -> None:
             of_inputs = gradients @ matrix_of(self._model.get_submodule(name)).float()
@@ -143,7 +151,7 @@ class _Survey:
 
 
 def _possible_norms(model: torch.nn.Module, widths: set[int]) -> dict[str, list[torch.Tensor]]:
-    """The weight, and any bias, of each module that has no other parameters than those vectors."""
+    """Finds the modules whose only parameters are a vector `weight` and perhaps a `bias`, and gives those."""
     norms = {}
     for name, module in model.named_modules():
         own = dict(module.named_parameters(recurse=False))
@@ -155,14 +163,14 @@ def _possible_norms(model: torch.nn.Module, widths: set[int]) -> dict[str, list[
 
 
 def _own_parameters(model: torch.nn.Module, maker: _Maker) -> dict[str, float]:
-    """Those that the division changes, and what is added to each where it is used."""
+    """Names the parameters that the division changes, each with what its module adds to it before use."""
     has_bias = model.get_submodule(maker.name)._parameters.get("bias") is not None
     offsets = ({} if maker.offset is None else {"weight": maker.offset}) | ({"bias": 0.0} if has_bias else {})
     return {f"{maker.name}.{key}": offset for key, offset in offsets.items()}
 
 
 def _storable(scales: torch.Tensor, weight: torch.Tensor, offset: float) -> torch.Tensor:
-    """The nearest that leave a norm's weight a bfloat16, so that no checkpoint need round it."""
+    """Moves the scales slightly, so that the norm's new weight is a bfloat16 and no checkpoint rounds it."""
     gains = weight.detach().cpu().float() + offset
     return (
         (gains / ((gains / scales - offset).bfloat16().float() + offset))

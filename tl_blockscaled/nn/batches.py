@@ -1,8 +1,8 @@
-"""Sample batches, and their padding.
+"""Turns sample batches into calls of a model, and keeps their padding out of the samples.
 
-Padded sequences run without their padding wherever the batch can be taken apart, as that is right for every
-layer: experts see tokens in an order of their own. Otherwise the masks go with the batch, for layers whose
-inputs still have a row for each position.
+Where a batch can be taken apart, its sequences run without padding. That is right even for experts, which see
+tokens in an order of their own. Otherwise the masks go with the call, and pick the real tokens from any input
+that still has a row for each position.
 """
 
 import inspect
@@ -27,7 +27,7 @@ class Call:
 
     @property
     def positions(self) -> int:
-        """About how many tokens it holds."""
+        """Estimates how many tokens it holds."""
         tensors = (each for each in (*self.args, *self.kwargs.values()) if isinstance(each, torch.Tensor))
         shapes = (
             each.shape[:-1] if each.is_floating_point() else each.shape[:2]
@@ -46,7 +46,7 @@ class Call:
         return model(*map(moved, self.args), **{key: moved(value) for key, value in self.kwargs.items()})
 
     def tokens_in(self, x: torch.Tensor, layer: str) -> torch.Tensor:
-        """The rows of a layer's input that are no padding."""
+        """Gives the rows of a layer's input that are not padding."""
         if x.is_nested:
             return torch.cat(x.unbind())
         for key in sorted(self.masks, key=lambda key: (key == _DECODER_MASK) != ("decoder" in layer)):
@@ -106,7 +106,7 @@ def _masks(arguments: dict[str, Any], has_decoder: bool) -> dict[str, torch.Tens
 
 
 def _by_length(arguments: dict[str, Any], masks: dict[str, torch.Tensor]) -> Iterator[dict[str, Any]]:
-    """Batches of the sequences that are equally long, shortest first. None if it cannot be taken apart."""
+    """Yields batches of equally long sequences, shortest first, or nothing if the batch cannot be split."""
     tensors = {key: value for key, value in arguments.items() if isinstance(value, torch.Tensor)}
     count, mask_of = len(next(iter(masks.values()))), {}
     for key, tensor in tensors.items():
@@ -128,7 +128,7 @@ def _by_length(arguments: dict[str, Any], masks: dict[str, torch.Tensor]) -> Ite
 
 
 def _takes(model: torch.nn.Module, call: Call) -> bool:
-    """Some models take sequences of only one length."""
+    """Tries the call, since some models take sequences of only one length."""
     try:
         call.run(model)
     except (RuntimeError, ValueError, IndexError, AssertionError):

@@ -31,17 +31,16 @@ _PRODUCTS = ("linear", "matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm")
 class Observed:
     gram: torch.Tensor
     largest: torch.Tensor
-    """The largest magnitude."""
+    """The largest magnitude among the inputs."""
 
 
 def observe(
     model: torch.nn.Module, names: list[str], batches: Iterable[Batch], rotations: Mapping[str, int]
 ) -> Iterator[tuple[str, Observed | Routes | None]]:
-    """Each layer's name and what it saw in all its calls, or None if no sample reached it.
+    """Yields each layer's name with what it saw in all its calls, or with None if no sample reached it.
 
-    For experts it is the tokens themselves, on the CPU, as a Gram matrix for each expert would take far more.
-
-    A large model takes several passes, and each one runs the layers that the caller has replaced by then.
+    Experts keep the tokens themselves, on the CPU, since a Gram matrix for each expert would take far more. A
+    large model takes several passes, and each one runs the layers that the caller has replaced by then.
     """
     with for_inference(model):
         calls = calls_of(model, batches)
@@ -60,7 +59,7 @@ def observe_calls(
 def largest_inputs(
     model: torch.nn.Module, parameters: Iterable[str], batches: Iterable[Batch]
 ) -> dict[str, torch.Tensor]:
-    """The largest magnitude that is multiplied by each parameter or a slice of it, as by stacked experts."""
+    """Finds the largest magnitude that each parameter, or a slice of it, is multiplied by."""
     watch = _Products({model.get_parameter(name).untyped_storage().data_ptr(): name for name in parameters})
     with for_inference(model):
         for call in calls_of(model, batches):
@@ -70,9 +69,10 @@ def largest_inputs(
 
 
 def borrowed_largest(name: str, largest: Mapping[str, torch.Tensor]) -> torch.Tensor:
-    """For a layer that no sample reached: the most that its fellow experts saw, or else that any layer did.
+    """Guesses the largest input of a layer that no sample reached, from the layers that are most like it.
 
-    Too large a scale costs NVFP4 little, as its block scales span 2^14. Too small a one clips.
+    Those are its fellow experts, or else the same layer of other blocks, or else all layers. Too large a
+    scale costs NVFP4 little, since its block scales span 2^14, while too small a one clips.
     """
     own_experts, all_experts = r"\d+(?=\D*$)", r"\d+"
     for numbers in (own_experts, all_experts, r".+"):
@@ -96,7 +96,7 @@ def _bytes_kept(layer: torch.nn.Module, tokens: int) -> int:
 
 
 def passes_for(sizes: Mapping[str, int]) -> list[list[str]]:
-    """The layers to watch in each pass over the samples, given the bytes that are kept for each."""
+    """Divides the layers among passes over the samples, given the bytes that are kept for each."""
     groups: list[list[str]] = []
     room = 0
     for name, size in sizes.items():
@@ -148,7 +148,7 @@ def _run(
 def _routes(
     call: Call, name: str, wide: WideExperts, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Routes:
-    """Of one call of experts, without the padding."""
+    """Gives the tokens and the ids of one call of experts, without the padding."""
     x, *routing = inspect.signature(wide.module.forward).bind(*args, **kwargs).args
     if wide.takes_copies:
         count, width, _ = wide.sizes

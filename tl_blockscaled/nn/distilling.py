@@ -24,13 +24,16 @@ from .two_sided import round_two_sided
 from .wide_experts import WideExperts
 
 _BALANCING_TOKENS = 4096
-"""About so many decide the balance, which is one number for each feature."""
+"""About this many tokens decide the balance, which is only one number for each feature."""
 _MOST_OUTPUTS = 1 << 15
 """A wider layer, such as an output head, is given no Gram matrix of its gradients."""
 _HEADROOM = 1.5
-"""Above the largest input that was seen. Balancing enlarges features that other text may use more."""
+"""An input scale reaches this far above the largest input that was seen.
+
+Balancing enlarges some features, and other text may use those more than the samples did.
+"""
 _PANEL = 256
-"""Rows of a Gram matrix that are summed at once, from the diagonal on."""
+"""A Gram matrix is summed in bands of this many rows, each from the diagonal on, to halve the work."""
 
 
 @dataclass
@@ -45,7 +48,7 @@ class Distilled:
 class _Seen:
     inputs: torch.Tensor
     gradients: torch.Tensor | None
-    """Of both Gram matrices, only the upper triangle counts."""
+    """This and `inputs` are Gram matrices, of which only the upper triangle is filled."""
     largest: torch.Tensor
     tokens: int = 0
 
@@ -151,7 +154,7 @@ class _Fitter:
         return rotated(balanced, self._quantizer.rotations.get(name))
 
     def _as_served(self, name: str, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """The inputs as the quantized layer will multiply them, and the largest that it will quantize."""
+        """Gives the inputs as the quantized layer will multiply them, and their largest magnitude."""
         values = rotated(x / self._balance.columns.get(name, 1.0), self._quantizer.rotations.get(name))
         largest = values.abs().amax().float()
         if self._quantizer.activations is not None:

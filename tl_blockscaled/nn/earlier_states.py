@@ -22,7 +22,7 @@ from .wide_experts import BIASES, STACKS
 def allow_quantized(
     model: torch.nn.Module, name: str, is_read: bool, format: Format, size: GroupSize, tokens: Format | None
 ) -> None:
-    """The layer of that name was left, and a state may hold it quantized."""
+    """Lets a state hold the layer `name` quantized, though the model has left it as it was."""
     parent, _, leaf = name.rpartition(".")
     inputs = (tokens.name, tokens.group_size) if tokens else None
     hook = partial(_take_quantized, leaf, is_read, format.name, size or format.group_size, inputs)
@@ -30,12 +30,12 @@ def allow_quantized(
 
 
 def allow_unquantized(model: torch.nn.Module, conv1d: type, names: list[str]) -> None:
-    """Those layers were Conv1D, and a state may hold them as they were."""
+    """Lets a state hold the layers `names` as the Conv1D layers that they were."""
     model.register_load_state_dict_pre_hook(partial(_take_unquantized, conv1d, names))
 
 
 def allow_wide_experts(model: torch.nn.Module) -> None:
-    """Its experts were packed, and a state may hold them as they were."""
+    """Lets a state hold the model's experts unquantized, though they are packed now."""
     for part in model.modules():
         # Only by its quantized layers can a part tell such a state from the float model's.
         if part is model or (_holds(part, Experts) and _holds(part, Linear)):
@@ -90,7 +90,7 @@ def _take_unquantized(
 
 
 def _take_wide_experts(model: torch.nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
-    """Rounding them would lose what was stored, so they take the place of the packed ones."""
+    """Puts float experts in the place of the packed ones, since rounding the state's would lose values."""
     # The float model's state is about to be refused, and must change nothing.
     if not any(map(is_codes_key, state)) and _holds(model, Linear):
         return

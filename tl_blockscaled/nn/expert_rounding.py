@@ -1,4 +1,4 @@
-"""Quantizes wide experts one at a time, each from the tokens that were routed to it if there are any."""
+"""Quantizes float experts one at a time, each to suit the tokens that were routed to it, if any were."""
 
 from typing import NamedTuple
 

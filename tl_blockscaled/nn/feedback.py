@@ -16,13 +16,16 @@ from ..reference.rules import scale_blocks
 from ..tensor import QuantizedTensor, TensorScale
 
 _DAMPING = 0.01
-"""Of the mean squared input. It keeps directions that the samples hardly cover from taking all the error."""
+"""This share of the mean squared input is added to the diagonal of the Gram matrix.
+
+It keeps directions that the samples hardly cover from taking all the error.
+"""
 
 _BATCH = 256
-"""Columns whose errors reach the rest of the matrix in one product."""
+"""The errors of this many columns are passed to the rest of the matrix in one product."""
 
 ROW_RUN = 32
-"""Columns to take together where the whole row shares a scale."""
+"""Where a whole row shares one scale, this many columns are rounded together in the place of a block."""
 
 
 def quantize_calibrated(
@@ -52,7 +55,7 @@ def quantize_calibrated(
 
 
 def gram_matrix(inputs: torch.Tensor) -> torch.Tensor:
-    """float32 [K, K]. Sums of these are all that need be kept of a layer's inputs."""
+    """Gives `inputs.T @ inputs` in float32. A sum of these is all that need be kept of a layer's inputs."""
     rows = inputs.detach().reshape(-1, inputs.shape[-1]).float()
     with torch.autocast(rows.device.type, enabled=False):
         return rows.T @ rows
@@ -130,7 +133,10 @@ def _round(
 
 
 def busiest_first(energy: torch.Tensor, run: int) -> torch.Tensor:
-    """Columns with large inputs go first, while many others can make up for them. Blocks stay together."""
+    """Orders the columns by the size of their inputs, and keeps each block together.
+
+    Those that matter most are then rounded while many others can still make up for them.
+    """
     blocks = energy.view(-1, run)
     within = blocks.argsort(dim=1, descending=True, stable=True)
     outer = blocks.amax(1).argsort(descending=True, stable=True)
@@ -138,7 +144,7 @@ def busiest_first(energy: torch.Tensor, run: int) -> torch.Tensor:
 
 
 def _feedback(gram: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """How much of column i's error column j takes, [i, j], and what a unit of it still costs the outputs."""
+    """Gives the share of column i's error that column j takes, at [i, j], and what each error still costs."""
     # The root's inverse is the Cholesky factor of gram's inverse.
     root = damped_root(gram, _DAMPING)
     identity = torch.eye(len(root), dtype=root.dtype, device=root.device)
@@ -148,7 +154,7 @@ def _feedback(gram: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def damped_root(gram: torch.Tensor, damping: float) -> torch.Tensor:
-    """The upper triangular R with gram = R @ R.T, once `gram` has been scaled and damped in place."""
+    """Scales and damps `gram` in place, and gives the upper triangular R for which it is R @ R.T."""
     mean = gram.diagonal().mean()
     if mean > 0:
         gram /= mean
@@ -157,7 +163,7 @@ def damped_root(gram: torch.Tensor, damping: float) -> torch.Tensor:
 
 
 def candidate_scales(block: torch.Tensor, plain: QuantizedTensor) -> torch.Tensor:
-    """The stored scales to try for `block` [N, block size]: [tries, N]."""
+    """Gives the stored scales [tries, N] that are worth trying for `block` [N, block size]."""
     format, tensor_scale = plain.format, plain.tensor_scale
     per_row = None if tensor_scale is None else tensor_scale.expand(len(block))[:, None]
     first = scale_blocks(block[:, None], format, "floor" if "floor" in format.rules else "nearest", per_row)

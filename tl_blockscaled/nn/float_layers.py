@@ -16,14 +16,14 @@ _PLAIN_FORWARDS = (
     ("transformers.models.falcon.modeling_falcon", "FalconLinear.forward"),
     _CONV1D,
 )
-"""Those known to be a product, a bias and no more. By name, as transformers is optional."""
+"""The `forward` methods that are just a product and a bias. They go by name, as transformers is optional."""
 
 REPARAMETRIZATIONS = (WeightNorm, SpectralNorm, BasePruningMethod)
 """Hooks that compute `weight` before each call. A quantized layer holds their result."""
 
 
 def is_conv1d(layer: object) -> bool:
-    """GPT-2's linear layer, whose weight is [K, N]."""
+    """Says whether it is GPT-2's linear layer, whose weight is [K, N]."""
     return any((kind.__module__, f"{kind.__name__}.forward") == _CONV1D for kind in type(layer).__mro__)
 
 
@@ -65,7 +65,7 @@ def for_inference(model: torch.nn.Module) -> Iterator[None]:
 
 
 def matrix_of(layer: Any) -> torch.Tensor:
-    """[N, K]: what the layer would multiply by now, in inference."""
+    """Gives the weights [N, K] that the layer would multiply by now, in inference."""
     with for_inference(layer):
         for hook in layer._forward_pre_hooks.values():
             if isinstance(hook, REPARAMETRIZATIONS):
@@ -74,7 +74,7 @@ def matrix_of(layer: Any) -> torch.Tensor:
 
 
 def as_linear(layer: Any) -> torch.nn.Linear:
-    """The layer, or for a Conv1D an nn.Linear that shares its memory."""
+    """Gives the layer itself, or for a Conv1D an nn.Linear that shares its memory."""
     if not is_conv1d(layer):
         return layer
     return linear_view(layer.weight.detach().T, layer.bias, layer.weight.requires_grad)

@@ -91,7 +91,8 @@ class LayerQuantizer:
 
 def shared_scale(matrices: Iterable[torch.Tensor], rule: str) -> torch.Tensor:
     """Gives one NVFP4 tensor scale that serves all these matrices, which may be on several devices."""
-    largest = [largest_magnitude(matrix) for matrix in matrices]
+    # `map` frees each matrix before the next is made.
+    largest = list(map(largest_magnitude, matrices))
     return tensor_scale_for(torch.stack([each.to(largest[0].device) for each in largest]).amax(), NVFP4, rule)
 
 

@@ -15,7 +15,7 @@ _Block: Any = importlib.import_module(LLAMA4).Llama4TextMoe
 
 
 class SparseLlama4Moe(_Block):
-    """transformers' own copies every token for every expert, and scales all but a few copies to zero."""
+    """The original block copies every token for every expert, and scales all but a few copies to zero."""
 
     def forward(self, hidden_states: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         if not isinstance(self.experts, Experts):

@@ -12,14 +12,14 @@ _MOST_BY_DEFAULT = 16384
 _LENGTH = 256
 _PER_CALL = 2
 _AT_ONCE = 32
-"""So many calls' sequences are written side by side."""
+"""The sequences of this many calls are written side by side."""
 _OF_TEXT = {"input_ids", "attention_mask", "labels", "position_ids", "use_cache"}
 
 
 class OwnText:
-    """Each sequence starts from a random token. By default there is twice as much as in `calls`.
+    """Plans and writes the model's own text. Each sequence starts from a random token.
 
-    `count` is the number of calls that it makes up.
+    By default there is twice as much as in `calls`. `count` is the number of calls that `write` will give.
     """
 
     def __init__(self, model: Any, calls: list[Call], tokens: int | None) -> None:
@@ -92,7 +92,7 @@ _PLAIN_SAMPLING = {
     "use_cache": True,
     "return_dict_in_generate": False,
 }
-"""In the place of whatever the model's own generation config says."""
+"""These options override the model's own generation config."""
 
 
 def _ids_of(call: Call) -> torch.Tensor | None:

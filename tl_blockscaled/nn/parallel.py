@@ -1,4 +1,4 @@
-"""Layers cut across the processes of a `torch.distributed` group, which give the whole layer's results."""
+"""Splits layers among the processes of a `torch.distributed` group, with the whole layer's results."""
 
 import math
 from itertools import pairwise
@@ -229,6 +229,8 @@ def _unchanged(x: torch.Tensor, group: Any) -> torch.Tensor:
 
 
 def _exchange(there: Any, back: Any) -> type[torch.autograd.Function]:
+    """Makes a collective that does `there` to a tensor, and `back` to its gradient."""
+
     class Exchange(torch.autograd.Function):
         @staticmethod
         def forward(ctx: Any, x: torch.Tensor, group: Any) -> torch.Tensor:

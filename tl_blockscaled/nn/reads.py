@@ -21,12 +21,12 @@ Objects = list[Any]
 Scope = dict[str, Objects]
 
 _DESCRIPTIONS = ("dtype", "device", "shape", "ndim")
-"""What a quantized weight answers as a tensor does."""
+"""A quantized weight has these attributes of a tensor, so reading one does no harm."""
 _INSPECTIONS = ("isinstance", "hasattr", "type")
 _ITERATIONS = ("enumerate", "zip", "reversed", "list", "tuple", "iter")
 _VIEWS = ("values", "items", "children", "named_children")
 _EDITS = ("merge", "unmerge")
-"""PEFT's `forward` undoes a merge, and a quantized layer cannot have been merged."""
+"""These methods are not followed. PEFT's `forward` calls them only for a layer that has been merged."""
 _COMPARISONS: dict[type, Callable[[Any, Any], bool]] = {
     ast.Eq: operator.eq,
     ast.NotEq: operator.ne,
@@ -38,7 +38,7 @@ _COMPARISONS: dict[type, Callable[[Any, Any], bool]] = {
 
 
 def layers_read_by(model: torch.nn.Module) -> set[torch.nn.Module]:
-    """For inference, with the settings that its modules have now."""
+    """Gives those that are read in inference, with the settings that the model's modules have now."""
     walk = _Walk()
     for module in model.modules():
         if module._modules:
@@ -77,7 +77,7 @@ class _Walk:
 
 
 class _Body:
-    """One call of a function."""
+    """Follows one call of a function, and notes what it returns."""
 
     def __init__(self, walk: _Walk, function: FunctionType, scope: Scope) -> None:
         self._walk, self._function, self._scope = walk, function, scope
@@ -86,7 +86,7 @@ class _Body:
             self._visit(statement)
 
     def _visit(self, node: ast.AST) -> Objects:
-        """What `node` may stand for, if it is an expression."""
+        """Follows `node`, and gives the objects that it may stand for if it is an expression."""
         match node:
             case ast.Name(id=name):
                 is_global = name not in self._function.__code__.co_varnames
@@ -199,7 +199,10 @@ class _Body:
         return [found for part in parts for found in self._visit(part)]
 
     def _truth(self, test: ast.expr) -> bool | None:
-        """None unless settings alone decide it, as they do for Bloom's `slow_but_exact`."""
+        """Evaluates a condition that settings alone decide, such as Bloom's `slow_but_exact`.
+
+        Any other is None.
+        """
         match test:
             case ast.UnaryOp(op=ast.Not(), operand=operand):
                 return None if (truth := self._truth(operand)) is None else not truth
@@ -212,7 +215,7 @@ class _Body:
         return None if (value := self._setting(test)) is None else bool(value)
 
     def _setting(self, node: ast.expr) -> Any:
-        """The value of a constant, or of plain attributes such as `self.config.rescale_every`."""
+        """Gives the value of a constant, or of a chain of attributes such as `self.config.rescale_every`."""
         if isinstance(node, ast.Constant):
             return node.value
         path: list[str] = []
@@ -263,7 +266,7 @@ def _statements(function: FunctionType) -> list[ast.stmt]:
 
 @lru_cache(maxsize=16)
 def _bodies(source: str) -> dict[tuple[str, int], list[ast.stmt]]:
-    """Of a file's functions, by name and first line."""
+    """Gives the statements of each function in a file, by its name and its first line."""
     try:
         nodes = ast.walk(ast.parse(source))
     except SyntaxError:
@@ -276,7 +279,7 @@ def _bodies(source: str) -> dict[tuple[str, int], list[ast.stmt]]:
 
 
 def _attribute_chains(code: CodeType) -> list[ast.stmt]:
-    """For a lambda, or code typed at a prompt: each `self.a.b` of its bytecode."""
+    """Finds each `self.a.b` in the bytecode of a function that has no source, as at a prompt."""
 
     def chains() -> Iterator[ast.expr]:
         chain: ast.expr | None = None

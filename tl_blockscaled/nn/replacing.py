@@ -78,7 +78,7 @@ def take_over(new: Layer, old: torch.nn.Module, is_old_kept: bool = False) -> La
 
 
 def paths_by_id(model: torch.nn.Module) -> dict[int, list[str]]:
-    """Every place where `model` holds each module. By id, so that a replaced one can be freed."""
+    """Lists every place where `model` holds each module. The keys are ids, so that a module can be freed."""
     paths = defaultdict(list)
     for name, module in model.named_modules(remove_duplicate=False):
         paths[id(module)].append(name)

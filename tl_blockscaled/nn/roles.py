@@ -1,4 +1,4 @@
-"""What layers' names and shapes say of them. This is the one rule for a model in memory and for a file."""
+"""Tells a layer's role from its name and its shape. One rule serves both a model in memory and a file."""
 
 import re
 from collections import defaultdict
@@ -60,7 +60,7 @@ _INSIDE = {
     Why.ROUTER: r"(\w+_)?routers?(_\w+)?|(\w+_)?(experts?|moe)_gate",
     Why.HEAD: r"\w*lm_heads?|embed_out",
 }
-"""Modules whose every layer has that role."""
+"""Patterns for the names of modules in which every layer has that role."""
 _ROLE_OF_MODULE = {why: re.compile(rf"(^|\.)({pattern})(\.|$)") for why, pattern in _INSIDE.items()}
 _GATE = re.compile(r"(.*\.|)(gate|gating(_network)?)(\.\w+)?")
 _EXPERT = re.compile(r"(.*?\.|)(\w*experts|switch_mlp)\.([^.]*)")
@@ -70,7 +70,7 @@ _TOKEN_EMBEDDINGS = ("tok_embeddings.weight", "token_embd.weight")
 
 
 def left_by_name(layers: Shapes, tensors: Shapes) -> dict[str, Why]:
-    """Those of `layers`, which are [N, K], that are left by default. `tensors` is the whole model's."""
+    """Says which of `layers`, each [N, K], are left by default. `tensors` has the whole model's shapes."""
     experts = _count_experts(tensors)
     has_output_head = any(name in tensors for name in _TOKEN_EMBEDDINGS)
 
@@ -91,14 +91,14 @@ def left_by_name(layers: Shapes, tensors: Shapes) -> dict[str, Why]:
 
 
 def guess_from_name(layer: str) -> Why | None:
-    """For a matrix in a file, where the class of its module is not known."""
+    """Says why a matrix in a file should be left, where the class of its module is not known."""
     if _NO_LINEAR.search(layer):
         return Why.NO_LINEAR
     return Why.READ if layer.endswith("mixer.dt_proj") else None
 
 
 def unless_all(left: dict[str, Why], layers: Iterable[str]) -> dict[str, Why]:
-    """A tower or a classifier with nothing beside it is the model itself."""
+    """Stops leaving a tower or a classifier if nothing else is there, since it is then the model itself."""
     for role in (Why.TOWER, Why.CLASSIFIER):
         if all(name in left for name in layers):
             left = {name: why for name, why in left.items() if why is not role}
@@ -106,7 +106,7 @@ def unless_all(left: dict[str, Why], layers: Iterable[str]) -> dict[str, Why]:
 
 
 def is_stacked(name: str, shape: Sequence[int]) -> bool:
-    """Whether a tensor holds the weights of several experts."""
+    """Says whether a tensor holds the weights of several experts."""
     if name.endswith("bias") or "conv" in name:
         return False
     if _EXPERT.match(name):
@@ -124,18 +124,18 @@ def fused_groups(names: Iterable[str]) -> list[list[str]]:
 
 
 def is_whole_group(group: list[str]) -> bool:
-    """RWKV's `key` and `value` have no `query`, and nothing fuses them."""
+    """Says whether a group has the first name of its family. RWKV has no `query`, and nothing fuses it."""
     leaves = [_WRAPPED.sub("", name).rpartition(".")[2] for name in group]
     return _FAMILY_OF[leaves[0]][0] in leaves
 
 
 def any_number(name: str) -> str:
-    """ "model.layers.*.mlp" for that of every layer."""
+    """Turns "model.layers.3.mlp" into "model.layers.*.mlp"."""
     return re.sub(r"(?<=\.)\d+(?=\.)", "*", name)
 
 
 def describe(left: Mapping[str, Why]) -> list[str]:
-    """A line for each reason."""
+    """Gives a line for each reason, with some names of the layers that it applies to."""
     lines = []
     for why in Why:
         if names := [name for name, reason in left.items() if reason is why]:
@@ -151,7 +151,10 @@ def describe_left(left: Mapping[str, Why]) -> list[str]:
 
 
 def _count_experts(tensors: Shapes) -> dict[str, int]:
-    """By the name, with its dot, of the module that holds them."""
+    """Counts the experts in each module that has any.
+
+    The keys are the modules' names, each with a last dot.
+    """
     members, stacks = defaultdict(set), {}
     for name, shape in tensors.items():
         if found := _EXPERT.match(name):

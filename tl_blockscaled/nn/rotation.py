@@ -15,12 +15,12 @@ Rotation = int | torch.Tensor | None
 
 
 def hadamard_matrix(size: int) -> torch.Tensor:
-    """Sylvester's, over the root of its size: float32, on the CPU."""
+    """Gives Sylvester's Hadamard matrix divided by the root of its size, in float32 on the CPU."""
     return hadamard(torch.eye(size, dtype=torch.float32, device="cpu"), size)
 
 
 def is_hadamard(matrix: torch.Tensor) -> bool:
-    """Whether the quantizer can apply it."""
+    """Says whether it is a matrix that `hadamard_quantize` can apply."""
     return len(matrix) in ROTATION_SIZES and torch.equal(matrix.cpu(), hadamard_matrix(len(matrix)))
 
 
@@ -30,7 +30,7 @@ def check_size(size: object) -> None:
 
 
 def check_widths(size: int, widths: Mapping[str, int]) -> None:
-    """Takes the input features of each layer."""
+    """Checks that `size` divides the number of input features of each layer in `widths`."""
     for name, k in widths.items():
         if k % size:
             fitting = [each for each in ROTATION_SIZES if not any(k % each for k in widths.values())]
@@ -63,7 +63,7 @@ def checked_rotation(rotation: int | torch.Tensor, k: int) -> torch.Tensor:
 
 
 def rotate(x: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
-    """Each run of the last axis times `matrix`, summed in float32 or better, in the type of `x`."""
+    """Multiplies each run of the last axis by `matrix`, in float32 or better, and keeps the type of `x`."""
     dtype = torch.promote_types(x.dtype, matrix.dtype)
     with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
         runs = x.to(dtype).unflatten(-1, (x.shape[-1] // len(matrix), len(matrix)))
@@ -71,7 +71,7 @@ def rotate(x: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
 
 
 def rotated(values: torch.Tensor, size: int | None) -> torch.Tensor:
-    """Weights or samples as `hadamard_quantize` sees them, in float32. Without a size, they are unchanged."""
+    """Rotates weights or samples exactly as `hadamard_quantize` does, in float32. No size means no change."""
     if size is None:
         return values
     rows = values.detach().flatten(0, -2) if values.ndim > 1 else values.detach()[None]

@@ -18,7 +18,7 @@ from .batches import Call
 from .float_layers import for_inference
 
 _CACHES = ("past_key_values", "cache", "cache_params", "state")
-"""What a model of transformers' returns only to be given it again."""
+"""The outputs that transformers returns only to be given them again. No error in them is counted."""
 
 Receiver = Callable[[torch.Tensor], object]
 Watcher = Callable[[str, torch.Tensor, torch.Tensor], Receiver]
@@ -62,17 +62,20 @@ def send_noise_back(
 
 
 def balanced_rows(x: torch.Tensor, gradients: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each token's two rows, scaled to one length with the same product.
+    """Scales each token's input and its gradient to one length, and keeps their product.
 
-    So a token counts by what it does to the outputs. A model's first often has huge inputs that matter
-    little, or the reverse, and would otherwise decide everything.
+    A token then counts by what it does to the outputs. A sequence's first token often has huge inputs that
+    matter little, or the reverse, and would otherwise decide everything.
     """
     ratio = (gradients.norm(dim=1, keepdim=True) / x.norm(dim=1, keepdim=True)).sqrt_()
     return x * ratio.nan_to_num(0.0, 0.0), gradients * ratio.reciprocal().nan_to_num_(0.0, 0.0)
 
 
 class _Tap(torch.autograd.Function):
-    """With the anchor, the backward pass reaches every layer, though no parameter asks for a gradient."""
+    """Hands a layer's gradient to a receiver.
+
+    The anchor makes autograd go there though no parameter trains.
+    """
 
     @staticmethod
     def forward(context: Any, y: torch.Tensor, anchor: torch.Tensor, receive: Receiver) -> torch.Tensor:
@@ -92,13 +95,13 @@ def _rows(call: Call, name: str, values: torch.Tensor) -> torch.Tensor:
 
 
 def _without_cache(model: torch.nn.Module, call: Call) -> Call:
-    """Some caches are written in place, which a backward pass cannot follow."""
+    """Turns the KV cache off. Some are written in place, which a backward pass cannot follow."""
     takes_it = "use_cache" in list(inspect.signature(model.forward).parameters)[len(call.args) :]
     return replace(call, kwargs={"use_cache": False} | call.kwargs) if takes_it else call
 
 
 def _outputs_with_noise(result: Any, call: Call, seed: int) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    """Every output counts, so that nothing is rescaled that one of them depends on."""
+    """Pairs every output with its noise, so that balancing rescales nothing that any of them depends on."""
     logits = result.get("logits") if isinstance(result, Mapping) else getattr(result, "logits", None)
     if isinstance(result, Mapping):
         result = [value for key, value in result.items() if key not in _CACHES]

@@ -1,4 +1,4 @@
-"""Which of a model's layers can be quantized, and which are left unless they are asked for."""
+"""Finds which of a model's layers can be quantized, and which are left unless they are asked for."""
 
 import re
 from dataclasses import dataclass
@@ -19,18 +19,18 @@ _TOWER_CONFIGS = ("vision_config", "audio_config")
 
 @dataclass(frozen=True)
 class Survey:
-    """Names and not layers, so that each one's weights can be freed as soon as it is replaced."""
+    """Holds names rather than layers, so that each layer's weights can be freed as soon as it is replaced."""
 
     layers: list[str]
     """Every unquantized linear layer."""
     impossible: dict[str, Why]
-    """Those that a `Linear` cannot stand in for."""
+    """The layers that a `Linear` cannot stand in for."""
     left: dict[str, Why]
-    """Those, and the experts, that are left by default, with the impossible ones."""
+    """The layers and experts that are left by default, which include the impossible ones."""
     stacks: list[str]
     """Parameters that hold several experts."""
     experts: list[str]
-    """The modules of those that `Experts` can stand in for."""
+    """The modules with such parameters that `Experts` can stand in for."""
 
     @property
     def other_stacks(self) -> list[str]:
@@ -67,7 +67,7 @@ def survey(model: torch.nn.Module) -> Survey:
 
 
 def _roles_by_class(model: Any) -> dict[torch.nn.Module, Why]:
-    """What the modules themselves say, whatever they are called."""
+    """Gives the roles that follow from the modules' classes and configs, whatever their names are."""
     config = getattr(model, "config", None)
     towers = {type(getattr(config, key, None)) for key in _TOWER_CONFIGS} - {type(None), dict}
     embeddings = {id(each.weight) for each in model.modules() if isinstance(each, torch.nn.Embedding)}

@@ -15,7 +15,7 @@ from ..tensor import QuantizedTensor
 from .feedback import ROW_RUN, busiest_first, candidate_scales, check_finite, damped_root, try_scales
 
 _BANDS = 32
-"""Rows of one band cannot make up for one another, and each further band adds a diagonal."""
+"""The rows are cut into this many bands. More are slower, and rows of one band cannot help one another."""
 
 _MOST_INPUT_DAMPING = 0.1
 
@@ -104,9 +104,9 @@ def _round(
 
 
 def _shares(gram: torch.Tensor, size: int, damping: float) -> tuple[torch.Tensor, torch.Tensor]:
-    """How much each run of `size` takes of the errors before it: [runs, size, all].
+    """Gives the share that each run of `size` takes of every error before it, as [runs, size, all].
 
-    Also gives the inverses of the root's blocks on the diagonal, which pass errors on within a run.
+    It also gives the inverses of the blocks on the root's diagonal, which pass errors on within a run.
     """
     root = damped_root(gram, damping)
     own = root.unflatten(1, (-1, size)).unflatten(0, (-1, size)).diagonal(dim1=0, dim2=2).movedim(2, 0)

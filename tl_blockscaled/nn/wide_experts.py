@@ -1,4 +1,4 @@
-"""Reads transformers' unquantized experts: the order of their weights, their gate, and their arguments."""
+"""Reads transformers' wide (that is, unquantized) experts: their weights' order, gate and arguments."""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -37,7 +37,10 @@ class WideExperts:
 
     @staticmethod
     def of(module: Any) -> "WideExperts | None":
-        """None for any module that `moe` is not known to stand in for."""
+        """Describes a module of experts.
+
+        Gives None for any module that `moe` is not known to stand in for.
+        """
         if not all(type(module._parameters.get(name)) is torch.nn.Parameter for name in STACKS):
             return None
         if _origin_of_forward(module) == _LLAMA4_FORWARD:
@@ -53,7 +56,7 @@ class WideExperts:
 
     @property
     def sizes(self) -> tuple[int, int, int]:
-        """E, H and I."""
+        """Gives the number of experts, the hidden size and the intermediate size."""
         experts, hidden, intermediate = self.stack(STACKS[1]).shape
         return experts, hidden, intermediate
 
@@ -62,21 +65,21 @@ class WideExperts:
         return getattr(self.module, STACKS[0]).dtype
 
     def stack(self, name: str) -> torch.Tensor:
-        """A view of it as [experts, N, K]."""
+        """Gives a view of that parameter as [experts, N, K]."""
         stack = getattr(self.module, name).detach()
         return stack.mT if self.is_transposed else stack
 
     def halves(self, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """The gate's and up's parts of one expert's rows, or of its bias."""
+        """Splits one expert's rows, or its bias, into the gate's part and up's."""
         half = len(rows) // 2
         return (rows[::2], rows[1::2]) if self.is_interleaved else (rows[:half], rows[half:])
 
     def matrices(self, expert: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """Gate, up and down, each [N, K]."""
+        """Gives one expert's gate, up and down projections, each [N, K]."""
         return *self.halves(self.stack(STACKS[0])[expert]), self.stack(STACKS[1])[expert]
 
     def first_layers(self) -> dict[str, torch.nn.Linear]:
-        """For each stack, its first expert as a layer that shares its memory."""
+        """Gives the first expert of each stack as a layer that shares its memory, for a filter to judge."""
         layers = {}
         for stack, bias in zip(STACKS, map(self.module._parameters.get, BIASES), strict=True):
             first = None if bias is None else torch.nn.Parameter(bias.detach()[0], bias.requires_grad)
@@ -86,7 +89,7 @@ class WideExperts:
         return layers
 
     def biases(self) -> tuple[torch.nn.Parameter | None, torch.nn.Parameter | None]:
-        """As `moe` takes them."""
+        """Gives the biases as `moe` takes them, with the gate's and up's values alternating."""
         gate_up, down = (self.module._parameters.get(name) for name in BIASES)
         if gate_up is not None and not self.is_interleaved:
             alternating = gate_up.detach().unflatten(1, (2, -1)).mT.flatten(1)
@@ -106,7 +109,7 @@ class WideExperts:
         return {name: each.mT.contiguous() if self.is_transposed else each for name, each in stacks}
 
     def hidden_layer(self, expert: int, tokens: torch.Tensor) -> torch.Tensor:
-        """float32: what that expert's down projection takes for these tokens."""
+        """Computes in float32 what that expert's down projection takes for these tokens."""
         sums = tokens.float() @ self.stack(STACKS[0])[expert].float().T
         if (bias := self.module._parameters.get(BIASES[0])) is not None:
             sums += bias.detach()[expert]
@@ -118,7 +121,7 @@ class WideExperts:
         return self.module._apply_gate(_Halves(gate, up, self.is_interleaved))
 
     def best_gate(self) -> Gate:
-        """One of ours if that computes the same, since those are traced already and share their kernels."""
+        """Gives a built-in gate if one equals the module's own, since models can share its kernels."""
         steps = torch.logspace(-2, 5, 57, dtype=torch.float32, device="cpu")
         grid = torch.cartesian_prod(*[torch.cat((-steps, steps))] * 2)
         own = self.own_gate(*grid.T.clone())
@@ -126,11 +129,11 @@ class WideExperts:
         return next(known, self.own_gate)
 
     def emptied(self, dtype: torch.dtype | None = None) -> "WideExperts":
-        """The same with no elements in its parameters. It still knows its gate, and can be filled again."""
+        """Copies it with empty parameters. The copy still knows its gate, and can be filled again."""
         return self._with_zeros(dict.fromkeys((*STACKS, *BIASES), (0,)), dtype or self.dtype, "cpu")
 
     def refilled(self, sizes: Sequence[int], device: torch.device) -> Any:
-        """A module like the one that was emptied, with zeros for values."""
+        """Gives a module like the one that was emptied, with zeros for its values."""
         experts, hidden, intermediate = sizes
         shapes: dict[str, tuple[int, ...]] = {}
         matrices = (2 * intermediate, hidden), (hidden, intermediate)
@@ -163,7 +166,10 @@ class WideExperts:
 
 
 def routes_of_copies(copies: torch.Tensor, experts: int) -> Routes:
-    """For Llama 4's [experts x T, H]. A copy that its router scaled to zero goes to no expert."""
+    """Routes Llama 4's input [experts x T, H].
+
+    A copy that its router has scaled to zero goes to no expert.
+    """
     if copies.ndim != 2 or len(copies) % experts:
         raise ValueError(
             f"without routes, the input is a copy of the tokens for each expert, [{experts} x tokens, "
@@ -196,7 +202,7 @@ class _Halves:
 
 
 def _origin_of_forward(module: torch.nn.Module) -> tuple[str | None, str | None]:
-    """Its module and its name. `functools.wraps` changes `__module__`, and leaves the globals."""
+    """Gives the Python module and the name of `forward`. `functools.wraps` falsifies `__module__`."""
     forward: Any = vars(module).get("_old_forward", module.forward)
     if getattr(forward, "__self__", None) is not module or not hasattr(forward, "__globals__"):
         return None, None

@@ -16,7 +16,7 @@ from ...testing import assert_matches, distinct_operands
 from .check import Check, Place
 
 _ROWS = 32
-"""Of A and of B: enough for every thread id."""
+"""A and B have this many rows, which is enough to use every thread id."""
 _WORD_SCALES = 8
 """The most blocks that a warp's scale words span."""
 _INTEGER_RANGES = {"i8": (-128, 128), "u8": (0, 256)}

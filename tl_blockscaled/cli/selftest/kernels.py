@@ -23,7 +23,7 @@ from ...tiling import Tile
 from .check import Check, Place
 
 _BLOCKS = 3
-"""So few that each takes several tiles of a small product."""
+"""The GEMMs get so few blocks that each takes several tiles of a small product."""
 
 # Between them, each width of code on either side. NVFP4 gets every tile.
 _OTHER_PAIRS = (
@@ -36,7 +36,7 @@ _OTHER_PAIRS = (
 
 _DECODED_N, _DECODED_K = 520, 2080
 _MOST_ERROR, _MOST_FP8_ERROR = 1e-3, 2e-2
-"""In any one output, over the root mean square of all. FP8 tensor cores keep about 13 bits of a sum."""
+"""The largest error in any output, over the root mean square of all. FP8 sums keep about 13 bits."""
 
 
 def quantizers(place: Place) -> Iterator[Check]:
@@ -53,7 +53,7 @@ def block_scaled(place: Place) -> Iterator[Check]:
         yield Check(f"gemm nvfp4 x nvfp4 not persistent, by {way}", partial(_check_full_tile, k))
 
 
-def sm120_decoding(place: Place) -> Iterator[Check]:
+def wide_activations(place: Place) -> Iterator[Check]:
     yield decoded("bf16", "nvfp4", 5)
     yield decoded("bf16", "mxfp8", 130)
 

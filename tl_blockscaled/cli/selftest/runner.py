@@ -22,7 +22,7 @@ class Result:
 
 
 def results(place: Place, names: list[str], jobs: int) -> Iterator[Result]:
-    """One for each name, in any order. A single job runs in this process."""
+    """Yields a result for each name, in any order. A single job runs in this process."""
     if jobs == 1:
         for name in names:
             yield _attempt(place, name) or Result(name, False, "not run: the GPU has faulted; try --jobs 2")
@@ -55,7 +55,7 @@ _has_run = False
 
 
 def _attempt(place: Place, name: str) -> Result | None:
-    """None if an earlier check has faulted: a process cannot use its GPU again after that."""
+    """Gives None if an earlier check has faulted, since a process cannot use its GPU again after that."""
     global _has_run
     if _has_run and place.device.type == "cuda":
         try:

@@ -24,7 +24,7 @@ from ...tiling import Tile
 from .check import Check, Place
 
 _BLOCKS = 3
-"""So few that each takes several tiles of a small product."""
+"""The GEMMs get so few blocks that each takes several tiles of a small product."""
 _ATOM_N, _ATOM_STEPS = 32, 8
 """That many steps take every scale id, and more than one chunk of scales."""
 

@@ -19,14 +19,14 @@ from .check import Check, Place
 _N = _K = 4096
 
 
-def sm120(place: Place) -> Iterator[Check]:
+def block_scaled(place: Place) -> Iterator[Check]:
     yield from checks(place, Case("nvfp4", "nvfp4"), (1, 16, 64, 256, 1024, 4096), peer="nvfp4")
     for format in ("mxfp4", "mxfp8"):
         yield from checks(place, Case(format, format), (16, 4096), peer=format)
 
 
-def hopper(place: Place) -> Iterator[Check]:
-    """The only scaled matmul that PyTorch has there is on 8-bit weights."""
+def decoding(place: Place) -> Iterator[Check]:
+    """For GPUs with no block-scaled instruction, where PyTorch's only scaled matmul is on 8-bit weights."""
     for case in (Case("nvfp4", "bf16"), Case("mxfp4", "fp8")):
         yield from checks(place, case, (16, 4096), peer="fp8")
 

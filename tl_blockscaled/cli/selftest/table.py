@@ -21,13 +21,13 @@ SUITES: tuple[tuple[tuple[str, ...], Callable[[Place], Iterable[Check]]], ...] =
     (_SM120, kernels.block_scaled),
     (_SM100, sm100.gemms),
     (_SM100, sm100.small_m),
-    (_SM120 + _SM100, kernels.sm120_decoding),
+    (_SM120 + _SM100, kernels.wide_activations),
     (_HOPPER, kernels.hopper),
     (_AMPERE_AND_ADA, kernels.ampere),
     (_CDNA4 + _RDNA4, amd.gemms),
     (_RDNA4, amd.chained),
-    (_SM120 + _SM100, speed.sm120),
-    (_HOPPER + _AMPERE_AND_ADA, speed.hopper),
+    (_SM120 + _SM100, speed.block_scaled),
+    (_HOPPER + _AMPERE_AND_ADA, speed.decoding),
 )
 
 

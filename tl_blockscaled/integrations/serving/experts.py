@@ -89,7 +89,7 @@ class BlockScaledMoEMethod(Holding, FusedMoEMethodBase):
                 release(layer, self.storage.parts(k), held, name)
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
-        """That is for vLLM's own kernels."""
+        """Gives none, since such a config is only for vLLM's own kernels."""
 
     def apply(
         self,
@@ -109,7 +109,7 @@ class BlockScaledMoEMethod(Holding, FusedMoEMethodBase):
         return self.held(rows, ids, torch.ones_like(ids, dtype=x.dtype)).sum(1)
 
     def _recipes(self, layer: Any, target: Target) -> Iterator[Recipe]:
-        """The kernels for every batch size, so that no request waits for one. vLLM's ids are int32."""
+        """Lists the kernels for every batch size, so that no request waits for one. vLLM's ids are int32."""
         routes = (1, self._dtype) if layer.apply_router_weight_on_input else (layer.top_k, torch.float32)
         return moe_recipes(target, self.held._spec(self._dtype, *routes)._replace(id_type=torch.int32))
 

@@ -54,7 +54,7 @@ class Holding:
 
 
 def _check_options(config: Any) -> None:
-    """These work on a layer's parameters, and kernels read what is made of those."""
+    """Refuses the options that work on a layer's parameters, since kernels read what is made of those."""
     offload = config.offload_config
     if offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size:
         raise ValueError(f"--quantization {NAME} cannot offload weights; leave that option out")
@@ -63,7 +63,7 @@ def _check_options(config: Any) -> None:
 
 
 def blank(part: Part, shape: tuple[int, ...]) -> torch.Tensor:
-    """NaN tells of a scale that never arrives."""
+    """Makes a parameter to load into. A scale starts as NaN, so that one that never arrives is noticed."""
     if part.extent is Extent.NOTHING:
         return torch.empty(0)
     is_scale = part.dtype == torch.float32

@@ -84,7 +84,7 @@ class BlockScaledLinearMethod(Holding, LinearMethodBase):
 
 
 def _bias_of(layer: Any) -> torch.Tensor | None:
-    """The one that `apply` will be given."""
+    """Gives the bias that `apply` will be given."""
     is_added_elsewhere = isinstance(layer, RowParallelLinear) and layer.tp_rank > 0
     return None if is_added_elsewhere or getattr(layer, "skip_bias_add", False) else layer.bias
 

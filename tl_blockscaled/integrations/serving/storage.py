@@ -22,7 +22,7 @@ from ...nn.module import activation_format
 from ...tensor import QuantizedTensor
 
 _NIBBLES = 8
-"""In an int32."""
+"""An int32 holds this many 4-bit codes."""
 
 
 class Extent(Enum):
@@ -60,7 +60,7 @@ class Storage:
 
     @staticmethod
     def of_group(group: dict[str, Any], packing: str | None) -> "Storage":
-        """For one of compressed-tensors' `config_groups`."""
+        """Reads one of compressed-tensors' `config_groups`."""
         config = {"config_groups": {"": group | {"targets": ["Linear"]}}, "format": packing}
         weights, inputs = group["weights"], group.get("input_activations") or {"dynamic": True}
         if weights.get("actorder") in ("group", "dynamic", True):
@@ -75,7 +75,7 @@ class Storage:
 
     @staticmethod
     def of_algorithm(settings: dict[str, Any]) -> "Storage":
-        """For ModelOpt's `quant_algo`."""
+        """Reads ModelOpt's `quant_algo`."""
         algorithm = str(settings.get("quant_algo")).upper()
         if algorithm in (AWQ_ALGORITHM, "FP8_PB_WO"):
             raise ValueError(f"ModelOpt's {algorithm} is not served; load it with load_model")
@@ -85,7 +85,7 @@ class Storage:
         return _of_scheme(MODELOPT, scheme, has_one_scale=algorithm == "FP8", has_input_scale=is_fixed)
 
     def parts(self, k: int) -> list[Part]:
-        """For a rank's `k` input features. The codes come first."""
+        """Lists the tensors of a rank that has `k` input features. The codes come first."""
         format, blocks = self.weights, self.weights.blocks(k)
         extent = Extent.ROW if format.per_row else Extent.BLOCK
         parts = [self._codes(k)]
@@ -108,7 +108,7 @@ class Storage:
         return parts
 
     def check_cut(self, layer: str, k: int, whole_k: int) -> None:
-        """Each rank needs whole blocks."""
+        """Checks that each rank gets whole blocks."""
         unit = self.weights.block_size * self.block[1] or (_NIBBLES if self.weights.has_variants else 1)
         if k % unit and k != whole_k:
             raise ValueError(
