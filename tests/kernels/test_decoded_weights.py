@@ -15,6 +15,7 @@ from tests.kernels.test_sm120_pairs import RUN_ALL
 from tests.ops.test_linear_formats import WEIGHTS
 from tests.oracles import rules
 from tests.oracles.products import exact_activations, exact_in
+from tl_blockscaled.backends.choose import choose
 from tl_blockscaled.backends.decoding.configs import SmallMConfig, WgmmaConfig
 from tl_blockscaled.backends.gemm import backend_for
 from tl_blockscaled.formats import get_format
@@ -23,6 +24,7 @@ from tl_blockscaled.ops.arguments import GemmArguments
 from tl_blockscaled.ops.call import Pin, run_gemm
 from tl_blockscaled.ops.repacked import RepackedTensor
 from tl_blockscaled.runtime import target_of, typical_target
+from tl_blockscaled.specs.gemm import GemmSpec
 from tl_blockscaled.testing import assert_matches, main_loop
 from tl_blockscaled.toolchain import compile_kernel
 
@@ -220,3 +222,14 @@ def test_nvfp4_that_may_be_rounded_for_fp8_is_not_rounded_for_other_activations(
     told = bs.explain(a, RepackedTensor(w, bs.FP8, round_weights=True), arch="sm_90a")
     assert "to bfloat16" in told.kernel
     assert "round" not in told
+
+
+WHOLE_AND_RAGGED = itertools.product(("nvfp4", "mxfp6_e3m2", "uint4", "fp8"), (4096, 4131))
+
+
+@pytest.mark.parametrize(("name", "k"), list(WHOLE_AND_RAGGED) if RUN_ALL else [("uint4", 4131)])
+def test_the_small_m_gemm_does_not_spill_on_sm120(name, k):
+    backend = backend_for(GemmSpec(4096, k, torch.bfloat16, get_format(name)), typical_target("sm_120a"))
+    config = choose(backend, 1)
+    assert isinstance(config, SmallMConfig)
+    assert compile_kernel(backend.recipe(config).trace(), "sm_120a").resources.spill_bytes == 0

@@ -85,6 +85,10 @@ class MmaSyncBackend(BlockBackend):
         kernel = f"{type} mma.sync GEMM on decoding tiles{', split K' * schedule.is_stream_k}"
         return kernel, [*treatments(config.tile), self.busy_reason(config, m)]
 
+    def config_of(self, record: Any, m: int) -> Config | None:
+        """Older tuning files name small-M configs with Hopper's number of warps, which still run."""
+        return super().config_of(record, m) or (self._small_m.config_of(record, m) if self._small_m else None)
+
     @cached_property
     def _small_m(self) -> DecodingBackend | None:
         lowered = DecodingBackend.lower(self.spec, self.target)
@@ -92,9 +96,7 @@ class MmaSyncBackend(BlockBackend):
 
     @cached_property
     def _small_m_configs(self) -> Sequence[Any]:
-        configs = self._small_m.candidates(1) if self._small_m else ()
-        would_spill = self._predates_hopper or self.target.arch in SM100
-        return _with_fewer_warps(configs, self.spec.k) if would_spill else configs
+        return _with_fewer_warps(self._small_m.candidates(1), self.spec.k) if self._small_m else ()
 
     @property
     def _predates_hopper(self) -> bool:
@@ -125,7 +127,10 @@ class MmaSyncBackend(BlockBackend):
 
 
 def _with_fewer_warps(configs: Sequence[Any], k: int) -> list[Any]:
-    """Gives the threads of the small-M GEMM more registers. Ragged rows take a register a byte."""
+    """Gives each thread of the small-M GEMM more registers, since Hopper's configs spill on every other GPU.
+
+    Rows that end within a record take a register for each byte, so fewer of them are held at once.
+    """
     depth, strips = (1, 2) if k % RECORD_K else (2, math.inf)
     kept = (
         each
