@@ -17,7 +17,7 @@ def watch_for_lora() -> None:
     torch.nn.modules.module.register_module_module_registration_hook(_on_new_child)
 
 
-def needs_own_lora(base: object) -> bool:
+def _needs_own_lora(base: object) -> bool:
     """PEFT takes every `nn.Linear` to hold floats [N, K]. A `TrainingLinear` may hold a Conv1D's [K, N]."""
     return isinstance(base, Linear) or (isinstance(base, TrainingLinear) and is_transposed(base))
 
@@ -25,7 +25,7 @@ def needs_own_lora(base: object) -> bool:
 def _on_new_child(parent: Any, name: str, child: torch.nn.Module | None) -> None:
     if name != "base_layer" or "peft.tuners.lora.layer" not in sys.modules:
         return
-    if needs_own_lora(child) or needs_own_lora(parent._modules.get(name)):
+    if _needs_own_lora(child) or _needs_own_lora(parent._modules.get(name)):
         from .lora import suit_to_base
 
-        suit_to_base(parent, child)
+        suit_to_base(parent, child, _needs_own_lora(child))

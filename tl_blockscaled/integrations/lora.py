@@ -21,7 +21,6 @@ from ..nn.state import WEIGHT
 from ..ops.quantize import quantize
 from ..reference.quantize import largest_magnitude, tensor_scale_for
 from ..tensor import QuantizedTensor
-from .adapters import needs_own_lora
 from .versions import check_version
 
 _PLAIN_STARTS = (True, False, "gaussian")
@@ -119,10 +118,10 @@ class QuantizedLora(lora.Linear):
             )
 
 
-def suit_to_base(wrapper: Any, base: Any) -> None:
+def suit_to_base(wrapper: Any, base: Any, is_ours: bool) -> None:
     """`base` is about to become the layer of `wrapper`, which may be in the middle of its constructor."""
     if type(wrapper) in (lora.Linear, QuantizedLora):
-        wrapper.__class__ = QuantizedLora if needs_own_lora(base) else lora.Linear
+        wrapper.__class__ = QuantizedLora if is_ours else lora.Linear
         wrapper.fan_in_fan_out = wrapper.is_target_conv_1d_layer = is_transposed(base)
         vars(wrapper).pop("_unmerged", None)
         for dora in getattr(wrapper, "lora_magnitude_vector", {}).values():
