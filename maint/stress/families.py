@@ -77,11 +77,11 @@ FAMILIES = {
     "TrainingLinear qat uint4": _training("qat", weights="uint4"),
     "KVCache nvfp4": _decoding("nvfp4", 16, 128, 1, torch.bfloat16, torch.int32),
     "KVCache mxfp8, NHD": _decoding("mxfp8", 5, 64, 3, torch.float16, torch.int64, order="NHD"),
-    "KVCache nvfp4, interleaved, search": _decoding(
+    "KVCache nvfp4, interleaved, ceil": _decoding(
         *("nvfp4", 32, 256, 2, torch.bfloat16, torch.int64),
         k_scale=0.02,
         v_scale=3.0,
-        rule="search",
+        rule="ceil",
         interleave_v_scales=True,
     ),
     "quantize_both nvfp4, stochastic, rotated": _quantizer(
