@@ -31,6 +31,15 @@ class Formula:
         symbols[0].step("same", function(*symbols))
         return Formula(inputs, tuple(steps))
 
+    @property
+    def text(self) -> str:
+        """Gives the steps as one string, which is how a registered op takes them."""
+        return ",".join(self.steps)
+
+    @staticmethod
+    def of_text(text: str | None, inputs: int) -> "Formula | None":
+        return Formula(inputs, tuple(text.split(","))) if text else None
+
     def evaluate(self, primitives: Primitives, inputs: Sequence[Any]) -> Any:
         values = list(inputs)
         for name, *operands in map(str.split, self.steps):

@@ -12,7 +12,7 @@ import torch
 
 import tl_blockscaled as bs
 from tl_blockscaled.integers import ceil_div, round_up
-from tl_blockscaled.ops import training
+from tl_blockscaled.ops import training_products
 from tl_blockscaled.ops.operands import activation_kind
 from tl_blockscaled.ops.prepare import lay_out
 from tl_blockscaled.ops.repacked import RepackedTensor
@@ -172,4 +172,4 @@ def training_step(recipe: str, n: int, k: int, draw: Draw, **options: Any) -> Ca
 
 def fixed_training_seed() -> AbstractContextManager[Any]:
     """A step draws its seeds on its device, where they would differ from the CPU's and between threads."""
-    return patch.object(training, "_seed", lambda device: torch.full((1,), 7, device=device))
+    return patch.object(training_products, "_seed", lambda device: torch.full((1,), 7, device=device))

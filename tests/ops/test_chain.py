@@ -5,6 +5,7 @@ import torch
 from torch.nn.functional import gelu, silu
 
 import tl_blockscaled as bs
+from tl_blockscaled.ops.chain import CHAINED_LINEAR
 from tl_blockscaled.ops.repacked import RepackedTensor
 
 CPU, SM120, HOPPER = ("cpu", None), ("cpu", "sm_120a"), ("cpu", "sm_90a")
@@ -101,6 +102,12 @@ def test_it_compiles_into_one_graph(n):
 
     arguments = tokens(3, 64).bfloat16(), layer(n, 64, "nvfp4")[0], layer(8, n, "nvfp4")[0]
     assert torch.equal(torch.compile(mlp, backend="aot_eager", fullgraph=True)(*arguments), mlp(*arguments))
+
+
+def test_the_op_that_exported_programs_hold_gives_the_same_bits():
+    (w1, b1), (w2, b2), a = layer(32, 64, "nvfp4"), layer(8, 32, "nvfp4"), tokens(3, 64).bfloat16()
+    out = CHAINED_LINEAR(a, w1, w2, b1, b2, torch.float32, "tanh 0,same 1", bs.NVFP4, None, None)
+    assert torch.equal(out, bs.chained_linear(a, w1, w2, b1, b2, torch.float32, activation=torch.tanh))
 
 
 def test_no_gradients_flow():

@@ -93,6 +93,13 @@ def test_it_is_exact_attention_over_the_stored_values(model, device, emulate):
         check(model, arguments, emulate, window=window)
 
 
+@pytest.mark.parametrize("window", [None, 2, 3000])
+def test_the_twin_joins_the_chunks_of_a_long_sequence(window):
+    """It takes 1,024 of these keys at a time, so the first token sees none of the last chunk."""
+    model = Model("nvfp4", 16, 4, 2, 256, 3)
+    check(model, filled(model, [2049, 3100], "cpu"), None, window=window)
+
+
 @pytest.mark.parametrize(("device", "emulate"), PLACES)
 def test_seeded_batches_with_shared_pages_and_windows(device, emulate):
     draw = random.Random(0)
@@ -261,7 +268,7 @@ def test_empty_calls_give_empty_or_zero_results():
         ({"cache": torch.ones(3)}, TypeError, "cache must be a KVCache"),
         ({"page_table": torch.zeros(3, 2).int()}, ValueError, "page_table must be"),
         ({"page_table": torch.zeros(2, 2)}, TypeError, "page_table must be"),
-        ({"page_table": torch.zeros(1).int().expand(2, 2**27)}, ValueError, "may cover at most"),
+        ({"page_table": torch.zeros(1).int().expand(2, 2**27)}, ValueError, "page_table is at most"),
         ({"lengths": torch.zeros(2, 1).int()}, ValueError, "lengths must be"),
         ({"lengths": [1, 2]}, TypeError, "lengths must be a torch.Tensor"),
         ({"scale": float("nan")}, ValueError, "scale must be finite"),

@@ -109,12 +109,12 @@ def test_it_writes_to_an_engines_memory_and_a_copy_does_not():
 @pytest.mark.parametrize(
     ("changes", "error", "words"),
     [
-        ({"format": "mxfp4"}, ValueError, "nvfp4 or mxfp8"),
+        ({"format": "mxfp4"}, ValueError, "'nvfp4' or 'mxfp8'"),
         ({"head_dim": 96}, ValueError, "head_dim"),
         ({"pages": 0}, ValueError, "pages must be at least 1"),
         ({"pages": 2**31}, ValueError, "pages is at most"),
         ({"page_size": 16.0}, TypeError, "page_size"),
-        ({"page_size": 2**24}, ValueError, "a page is at most"),
+        ({"page_size": 2**24}, ValueError, "size in bytes is at most"),
         ({"order": "hnd"}, ValueError, "order"),
         ({"page_size": 6, "interleave_v_scales": True}, ValueError, "interleave_v_scales"),
         ({"k_scale": 0.0}, ValueError, "k_scale"),

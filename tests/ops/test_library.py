@@ -81,6 +81,17 @@ def test_second_derivatives_pass_through_experts():
         assert (got - wanted).norm() < 1e-5 * wanted.norm()
 
 
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp6_e2m3", "uint4", "fp8"])
+def test_experts_and_their_tokens_may_start_anywhere_in_a_band_of_scales(format):
+    experts, counts = bs.quantize(normal(4, 100, 80, seed=1), format), torch.tensor([130, 0, 3, 140])
+    a, values = bs.quantize(normal(273, 80), format), bs.dequantize(experts).repeat_interleave(counts, 0)
+    x, grad = bs.dequantize(a).requires_grad_(), normal(273, 100, seed=2)
+    ours, plain = bs.grouped_linear(x, experts, counts, None, torch.float32), (values @ x[..., None])[..., 0]
+    close = {"rtol": 1e-4, "atol": 1e-4}
+    torch.testing.assert_close(bs.grouped_linear(a, experts, counts, None, torch.float32), plain, **close)
+    torch.testing.assert_close(*(torch.autograd.grad(y, x, grad) for y in (ours, plain)), **close)
+
+
 def test_an_eager_call_stays_off_the_dispatcher():
     class Names(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):

@@ -1,6 +1,7 @@
 """The products under PyTorch's modes and transforms, against plain PyTorch on the dequantized weights."""
 
 from contextlib import contextmanager
+from functools import partial
 
 import pytest
 import torch
@@ -11,6 +12,8 @@ from torch.testing import assert_close
 import tl_blockscaled as bs
 from tests.checkpoints.helpers import FIXTURES
 from tests.formats.cases import NAMES, normal
+from tl_blockscaled.backends import plan
+from tl_blockscaled.ops import call
 
 F32 = {"out_dtype": torch.float32}
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
@@ -24,6 +27,7 @@ def weights(seed=1):
 def products():
     """Each is ours, its twin, and the argument that both take."""
     w, experts, counts = weights(), bs.stack([weights(1), weights(2)]), torch.tensor([1, 3])
+    down, ids = bs.quantize(normal(2, 64, 16, seed=5) / 512, "nvfp4"), torch.tensor([[1, -1]] * 4)
 
     def sums(x, w=w):
         return x @ bs.dequantize(w).T
@@ -44,6 +48,13 @@ def products():
         "grouped": (
             lambda x: bs.grouped_linear(x, experts, counts, epilogue=torch.tanh, **F32),
             lambda x: torch.cat([sums(x[:1]), sums(x[1:], weights(2))]).tanh(),
+            X,
+        ),
+        "moe": (
+            lambda x: bs.moe(x, experts, down, ids, RESIDUAL[:, :2]),
+            lambda x: (
+                sums(bs.swiglu(*sums(x, weights(2)).view(4, 16, 2).unbind(2)), down[1]) * RESIDUAL[:, :1]
+            ),
             X,
         ),
         "layer": (bs.Linear(w, None, "mxfp8"), lambda x: sums(rounded(x)), X),
@@ -80,6 +91,44 @@ def backward(function, at):
 def test_forward_mode(name, transform):
     ours, twin, at = PRODUCTS[name]
     assert_close(transform(ours, at), transform(twin, at), **CLOSE)
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_torch_func_grad(name):
+    ours, twin, at = PRODUCTS[name]
+    assert_close(grad(ours, at), grad(twin, at), **CLOSE)
+
+
+def test_torch_func_grad_of_a_gradient_through_experts():
+    ours, twin, at = PRODUCTS["moe"]
+    assert_close(grad(partial(grad, ours), at), grad(partial(grad, twin), at), **CLOSE)
+
+
+@pytest.mark.parametrize("transform", [grad, jvp])
+def test_torch_func_hands_no_kernel_a_tensor_without_memory(transform, monkeypatch):
+    def kernel(*arguments):
+        addresses.extend(each.data_ptr() for each in arguments if torch.is_tensor(each))
+
+    def model(x):
+        frozen, place = X.bfloat16(), {"emulate": "sm_120a"}
+        cache.append(frozen[:, None], frozen[:, None], ids[:, 0], **place)
+        results = (
+            bs.moe(frozen, *stacks, ids, x[:, :1], activations="nvfp4", **place),
+            bs.moe(frozen, *stacks, ids, frozen[:, :1], **place),
+            bs.dequantize(bs.quantize_both(x, "nvfp4", **place)[0], **place),
+            bs.linear(bs.quantize(x, "nvfp4", **place), stacks[0][0], **place).repeat(1, 2),
+            bs.attention(frozen, frozen, frozen, **place),
+            bs.decode_attention(frozen[:, None], cache, ids, ids[:, 0], **place)[:, 0],
+        )
+        return sum(results) * x
+
+    addresses, ids, cache = [], torch.zeros(4, 1, dtype=torch.int64), bs.KVCache(1, 4, 1, 64, "nvfp4")
+    stacks = bs.stack([weights()]), bs.quantize(normal(1, 64, 16), "nvfp4")
+    monkeypatch.setattr(plan, "load_all", lambda recipes: [kernel for _ in recipes])
+    monkeypatch.setattr(call, "_LAUNCHES", {})
+    transform(model, X)
+    assert addresses
+    assert all(addresses)
 
 
 @pytest.mark.filterwarnings("ignore:Attempted to insert a get_attr")

@@ -7,7 +7,7 @@ import tl_blockscaled as bs
 from maint.bench import training_quantizers
 from tl_blockscaled.backends import plan
 from tl_blockscaled.kernels.quantize.both import quantize_both_kernel
-from tl_blockscaled.ops import training
+from tl_blockscaled.ops import training_products
 from tl_blockscaled.ops.call import forget_launches
 from tl_blockscaled.ops.prepare import lay_out_quickly
 from tl_blockscaled.ops.repacked import RepackedTensor
@@ -30,13 +30,13 @@ def step(layer, x, grad):
 @pytest.fixture
 def products(monkeypatch):
     """Records the operands and the result of each product."""
-    found, run_gemm = [], training.run_gemm
+    found, run_gemm = [], training_products.run_gemm
 
     def recording(given):
         found.append((given.a, given.w, run_gemm(given)))
         return found[-1][-1]
 
-    monkeypatch.setattr(training, "run_gemm", recording)
+    monkeypatch.setattr(training_products, "run_gemm", recording)
     return found
 
 

@@ -32,7 +32,7 @@ _PANELS = ((128, 65_536, 3), (64, 65_536, 3), (32, 65_536, 3), (32, 98_304, 2), 
 _LEAST_PANEL_K = 256
 """Shorter rows would leave threads of even the smallest cluster idle."""
 _MOST_THREADS = 512
-_LONGEST_ROW = 65_536
+LONGEST_ROW = 65_536
 """One block holds this much in registers, where a scale or a norm depends on the whole row."""
 
 
@@ -222,9 +222,9 @@ def walk_for(spec: QuantizeSpec, k: int) -> Walk:
         # These are the fewest threads that hold the row in their registers, at four pieces each.
         run = min(max(pieces // 4, 8), _MOST_THREADS)
         return Walk(run, items=4, threads=max(run, 128))
-    if spec.needs_whole_row and k > _LONGEST_ROW:
+    if spec.needs_whole_row and k > LONGEST_ROW:
         raise ValueError(
-            f"a kernel holds a row of at most {_LONGEST_ROW:,} elements to find its norm or scale, not "
+            f"a kernel holds a row of at most {LONGEST_ROW:,} elements to find its norm or scale, not "
             f"{k:,}; take the steps apart, and use quantize"
         )
     # A row gets a warp or more, and a thread gets two pieces unless the row needs more.

@@ -4,7 +4,7 @@ from typing import Any
 
 from ..backends.attention import check_target
 from ..formats import MXFP8, NVFP4, Format, get_format
-from ..ops.kv_cache import checked_count
+from ..ops.operands import checked_count
 from ..runtime import target_of
 from .versions import check_version
 

@@ -7,8 +7,9 @@ import torch
 from ..formats import Format, GroupSize, Quantizer, get_format
 from ..ops.operands import check_float_dtype
 from ..ops.quantize import format_variant
-from ..ops.training import quantized_weight, training_linear
+from ..ops.training import training_linear
 from ..ops.training_ahead import TRAINING_LAYERS
+from ..ops.training_products import quantized_weight
 from ..specs.training import QAT, RECIPES, TrainingRecipe
 from .float_layers import is_linear_layer, is_transposed, shape_of
 from .linear import Linear

@@ -14,7 +14,15 @@ from ..specs.gemm import GemmSpec
 from ..specs.operands import dtype_name
 from ..tensor import QuantizedTensor, TensorScale
 from ..tiling.decoding import Decoding
-from .operands import Activations, check_float_dtype, check_operands
+from .operands import (
+    Activations,
+    check_dense,
+    check_floats,
+    check_indices,
+    check_operands,
+    check_same_device,
+    check_shape,
+)
 from .repacked import RepackedTensor
 
 Gate = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
@@ -22,7 +30,7 @@ Gate = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 _SWIGLU, _CLAMPED_SWIGLU = Formula.trace(swiglu, 2), Formula.trace(clamped_swiglu, 2)
 
 GemmFields = tuple[Any, ...]
-"""These are all the fields of a `GemmArguments`. Making one takes 0.5 us, which a cached launch saves."""
+"""Holds all the fields of a `GemmArguments` as a plain tuple, which saves a cached launch 0.5 us."""
 
 
 class GemmArguments(NamedTuple):
@@ -63,16 +71,18 @@ class GemmArguments(NamedTuple):
                 "join them with interleave(gate, up)"
             )
         if self.counts is not None:
-            check_tensor("counts", self.counts, self.w.shape[:1], self.w.device)
-            if self.counts.dtype not in (torch.int32, torch.int64):
-                raise TypeError(f"counts must be torch.int32 or torch.int64, not {self.counts.dtype}")
+            check_dense(self.counts, "counts")
+            check_shape(self.counts, "counts", self.w.shape[:1])
+            check_same_device("counts", self.counts, "weights", self.w)
+            check_indices(self.counts, "counts")
             if len(self.a.shape) != 2:
                 raise ValueError(
                     f"experts take activations of [M, K], not {tuple(self.a.shape)}; reshape them"
                 )
         if self.residual is not None:
-            check_tensor("residual", self.residual, self.out_shape, self.w.device)
-            check_float_dtype(self.residual.dtype, "residual")
+            check_floats(self.residual, "residual")
+            check_shape(self.residual, "residual", self.out_shape)
+            check_same_device("residual", self.residual, "weights", self.w)
         if self.out_format is not None:
             self.out_format.check_tensor_scale(self.out_tensor_scale)
         elif self.out_tensor_scale is not None:
@@ -81,6 +91,7 @@ class GemmArguments(NamedTuple):
     def spec(self) -> GemmSpec:
         """Describes checked arguments."""
         a, w, scale = self.a, self.w, self.out_tensor_scale
+        out_scale: ScaleKind = "per_row" if torch.is_tensor(scale) and scale.numel() > 1 else "scalar"
         epilogue = EpilogueSpec(
             dtype_name(self.out_dtype),
             scale_kind(a),
@@ -89,11 +100,7 @@ class GemmArguments(NamedTuple):
             self.formula,
             None if self.residual is None else dtype_name(self.residual.dtype),
             self.out_format,
-            None
-            if scale is None
-            else "per_row"
-            if torch.is_tensor(scale) and scale.numel() > 1
-            else "scalar",
+            None if scale is None else out_scale,
         )
         return GemmSpec(
             *(w.shape[-2], w.shape[-1]),
@@ -104,15 +111,6 @@ class GemmArguments(NamedTuple):
             storage=storage_of(w),
             fast_accumulation=bool(self.fast_accumulation),
         )
-
-
-def check_tensor(name: str, x: torch.Tensor, shape: tuple[int, ...], device: torch.device) -> None:
-    if not isinstance(x, torch.Tensor):
-        raise TypeError(f"{name} must be a torch.Tensor, not {type(x).__name__}")
-    if x.shape != shape:
-        raise ValueError(f"{name} must be of shape {tuple(shape)}, not {tuple(x.shape)}")
-    if x.device != device:
-        raise ValueError(f"{name} is on {x.device} and weights on {device}; move it with .to(device)")
 
 
 def formula_of(epilogue: Callable[..., Any] | None, gate: Gate | None = None) -> Formula | None:

@@ -4,19 +4,17 @@ import math
 from typing import Literal, overload
 
 import torch
-from torch.compiler import is_compiling
 
 from ..backends.attention import check_target, plan_attention
-from ..formats import MXFP8, NVFP4, Format, get_format
-from ..formats.attention import TILE
-from ..integers import round_up
+from ..formats import Format
 from ..reference import attention as reference
 from ..runtime import target_of
 from ..specs.attention import WIDTHS, AttentionShape, AttentionSpec
-from ..specs.operands import check_extents
-from .call import find_launch
-from .library import Op
-from .operands import check_dense, check_float_dtype, refuse_gradient
+from .attention_arguments import attention_format, refuse_gradient, score_scale
+from .call import find_launch, runs_kernels
+from .library import Op, needs_op
+from .limits import check_attention_sizes
+from .operands import check_floats, check_same_device, check_same_dtype
 
 Causal = bool | Literal["top_left", "bottom_right"]
 
@@ -65,22 +63,19 @@ def attention(
     With `causal=True` or "top_left", query i sees the keys up to i, as in PyTorch. With "bottom_right" the
     queries are the last L of the S tokens, as in generation. A query that sees no key gives zeros.
 
+    With L and S rounded up to multiples of 128, the count of heads in the whole batch times L + S is at most
+    2^31 - 2^16. Memory grows with L + S, and not with their product.
+
     It changes no input, never waits for the GPU, and has no gradient.
     """
-    format = get_format(format)
-    if format not in (NVFP4, MXFP8):
-        raise ValueError(f"attention takes the format 'nvfp4' or 'mxfp8', not {format}")
+    format = attention_format(format)
     _check_tensors(q, k, v)
     _check_shapes(q, k, v)
     if not isinstance(causal, bool | str) or causal not in (False, True, "top_left", "bottom_right"):
         raise ValueError(f"causal must be False, True, 'top_left' or 'bottom_right', not {causal!r}")
-    if scale is None:
-        scale = 1 / math.sqrt(q.shape[-1])
-    elif not isinstance(scale, int | float):
-        raise TypeError(f"scale must be a number or None, not {type(scale).__name__}")
     corner = None if causal is False else "top_left" if causal is True else causal
-    run = ATTENTION if is_compiling() or q.is_meta else _attention
-    out, *lse = run(q, k, v, corner, float(scale), format, bool(return_lse), emulate)
+    run = ATTENTION if needs_op(q, emulate) else _attention
+    out, *lse = run(q, k, v, corner, score_scale(scale, q.shape[-1]), format, bool(return_lse), emulate)
     return (out, lse[0]) if return_lse else out
 
 
@@ -94,18 +89,17 @@ def _attention(
     return_lse: bool,
     emulate: str | None,
 ) -> list[torch.Tensor]:
-    if not math.isfinite(scale):
-        raise ValueError(f"scale must be finite, not {scale}")
-    rows = _rows(q, k, v)
-    q, k, v = (_as_heads(each.detach(), rows[:-2]) for each in (q, k, v))
-    (batch, heads, queries, size), keys = q.shape, k.shape[-2]
+    rows, queries, keys = _rows(q, k, v), q.shape[-2], k.shape[-2]
     if causal == "top_left":
         # No query sees the later keys, so they must not move K's mean or V's scales.
-        k, v, keys = k[:, :, :queries], v[:, :, :queries], min(keys, queries)
+        k, v, keys = k[..., :queries, :], v[..., :queries, :], min(keys, queries)
+    check_attention_sizes(math.prod(rows[:-1]), queries, keys)
+    if q.is_meta:
+        return _empty_results(q, k, v, return_lse)
+    q, k, v = (_as_heads(each.detach(), rows[:-2]) for each in (q, k, v))
+    batch, heads, _, size = q.shape
     reach = {None: keys, "top_left": 0, "bottom_right": keys - queries}[causal]
-    padded = round_up(queries, TILE) + round_up(keys, TILE)
-    check_extents(**{"batch x heads x (queries + keys)": batch * heads * padded})
-    if has_kernel := not q.is_cpu or emulate is not None:
+    if has_kernel := runs_kernels(q.device, emulate):
         check_target(target_of(q.device, emulate), format)
     if has_kernel and q.numel() and keys:
         spec = AttentionSpec(format, q.dtype, size, v.shape[-1])
@@ -145,12 +139,9 @@ def _as_heads(x: torch.Tensor, batch: tuple[int, ...]) -> torch.Tensor:
 
 def _check_tensors(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:
     for name, x in (("q", q), ("k", k), ("v", v)):
-        check_dense(x, name)
-        check_float_dtype(x.dtype, name)
-        if x.dtype != q.dtype:
-            raise TypeError(f"{name} must be {q.dtype} like q, not {x.dtype}; convert it with .to(...)")
-        if x.device != q.device:
-            raise ValueError(f"{name} is on {x.device} and q on {q.device}; move one with .to(device)")
+        check_floats(x, name)
+        check_same_dtype(name, x, "q", q)
+        check_same_device(name, x, "q", q)
         refuse_gradient(x, name, "attention")
 
 

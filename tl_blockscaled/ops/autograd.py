@@ -9,30 +9,30 @@ from torch.compiler import is_compiling
 
 from ..formats.format import format_key, format_of_key
 from ..formula import Formula
-from ..reference.experts import rows_of_experts
+from ..reference.experts import used_experts
 from ..reference.finish import finish
 from ..tensor import QuantizedTensor
 from .arguments import GemmArguments, GemmFields
 from .call import run_gemm
-from .library import Gradients, Op, empty_parts, tensor_or_number
+from .library import Gradients, Op, empty_parts, joined_scale, needs_op, tensor_or_number
 from .operands import Activations, check_operands
 from .quantize import DEQUANTIZE, dequantize
 
 
 def multiply(fields: GemmFields, source: torch.Tensor | None = None) -> Any:
     """If the activations were quantized from `source`, their gradient passes straight through to it."""
-    is_traced, has_tangents = is_compiling(), forward_ad._current_level >= 0
-    if is_traced and (has_tangents or torch._C._are_functorch_transforms_active()):
+    has_tangents = forward_ad._current_level >= 0
+    if (has_tangents or torch._C._are_functorch_transforms_active()) and is_compiling():
         # Traced, the ops would give such a transform zeros for their derivatives.
         torch._dynamo.graph_break("torch.func and forward mode take tl_blockscaled's products only eagerly")
-    a, _, bias, _, _, _, residual, out_format, _, _, _ = fields
+    a, w, bias, _, _, _, residual, out_format, _, _, emulate = fields
     has_gradient = torch.is_grad_enabled() and (
         getattr(a if source is None else source, "requires_grad", False)
         or (bias is not None and getattr(bias, "requires_grad", False))
         or (residual is not None and getattr(residual, "requires_grad", False))
     )
     if not (has_gradient or has_tangents) or out_format is not None:
-        return _as_op(GemmArguments(*fields)) if is_traced else run_gemm(fields)
+        return _as_op(GemmArguments(*fields)) if needs_op(w, emulate) else run_gemm(fields)
     given = GemmArguments(*fields)
     if given.counts is None and given.ends_with_bias:
         return _differentiable_sums(given, source)
@@ -47,7 +47,9 @@ def gradients(
 ) -> Gradients:
     """Gives the gradients of "a" and "bias". As in `nn.Linear`, the product is in the dtype of `grad`."""
     if counts is not None:
-        both = zip(("a", "bias"), EXPERT_GRADIENTS(grad, w, counts), strict=True)
+        is_transformed = torch._C._are_functorch_transforms_active()
+        found = (_ExpertGradients.apply if is_transformed else EXPERT_GRADIENTS)(grad, w, counts)
+        both = zip(("a", "bias"), found, strict=True)
         return {name: gradient for name, gradient in both if name in needed}
     return {
         "a": grad @ DEQUANTIZE(w, grad.dtype, None) if "a" in needed else None,
@@ -103,6 +105,23 @@ class _SumsWithTangents(_Sums):
         return _differentiable_sums(GemmArguments(x, w, bias, out_dtype, ctx.counts, emulate=emulate), None)
 
 
+class _ExpertGradients(torch.autograd.Function):
+    """Stands for `EXPERT_GRADIENTS` under `torch.func`, which cannot take a registered op's own backward."""
+
+    @staticmethod
+    def forward(grad: torch.Tensor, w: QuantizedTensor, counts: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return tuple(EXPERT_GRADIENTS(grad, w, counts))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        _, ctx.w, ctx.counts = inputs
+
+    @staticmethod
+    def backward(ctx: Any, of_a: torch.Tensor, of_bias: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        given = GemmArguments(of_a, ctx.w, of_bias, torch.float32, ctx.counts)
+        return _differentiable_sums(given, None), None, None
+
+
 def _as_op(given: GemmArguments) -> Any:
     a, w, bias, out_dtype, counts, formula, residual, format, scale, *options = given
     if given.ends_with_bias and counts is None:
@@ -110,7 +129,7 @@ def _as_op(given: GemmArguments) -> Any:
     given.check()
     if given.ends_with_bias and out_dtype == torch.float32:
         return EXPERT_SUMS(a, w, bias, counts, *options)
-    steps = (formula.inputs, ",".join(formula.steps)) if formula else (1, None)
+    steps = (formula.inputs, formula.text) if formula else (1, None)
     output = out_dtype, format and format_key(format), *tensor_or_number(scale)
     parts = FUSED(a, w, bias, counts, *steps, residual, *output, *options)
     return (
@@ -161,11 +180,8 @@ def _fused(
     fast_accumulation: bool,
     emulate: str | None,
 ) -> list[torch.Tensor]:
-    formula = Formula(inputs, tuple(steps.split(","))) if steps else None
-    output = (
-        format_of_key(out_format) if out_format else None,
-        number if tensor_scale is None else tensor_scale,
-    )
+    formula = Formula.of_text(steps, inputs)
+    output = format_of_key(out_format) if out_format else None, joined_scale(tensor_scale, number)
     result = run_gemm(
         GemmArguments(a, w, bias, out_dtype, counts, formula, residual, *output, fast_accumulation, emulate)
     )
@@ -197,9 +213,8 @@ def _expert_gradients(
     """This reads the counts on the host, so it is an op of its own that torch.compile does not trace."""
     assert counts is not None
     of_a, of_bias = (each.zero_() for each in _empty_gradients(grad, w))
-    values = dequantize(w)
-    for expert, rows in enumerate(rows_of_experts(counts)):
-        of_a[rows], of_bias[expert] = grad[rows] @ values[expert], grad[rows].sum(0)
+    for expert, rows, weights in used_experts(w, counts, len(grad)):
+        of_a[rows], of_bias[expert] = grad[rows] @ dequantize(weights), grad[rows].sum(0)
     return [of_a, of_bias]
 
 

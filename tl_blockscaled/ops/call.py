@@ -73,6 +73,14 @@ def run_gemm(fields: GemmFields, pin: Pin | None = None) -> Any:
     return launch(a, w, bias, counts, residual, scale)
 
 
+def runs_kernels(device: torch.device, emulate: str | None) -> bool:
+    """Tells whether kernels serve this device, or else PyTorch. It refuses one that neither serves."""
+    if device.type == "cpu" and emulate is None:
+        return False
+    target_of(device, emulate)
+    return True
+
+
 def find_launch(
     planner: Callable[..., Plan], device: torch.device, emulate: str | None, *spec: Hashable
 ) -> Launch:
@@ -105,6 +113,7 @@ def signature(x: Any) -> object:
 
 
 def keep_signature(w: QuantizedTensor) -> object:
+    """Weights are passed again and again, so they keep theirs."""
     w._known_signature = w._signature()
     return w._known_signature
 

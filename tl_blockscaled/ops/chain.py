@@ -6,8 +6,12 @@ from typing import Any
 import torch
 
 from ..formats import FloatScale, Format, get_format
+from ..formula import Formula
 from ..tensor import QuantizedTensor
+from .arguments import formula_of
+from .autograd import multiply
 from .fused_quantize import quantize_per_token
+from .library import Op
 from .linear import linear
 from .operands import Activations, check_weights
 
@@ -48,16 +52,53 @@ def chained_linear(
     if not isinstance(hidden_scale, int | float | None):
         raise TypeError(f"hidden_scale must be a number or None, not {type(hidden_scale).__name__}")
 
-    first = _detached(a), w1, _detached(bias1), torch.float32
+    return _chain(a, w1, w2, bias1, bias2, out_dtype, formula_of(activation), between, hidden_scale, emulate)
+
+
+def _chain(
+    a: Activations,
+    w1: QuantizedTensor,
+    w2: QuantizedTensor,
+    bias1: torch.Tensor | None,
+    bias2: torch.Tensor | None,
+    out_dtype: torch.dtype,
+    activation: Formula | None,
+    between: Format,
+    hidden_scale: float | None,
+    emulate: str | None,
+) -> torch.Tensor:
+    first = _detached(a), w1, _detached(bias1), torch.float32, None, activation, None
     if between.has_tensor_scale and hidden_scale is None:
-        values = linear(*first, epilogue=activation, emulate=emulate)
-        hidden = quantize_per_token(values, between, emulate=emulate)
+        hidden = quantize_per_token(multiply((*first, None, None, False, emulate)), between, emulate=emulate)
     else:
-        hidden = linear(
-            *first, epilogue=activation, out_format=between, out_tensor_scale=hidden_scale, emulate=emulate
-        )
+        hidden = multiply((*first, between, hidden_scale, False, emulate))
     return linear(hidden, w2, _detached(bias2), out_dtype, emulate=emulate)
 
 
 def _detached(x: Any) -> Any:
     return x.detach() if getattr(x, "requires_grad", False) else x
+
+
+def _chained_linear(
+    a: Activations,
+    w1: QuantizedTensor,
+    w2: QuantizedTensor,
+    bias1: torch.Tensor | None,
+    bias2: torch.Tensor | None,
+    out_dtype: torch.dtype,
+    steps: str | None,
+    between: Format,
+    hidden_scale: float | None,
+    emulate: str | None,
+) -> torch.Tensor:
+    return _chain(
+        a, w1, w2, bias1, bias2, out_dtype, Formula.of_text(steps, 1), between, hidden_scale, emulate
+    )
+
+
+def _empty_result(a: Activations, w2: QuantizedTensor, out_dtype: torch.dtype, **_: object) -> torch.Tensor:
+    return torch.empty((*a.shape[:-1], w2.shape[0]), dtype=out_dtype, device=w2.device)
+
+
+# A trace now holds the steps instead, but programs that an earlier release exported call this op.
+CHAINED_LINEAR = Op("chained_linear", _chained_linear, fake=_empty_result)

@@ -1,19 +1,16 @@
 """`decode_attention` attends to a paged cache with the newest tokens of each sequence."""
 
-import math
-from numbers import Real
-
 import torch
-from torch.compiler import is_compiling
 
 from ..backends.kv_cache import plan_decode
 from ..reference import kv_cache as reference
 from ..specs.kv_cache import MOST_KEYS, DecodeSpec
-from ..specs.operands import check_extents
-from .call import find_launch
-from .kv_cache import KVCache, checked_count, pages_of
-from .library import Op
-from .operands import check_float_dtype, refuse_gradient
+from .attention_arguments import refuse_gradient, score_scale
+from .call import find_launch, runs_kernels
+from .kv_cache import KVCache, pages_of
+from .library import Op, needs_op
+from .limits import check_decoding_sizes
+from .operands import check_floats, check_indices, check_same_device, checked_count
 
 
 def decode_attention(
@@ -35,30 +32,24 @@ def decode_attention(
     Keys whose page is not in the table, or not in the cache, are left out, and a token that sees no key gives
     zeros. The result is like `q`, and has no gradient. A GPU gives the same bits on every run, and the host
     does not wait for it.
+
+    A row of `page_table` covers at most 2^30 keys, and a greater length counts as that. Where a token could
+    see `keys` of them, B x T x H x (keys / 96 + 2) is at most 2^31 - 2^16, and so is H x D.
     """
     if not isinstance(cache, KVCache):
         raise TypeError(f"cache must be a KVCache, not {type(cache).__name__}")
     _check_queries(q, cache)
-    sequences = q.shape[0]
-    cache._check_indices("page_table", page_table, "[B, pages of a sequence], for q's B", (sequences, None))
-    cache._check_indices("lengths", lengths, "[B], for q's B", (sequences,))
-    if page_table.shape[1] * cache.page_size > MOST_KEYS:
-        raise ValueError(
-            f"a row of page_table may cover at most {MOST_KEYS:,} keys; pass fewer of its columns"
-        )
-    if scale is not None and not isinstance(scale, int | float | Real):
-        raise TypeError(f"scale must be a number or None, not {type(scale).__name__}")
-    if scale is not None and not math.isfinite(scale):
-        raise ValueError(f"scale must be finite, not {scale}")
-    scale = cache.head_dim**-0.5 if scale is None else float(scale)
+    _check_by_sequence("page_table", page_table, ("B", "pages of a sequence"), q)
+    _check_by_sequence("lengths", lengths, ("B",), q)
+    scale = score_scale(scale, cache.head_dim)
     window = None if window is None else min(checked_count("window", window), MOST_KEYS)
-    run = DECODE_ATTENTION if is_compiling() else _decode_attention
+    run = DECODE_ATTENTION if needs_op(q, emulate) else _decode_attention
     return run(q, cache._data, cache._form, *cache._scales, page_table, lengths, scale, window, emulate)
 
 
 def _check_queries(q: torch.Tensor, cache: KVCache) -> None:
-    cache._check_tensor("q", q)
-    check_float_dtype(q.dtype, "q")
+    check_floats(q, "q")
+    check_same_device("q", q, "the cache", cache._data)
     if q.ndim not in (3, 4) or q.shape[-1] != cache.head_dim:
         raise ValueError(
             f"q must be [B, H, {cache.head_dim}] or [B, T, H, {cache.head_dim}] for this cache's head_dim, "
@@ -68,8 +59,14 @@ def _check_queries(q: torch.Tensor, cache: KVCache) -> None:
         raise ValueError(
             f"q's {q.shape[-2]} heads must be a multiple of the cache's {cache.kv_heads} kv_heads"
         )
-    check_extents(**{"B x T x H": q.numel() // cache.head_dim})
     refuse_gradient(q, "q", "decode_attention")
+
+
+def _check_by_sequence(name: str, x: torch.Tensor, axes: tuple[str, ...], q: torch.Tensor) -> None:
+    check_indices(x, name)
+    check_same_device(name, x, "the cache", q)
+    if x.ndim != len(axes) or x.shape[0] != q.shape[0]:
+        raise ValueError(f"{name} must be [{', '.join(axes)}], for q's B, not {tuple(x.shape)}")
 
 
 def _decode_attention(
@@ -84,12 +81,14 @@ def _decode_attention(
     window: int | None,
     emulate: str | None,
 ) -> torch.Tensor:
+    pages = pages_of(data, form, k_scale, v_scale)
+    check_decoding_sizes(q.shape, page_table.shape[1] * pages.layout.tokens, window)
+    has_kernel = not q.is_meta and runs_kernels(q.device, emulate)
     if q.is_meta or not (q.numel() and page_table.shape[1]):
         return q.new_zeros(q.shape)
-    pages = pages_of(data, form, k_scale, v_scale)
-    if q.is_cpu and emulate is None:
+    if not has_kernel:
         with torch.autocast("cpu", enabled=False):
-            tokens = q if q.ndim == 4 else q[:, None]
+            tokens, lengths = q if q.ndim == 4 else q[:, None], lengths.clamp(max=MOST_KEYS)
             return reference.decode_attention(tokens, pages, page_table, lengths, scale, window).view(q.shape)
     group = q.shape[-2] // pages.layout.heads
     spec = DecodeSpec(pages.format, pages.layout, group, q.dtype, page_table.dtype, lengths.dtype)

@@ -5,11 +5,9 @@ largest finite magnitude. The other arguments that they share with `quantize` me
 """
 
 import math
-from collections.abc import Callable
 from typing import Any, overload
 
 import torch
-from torch.compiler import is_compiling
 
 from .. import reference
 from ..backends.tensors import checked_tensor_scale
@@ -18,7 +16,8 @@ from ..formats.rules import tensor_scale_target
 from ..reference import fused
 from ..specs.quantize import QuantizeSpec
 from ..tensor import QuantizedTensor, TensorScale
-from .library import Op, empty_parts, tensor_or_number
+from .library import Op, empty_parts, joined_scale, needs_op, tensor_or_number
+from .operands import check_floats, check_same_device, check_same_dtype
 from .quantize import check_input, format_variant, has_kernel, run_quantizer
 
 ROTATION_SIZES = (16, 32, 64, 128, 256, 512)
@@ -146,7 +145,7 @@ def _run(
     rule = format.resolve_rule(rule)
     format.check_tensor_scale(tensor_scale)
     given = tensor_or_number(tensor_scale)
-    run: Callable[..., list[torch.Tensor]] = FUSED_QUANTIZE if is_compiling() or x.is_meta else _fused_parts
+    run: Any = FUSED_QUANTIZE if needs_op(x, emulate) or x.is_meta else _fused_parts
     codes, scales, *rest = run(step, x, other, weight, float(eps), size, format, rule, *given, emulate)
     used = rest.pop(0) if format.has_tensor_scale else None
     return QuantizedTensor(codes, scales, format, x.shape, used), rest[0] if rest else None
@@ -166,7 +165,7 @@ def _fused_parts(
     emulate: str | None,
 ) -> list[torch.Tensor]:
     """Gives codes, scales, the tensor scale if the format has one, and the sum if there is a residual."""
-    given = number if tensor_scale is None else tensor_scale
+    given = joined_scale(tensor_scale, number)
     per_token = format.has_tensor_scale and given is None
     if has_kernel(x.device, x.shape, emulate):
         inputs = None if weight is None else weight.dtype, other is not None, size
@@ -199,16 +198,9 @@ FUSED_QUANTIZE = Op("fused_quantize", _fused_parts, fake=_empty_fused_parts)
 def _check_like(
     x: torch.Tensor, other: torch.Tensor, name: str, shape: torch.Size, any_dtype: bool = False
 ) -> None:
-    if not isinstance(other, torch.Tensor):
-        raise TypeError(f"{name} must be a torch.Tensor, not {type(other).__name__}")
+    check_floats(other, name)
     if other.shape != shape:
         raise ValueError(f"{name} must have the shape {tuple(shape)}, not {tuple(other.shape)}")
-    check_input(other)
-    if not any_dtype and other.dtype != x.dtype:
-        raise TypeError(
-            f"{name} must be {x.dtype} like the input, not {other.dtype}; convert it with .to(...)"
-        )
-    if other.device != x.device:
-        raise ValueError(
-            f"{name} is on {other.device} and the input on {x.device}; move one with .to(device)"
-        )
+    if not any_dtype:
+        check_same_dtype(name, other, "the input", x)
+    check_same_device(name, other, "the input", x)

@@ -1,7 +1,6 @@
 """`KVCache` holds one layer's keys and values, quantized, in pages."""
 
 import math
-import operator
 from functools import cache
 from numbers import Real
 from typing import Any
@@ -10,15 +9,16 @@ import torch
 from torch.compiler import is_compiling
 
 from ..backends.kv_cache import plan_append
-from ..formats import MIN_TENSOR_SCALE, MXFP8, NVFP4, Format, get_format
+from ..formats import MIN_TENSOR_SCALE, NVFP4, Format, get_format
 from ..layouts.pages import INTERLEAVED_TOKENS, KEYS, VALUES, PageLayout
 from ..reference import kv_cache as reference
-from ..specs.kv_cache import HEAD_DIMS, MOST_KEYS, AppendSpec
-from ..specs.operands import check_extents
+from ..specs.kv_cache import HEAD_DIMS, AppendSpec
 from ..toolchain.targets import VECTOR_BYTES
-from .call import find_launch
-from .library import Changed, Op
-from .operands import check_dense, check_float_dtype
+from .attention_arguments import attention_format
+from .call import find_launch, runs_kernels
+from .library import Changed, Op, needs_op
+from .limits import check_cache_sizes, check_slot_count
+from .operands import check_float_dtype, check_floats, check_indices, check_same_device, checked_count
 
 _ORDERS = ("HND", "NHD")
 
@@ -31,6 +31,9 @@ class KVCache:
 
     `data` holds the pages as uint8 [pages, bytes of a page], in vLLM's layout. Give it to use an engine's own
     memory, and say how that lies with `order` and `interleave_v_scales`.
+
+    `head_dim` is 64, 128 or 256. There are at most 2^31 - 2^16 pages, of at most 2^30 bytes each. One call of
+    `append` or `read` takes at most 2^31 - 2^16 heads, over all its slots.
     """
 
     def __init__(
@@ -49,17 +52,9 @@ class KVCache:
         interleave_v_scales: bool = False,
         data: torch.Tensor | None = None,
     ) -> None:
-        format = get_format(format)
-        if format not in (NVFP4, MXFP8):
-            raise ValueError(f"a KVCache is in nvfp4 or mxfp8, not {format!r}")
-        pages, page_size, kv_heads, head_dim = (
-            checked_count(name, value)
-            for name, value in zip(
-                ("pages", "page_size", "kv_heads", "head_dim"),
-                (pages, page_size, kv_heads, head_dim),
-                strict=True,
-            )
-        )
+        format = attention_format(format)
+        pages, page_size = checked_count("pages", pages), checked_count("page_size", page_size)
+        kv_heads, head_dim = checked_count("kv_heads", kv_heads), checked_count("head_dim", head_dim)
         if head_dim not in HEAD_DIMS:
             raise ValueError(f"head_dim must be one of {HEAD_DIMS}, not {head_dim}; pad each head with zeros")
         if order not in _ORDERS:
@@ -71,12 +66,9 @@ class KVCache:
             )
         sizes = page_size, kv_heads, format.code_bytes(head_dim), format.blocks(head_dim)
         layout = PageLayout(*sizes, order, bool(interleave_v_scales))
-        check_extents(pages=pages)
-        if layout.nbytes > MOST_KEYS:
-            raise ValueError(
-                f"a page is at most {MOST_KEYS:,} bytes, not {layout.nbytes:,}; use more of them"
-            )
+        check_cache_sizes(pages, layout.nbytes)
         fields = format, format.resolve_rule(rule), *sizes, order, int(layout.interleaves_v_scales)
+        # A registered op takes only tensors, numbers and text, so it gets the cache's settings as text.
         self._form = " ".join(map(str, fields))
         self._format, self._layout = format, layout
         self._scales = _checked_scale("k_scale", k_scale, format), _checked_scale("v_scale", v_scale, format)
@@ -144,55 +136,37 @@ class KVCache:
 
         A slot that is negative, or past the last page, is skipped. No other may be named twice.
         """
-        self._check_indices("slots", slots, "[tokens]", (None,))
+        self._check_slots(slots)
+        if slots.ndim != 1:
+            raise ValueError(f"slots must be [tokens], not {tuple(slots.shape)}")
         for name, x in (("k", k), ("v", v)):
-            self._check_tensor(name, x)
-            check_float_dtype(x.dtype, name)
+            check_floats(x, name)
+            check_same_device(name, x, "the cache", self._data)
             if x.shape != (wanted := (slots.shape[0], self.kv_heads, self.head_dim)):
                 raise ValueError(
                     f"{name} must be [tokens, kv_heads, head_dim], which is {wanted} for these slots and "
                     f"this cache, not {tuple(x.shape)}"
                 )
-        check_extents(**{"tokens x kv_heads": k.shape[0] * k.shape[1]})
-        run = APPEND if is_compiling() else _append
+        run = APPEND if needs_op(k, emulate) else _append
         run(self._data, self._form, *self._scales, k.detach(), v.detach(), slots, emulate)
 
     def read(
         self, slots: torch.Tensor, dtype: torch.dtype = torch.float32
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Gives k and v, dequantized, each [*slots.shape, kv_heads, head_dim]. A missing slot gives zeros."""
-        self._check_indices("slots", slots)
+        self._check_slots(slots)
         if dtype != torch.float64:
             check_float_dtype(dtype, "dtype")
+        if not is_compiling():
+            check_slot_count(slots.numel(), self.kv_heads)
         pages = pages_of(self._data, self._form, *self._scales)
         k, v = (reference.read(pages, half, slots.reshape(-1), dtype) for half in (KEYS, VALUES))
         shape = *slots.shape, self.kv_heads, self.head_dim
         return k.view(shape), v.view(shape)
 
-    def _check_tensor(self, name: str, x: torch.Tensor) -> None:
-        check_dense(x, name)
-        if x.device != self._data.device:
-            raise ValueError(
-                f"{name} is on {x.device} and the cache on {self.device}; move it with .to(device)"
-            )
-
-    def _check_indices(
-        self, name: str, x: torch.Tensor, axes: str = "", shape: tuple[int | None, ...] | None = None
-    ) -> None:
-        """A size of None in `shape` may be any."""
-        self._check_tensor(name, x)
-        if x.dtype not in (torch.int32, torch.int64):
-            raise TypeError(f"{name} must be torch.int32 or torch.int64, not {x.dtype}")
-        if shape and (x.ndim != len(shape) or (shape[0] is not None and x.shape[0] != shape[0])):
-            raise ValueError(f"{name} must be {axes}, not {tuple(x.shape)}")
-
-
-def checked_count(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer, not {value!r}")
-    if value < 1:
-        raise ValueError(f"{name} must be at least 1, not {value}")
-    return operator.index(value)
+    def _check_slots(self, slots: torch.Tensor) -> None:
+        check_indices(slots, "slots")
+        check_same_device("slots", slots, "the cache", self._data)
 
 
 def pages_of(data: torch.Tensor, form: str, k_scale: float, v_scale: float) -> reference.Pages:
@@ -242,13 +216,14 @@ def _append(
     slots: torch.Tensor,
     emulate: str | None,
 ) -> None:
-    if data.is_meta or not slots.shape[0]:
+    check_slot_count(k.shape[0], k.shape[1])
+    if data.is_meta:
         return
-    if data.is_cpu and emulate is None:
+    if not runs_kernels(data.device, emulate):
         reference.append(pages_of(data, form, k_scale, v_scale), k, v, slots)
-        return
-    spec = AppendSpec(*_parsed(form), k.dtype, v.dtype, slots.dtype)
-    find_launch(plan_append, data.device, emulate, spec)(data, k, v, slots, k_scale, v_scale)
+    elif slots.shape[0]:
+        spec = AppendSpec(*_parsed(form), k.dtype, v.dtype, slots.dtype)
+        find_launch(plan_append, data.device, emulate, spec)(data, k, v, slots, k_scale, v_scale)
 
 
 APPEND = Op("append_to_cache", _append, fake=lambda **_: None)

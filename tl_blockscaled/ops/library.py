@@ -5,7 +5,7 @@ An op is made from annotated functions that take quantized tensors as they are:
     _SCALE = Op("scale", _scale, fake=_empty_result)
 
     def scale(q: QuantizedTensor, by: float) -> torch.Tensor:
-        return _SCALE(q, by) if is_compiling() else _scale(q, by)
+        return _SCALE(q, by) if needs_op(q, None) else _scale(q, by)
 
 Eager calls go around it, since the dispatcher would cost them more than a small kernel takes.
 """
@@ -15,6 +15,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Annotated, Any, get_type_hints
 
 import torch
+from torch._C import _are_functorch_transforms_active
+from torch.compiler import is_compiling
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from ..formats import Format
@@ -125,9 +127,25 @@ class Op:
         torch.library.register_autograd(self.overload, differentiate, setup_context=save, lib=_LIBRARY)
 
 
+def needs_op(x: Any, emulate: str | None) -> bool:
+    """Tells whether a call on `x` must go through its registered op.
+
+    A trace needs that. So does a kernel under `torch.func`, whose tensors have no memory until the
+    dispatcher unwraps them.
+    """
+    if is_compiling():
+        return True
+    return _are_functorch_transforms_active() and (emulate is not None or x.device.type != "cpu")
+
+
 def tensor_or_number(scale: TensorScale) -> tuple[torch.Tensor | None, float | None]:
     """An op takes a tensor scale as two arguments, since a schema has no unions."""
     return (None, float(scale)) if isinstance(scale, int | float) else (scale, None)
+
+
+def joined_scale(tensor: torch.Tensor | None, number: float | None) -> TensorScale:
+    """Undoes `tensor_or_number`."""
+    return number if tensor is None else tensor
 
 
 def empty_parts(

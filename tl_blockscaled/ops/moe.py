@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch.autograd import forward_ad
-from torch.compiler import is_compiling
 
 from ..backends.moe import plan_moe
 from ..formats import Format, Quantizer, get_format
@@ -13,14 +12,13 @@ from ..formula import Formula
 from ..gates import swiglu
 from ..reference.routing import sort_slots, weighted_sum
 from ..runtime import target_of
-from ..specs.operands import check_extents
 from ..tensor import QuantizedTensor, TensorScale
 from .arguments import Gate, GemmArguments, formula_of
 from .autograd import multiply
 from .call import keep_signature, known_launch, remember, signature
 from .fused_quantize import quantize_per_token
-from .library import Op, tensor_or_number
-from .moe_arguments import MoeArguments
+from .library import Op, joined_scale, needs_op, tensor_or_number
+from .moe_arguments import MoeArguments, scales_each_token
 from .quantize import quantize
 
 
@@ -52,6 +50,9 @@ def moe(
 
     It reads nothing on the host, and gives the same bits on every run. Gradients flow to `x`, to
     `expert_weights` and to the biases.
+
+    T x top k is at most 2^29, and E x 2I and E x H are at most 2^31 - 2^16. Where each token gets its own
+    tensor scale, H and I are at most 65,536.
     """
     if gate is None:
         raise TypeError("gate must be a function of the gate and up projections, such as swiglu, not None")
@@ -65,11 +66,11 @@ def moe(
     ):
         given.check()
         return _in_steps(given)
-    if not is_compiling():
+    if not needs_op(x, emulate):
         return run_moe(given)
     given.check()
     scales = *tensor_or_number(input_scale), *tensor_or_number(hidden_scale)
-    return MOE(*tensors, ",".join(formula.steps), format and format_key(format), *scales, dtype, emulate)
+    return MOE(*tensors, formula.text, format and format_key(format), *scales, dtype, emulate)
 
 
 def run_moe(given: MoeArguments) -> torch.Tensor:
@@ -87,7 +88,6 @@ def run_moe(given: MoeArguments) -> torch.Tensor:
         raise
     if launch is None:
         given.check()
-        check_extents(**{"tokens x top k": ids.numel()})
         if x.is_meta:
             return torch.empty(x.shape, dtype=given.out_dtype, device="meta")
         if given.is_empty or (x.is_cpu and emulate is None):
@@ -98,7 +98,7 @@ def run_moe(given: MoeArguments) -> torch.Tensor:
 
 
 def _in_steps(given: MoeArguments) -> torch.Tensor:
-    """Is the layer as two grouped products with PyTorch around them, which autograd can follow."""
+    """Runs the layer as two grouped products with PyTorch around them, which autograd can follow."""
     x, ids = given.x, given.expert_ids
     order, places, counts = sort_slots(ids, given.gate_up.shape[0])
 
@@ -114,7 +114,7 @@ def _in_steps(given: MoeArguments) -> torch.Tensor:
         arguments = GemmArguments(a, w, bias, dtype, counts, formula, emulate=given.emulate)
         return multiply(tuple(arguments), None if a is rows else rows)
 
-    # Picking from copies, and no row twice, keeps the gradient's sum in one order.
+    # Each slot picks from its own copy of its token, so the gradient is always summed in one order.
     tokens = x[:, None].expand(-1, ids.shape[1], -1).flatten(0, 1)[order]
     wide = x.dtype if given.activations is None else torch.float32
     hidden = product(tokens, given.gate_up, given.gate_up_bias, given.input_scale, wide, given.gate)
@@ -123,7 +123,7 @@ def _in_steps(given: MoeArguments) -> torch.Tensor:
 
 
 def _quantized(x: torch.Tensor, format: Format, scale: TensorScale, emulate: str | None) -> QuantizedTensor:
-    if format.has_tensor_scale and scale is None:
+    if scales_each_token(format, scale):
         return quantize_per_token(x, format, emulate=emulate)
     return quantize(x, Quantizer(format), tensor_scale=scale, emulate=emulate)
 
@@ -146,11 +146,9 @@ def _moe(
     emulate: str | None,
 ) -> torch.Tensor:
     tensors = x, gate_up, down, expert_ids, expert_weights, gate_up_bias, down_bias
-    gate, format = Formula(2, tuple(steps.split(","))), format_of_key(activations) if activations else None
-    scales = (
-        input_number if input_scale is None else input_scale,
-        hidden_number if hidden_scale is None else hidden_scale,
-    )
+    gate: Any = Formula.of_text(steps, 2)
+    format = format_of_key(activations) if activations else None
+    scales = joined_scale(input_scale, input_number), joined_scale(hidden_scale, hidden_number)
     return run_moe(MoeArguments(*tensors, gate, format, *scales, out_dtype, emulate))
 
 

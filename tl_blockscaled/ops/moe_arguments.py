@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
+from torch.compiler import is_compiling
 
 from ..formats import Format
 from ..formula import Formula
@@ -14,8 +15,17 @@ from ..specs.operands import dtype_name
 from ..specs.quantize import QuantizeSpec
 from ..tensor import QuantizedTensor, TensorScale
 from ..tiling.walk import PIECE
-from .arguments import check_tensor, scale_kind, storage_of
-from .operands import check_bias, check_float_dtype, check_operands, check_weights
+from .arguments import scale_kind, storage_of
+from .limits import check_moe_sizes, check_scaled_by_token
+from .operands import (
+    check_bias,
+    check_float_dtype,
+    check_floats,
+    check_indices,
+    check_same_device,
+    check_shape,
+    check_weights,
+)
 
 
 class MoeArguments(NamedTuple):
@@ -40,50 +50,48 @@ class MoeArguments(NamedTuple):
     def check(self) -> None:
         self._check_layer()
         self._check_routes()
-        for name, scale in (("input_scale", self.input_scale), ("hidden_scale", self.hidden_scale)):
-            if scale is not None and not (self.activations and self.activations.has_tensor_scale):
-                raise ValueError(f"{name} is a tensor scale, so it needs activations='nvfp4'; leave it out")
-            if isinstance(scale, torch.Tensor) and scale.numel() != 1:
-                raise ValueError(f"{name} must be one value for all experts, not {tuple(scale.shape)}")
+        check_fixed_scale("input_scale", self.input_scale, self.activations)
+        check_fixed_scale("hidden_scale", self.hidden_scale, self.activations)
+        if not is_compiling():
+            self._check_sizes()
 
     def _check_layer(self) -> None:
-        x, gate_up, down = self.x, self.gate_up, self.down
-        if not isinstance(x, torch.Tensor):
+        x, gate_up = self.x, self.gate_up
+        if isinstance(x, QuantizedTensor):
             raise TypeError(
-                f"x must be a torch.Tensor, not {type(x).__name__}; `activations` says what to quantize it to"
+                "x must be a torch.Tensor, not a QuantizedTensor; `activations` says what to quantize it to"
             )
-        check_weights(gate_up, stacked=True)
-        check_weights(down, stacked=True)
-        experts, rows, width = gate_up.shape
-        if x.ndim != 2 or x.shape[1] != width:
+        check_floats(x, "x")
+        check_stacks(gate_up, self.down)
+        if x.ndim != 2 or x.shape[1] != gate_up.shape[2]:
             raise ValueError(
-                f"x must be [tokens, {width}] for a gate_up of {tuple(gate_up.shape)}, not {tuple(x.shape)}"
+                f"x must be [tokens, {gate_up.shape[2]}] for a gate_up of {tuple(gate_up.shape)}, "
+                f"not {tuple(x.shape)}"
             )
-        check_operands(x, gate_up, self.gate_up_bias, self.out_dtype, stacked=True)
-        if rows % 2:
-            raise ValueError(
-                f"gate and up alternate along the rows of gate_up, so there cannot be {rows}; "
-                "join them with interleave(gate, up)"
-            )
-        if down.shape != (wanted := (experts, width, rows // 2)):
-            raise ValueError(
-                f"down must be {wanted} after a gate_up of {tuple(gate_up.shape)}, not {tuple(down.shape)}"
-            )
-        if down.device != x.device:
-            raise ValueError(f"down is on {down.device} and gate_up on {x.device}; move one with .to(device)")
-        check_bias(self.down_bias, down)
+        check_same_device("x", x, "weights", gate_up)
+        check_bias(self.gate_up_bias, gate_up)
+        check_bias(self.down_bias, self.down)
+        check_float_dtype(self.out_dtype, "out_dtype")
 
     def _check_routes(self) -> None:
-        ids, tokens = self.expert_ids, self.x.shape[0]
-        if isinstance(ids, torch.Tensor) and (ids.ndim != 2 or ids.shape[0] != tokens):
+        ids, weights, tokens = self.expert_ids, self.expert_weights, self.x.shape[0]
+        check_indices(ids, "expert_ids")
+        if ids.ndim != 2 or ids.shape[0] != tokens:
             raise ValueError(
                 f"expert_ids must be [{tokens}, top k], as x has {tokens} rows, not {tuple(ids.shape)}"
             )
-        check_tensor("expert_ids", ids, getattr(ids, "shape", ()), self.x.device)
-        if ids.dtype not in (torch.int32, torch.int64):
-            raise TypeError(f"expert_ids must be torch.int32 or torch.int64, not {ids.dtype}")
-        check_tensor("expert_weights", self.expert_weights, ids.shape, self.x.device)
-        check_float_dtype(self.expert_weights.dtype, "expert_weights")
+        check_same_device("expert_ids", ids, "x", self.x)
+        check_floats(weights, "expert_weights")
+        check_shape(weights, "expert_weights", ids.shape)
+        check_same_device("expert_weights", weights, "x", self.x)
+
+    def _check_sizes(self) -> None:
+        experts, hidden, intermediate = self.down.shape
+        check_moe_sizes(self.expert_ids.numel(), experts, hidden, intermediate)
+        if scales_each_token(self.activations, self.input_scale):
+            check_scaled_by_token("H", hidden, "input_scale")
+        if scales_each_token(self.activations, self.hidden_scale):
+            check_scaled_by_token("I", intermediate, "hidden_scale")
 
     def spec(self) -> MoeSpec:
         """Describes checked arguments."""
@@ -93,7 +101,8 @@ class MoeArguments(NamedTuple):
             _quantizer(format, wide, self.gate_up, self.input_scale),
             _quantizer(format, torch.float32, self.down, self.hidden_scale),
         ]
-        if format and not (format.has_tensor_scale and self.hidden_scale is None):
+        if format and not scales_each_token(format, self.hidden_scale):
+            # No scale depends on a whole row, so the first product quantizes its own output.
             scale: Any = "scalar" if format.has_tensor_scale else None
             hidden, quantizers[1] = replace(hidden, out_format=format, out_scale=scale), None
         gate_up = self._product(self.gate_up, self.gate_up_bias, self.input_scale, hidden)
@@ -122,14 +131,38 @@ class MoeArguments(NamedTuple):
         )
 
 
+def check_stacks(gate_up: QuantizedTensor, down: QuantizedTensor) -> None:
+    check_weights(gate_up, stacked=True)
+    check_weights(down, stacked=True)
+    experts, rows, width = gate_up.shape
+    if rows % 2:
+        raise ValueError(
+            f"gate and up alternate along the rows of gate_up, so there cannot be {rows}; "
+            "join them with interleave(gate, up)"
+        )
+    if down.shape != (wanted := (experts, width, rows // 2)):
+        raise ValueError(
+            f"down must be {wanted} after a gate_up of {tuple(gate_up.shape)}, not {tuple(down.shape)}; "
+            "gate_up holds both gate and up, as interleave joins them"
+        )
+    check_same_device("down", down, "gate_up", gate_up)
+
+
+def check_fixed_scale(name: str, scale: TensorScale, activations: Format | None) -> None:
+    if scale is not None and not (activations and activations.has_tensor_scale):
+        raise ValueError(f"{name} is a tensor scale, so it needs activations='nvfp4'; leave it out")
+    if isinstance(scale, torch.Tensor) and scale.numel() != 1:
+        raise ValueError(f"{name} must be one value for all experts, not {tuple(scale.shape)}")
+
+
+def scales_each_token(activations: Format | None, fixed_scale: TensorScale) -> bool:
+    return activations is not None and activations.has_tensor_scale and fixed_scale is None
+
+
 def _quantizer(
     format: Format | None, dtype: torch.dtype, w: QuantizedTensor, scale: TensorScale
 ) -> QuantizeSpec | None:
     if format is None:
         return None
     spec = QuantizeSpec(format, format.rules[0], dtype, aligned=w.shape[-1] % PIECE == 0)
-    return (
-        spec._replace(tensor_scale="per_token", step="none")
-        if format.has_tensor_scale and scale is None
-        else spec
-    )
+    return spec._replace(tensor_scale="per_token", step="none") if scales_each_token(format, scale) else spec

@@ -1,13 +1,12 @@
 """Checks the operands of the ops, and names their kinds."""
 
-import math
-from collections.abc import Sequence
+import operator
+from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 
 from ..formats import FORMATS, FP8, Format
-from ..specs.operands import ActivationKind, check_extents, dtype_name
+from ..specs.operands import ActivationKind, dtype_name
 from ..tensor import QuantizedTensor
 
 Activations = torch.Tensor | QuantizedTensor
@@ -30,8 +29,7 @@ def check_operands(
             raise TypeError(
                 f"activations must be quantized or {_FLOAT_NAMES}, not {a.dtype}; convert them with .to(...)"
             )
-        if a.layout != torch.strided or a.is_nested:
-            raise TypeError("activations must be a dense tensor, not a sparse or nested one; make them dense")
+        check_dense(a, "activations")
     elif not isinstance(a, QuantizedTensor):
         raise TypeError(
             f"activations must be a torch.Tensor or a QuantizedTensor, not {type(a).__name__}; "
@@ -42,10 +40,7 @@ def check_operands(
             f"K differs: activations are {tuple(a.shape)} and weights {tuple(w.shape)}; "
             "linear computes a @ w.T, so give [..., K] and [N, K]"
         )
-    if a.device != w.device:
-        raise ValueError(
-            f"activations are on {a.device} and weights on {w.device}; move one with .to(device)"
-        )
+    check_same_device("activations", a, "weights", w)
     check_bias(bias, w)
     check_float_dtype(out_dtype, "out_dtype")
 
@@ -66,13 +61,12 @@ def check_bias(bias: torch.Tensor | None, w: QuantizedTensor) -> None:
         return
     if not isinstance(bias, torch.Tensor):
         raise TypeError(f"bias must be a torch.Tensor or None, not {type(bias).__name__}")
-    check_float_dtype(bias.dtype, "bias")
+    check_floats(bias, "bias")
     if bias.shape != w.shape[:-1]:
         raise ValueError(
             f"bias must have one value per weight row, {tuple(w.shape[:-1])}, not {tuple(bias.shape)}"
         )
-    if bias.device != w.device:
-        raise ValueError(f"bias is on {bias.device} and weights on {w.device}; move one with .to(device)")
+    check_same_device("bias", bias, "weights", w)
 
 
 def check_float_dtype(dtype: torch.dtype, name: str) -> None:
@@ -87,18 +81,48 @@ def check_dense(x: torch.Tensor, name: str) -> None:
         raise TypeError(f"{name} must be a dense tensor, not a sparse or nested one; make it dense")
 
 
+def check_floats(x: torch.Tensor, name: str) -> None:
+    check_dense(x, name)
+    check_float_dtype(x.dtype, name)
+
+
+def check_indices(x: torch.Tensor, name: str) -> None:
+    check_dense(x, name)
+    if x.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"{name} must be torch.int32 or torch.int64, not {x.dtype}")
+
+
+def check_shape(x: torch.Tensor, name: str, shape: tuple[int, ...]) -> None:
+    if x.shape != shape:
+        raise ValueError(f"{name} must be of shape {tuple(shape)}, not {tuple(x.shape)}")
+
+
+def check_same_dtype(name: str, x: torch.Tensor, other_name: str, other: torch.Tensor) -> None:
+    if x.dtype != other.dtype:
+        raise TypeError(
+            f"{name} must be {other.dtype} like {other_name}, not {x.dtype}; convert it with .to(...)"
+        )
+
+
+def check_same_device(name: str, x: Activations, other_name: str, other: Activations) -> None:
+    if x.device != other.device:
+        verb = "are" if name == "activations" else "is"
+        raise ValueError(
+            f"{name} {verb} on {x.device} and {other_name} on {other.device}; move one with .to(device)"
+        )
+
+
+def checked_count(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    if value < 1:
+        raise ValueError(f"{name} must be at least 1, not {value}")
+    return operator.index(value)
+
+
 def check_features(x: torch.Tensor, features: int) -> None:
     if x.shape[-1:] != (features,):
         raise ValueError(f"the input is {tuple(x.shape)}, and the layer has {features} input features")
-
-
-def refuse_gradient(x: torch.Tensor, name: str, op: str) -> None:
-    has_tangent = forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None
-    if has_tangent or (x.requires_grad and torch.is_grad_enabled()):
-        raise RuntimeError(
-            f"{op} has no gradient, and {name} asks for one; call it under torch.no_grad(), or "
-            "train with PyTorch's scaled_dot_product_attention"
-        )
 
 
 def check_rounding(round_weights: bool, kind: ActivationKind) -> None:
@@ -116,8 +140,3 @@ def activation_kind(kind: str | ActivationKind) -> ActivationKind:
             f"unknown kind of activations {kind!r}; choose from {', '.join([*_SHORT_NAMES, *FORMATS])}"
         )
     return names[kind.lower()]
-
-
-def check_rows(shape: Sequence[int]) -> None:
-    """Holds PyTorch's twins to the kernels' limits, so that what runs on a CPU runs on a GPU too."""
-    check_extents(rows=math.prod(shape[:-1]), K=shape[-1])

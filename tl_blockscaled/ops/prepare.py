@@ -32,7 +32,8 @@ def prepare(
     `scales` undo any repack on demand.
 
     `bias`, `out_dtype` and `fast_accumulation` only say what to compile now; any other call of `linear`
-    compiles on first use. On the CPU there is nothing to do.
+    compiles on first use. For a stack it compiles `grouped_linear`. `moe` takes the same layout, but its
+    kernels depend on both stacks and on top k, so they compile on first use. The CPU has nothing to do.
 
     `round_weights` lets a GPU that repacks weights multiply NVFP4 by "fp8" activations on its FP8 tensor
     cores, which rounds each weight to e4m3 on the way. The stored weights do not change.

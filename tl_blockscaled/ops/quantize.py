@@ -18,12 +18,12 @@ from ..backends.tensors import (
 from ..formats import GIVEN, GROUP_SIZES, Format, GroupSize, Quantizer, get_format
 from ..formats.quantizer import ElementRounding
 from ..reference.quantize import quantize_as
-from ..runtime import target_of
 from ..specs.quantize import QuantizeSpec
 from ..tensor import QuantizedTensor, TensorScale
-from .call import find_launch
-from .library import Op, empty_parts, tensor_or_number
-from .operands import FLOAT_DTYPES, check_rows
+from .call import find_launch, runs_kernels
+from .library import Op, empty_parts, joined_scale, needs_op, tensor_or_number
+from .limits import check_rows
+from .operands import FLOAT_DTYPES
 from .quantizer_inputs import run_time_inputs
 
 _OUTPUT_DTYPES = (*FLOAT_DTYPES, torch.float64)
@@ -59,6 +59,8 @@ def quantize(
     A block that holds NaN or Inf gets the NaN scale. So do the rows of a tensor scale that is on the GPU and
     is not finite and positive; on the host, such a scale is refused.
 
+    With any options, the rows of all leading axes together and K are each at most 2^31 - 2^16.
+
     `emulate` names an architecture, whose own kernel is then emulated where `x` is.
     """
     check_input(x)
@@ -83,8 +85,10 @@ def quantize(
     else:
         format, rule = quantizer.format, quantizer.rule
         x, options = run_time_inputs(quantizer, x, tensor_scale, seed, generator, block_scales)
-    if not (is_compiling() or x.is_meta):
+    if not (needs_op(x, emulate) or x.is_meta):
         return _quantize(x, format, rule, tensor_scale, emulate, *options)
+    if not is_compiling():
+        check_rows(x.shape)
     op = QUANTIZE_AS if options else QUANTIZE
     codes, scales, *used = op(x, format, rule, *tensor_or_number(tensor_scale), emulate, *options)
     return QuantizedTensor(codes, scales, format, x.shape, *used)
@@ -98,16 +102,13 @@ def dequantize(
         raise TypeError(f"dequantize takes a QuantizedTensor, not {type(q).__name__}")
     if dtype not in _OUTPUT_DTYPES:
         raise TypeError(f"dequantize gives {_one_of(_OUTPUT_DTYPES)}, not {dtype!r}")
-    return (DEQUANTIZE if is_compiling() else _dequantize)(q, dtype, emulate)
+    return (DEQUANTIZE if needs_op(q, emulate) else _dequantize)(q, dtype, emulate)
 
 
 def has_kernel(device: torch.device, shape: torch.Size, emulate: str | None) -> bool:
     """Tells whether a kernel takes such a tensor, or else PyTorch. Either way the device must be served."""
     check_rows(shape)
-    if device.type == "cpu" and emulate is None:
-        return False
-    target_of(device, emulate)
-    return 0 not in shape
+    return runs_kernels(device, emulate) and 0 not in shape
 
 
 def run_quantizer(
@@ -182,8 +183,7 @@ def _parts_with_options(
     block_scales: torch.Tensor | None,
     block_rows: int,
 ) -> list[torch.Tensor]:
-    """The tensor scale is a tensor or a number."""
-    scale = number if tensor_scale is None else tensor_scale
+    scale = joined_scale(tensor_scale, number)
     parts, _ = _quantize(x, format, rule, scale, emulate, seed, block_scales, block_rows)._flatten()
     # With no kernel to copy it, the caller's tensor scale would come back.
     return parts if x.numel() else [part.clone() for part in parts]
@@ -212,6 +212,7 @@ DEQUANTIZE = Op("dequantize", _dequantize, fake=_empty_values)
 def format_variant(
     format: Format, x: torch.Tensor, group_size: GroupSize, scale_dtype: torch.dtype | None
 ) -> Format:
+    """Gives the variant of an integer format that these options mean for `x`."""
     if format.has_variants:
         if scale_dtype is None and x.dtype == torch.float16:
             scale_dtype = x.dtype
@@ -221,6 +222,7 @@ def format_variant(
 
 
 def check_input(x: torch.Tensor) -> None:
+    """Checks the tensor that any quantizer is given."""
     if not isinstance(x, torch.Tensor):
         way_out = "dequantize it first" if isinstance(x, QuantizedTensor) else "use torch.as_tensor"
         raise TypeError(f"quantize takes a torch.Tensor, not {type(x).__name__}; {way_out}")

@@ -15,8 +15,8 @@ from ..reference.quantize import quantize_as
 from ..specs.quantize import BothSpec
 from ..tensor import QuantizedTensor, TensorScale
 from .call import find_launch
-from .library import Op, empty_parts, tensor_or_number
-from .operands import check_rows
+from .library import Op, empty_parts, joined_scale, needs_op, tensor_or_number
+from .limits import check_rows
 from .quantize import check_input, has_kernel
 from .quantizer_inputs import seed_for
 
@@ -47,6 +47,8 @@ def quantize_both(
 
     `rotate` pads the rows of `x.T` to a multiple of 16, and rotates each 16 elements by fixed signs and a
     Hadamard matrix. Rotations cancel in the product of two such results, as in a weight's gradient.
+
+    Each side of `x` is at most 2^31 - 2^16.
     """
     check_input(x)
     if x.ndim != 2:
@@ -63,10 +65,12 @@ def quantize_both(
     scales = _tensor_scales(tensor_scale, first, second)
     for quantizer, scale in zip((first, second), scales, strict=True):
         _check_quantizer(quantizer)
-        is_idle = not quantizer.is_stochastic and (first.is_stochastic or second.is_stochastic)
-        quantizer.check_inputs(scale, None if is_idle else drawn, None)
-    if not (is_compiling() or x.is_meta):
+        seed_is_the_others = not quantizer.is_stochastic and (first.is_stochastic or second.is_stochastic)
+        quantizer.check_inputs(scale, None if seed_is_the_others else drawn, None)
+    if not (needs_op(x, emulate) or x.is_meta):
         return run_both(x, first, second, bool(rotate), drawn, emulate, *scales)
+    if not is_compiling():
+        check_rows(x.shape)
     given = (*tensor_or_number(scales[0]), *tensor_or_number(scales[1]))
     parts = QUANTIZE_BOTH(x, _key_of(first), _key_of(second), bool(rotate), drawn, emulate, *given)
     (shape, shape_t), count = both_shapes(x.shape, rotate), 2 + first.format.has_tensor_scale
@@ -88,7 +92,6 @@ def run_both(
 ) -> Both:
     """Takes arguments that have been checked."""
     shape, shape_t = both_shapes(x.shape, rotates)
-    check_rows(shape_t)
     if not has_kernel(x.device, x.shape, emulate):
         x = x.detach()
         return (
@@ -126,6 +129,7 @@ def _check_quantizer(quantizer: Quantizer) -> None:
 
 
 def _tensor_scales(given: Any, first: Quantizer, second: Quantizer) -> tuple[TensorScale, TensorScale]:
+    """Gives one for each result. A single value goes to each whose format has a tensor scale."""
     has_one = first.format.has_tensor_scale, second.format.has_tensor_scale
     if not isinstance(given, tuple | list):
         given = (given if has_one[0] or not has_one[1] else None, given if has_one[1] else None)
@@ -157,10 +161,7 @@ def _both_parts(
     tensor_scale_t: torch.Tensor | None,
     number_t: float | None,
 ) -> list[torch.Tensor]:
-    scales = (
-        number if tensor_scale is None else tensor_scale,
-        number_t if tensor_scale_t is None else tensor_scale_t,
-    )
+    scales = joined_scale(tensor_scale, number), joined_scale(tensor_scale_t, number_t)
     both = run_both(x, _of_key(first), _of_key(second), rotates, seed, emulate, *scales)
     return [part for q in both for part in q._flatten()[0]]
 

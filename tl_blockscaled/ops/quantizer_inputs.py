@@ -7,6 +7,7 @@ from ..formats import FloatScale, Quantizer
 from ..formats.philox import signed_seed
 from ..integers import ceil_div
 from ..tensor import TensorScale
+from .limits import check_rows
 
 
 def run_time_inputs(
@@ -25,6 +26,9 @@ def run_time_inputs(
     if quantizer.block_rows > 1 and isinstance(tensor_scale, torch.Tensor) and tensor_scale.numel() > 1:
         raise ValueError("rows that share scales share a tensor scale too; pass one value as tensor_scale")
     x = x.mT if quantizer.transposed else x
+    if not is_compiling():
+        # One given scale is about to be copied for every block.
+        check_rows(x.shape)
     return x, (seed, _block_scales(quantizer, block_scales, x), quantizer.block_rows)
 
 

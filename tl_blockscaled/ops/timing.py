@@ -7,6 +7,7 @@ from typing import TypeVar
 
 import torch
 
+from ..integers import ceil_div
 from ..tensor import QuantizedTensor
 
 Name = TypeVar("Name")
@@ -22,7 +23,7 @@ _LONG_BURST_US = 1500
 
 
 def copies_for(nbytes: int) -> int:
-    return min(64, max(2, -(-ROTATED_BYTES // nbytes)))
+    return min(64, max(2, ceil_div(ROTATED_BYTES, nbytes)))
 
 
 def clones(w: QuantizedTensor) -> list[QuantizedTensor]:

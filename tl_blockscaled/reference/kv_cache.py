@@ -67,21 +67,45 @@ def decode_attention(
     for sequence, length in enumerate(lengths.tolist()):
         first = 0 if window is None else max(length - tokens + 1 - window, 0)
         end = min(length, page_table.shape[1] * page_size)
-        if end <= first:
-            continue
-        keys = torch.arange(first, end, device=q.device)
-        pages = page_table[sequence, keys // page_size].long()
-        kept = (pages >= 0) & (pages < len(cache.data))
-        keys, slots = keys[kept], (pages * page_size + keys % page_size)[kept]
-        k, v = (read(cache, half, slots, torch.float32) for half in (KEYS, VALUES))
-        for chunk in row_chunks(tokens, q.shape[2] * len(keys)):
-            ages = torch.arange(tokens, device=q.device)[chunk, None] + (length - tokens) - keys
-            unseen = (ages < 0) if window is None else (ages < 0) | (ages >= window)
-            groups = q[sequence, chunk].float().unflatten(1, (cache.layout.heads, -1))
-            scores = torch.einsum("thgd,khd->hgtk", groups, k).mul_(scale).masked_fill_(unseen, -torch.inf)
-            weights = scores.softmax(-1).masked_fill_(unseen.all(-1, keepdim=True), 0)
-            out[sequence, chunk] = torch.einsum("hgtk,khd->thgd", weights, v).flatten(1, 2)
+        attending = _Attending(q[sequence], cache.layout.heads, length, scale, window)
+        for chunk in row_chunks(end - first, cache.layout.heads * cache.head_dim):
+            keys = torch.arange(first + chunk.start, min(first + chunk.stop, end), device=q.device)
+            pages = page_table[sequence, keys // page_size].long()
+            kept = (pages >= 0) & (pages < len(cache.data))
+            slots = (pages * page_size + keys % page_size)[kept]
+            if len(slots):
+                attending.add(
+                    keys[kept], *(read(cache, half, slots, torch.float32) for half in (KEYS, VALUES))
+                )
+        out[sequence] = attending.result()
     return out
+
+
+class _Attending:
+    """Keeps a running softmax for the tokens of one sequence, so that its keys can come a chunk at a time."""
+
+    def __init__(self, q: torch.Tensor, kv_heads: int, length: int, scale: float, window: int | None) -> None:
+        self._q, self._scale, self._window = q.float().unflatten(1, (kv_heads, -1)), scale, window
+        self._positions = torch.arange(length - len(q), length, device=q.device)
+        self._sums = torch.zeros_like(self._q)
+        self._total = torch.zeros_like(self._sums[..., :1])
+        # The top score starts finite, so that a chunk of unseen keys subtracts no infinities.
+        self._top = torch.full_like(self._total, torch.finfo(torch.float32).min)
+
+    def add(self, positions: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:
+        for own in row_chunks(len(self._q), self._total[0].numel() * len(k)):
+            ages = self._positions[own, None, None, None] - positions
+            unseen = (ages < 0) if self._window is None else (ages < 0) | (ages >= self._window)
+            scores = torch.einsum("thgd,khd->thgk", self._q[own], k).mul_(self._scale)
+            top = scores.masked_fill_(unseen, -torch.inf).amax(-1, keepdim=True).maximum(self._top[own])
+            weights, fading = (scores - top).exp_(), (self._top[own] - top).exp_()
+            self._sums[own] = self._sums[own] * fading + torch.einsum("thgk,khd->thgd", weights, v)
+            self._total[own] = self._total[own] * fading + weights.sum(-1, keepdim=True)
+            self._top[own] = top
+
+    def result(self) -> torch.Tensor:
+        """A token that has seen no key gives zeros."""
+        return (self._sums / self._total.masked_fill(self._total == 0, 1)).flatten(1, 2)
 
 
 def _tensor_scale(cache: Pages, half: int) -> torch.Tensor | None:
