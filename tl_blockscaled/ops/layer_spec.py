@@ -12,6 +12,7 @@ from ..backends.moe import MOST_SLOTS_FOR_FEW, plan_moe
 from ..backends.quantize import plan_quantize, plan_quantize_tiles
 from ..backends.tensors import has_aligned_lines, has_aligned_rows, lies_by_columns
 from ..formats import Format
+from ..formula import Formula
 from ..runtime import Recipe, Target
 from ..specs.epilogue import EpilogueSpec, ScaleKind
 from ..specs.gemm import GemmSpec
@@ -38,6 +39,8 @@ class LayerSpec(NamedTuple):
     has_input_scale: bool = False
     rotation: int = 0
     """This is the size of the Hadamard rotation that its quantizer applies, if any."""
+    gate: Formula | None = None
+    """This joins each two adjacent outputs, if the layer is a gate and an up projection."""
 
     @property
     def gemm(self) -> GemmSpec:
@@ -46,7 +49,7 @@ class LayerSpec(NamedTuple):
         if a_scale and self._scales_each_token:
             a_scale = "per_row"
         bias = None if self.bias is None else dtype_name(self.bias)
-        epilogue = EpilogueSpec(dtype_name(self.out_dtype), a_scale, self.weight_scale, bias)
+        epilogue = EpilogueSpec(dtype_name(self.out_dtype), a_scale, self.weight_scale, bias, self.gate)
         a = format.for_kernels if format else self.dtype
         return GemmSpec(self.n, self.k, a, self.weights.for_kernels, epilogue, storage=self.storage)
 
