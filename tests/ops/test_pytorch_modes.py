@@ -99,6 +99,11 @@ def test_torch_func_grad(name):
     assert_close(grad(ours, at), grad(twin, at), **CLOSE)
 
 
+def test_vmap_is_refused_by_name():
+    with pytest.raises(RuntimeError, match="vmap cannot take"):
+        torch.vmap(PRODUCTS["linear"][0])(X)
+
+
 def test_torch_func_grad_of_a_gradient_through_experts():
     ours, twin, at = PRODUCTS["moe"]
     assert_close(grad(partial(grad, ours), at), grad(partial(grad, twin), at), **CLOSE)

@@ -1,7 +1,6 @@
 """Layers that share one matrix, and so one product. Each stays in its model, under its own name."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from itertools import accumulate
 from typing import Any, NamedTuple, cast
 
@@ -16,7 +15,6 @@ from ..ops.ahead import LAYERS
 from ..ops.joining import interleave
 from ..ops.layer_spec import LayerSpec
 from ..ops.operands import check_weights
-from ..specs.gemm import GemmSpec
 from ..tensor import QuantizedTensor, cat
 from .rows import Rows
 
@@ -51,17 +49,6 @@ class _Inputs(NamedTuple):
     has_input_scale: bool
     hadamard_size: int
     values: tuple[tuple[str, bytes], ...]
-
-
-class _GatedSpec(LayerSpec):
-    """Lets the kernel with the gate be built ahead, together with the other layers'."""
-
-    gate: Formula
-
-    @property
-    def gemm(self) -> GemmSpec:
-        plain = super().gemm
-        return replace(plain, epilogue=replace(plain.epilogue, formula=self.gate))
 
 
 class Whole(Linear):
@@ -129,11 +116,7 @@ class Whole(Linear):
         biases = (each["bias"] for each in self.parameters_of_layers)
         bias = next((each.dtype for each in biases if each is not None), None)
         inputs = {"has_input_scale": self.inputs[0].has_input_scale, "rotation": self.inputs[0].hadamard_size}
-        spec = super()._spec(dtype)._replace(bias=bias, **inputs)  # type: ignore[arg-type]
-        if self.gate:
-            spec = _GatedSpec(*spec)
-            spec.gate = self.gate
-        return spec
+        return super()._spec(dtype)._replace(bias=bias, gate=self.gate, **inputs)  # type: ignore[arg-type]
 
 
 class Part(Linear):

@@ -128,6 +128,8 @@ def _on_meta(given: GemmArguments) -> Any:
 
 def _with_pytorch(given: GemmArguments) -> Any:
     a, w, bias, out_dtype, counts, formula, residual, format, scale, *_ = given
+    if isinstance(a, torch.Tensor) and torch._C._functorch.is_batchedtensor(a):
+        raise RuntimeError("torch.vmap cannot take tl_blockscaled's products; give them the whole batch")
     check_extents(M=given.m, N=w.rows, K=w.shape[-1])
     if counts is None and given.ends_with_bias:
         return reference.linear(a, w, bias, out_dtype)

@@ -1,4 +1,4 @@
-"""The scale rules in plain PyTorch, with a function for each type of scale. Scales are chosen in float32."""
+"""Holds the scale rules in plain PyTorch, one for each type of scale. They use float32 unless they say."""
 
 import math
 from collections.abc import Callable
