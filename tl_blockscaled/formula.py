@@ -1,4 +1,4 @@
-"""Elementwise PyTorch functions, traced into steps that a kernel can be generated from."""
+"""Traces elementwise PyTorch functions into steps that a kernel can be generated from."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 Primitives = Mapping[str, Callable[..., Any]]
-"""What each step means: "number", and each name that `_Symbol.step` is given."""
+"""This maps "number", and each name that `_Symbol.step` is given, to what that step does."""
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Formula:
 
     @staticmethod
     def trace(function: Callable[..., Any], inputs: int) -> "Formula":
-        """Quick enough to repeat on every call, so the numbers that `function` captures may change."""
+        """It is quick enough to repeat on every call, so the numbers that `function` captures may change."""
         if not callable(function):
             raise TypeError(f"expected a function such as torch.relu, not {function!r}")
         if torch.compiler.is_dynamo_compiling():

@@ -1,4 +1,4 @@
-"""Functions of a gate and an up projection, for `gated_linear` and `grouped_linear`."""
+"""Offers functions of a gate and an up projection, for `gated_linear`, `grouped_linear` and `moe`."""
 
 import torch
 
@@ -6,11 +6,11 @@ _GPT_OSS_LIMIT, _GPT_OSS_SLOPE = 7.0, 1.702
 
 
 def swiglu(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
-    """`silu(gate) * up`."""
+    """Computes `silu(gate) * up`."""
     return torch.nn.functional.silu(gate) * up
 
 
 def clamped_swiglu(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
-    """gpt-oss's form."""
+    """Computes gpt-oss's `(up + 1) * gate * sigmoid(1.702 * gate)`, with `gate` and `|up|` cut to 7."""
     gate, up = gate.clamp(max=_GPT_OSS_LIMIT), up.clamp(-_GPT_OSS_LIMIT, _GPT_OSS_LIMIT)
     return (up + 1) * gate * torch.sigmoid(_GPT_OSS_SLOPE * gate)

@@ -1,10 +1,10 @@
-"""Arithmetic on counts."""
+"""Does arithmetic on counts."""
 
 from typing import Any
 
 
 def ceil_div(count: Any, size: Any) -> Any:
-    """The pieces of `size` that hold `count`. Each is an int, an integer tensor or a TIR expression."""
+    """Counts the pieces of `size` that hold `count`. It takes ints, integer tensors or TIR expressions."""
     return (count + size - 1) // size
 
 

@@ -1,4 +1,4 @@
-"""The same numbers as torchao's tensors and as the operands of torch's scaled matmul. Nothing is rounded."""
+"""Converts to and from torchao's tensors and the operands of torch's scaled matmul. Nothing is rounded."""
 
 import math
 from collections.abc import Sequence
@@ -31,13 +31,13 @@ from .layouts import KMAJOR_CHUNK
 from .tensor import QuantizedTensor
 
 _TORCHAO_ELEMENTS: dict[object, str] = {E2M3: "fp6_e2m3", E3M2: "fp6_e3m2"}
-"""Those that PyTorch has no dtype for. torchao holds one in each byte."""
+"""PyTorch has no dtype for these. torchao holds one in each byte."""
 
 _INT4 = torch.int4  # type: ignore[attr-defined]
 
 
 class ScaledMmOperand(NamedTuple):
-    """One side's arguments of `torch.nn.functional.scaled_mm`."""
+    """Holds one side's arguments of `torch.nn.functional.scaled_mm`."""
 
     data: torch.Tensor
     scales: list[torch.Tensor]
@@ -46,8 +46,9 @@ class ScaledMmOperand(NamedTuple):
 
 
 def to_scaled_mm(q: QuantizedTensor, transposed: bool = False) -> ScaledMmOperand:
-    """`q` [rows, K] as the left operand, or `transposed` as the right. K is padded to whole blocks.
+    """Gives the `data`, `scales`, `recipes` and `swizzles` that PyTorch's `scaled_mm` takes for `q`.
 
+    `q` is [rows, K], and is the left operand unless it is `transposed`. K is padded to whole blocks.
     Block scales are SWIZZLE_32_4_4, except that a ROCm build of PyTorch gets MX scales as [rows, K / 32].
     """
     _check_quantized(q)
@@ -77,7 +78,7 @@ def to_scaled_mm(q: QuantizedTensor, transposed: bool = False) -> ScaledMmOperan
 def from_scaled_mm(
     data: torch.Tensor, scales: torch.Tensor | Sequence[torch.Tensor], transposed: bool = False
 ) -> QuantizedTensor:
-    """The inverse of `to_scaled_mm`. The dtypes tell the format.
+    """Undoes `to_scaled_mm`. The dtypes tell the format.
 
     Block scales are SWIZZLE_32_4_4. On ROCm, MX scales of shape [rows, K / 32] are row-major.
     """
@@ -106,7 +107,7 @@ def from_scaled_mm(
 
 
 def to_torchao(q: QuantizedTensor, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
-    """An NVFP4Tensor, MXTensor, Float8Tensor or IntxUnpackedToInt8Tensor that stands for a `dtype` tensor."""
+    """Gives torchao's NVFP4Tensor, MXTensor, Float8Tensor or IntxUnpackedToInt8Tensor, of type `dtype`."""
     _check_quantized(q)
     ao, format, k = _torchao(), _built_in(q), q.shape[-1]
     if q.ndim < 2 or (not format.per_row and k % format.block_size):
@@ -135,7 +136,7 @@ def to_torchao(q: QuantizedTensor, dtype: torch.dtype = torch.bfloat16) -> torch
 
 
 def from_torchao(tensor: torch.Tensor) -> QuantizedTensor:
-    """The inverse of `to_torchao`. What torchao's tensor says of activations is left behind."""
+    """Undoes `to_torchao`. What torchao's tensor says of activations is left behind."""
     ao, t = _torchao(), cast(Any, tensor)
     if isinstance(t, ao.Float8Tensor | ao.IntxUnpackedToInt8Tensor):
         return _from_float_scales(t, is_fp8=isinstance(t, ao.Float8Tensor))

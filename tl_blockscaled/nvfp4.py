@@ -1,4 +1,4 @@
-"""NVFP4 as plain tensors of bytes and words, under the names that TileLang's NVFP4 example uses.
+"""Offers NVFP4 as plain tensors of bytes and words, under the names that TileLang's NVFP4 example uses.
 
 Code written for that example moves over by changing its import. Ties round to even here, a negative value
 that rounds to zero keeps its sign, and a block that holds NaN or Inf gets the NaN scale.
@@ -38,17 +38,17 @@ _WORD_K = _WORD_BYTES * NVFP4.block_size
 
 
 def encode_fp4_e2m1_values(x: torch.Tensor) -> torch.Tensor:
-    """The uint8 e2m1 code of each value."""
+    """Gives the uint8 e2m1 code of each value."""
     return E2M1.encode(_tensor(x, "x"))
 
 
 def pack_fp4_e2m1_codes(codes: torch.Tensor) -> torch.Tensor:
-    """uint8 [rows, K] to int8 [rows, K/2], the even element in the low nibble. High nibbles are ignored."""
+    """Packs the low nibbles of uint8 [rows, K] into int8 [rows, K/2], with the even element lowest."""
     return pack_codes(_matrix(codes, "codes", torch.uint8) & 0xF, E2M1.bits).view(torch.int8)
 
 
 def decode_packed_fp4_e2m1(packed: torch.Tensor, cols: int | None = None) -> torch.Tensor:
-    """int8 or uint8 [rows, K/2] to float32 [rows, K]. `cols`, if given, must be K."""
+    """Decodes int8 or uint8 [rows, K/2] to float32 [rows, K]. `cols`, if given, must be K."""
     packed = _matrix(packed, "packed", torch.int8, torch.uint8, torch.float4_e2m1fn_x2)
     codes = unpack_codes(packed.view(torch.uint8), E2M1.bits)
     if cols not in (None, codes.shape[1]):
@@ -57,19 +57,19 @@ def decode_packed_fp4_e2m1(packed: torch.Tensor, cols: int | None = None) -> tor
 
 
 def encode_ue4m3_scale_bytes(x: torch.Tensor, rounding: Rounding = "nearest") -> torch.Tensor:
-    """The uint8 ue4m3 code of each value, rounded to "nearest" or up with "ceil"."""
+    """Gives the uint8 ue4m3 code of each value, rounded to "nearest" or up with "ceil"."""
     return UE4M3.encode(_tensor(x, "x"), rounding)
 
 
 def decode_ue4m3_scale_bytes(scale_bytes: torch.Tensor) -> torch.Tensor:
-    """The float32 value of each uint8 code. Bytes from 0x7F up are NaN."""
+    """Gives the float32 value of each uint8 code. Bytes from 0x7F up are NaN."""
     return UE4M3.decode(_tensor(scale_bytes, "scale_bytes", torch.uint8))
 
 
 def blockscaled_chunk_kmajor_word_offset(
     row: int, k64_word: int, block_rows: int = _ROWS, block_words: int = _BLOCKSCALED_CHUNK_WORDS
 ) -> tuple[int, int]:
-    """The row and column at which a word of one 128x4 tile lies after swizzling."""
+    """Gives the row and column at which a word of one 128x4 tile lies after swizzling."""
     _check_layout(block_rows, block_words)
     for name, value, extent in (("row", row, block_rows), ("k64_word", k64_word, block_words)):
         if not 0 <= operator.index(value) < extent:
@@ -81,7 +81,7 @@ def blockscaled_chunk_kmajor_word_offset(
 def swizzle_blockscaled_chunk_kmajor_scale_words(
     words: torch.Tensor, block_rows: int = _ROWS, block_words: int = _BLOCKSCALED_CHUNK_WORDS
 ) -> torch.Tensor:
-    """Row-major uint32 [rows, K/64] to K-major chunks, with rows zero-padded to a multiple of 128."""
+    """Turns row-major uint32 [rows, K/64] into K-major chunks, with rows zero-padded to a multiple of 128."""
     _check_layout(block_rows, block_words)
     scale_bytes = _bytes_of(_matrix(words, "words", torch.uint32))
     return _as_words(KMAJOR_CHUNK.pack(scale_bytes), scale_bytes.shape)
@@ -90,7 +90,7 @@ def swizzle_blockscaled_chunk_kmajor_scale_words(
 def unswizzle_blockscaled_chunk_kmajor_scale_words(
     words: torch.Tensor, block_rows: int = _ROWS, block_words: int = _BLOCKSCALED_CHUNK_WORDS
 ) -> torch.Tensor:
-    """K-major chunks back to row-major uint32 [rows, K/64]. The padding rows stay."""
+    """Turns K-major chunks back into row-major uint32 [rows, K/64]. The padding rows stay."""
     _check_layout(block_rows, block_words)
     storage = _bytes_of(_matrix(words, "words", torch.uint32))
     if len(words) % _ROWS:
@@ -103,7 +103,7 @@ def unswizzle_blockscaled_chunk_kmajor_scale_words(
 def pack_blockscaled_chunk_kmajor_scale_bytes(
     scale_bytes: torch.Tensor, block_rows: int = _ROWS, block_words: int = _BLOCKSCALED_CHUNK_WORDS
 ) -> torch.Tensor:
-    """Row-major uint8 [rows, K/16] to swizzled uint32 [rows padded to 128, K/64]."""
+    """Packs row-major uint8 [rows, K/16] into swizzled uint32 [rows padded to 128, K/64]."""
     _check_layout(block_rows, block_words)
     if _matrix(scale_bytes, "scale_bytes", torch.uint8).shape[1] % _TILE_SCALES:
         raise ValueError(
@@ -120,7 +120,7 @@ def pack_nvfp4_scale_bytes(
     block_rows: int = _ROWS,
     block_words: int = _BLOCKSCALED_CHUNK_WORDS,
 ) -> torch.Tensor:
-    """`pack_blockscaled_chunk_kmajor_scale_bytes`, with the layout given by name."""
+    """Calls `pack_blockscaled_chunk_kmajor_scale_bytes`, with the layout given by name."""
     _check_layout(block_rows, block_words, scale_layout)
     return pack_blockscaled_chunk_kmajor_scale_bytes(scale_bytes)
 
@@ -133,7 +133,7 @@ def quantize_bf16_to_nvfp4_blockscaled(
     block_rows: int = _ROWS,
     block_words: int = _BLOCKSCALED_CHUNK_WORDS,
 ) -> tuple[torch.Tensor, ...]:
-    """[rows, K] to int8 [rows, K/2], swizzled scale words and, if asked, row-major uint8 [rows, K/16].
+    """Quantizes [rows, K] to int8 [rows, K/2], swizzled scale words and, if asked, uint8 [rows, K/16].
 
     It is plain PyTorch on any device, with the rule "ceil" and no tensor scale. K is a multiple of 64.
     """
@@ -146,7 +146,7 @@ def quantize_bf16_to_nvfp4_blockscaled(
 def tilelang_quantize_bf16_to_nvfp4_blockscaled(
     x: torch.Tensor, *, scale_layout: str = _LAYOUT
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The same codes and words as `quantize_bf16_to_nvfp4_blockscaled`, from the GPU kernel."""
+    """Gives the same codes and words as `quantize_bf16_to_nvfp4_blockscaled`, from the GPU kernel."""
     _check_layout(scale_layout=scale_layout)
     _check_input(x)
     if not x.is_cuda:

@@ -1,4 +1,4 @@
-"""A quantized tensor: codes, block scales and a tensor scale."""
+"""Holds a quantized tensor as its codes, its block scales and a tensor scale."""
 
 import math
 import operator
@@ -23,6 +23,7 @@ _ROW_MAJOR = Layout("row_major", axes=("row", "col"), digits=(Digit("row"), Digi
 
 
 def aligned(x: torch.Tensor) -> torch.Tensor:
+    """Gives `x` itself if vector loads can read it, and otherwise a contiguous copy."""
     if x.is_contiguous() and x.data_ptr() % VECTOR_BYTES == 0:
         return x
     return x.detach().clone(memory_format=torch.contiguous_format)
@@ -34,7 +35,7 @@ def scale_layout(format: Format) -> Layout:
 
 
 class QuantizedTensor:
-    """A [..., K] tensor quantized along K: value = element x block scale x tensor scale.
+    """Holds a [..., K] tensor that is quantized along K. A value is element x block scale x tensor scale.
 
     In uint4, an element is its code less its block's zero point.
 
@@ -43,7 +44,7 @@ class QuantizedTensor:
     """
 
     dtype = torch.float32
-    """The type that the values are defined in. Code that casts to `layer.weight.dtype` loses nothing."""
+    """The values are defined in this type. Code that casts to `layer.weight.dtype` loses nothing."""
 
     _known_signature: tuple[Hashable, ...] | None = None
     """Weights keep their `_signature` here, since they are called many times."""
@@ -81,7 +82,7 @@ class QuantizedTensor:
         group_size: GroupSize = None,
         zero_points: torch.Tensor | None = None,
     ) -> "QuantizedTensor":
-        """A tensor from packed codes [..., K * bits / 8] and row-major scales [..., K / block].
+        """Makes a tensor from packed codes [..., K * bits / 8] and row-major scales [..., K / block].
 
         Scales are bytes for NVFP4 and MX, and otherwise floats. `shape` is needed only where K does not fill
         its last block. Integers take their scale type from `scales`, and their group size too unless that is
@@ -129,12 +130,12 @@ class QuantizedTensor:
 
     @property
     def codes(self) -> torch.Tensor:
-        """uint8 [..., K * bits / 8], the first element in the low bits, zero-padded to whole blocks."""
+        """Gives uint8 [..., K * bits / 8], the first element in the low bits, padded to whole blocks."""
         return self._codes
 
     @property
     def scales(self) -> torch.Tensor:
-        """Flat, in `layout`, with the padding zeroed: uint8, floats, or for uint4 words with zero points."""
+        """Gives them flat, in `layout`: as bytes, as floats, or for uint4 as words with zero points."""
         return self._scales
 
     @property
@@ -143,37 +144,37 @@ class QuantizedTensor:
 
     @property
     def tensor_scale(self) -> torch.Tensor | None:
-        """float32, of shape [] or one value per row [...]. It multiplies."""
+        """Gives the float32 that multiplies the whole tensor, or one for each row, if there is any."""
         return self._tensor_scale
 
     @property
     def nbytes(self) -> int:
-        """The memory that this tensor holds."""
+        """Counts the memory that this tensor holds."""
         return sum(part.nbytes for part in self._flatten()[0])
 
     def scale_bytes(self) -> torch.Tensor:
-        """`scales` as row-major [..., K / block], which `from_parts` takes."""
+        """Gives `scales` as row-major [..., K / block], which `from_parts` takes."""
         blocks = self.format.blocks(self.shape[-1])
         return self.layout.unpack(self.scales, (self.rows, blocks)).view(*self.shape[:-1], blocks)
 
     def scale_values(self) -> torch.Tensor:
-        """float32 [..., K / block]: the number that each block's elements are multiplied by."""
+        """Gives the numbers that multiply each block's elements, as float32 [..., K / block]."""
         return self.format.scale.decode(self.scale_bytes())
 
     def zero_points(self) -> torch.Tensor | None:
-        """For uint4, uint8 [..., K / block]: the number that is taken from each block's codes."""
+        """For uint4, gives the number that is taken from each block's codes, as uint8 [..., K / block]."""
         kind = self.format.scale
         return kind.zero_points(self.scale_bytes()) if isinstance(kind, ScaleAndZero) else None
 
     def _portable_scales(self) -> torch.Tensor:
-        """The scales as files hold them, apart from any zero points."""
+        """Gives the scales as files hold them, apart from any zero points."""
         kind = self.format.scale
         return (
             self.scale_values().to(kind.precision) if isinstance(kind, ScaleAndZero) else self.scale_bytes()
         )
 
     def __getitem__(self, index: Any) -> "QuantizedTensor":
-        """A copy of some rows, indexed as a tensor's are, or of a range of whole blocks along K."""
+        """Copies some rows, indexed as a tensor's are, or a range of whole blocks along K."""
         rows, columns = split_index(index, self.ndim)
         k, code_range, scale_range = columns_of(self.format, self.shape[-1], columns)
         codes = self.codes[..., code_range][(*rows, slice(None))].clone(memory_format=torch.contiguous_format)
@@ -186,7 +187,7 @@ class QuantizedTensor:
         return QuantizedTensor(codes, scales, self.format, (*leading, k), tensor_scale)
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "QuantizedTensor":
-        """The same bytes on `device`."""
+        """Gives the same bytes on `device`."""
         if isinstance(device, torch.dtype):
             raise TypeError(f"`to` moves a quantized tensor between devices; use dequantize(q, {device})")
         portable = QuantizedTensor(self.codes, self.scales, self.format, self.shape, self.tensor_scale)
@@ -199,7 +200,7 @@ class QuantizedTensor:
         return self.to("cuda" if device is None else device)
 
     def _with_parts(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "QuantizedTensor":
-        """The same tensor on changed storage. Unlike a pytree, this keeps a format that has no name."""
+        """Gives the same tensor on changed storage. Unlike a pytree, it keeps a format that has no name."""
         scale = None if self._tensor_scale is None else change(self._tensor_scale)
         return QuantizedTensor(change(self._codes), change(self._scales), self._format, self._shape, scale)
 
@@ -208,7 +209,7 @@ class QuantizedTensor:
         return self._format, self._shape, self._codes.device, None if scale is None else scale.ndim
 
     def _flatten(self) -> tuple[list[torch.Tensor], str]:
-        """The storage, and as text the rest but for the leading axes, which torch.compile may let vary."""
+        """Gives the storage, and the rest as text. That leaves out the leading axes, which may vary."""
         parts = [self._codes, self._scales, *([] if self._tensor_scale is None else [self._tensor_scale])]
         return parts, f"{format_key(self._format)} {operator.index(self._shape[-1])}"
 
@@ -286,7 +287,7 @@ def cat(parts: Sequence[QuantizedTensor]) -> QuantizedTensor:
 def as_tensor_scale(
     value: TensorScale, shape: Sequence[int], device: torch.device, least: float = 0.0
 ) -> torch.Tensor | None:
-    """`value` as float32 on `device`, of shape [] or `shape[:-1]`.
+    """Gives `value` as float32 on `device`, of shape [] or `shape[:-1]`.
 
     A value on the host must be finite, positive and no less than `least`. One on a GPU is not read, since
     that would wait for the GPU.

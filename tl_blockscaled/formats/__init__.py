@@ -1,4 +1,4 @@
-"""What the bits mean: element types, scale types and the formats made of them."""
+"""Says what the bits mean, by element types, scale types and the formats that are made of them."""
 
 from .format import (
     FORMATS,

@@ -1,4 +1,4 @@
-"""The constants of prefill attention's rounding, which the reference and the kernels share."""
+"""Holds the constants of prefill attention's rounding, which the reference and the kernels share."""
 
 from .format import Format
 

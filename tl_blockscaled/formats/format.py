@@ -1,4 +1,4 @@
-"""Block-scaled formats: value = element x block scale x tensor scale."""
+"""Defines the block-scaled formats, in which a value is element x block scale x tensor scale."""
 
 import operator
 from dataclasses import dataclass, replace
@@ -17,11 +17,11 @@ Scale = Minifloat | PowerOfTwo | FloatScale
 GroupSize = int | Literal["row"] | None
 
 MIN_TENSOR_SCALE = 2.0**-120
-"""The least tensor scale to quantize with. Below it, 1 / (tensor scale x block scale) overflows float32."""
+"""No tensor scale to quantize with may be less, or 1 / (tensor scale x block scale) overflows float32."""
 
 GROUP_SIZES: tuple[GroupSize, ...] = (128, 64, 32, "row")
 INT4_SCALES = (BFLOAT16, FLOAT16)
-"""The choices that int4 and uint4 have. The first of each is the default."""
+"""These are the choices that int4 and uint4 have. The first of each is the default."""
 
 _ROW = 0
 _LEAST_BLOCK = 16
@@ -29,15 +29,15 @@ _LEAST_BLOCK = 16
 
 @dataclass(frozen=True, repr=False)
 class Format:
-    """What the bits of a quantized tensor mean. A format knows no layout and no GPU."""
+    """Says what the bits of a quantized tensor mean. A format knows no layout and no GPU."""
 
     name: str
     element: Element
     scale: Scale
     block_size: int
-    """Consecutive elements of a row that share one scale, or 0 where the whole row does."""
+    """This many consecutive elements of a row share one scale. It is 0 where the whole row does."""
     rules: tuple[str, ...]
-    """The ways to choose a block's scale. The first is the default."""
+    """These are the ways to choose a block's scale. The first is the default."""
 
     def __hash__(self) -> int:
         # Every call of an op hashes its formats, and all their fields would take microseconds.
@@ -51,7 +51,7 @@ class Format:
 
     @property
     def variant(self) -> str:
-        """Empty, or what sets this format apart from the one that its name alone means."""
+        """Says what sets this format apart from the one that its name alone means, if anything does."""
         if FORMATS.get(self.name, self) == self:
             return ""
         if not self.is_built_in:
@@ -60,19 +60,19 @@ class Format:
 
     @property
     def is_built_in(self) -> bool:
-        """Whether it is one of the library's formats, and not one that `dataclasses.replace` has changed."""
+        """Tells whether it is one of the library's formats, which `dataclasses.replace` has not changed."""
         return self in _BUILT_IN
 
     @property
     def for_kernels(self) -> "Format":
-        """The built-in format whose bits mean the same, or else this one."""
+        """Gives the built-in format whose bits mean the same, or else this one."""
         if FORMATS.get(self.name) is self:
             return self
         return next((each for each in _BUILT_IN if _bits(each) == _bits(self)), self)
 
     @property
     def per_row(self) -> bool:
-        """Whether a whole row is one block."""
+        """Tells whether a whole row is one block."""
         return self.block_size == _ROW
 
     @property
@@ -86,17 +86,17 @@ class Format:
 
     @property
     def has_zero_points(self) -> bool:
-        """Whether each block has an integer that is taken from its elements before they are scaled."""
+        """Tells whether each block has an integer that is taken from its elements before they are scaled."""
         return isinstance(self.scale, ScaleAndZero)
 
     @property
     def has_variants(self) -> bool:
-        """Whether its name leaves a choice of group size and scale type."""
+        """Tells whether its name leaves a choice of group size and scale type."""
         return self.name in ("int4", "uint4")
 
     @property
     def max(self) -> float:
-        """The largest magnitude at a tensor scale of one."""
+        """Gives the largest magnitude at a tensor scale of one."""
         return self.element.max * self.scale.max
 
     @property
@@ -104,16 +104,16 @@ class Format:
         return self.block_size * self.element.bits // 8
 
     def blocks(self, k: int) -> int:
-        """Scales in a row of `k` elements. The last block is padded with zeros."""
+        """Counts the scales in a row of `k` elements. The last block is padded with zeros."""
         return 1 if self.per_row else (k + self.block_size - 1) // self.block_size
 
     def padded(self, k: int) -> int:
-        """Codes in a row of `k` elements: whole blocks, or whole bytes where the row is the block."""
+        """Counts the codes that hold `k` elements: whole blocks, or whole bytes if the row is a block."""
         unit = self.block_size or codes_per_group(self.element.bits)
         return (k + unit - 1) // unit * unit
 
     def code_bytes(self, k: int) -> int:
-        """Bytes of codes in a row of `k` elements."""
+        """Counts the bytes of codes in a row of `k` elements."""
         if self.per_row:
             return self.padded(k) * self.element.bits // 8
         return self.blocks(k) * self.block_bytes
@@ -160,7 +160,7 @@ _BUILT_IN = {
 def get_format(
     format: str | Format, group_size: GroupSize = None, scale_dtype: torch.dtype | None = None
 ) -> Format:
-    """The format of that name, or the format itself. Only integers have a choice of group and scale type."""
+    """Finds a format by name, or takes one as it is. Only integers have a choice of group and scale type."""
     if isinstance(format, str):
         if format.lower() not in FORMATS:
             raise ValueError(f"unknown format {format!r}; choose from {', '.join(FORMATS)}")
@@ -174,7 +174,7 @@ def get_format(
 
 
 def checked_name(format: Format) -> str:
-    """The name, for where it must stand for the format. One that would mean other bits is refused."""
+    """Gives the name for where it must stand for the format, and refuses one that would mean other bits."""
     if format.has_variants:
         is_true = (
             format.element == FORMATS[format.name].element
@@ -207,7 +207,7 @@ def check_for_kernels(format: Format) -> None:
 
 
 def format_key(format: Format) -> str:
-    """One word, for where only text can go. It means the same in every process."""
+    """Gives one word for the format, for where only text can go. It means the same in every process."""
     # With dynamic=True, torch.compile takes every int that it finds for a variable.
     return f"{checked_name(format)}/{operator.index(format.block_size)}/{format.scale.name}"
 

@@ -1,4 +1,4 @@
-"""Integers. Signed ones are stored with an offset, as GPTQ, AutoRound and compressed-tensors store them."""
+"""Defines integer elements. Signed ones have an offset, as in GPTQ, AutoRound and compressed-tensors."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -25,20 +25,20 @@ class Integer:
 
     @property
     def max(self) -> float:
-        """The largest magnitude. Of signed values, only the most negative has it."""
+        """Gives the largest magnitude. Of signed values, only the most negative has it."""
         return float(self.zero_code if self.signed else (1 << self.bits) - 1)
 
     @cached_property
     def values(self) -> tuple[float, ...]:
-        """What each code means, in code order."""
+        """Lists what each code means, in code order."""
         return tuple(float(code - self.zero_code) for code in range(1 << self.bits))
 
     def decode(self, codes: torch.Tensor) -> torch.Tensor:
-        """The float32 value of each uint8 code. A byte that is no code of this type is NaN."""
+        """Gives the float32 value of each uint8 code. A byte that is no code of this type is NaN."""
         return look_up(self.name, self.values, codes)
 
     def encode(self, x: torch.Tensor) -> torch.Tensor:
-        """The uint8 code of each value: to nearest with ties to even, saturating. NaN becomes zero."""
+        """Gives each value's uint8 code, to nearest with ties to even, and saturates. NaN becomes zero."""
         whole = (
             x.to(torch.promote_types(x.dtype, torch.float32))
             .nan_to_num(0.0)

@@ -1,4 +1,4 @@
-"""Floating-point types of at most eight bits, and their bit-exact codecs."""
+"""Defines floating-point types of at most eight bits, and their bit-exact codecs."""
 
 import math
 from dataclasses import dataclass
@@ -15,14 +15,14 @@ FLOAT32_BIAS = 127
 
 @dataclass(frozen=True, repr=False)
 class Minifloat:
-    """A sign (if any), an exponent and a mantissa, with subnormals."""
+    """Describes a type with an exponent, a mantissa and perhaps a sign. It has subnormals."""
 
     name: str
     exponent_bits: int
     mantissa_bits: int
     signed: bool = True
     nan_code: int | None = None
-    """The magnitude code that NaN is given. Every code above `max_code` but infinity's means NaN."""
+    """NaN is given this magnitude code. Every code above `max_code` but infinity's means NaN."""
     infinity_code: int | None = None
 
     def __repr__(self) -> str:
@@ -50,7 +50,7 @@ class Minifloat:
 
     @property
     def dtype(self) -> torch.dtype:
-        """What codes are stored as."""
+        """Codes are stored as this type."""
         return torch.uint8
 
     @property
@@ -67,16 +67,16 @@ class Minifloat:
 
     @cached_property
     def values(self) -> tuple[float, ...]:
-        """What each code means, in code order."""
+        """Lists what each code means, in code order."""
         magnitudes = [self._magnitude(code) for code in range(1 << self.magnitude_bits)]
         return (*magnitudes, *(-value for value in magnitudes if self.signed))
 
     def decode(self, codes: torch.Tensor) -> torch.Tensor:
-        """The float32 value of each uint8 code. A byte that is no code of this type is NaN."""
+        """Gives the float32 value of each uint8 code. A byte that is no code of this type is NaN."""
         return look_up(self.name, self.values, codes)
 
     def encode(self, x: torch.Tensor, rounding: Rounding = "nearest") -> torch.Tensor:
-        """The uint8 code of each value, taken as float32.
+        """Gives the uint8 code of each value, taken as float32.
 
         Magnitudes round to nearest with ties to even, or up with "ceil", and saturate. NaN becomes the NaN
         code, or zero where there is none. An unsigned type encodes negative values as zero.
@@ -95,13 +95,13 @@ class Minifloat:
         return codes.masked_fill_(x.isnan(), self.nan_code or 0)
 
     def round_magnitude(self, magnitude: torch.Tensor) -> torch.Tensor:
-        """`decode(encode(magnitude))`, for float32 values that are not negative."""
+        """Gives `decode(encode(magnitude))`, for float32 values that are not negative."""
         magnitude = magnitude.clamp(max=self.max)
         _, step = self._binade_and_step(magnitude)
         return magnitude.div_(step).round_().mul_(step)
 
     def _binade_and_step(self, magnitude: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """The float32 exponent field, and the distance between this type's values there."""
+        """Gives the float32 exponent field, and the distance between this type's values there."""
         binade = magnitude.clamp(min=self.min_normal).view(torch.int32) >> FLOAT32_MANTISSA_BITS
         return binade, ((binade - self.mantissa_bits) << FLOAT32_MANTISSA_BITS).view(torch.float32)
 
@@ -114,7 +114,7 @@ class Minifloat:
 
 
 def look_up(name: str, values: tuple[float, ...], codes: torch.Tensor) -> torch.Tensor:
-    """`values[codes]` as float32, and NaN beyond the table's end."""
+    """Gives `values[codes]` as float32, and NaN beyond the table's end."""
     if codes.dtype != torch.uint8:
         raise TypeError(f"{name} codes must be torch.uint8, not {codes.dtype}")
     table = values + (math.nan,) * (256 - len(values))

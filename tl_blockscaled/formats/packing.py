@@ -1,4 +1,4 @@
-"""Codes narrower than a byte, packed along the last axis from the least significant bit up."""
+"""Packs codes that are narrower than a byte along the last axis from the least significant bit up."""
 
 import math
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ import torch
 
 
 def pack_codes(codes: torch.Tensor, bits: int) -> torch.Tensor:
-    """uint8 [..., K] codes to uint8 [..., K * bits / 8], the first element in the low bits."""
+    """Packs uint8 [..., K] codes into uint8 [..., K * bits / 8], with the first element in the low bits."""
     count = codes_per_group(bits)
     if codes.shape[-1] % count:
         raise ValueError(f"{codes.shape[-1]} codes of {bits} bits do not fill whole bytes; pad the last axis")
@@ -18,7 +18,7 @@ def pack_codes(codes: torch.Tensor, bits: int) -> torch.Tensor:
 
 
 def unpack_codes(packed: torch.Tensor, bits: int) -> torch.Tensor:
-    """The inverse of `pack_codes`."""
+    """Undoes `pack_codes`."""
     count = codes_per_group(bits)
     width = count * bits // 8
     if packed.shape[-1] % width:
@@ -30,14 +30,14 @@ def unpack_codes(packed: torch.Tensor, bits: int) -> torch.Tensor:
 
 
 def codes_per_group(bits: int) -> int:
-    """The fewest codes that fill whole bytes."""
+    """Counts the fewest codes that fill whole bytes."""
     if bits not in (1, 2, 4, 6, 8):
         raise ValueError(f"codes of {bits} bits do not divide a byte, nor do four of them fill three")
     return math.lcm(bits, 8) // bits
 
 
 def _overlaps(bits: int) -> Iterator[tuple[int, int, int]]:
-    """Each code of a group, each byte that it reaches into, and the bit of that byte at which it starts."""
+    """Lists each code of a group with each byte that it reaches, and the bit there at which it starts."""
     for position in range(codes_per_group(bits)):
         start = position * bits
         for byte in range(start // 8, (start + bits - 1) // 8 + 1):

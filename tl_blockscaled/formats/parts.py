@@ -27,7 +27,7 @@ def as_codes(codes: torch.Tensor, format: Format) -> torch.Tensor:
 def as_scales(
     scales: torch.Tensor, format: Format, shape: Sequence[int], zero_points: torch.Tensor | None = None
 ) -> tuple[Format, torch.Tensor]:
-    """The format with the scale type that holds `scales` exactly, and `scales` as it stores them."""
+    """Gives the format with the scale type that holds `scales` exactly, and `scales` as it stores them."""
     _check_shape(shape)
     if zero_points is not None and not format.has_zero_points:
         raise ValueError(f"{format} has no zero points; leave zero_points out, or use uint4")
@@ -51,7 +51,7 @@ def as_scales(
 def with_fitting_group(
     format: Format, codes: torch.Tensor, scales: torch.Tensor, shape: Sequence[int]
 ) -> Format:
-    """The format with the group size that these parts have."""
+    """Gives the format with the group size that these parts have."""
     for candidate in (get_format(format, size) for size in GROUP_SIZES):
         if (codes.shape[-1:], scales.shape[-1:]) == tuple((width,) for width in _widths(candidate, shape)):
             return candidate
@@ -81,7 +81,7 @@ def zero_padding(codes: torch.Tensor, scales: torch.Tensor, format: Format, k: i
 
 
 def padding_code(format: Format, scales: torch.Tensor) -> torch.Tensor | int:
-    """The code of zero in the last block of each row, whose `scales` are row-major."""
+    """Gives the code of zero in the last block of each row, whose `scales` are row-major."""
     kind = format.scale
     return kind.zero_points(scales[..., -1:]) if isinstance(kind, ScaleAndZero) else format.element.zero_code
 

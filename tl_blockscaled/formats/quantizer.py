@@ -83,7 +83,7 @@ class Quantizer:
 
     @property
     def is_plain(self) -> bool:
-        """Whether a format and one of its rules say it all."""
+        """Tells whether a format and one of its rules say it all."""
         return self.rule != GIVEN and self.block_rows == 1 and not (self.is_stochastic or self.transposed)
 
     def oriented(self, down: _Size, across: _Size) -> tuple[_Size, _Size]:

@@ -1,4 +1,4 @@
-"""The constants of the scale rules, which the reference and the kernels share."""
+"""Holds the constants of the scale rules, which the reference and the kernels share."""
 
 from .format import Format
 from .integer import Integer
@@ -16,26 +16,26 @@ That outweighs all the roundings and is less than the least noise, so a value th
 """
 
 _SEARCH_TOP_SCALE = 256.0
-"""Leaves the largest block room for the codes that `search` tries above it."""
+"""This leaves the largest block room for the codes that `search` tries above it."""
 
 
 def peak_count(format: Format) -> int:
-    """How many numbers the rules need to know of a block's values. A zero point needs both ends."""
+    """Counts the numbers that the rules need to know of a block's values. A zero point needs both ends."""
     return 2 if format.has_zero_points else 1
 
 
 def search_offsets(format: Format) -> range:
-    """The scale codes that `search` tries, about NVFP4's `nearest` or MX's `floor`."""
+    """Lists the scale codes that `search` tries, as offsets from NVFP4's `nearest` or MX's `floor`."""
     return range(-2, 7) if format.has_tensor_scale else range(-1, 2)
 
 
 def tensor_scale_target(format: Format, rule: str) -> float:
-    """What a computed tensor scale brings the tensor's largest magnitude to."""
+    """A computed tensor scale brings the tensor's largest magnitude to this value."""
     return format.element.max * _SEARCH_TOP_SCALE if rule == "search" else format.max
 
 
 def float_scale_target(format: Format, rule: str) -> float:
-    """What a float scale brings its block's largest magnitude to. Under `ceil`, both signs can reach it."""
+    """A float scale brings its block's largest magnitude to this. Under `ceil`, both signs can reach it."""
     if format.has_zero_points:
         # That is half the distance between the block's ends. Rounding a zero point up costs one step.
         return (format.element.max - (rule == "ceil")) / 2
@@ -44,7 +44,7 @@ def float_scale_target(format: Format, rule: str) -> float:
 
 
 def exponent_carry(element: Minifloat, rule: str) -> int:
-    """An MX rule: added to the bits of a block's largest float32, it carries where the scale must double."""
+    """An MX rule adds this to the bits of a block's largest float32, and a carry doubles the scale."""
     binade = 1 << FLOAT32_MANTISSA_BITS
     if rule == "ceil":
         return 2 * binade - 1 - int(element.max / 2**element.max_exponent * binade)

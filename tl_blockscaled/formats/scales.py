@@ -1,4 +1,4 @@
-"""The scale types that are no minifloat: a bare exponent, PyTorch's floats, and those with a zero point."""
+"""Defines the other types of scale: a bare exponent, PyTorch's floats, and floats with a zero point."""
 
 import math
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ ZERO_POINT_MASK = 0xFF
 
 @dataclass(frozen=True, repr=False)
 class PowerOfTwo:
-    """A byte that is a float32's exponent field. It has no sign and no zero."""
+    """Describes a byte that is a float32's exponent field. It has no sign and no zero."""
 
     name: str
     bits = 8
@@ -30,15 +30,15 @@ class PowerOfTwo:
 
     @cached_property
     def values(self) -> tuple[float, ...]:
-        """What each code means, in code order."""
+        """Lists what each code means, in code order."""
         return (*(2.0 ** (code - FLOAT32_BIAS) for code in range(self.nan_code)), math.nan)
 
     def decode(self, codes: torch.Tensor) -> torch.Tensor:
-        """The float32 value of each uint8 code."""
+        """Gives the float32 value of each uint8 code."""
         return look_up(self.name, self.values, codes)
 
     def encode(self, x: torch.Tensor, rounding: Rounding = "nearest") -> torch.Tensor:
-        """The uint8 code of each value: to nearest with ties up, or up with "ceil". Both ends saturate."""
+        """Gives each value's uint8 code, to nearest with ties up, or up with "ceil". Both ends saturate."""
         check_rounding(rounding)
         x = x.float()
         carry = 1 << FLOAT32_MANTISSA_BITS - 1 if rounding == "nearest" else (1 << FLOAT32_MANTISSA_BITS) - 1
@@ -50,7 +50,7 @@ class PowerOfTwo:
 
 @dataclass(frozen=True, repr=False)
 class FloatScale:
-    """A scale that is stored as a PyTorch float, and so is its own code. It may be negative."""
+    """Describes a scale that is stored as a PyTorch float, and so is its own code. It may be negative."""
 
     dtype: torch.dtype
 
@@ -59,7 +59,7 @@ class FloatScale:
 
     @property
     def precision(self) -> torch.dtype:
-        """The type that the scale is rounded to."""
+        """The scale is rounded to this type."""
         return self.dtype
 
     @property
@@ -76,14 +76,14 @@ class FloatScale:
 
     @property
     def nan_code(self) -> int:
-        """The bits of the one NaN that every back end writes."""
+        """Gives the bits of the one NaN that every back end writes."""
         return (1 << self.bits - 1) - 1
 
     def decode(self, scales: torch.Tensor) -> torch.Tensor:
         return scales.float()
 
     def encode(self, x: torch.Tensor, rounding: Rounding = "nearest") -> torch.Tensor:
-        """Each value to nearest with ties to even, or away from zero with "ceil", saturating."""
+        """Rounds to nearest with ties to even, or away from zero with "ceil", and saturates."""
         check_rounding(rounding)
         capped = x.float().clamp(-self.max, self.max)
         scales = capped.to(self.dtype)
@@ -96,7 +96,7 @@ class FloatScale:
 
 @dataclass(frozen=True, repr=False)
 class ScaleAndZero(FloatScale):
-    """A block's scale and its zero point in one word, so that whatever moves the one moves the other.
+    """Holds a block's scale and its zero point in one word, so that whatever moves the one moves the other.
 
     The word is the scale as a float32. Being a `half`, that leaves its low byte free for the zero point.
     """
@@ -123,7 +123,7 @@ class ScaleAndZero(FloatScale):
         return self.words(self.half.encode(x, rounding))
 
     def words(self, halves: torch.Tensor) -> torch.Tensor:
-        """The words of scales that have this precision already, with zero points of zero."""
+        """Gives the words of scales that have this precision already, with zero points of zero."""
         return halves.float().view(torch.int32).masked_fill(halves.isnan(), self.nan_code)
 
 

@@ -1,4 +1,4 @@
-"""Which codes and scales an index of a [..., K] tensor selects."""
+"""Finds which codes and scales an index of a [..., K] tensor selects."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from .format import Format
 
 
 def split_index(index: Any, ndim: int) -> tuple[tuple[Any, ...], Any]:
-    """What indexes the axes before K, and what indexes K."""
+    """Gives what indexes the axes before K, and what indexes K."""
     items = index if isinstance(index, tuple) else (index,)
     if not items or items[-1] is Ellipsis:
         items, reaches_k = items[:-1], False
@@ -21,7 +21,7 @@ def split_index(index: Any, ndim: int) -> tuple[tuple[Any, ...], Any]:
 
 
 def columns_of(format: Format, k: int, columns: Any) -> tuple[int, slice, slice]:
-    """The new K, and its ranges in a row of codes and in a row of scales."""
+    """Gives the new K, and its ranges in a row of codes and in a row of scales."""
     unit = format.padded(1)
     if not isinstance(columns, slice) or columns.step not in (None, 1):
         raise IndexError(

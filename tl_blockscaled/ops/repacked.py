@@ -132,6 +132,7 @@ class RepackedTensor(QuantizedTensor):
         return stored & STRIP_NAN >> 1 if format == NVFP4 else stored.view(format.scale.dtype)
 
     def suits(self, kind: ActivationKind, round_weights: bool) -> bool:
+        """Tells whether repacking it for such activations would change nothing."""
         own = replace(self.decoding, shares_scales=False)
         if own == best_decoding(self.format, kind, round_weights):
             return True
@@ -158,6 +159,6 @@ def _read_form(form: str) -> tuple[Decoding, tuple[int, ...]]:
 
 
 def _shares_scales(scales: torch.Tensor) -> bool:
-    """Waits for the GPU."""
+    """Tells whether each run of `SHARED_ROWS` rows has the same scales. It waits for the GPU."""
     rows = scales.flatten(0, -2).view(torch.int32)
     return torch.equal(rows, rows[::SHARED_ROWS].repeat_interleave(SHARED_ROWS, 0)[: len(rows)])

@@ -1,4 +1,4 @@
-"""Plain PyTorch twins of the kernels. They are also the CPU back end, and trust their arguments."""
+"""Holds the kernels' twins in plain PyTorch. CPU tensors run them, and they trust their arguments."""
 
 from .dequantize import dequantize
 from .linear import linear

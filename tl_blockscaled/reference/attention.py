@@ -1,4 +1,4 @@
-"""Prefill attention in plain PyTorch. It rounds Q, K, V and P where the kernels do."""
+"""Computes prefill attention in plain PyTorch. It rounds Q, K, V and P where the kernels do."""
 
 import math
 
@@ -102,6 +102,7 @@ def _rounded(x: torch.Tensor, format: Format, rule: str, tensor_scale: float = 1
 
 
 def _unit(largest: torch.Tensor) -> torch.Tensor:
+    """Gives the power of two that values up to `largest` are divided by before they are rounded."""
     binade = (largest.view(torch.int32) >> FLOAT32_MANTISSA_BITS) - UNIT_BINADES
     return (binade.clamp_(min=1) << FLOAT32_MANTISSA_BITS).view(torch.float32)
 

@@ -1,4 +1,4 @@
-"""Decoding in plain PyTorch."""
+"""Dequantizes in plain PyTorch."""
 
 import torch
 
@@ -34,7 +34,7 @@ class BlockScaledRows:
 
 
 def row_scales(q: QuantizedTensor) -> torch.Tensor:
-    """What multiplies each whole row, float32 [rows]: the tensor scale, or the scale of its only block."""
+    """Gives the float32 that multiplies each whole row: its tensor scale, or the scale of its only block."""
     if q.format.per_row:
         return q.scale_values().view(q.rows)
     if q.tensor_scale is None:
@@ -43,7 +43,7 @@ def row_scales(q: QuantizedTensor) -> torch.Tensor:
 
 
 def dequantize(q: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
-    """(element x block scale) x tensor scale, in float32 (float64 if that is `dtype`), rounded to `dtype`."""
+    """Computes (element x block scale) x tensor scale in float32, or float64 if asked, and rounds once."""
     values, scales = BlockScaledRows(q, torch.promote_types(dtype, torch.float32)), row_scales(q)
     out = torch.empty((q.rows, q.shape[-1]), dtype=dtype, device=q.device)
     for chunk in row_chunks(*out.shape):

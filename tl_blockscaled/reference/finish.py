@@ -1,4 +1,4 @@
-"""What follows a product's bias, in plain PyTorch on any device."""
+"""Applies what follows a product's bias, in plain PyTorch on any device."""
 
 import operator
 from collections.abc import Callable

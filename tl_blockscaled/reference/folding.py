@@ -1,4 +1,4 @@
-"""MX scales made relative to their row's largest, so that a narrow operand type can hold the weights."""
+"""Makes MX scales relative to their row's largest, so that a narrow operand type can hold the weights."""
 
 from dataclasses import dataclass
 
@@ -13,13 +13,13 @@ from ..tensor import QuantizedTensor
 class Folded:
     scale_bytes: torch.Tensor
     row_scales: torch.Tensor
-    """float32, one for each row."""
+    """Each row's largest scale is here, as a float32."""
     span: int
-    """The most that the exponents of one row differ by, or 255 beside a NaN. The bytes need it below 30."""
+    """The exponents of a row differ by at most this, and a NaN makes it 255. The bytes need it below 30."""
 
 
 def fold_scales(w: QuantizedTensor) -> Folded:
-    """Waits for the GPU."""
+    """Takes each row's largest scale out of its others. It waits for the GPU, to read the span."""
     scales, bits = w.scale_bytes(), w.format.element.bits
     magnitudes = pack_codes(scales.new_full((w.format.block_size,), (1 << bits - 1) - 1), bits)
     tops = (w.codes.reshape(*scales.shape, -1) & magnitudes).amax(-1)

@@ -1,4 +1,4 @@
-"""The steps of the fused quantizers in plain PyTorch. Each gives float32."""
+"""Takes the steps of the fused quantizers in plain PyTorch. Each gives float32."""
 
 import torch
 
@@ -17,7 +17,7 @@ def silu_mul(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
 
 
 def hadamard(x: torch.Tensor, size: int) -> torch.Tensor:
-    """Each run of `size` elements times Sylvester's matrix over sqrt(size): neighbours are joined first."""
+    """Multiplies each run of `size` elements by Sylvester's matrix over sqrt(size), neighbours first."""
     rotated = x.float()
     for distance in (1 << bit for bit in range(size.bit_length() - 1)):
         low, high = rotated.reshape(x.numel() // (2 * distance), 2, distance).unbind(1)
@@ -33,7 +33,7 @@ def rotated(x: torch.Tensor) -> torch.Tensor:
 
 
 def token_scales(x: torch.Tensor, target: float) -> torch.Tensor:
-    """For each row, the tensor scale that puts its largest finite magnitude on `target`."""
+    """Gives each row the tensor scale that puts its largest finite magnitude on `target`."""
     magnitudes = torch.nn.functional.pad(x.float().abs().nan_to_num(0.0, 0.0), (0, 1))
     return divide(magnitudes.amax(-1), target).clamp(min=MIN_TENSOR_SCALE)
 

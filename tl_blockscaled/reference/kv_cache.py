@@ -1,4 +1,4 @@
-"""A paged KV cache in plain PyTorch: appending to it, reading it, and attending to it."""
+"""Appends to a paged KV cache, reads it and attends to it, in plain PyTorch."""
 
 from typing import NamedTuple
 

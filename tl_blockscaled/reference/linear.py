@@ -1,4 +1,4 @@
-"""`a @ w.T + bias` in plain PyTorch, a chunk of rows at a time."""
+"""Computes `a @ w.T + bias` in plain PyTorch, a chunk of rows at a time."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""Quantizing in plain PyTorch. Every GPU kernel gives these bytes."""
+"""Quantizes in plain PyTorch. Every GPU kernel gives these bytes."""
 
 import math
 from collections.abc import Iterator
@@ -77,7 +77,7 @@ def _bands(shape: torch.Size, block_rows: int) -> Iterator[tuple[slice, slice]]:
 
 
 def _as_blocks(matrix: torch.Tensor, format: Format, block_rows: int) -> torch.Tensor:
-    """float32 [bands, blocks, elements of a block], zero-padded."""
+    """Gives float32 [bands, blocks, elements of a block], padded with zeros."""
     rows, k = matrix.shape
     padded = torch.nn.functional.pad(matrix.float(), (0, format.padded(k) - k, 0, -rows % block_rows))
     return (
@@ -90,7 +90,7 @@ def _as_rows(blocks: torch.Tensor, block_rows: int) -> torch.Tensor:
 
 
 def largest_magnitude(matrix: torch.Tensor) -> torch.Tensor:
-    """float32 []. NaN and Inf do not count."""
+    """Gives one float32. NaN and Inf do not count."""
     largest = matrix.new_zeros((), dtype=torch.float32)
     for chunk in row_chunks(*matrix.shape):
         largest = largest.maximum(matrix[chunk].detach().abs().nan_to_num_(0.0, 0.0).amax().float())
@@ -98,5 +98,5 @@ def largest_magnitude(matrix: torch.Tensor) -> torch.Tensor:
 
 
 def tensor_scale_for(largest: torch.Tensor, format: Format, rule: str) -> torch.Tensor:
-    """What `rule` computes for a tensor whose largest magnitude is `largest`."""
+    """Gives the tensor scale that `rule` chooses for a tensor whose largest magnitude is `largest`."""
     return divide(largest, tensor_scale_target(format, rule)).clamp(min=MIN_TENSOR_SCALE)

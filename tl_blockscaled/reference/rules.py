@@ -13,11 +13,11 @@ from ..formats.rules import MODERATE, NUDGE, SHIFT, exponent_carry, float_scale_
 
 class ScaledBlocks(NamedTuple):
     scales: torch.Tensor
-    """[rows, blocks], as stored."""
+    """These are [rows, blocks], as they are stored."""
     elements: torch.Tensor
-    """[rows, blocks, block size], yet to be rounded."""
+    """These are [rows, blocks, block size], and have yet to be rounded."""
     empty: torch.Tensor
-    """The blocks that get zero codes, whatever `elements` says."""
+    """These blocks get zero codes, whatever `elements` says."""
 
 
 def scale_blocks(
@@ -155,7 +155,7 @@ def _search(
     max_code: int,
     scale_of: Callable[[torch.Tensor], torch.Tensor],
 ) -> torch.Tensor:
-    """The code near `first` whose scale leaves the least squared error, and of equals the least."""
+    """Gives the code near `first` whose scale leaves the least squared error, and of equals the least."""
     assert isinstance(format.element, Minifloat)
     magnitudes, least = blocks.abs(), blocks.new_full(first.shape, math.inf)
     best = first

@@ -1,4 +1,4 @@
-"""Row-major codes and scales to strips and back, in plain PyTorch on any device."""
+"""Turns row-major codes and scales into strips and back, in plain PyTorch on any device."""
 
 from functools import cache
 from typing import Any
@@ -30,7 +30,7 @@ def strips_of(
 
 
 def pack_strips(layout: Strips, codes: torch.Tensor, scales: torch.Tensor | None) -> torch.Tensor:
-    """From packed uint8 codes [n, ...] and, if the layout holds any, scale bytes [n, ...]."""
+    """Takes packed uint8 codes [n, ...] and, if the layout holds any, scale bytes [n, ...]."""
     n, k = len(codes), 8 * codes.shape[1] // layout.code_bits
     strips = torch.zeros(layout.shape(n, k), dtype=torch.int32, device=codes.device)
     table, records = _table(layout, False).to(codes.device), layout.codes.tiles((n, k))[1]
@@ -49,7 +49,7 @@ def pack_strips(layout: Strips, codes: torch.Tensor, scales: torch.Tensor | None
 
 
 def strip_codes(layout: Strips, strips: torch.Tensor, n: int, width: int) -> torch.Tensor:
-    """uint8 [n, width]."""
+    """Gives the row-major codes, as uint8 [n, width]."""
     codes = torch.empty((n, width), dtype=torch.uint8, device=strips.device)
     table, k = _table(layout, True).to(strips.device), strips.shape[1] * RECORD_K
     for chunk in row_chunks(len(strips), STRIP_ROWS * k, _CHUNK_ELEMENTS):
@@ -65,7 +65,7 @@ def strip_codes(layout: Strips, strips: torch.Tensor, n: int, width: int) -> tor
 
 
 def strip_scale_bytes(layout: Strips, strips: torch.Tensor, n: int, width: int) -> torch.Tensor:
-    """uint8 [n, width]."""
+    """Gives the row-major bytes of the scales, as uint8 [n, width]."""
     stored = strips.view(torch.uint8)[:, :, 4 * layout.code_words :]
     whole = strips.shape[1] // layout.span * layout.row_scale_bytes
     return layout.scales.unpack(stored, (n, whole))[:, :width].contiguous()
