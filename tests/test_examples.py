@@ -58,6 +58,16 @@ def test_the_persistent_gemm_takes_at_most_forty_lines():
     assert len(inspect.getsourcelines(runpy.run_path(str(FOLDER / "09_pipeline.py"))["gelu_gemm"])[0]) <= 40
 
 
+@pytest.mark.parametrize(("a", "w", "m"), [("nvfp4", "nvfp4", 128), ("mxfp8", "mxfp8", 64)])
+def test_the_default_tile_and_schedule_fit_together_where_tiles_are_few(a, w, m):
+    """A cluster's sums would leave these tiles no room for their stages."""
+    tile = Tile.default(find_atom("sm_90a", a, w, prepared=True), m)
+    schedule = Schedule.default(tile, (m, 2048, 4096), 132)
+    assert schedule.kind == "stream_k"
+    # Tracing refuses a kernel that does not fit.
+    runpy.run_path(str(FOLDER / "09_pipeline.py"))["gelu_gemm"](tile, schedule, 2048, 4096)
+
+
 @pytest.mark.parametrize("counts", [[10, 0, 60], [0] * 37 + [10, 0, 60]])
 def test_the_gathering_gemm_follows_the_contract(counts):
     tile = Tile.default(find_atom("sm_120a", "mxfp4", "mxfp4"), 32)

@@ -251,6 +251,7 @@ def test_the_resources_count_the_registers_that_consumers_are_given():
     [
         ("sm_90a", 4096, Schedule.persistent(132)),
         ("sm_90a", 16, Schedule.persistent(132, cluster=2)),
+        ("sm_90a", 128, Schedule.stream_k(132)),
         ("sm_120a", 16, Schedule.stream_k(132)),
     ],
 )
@@ -265,14 +266,25 @@ def test_every_product_has_a_default_tile_that_covers_the_rows_or_is_full(arch):
         assert Tile.default(find_atom(arch, a, b, prepared=prepared), m).m == {1: 16, 40: 64, 999: 128}[m]
 
 
-def test_the_block_gemm_and_its_adapters_import_only_public_macros():
-    folder, found = Path(bs.__file__).parent / "kernels", []
-    for name in ("gemm/block.py", "sm120.py", "amd.py", "epilogue.py"):
-        nodes = ast.walk(ast.parse((folder / name).read_bytes()))
-        imports = [node for node in nodes if isinstance(node, ast.ImportFrom) and "macros" in node.module]
-        found += [(node.module, alias.name) for node in imports for alias in node.names]
+def private_macros_in(*patterns):
+    """Gives the modules and names that those files of `kernels` import, beyond the public macros."""
+    paths = [path for each in patterns for path in (Path(bs.__file__).parent / "kernels").glob(each)]
+    nodes = [node for path in paths for node in ast.walk(ast.parse(path.read_bytes()))]
+    imports = [node for node in nodes if isinstance(node, ast.ImportFrom) and "macros" in (node.module or "")]
+    found = {(node.module, alias.name) for node in imports for alias in node.names}
     assert ("macros", "Pipeline") in found
-    assert set(found) <= {("macros", name) for name in macros.__all__}
+    return found - {("macros", name) for name in macros.__all__}
+
+
+def test_the_block_gemm_and_its_adapters_import_only_public_macros():
+    assert private_macros_in("gemm/block.py", "sm120.py", "amd.py", "epilogue.py") == set()
+
+
+def test_attention_adds_only_plain_tilelang_to_the_public_macros():
+    """These helpers know no format and no instruction, so an author could write each in a few lines."""
+    private = private_macros_in("attention/prefill*.py", "attention/decode*.py", "attention/merge.py")
+    beyond = {name for module, name in private if module not in ("macros.bits", "macros.passes")}
+    assert beyond == {"wait_for_inputs"}
 
 
 MMA, PREPARED = default_mma("sm_120a"), default_mma("sm_90a")

@@ -12,15 +12,14 @@ from .tile import Tile
 
 MOST_CLUSTER_BLOCKS = 8
 _LEAST_STEPS_TO_CUT = 4
+_SPARE_BYTES = 4096
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """Says in which of four ways the blocks take their tiles.
+    """Says how a `Pipeline` deals its tiles out to thread blocks. Make one with a static method.
 
-    "per_tile" launches one block for each tile. With "cluster", `blocks` share the K of each tile. With
-    "persistent", `blocks` stay on their SMs and take the tiles in turn, alone or in clusters. "stream_k" is
-    persistent too, but cuts the tiles of a last, partial wave along K, and a second kernel adds the pieces.
+    `kind` is "per_tile", "persistent", "stream_k" or "cluster", after the method that made it.
     """
 
     kind: Literal["per_tile", "cluster", "persistent", "stream_k"] = "per_tile"
@@ -49,13 +48,17 @@ class Schedule:
 
     @staticmethod
     def default(tile: Tile, shape: tuple[int, int, int], sm_count: int) -> "Schedule":
-        """Is persistent, and also cuts K if an (M, N, K) product has too few tiles for the SMs."""
+        """Gives a persistent schedule for an (M, N, K) product. It cuts K if tiles are few for the SMs."""
         check_counts("shape", shape, 3)
         work = Work(Schedule.persistent(sm_count), *shape, tile.m, tile.n, tile.k)
         if 2 * work.tiles > sm_count or work.steps < _LEAST_STEPS_TO_CUT:
             return work.schedule
-        # A larger cluster of blocks that each fill an SM would leave some SMs unused.
-        return Schedule.persistent(sm_count, cluster=2) if tile.is_transposed else Schedule.stream_k(sm_count)
+        # A cluster passes its sums through shared memory, and an epilogue may stage them there again.
+        has_room = tile.stages_beside(2 * 4 * tile.m * tile.n + _SPARE_BYTES) >= 2
+        if tile.is_transposed and has_room:
+            # A larger cluster of blocks that each fill an SM would leave some SMs unused.
+            return Schedule.persistent(sm_count, cluster=2)
+        return Schedule.stream_k(sm_count)
 
     @staticmethod
     def per_tile() -> "Schedule":
@@ -64,17 +67,20 @@ class Schedule:
 
     @staticmethod
     def persistent(blocks: int, cluster: int = 1) -> "Schedule":
-        """Keeps `blocks` on their SMs to take tiles in turn. Each `cluster` of them shares a tile's K."""
+        """Keeps `blocks` on their SMs to take tiles in turn. A `cluster` of several shares each tile's K."""
         return Schedule("persistent", blocks, per_cluster=cluster)
 
     @staticmethod
     def stream_k(blocks: int) -> "Schedule":
-        """Is persistent, and also cuts a last, partial wave of tiles along K among all `blocks`."""
+        """Keeps `blocks` on their SMs, and cuts a last, partial wave of tiles along K among all of them.
+
+        A second kernel adds up the pieces, always in the same order.
+        """
         return Schedule("stream_k", blocks)
 
     @staticmethod
     def cluster(blocks: int) -> "Schedule":
-        """Cuts the K of each tile among a cluster of `blocks`, which add up their sums in shared memory."""
+        """Launches a cluster of `blocks` for each tile. They share its K, and add up in shared memory."""
         return Schedule("cluster", blocks)
 
     def pieces_shape(self, tile: Tile) -> tuple[Index, int]:
@@ -124,7 +130,7 @@ class Work:
     alignment: tuple[int, int] = (1, 1)
     """An expert's tiles start on multiples of these many tokens and channels, and its stores are masked."""
     counted: Index | None = None
-    """With experts, the counts decide how many tiles of tokens there are."""
+    """With experts, this is the number of tiles of tokens that their counts ask for."""
     batch: tuple[Index, ...] = ()
     """There is one such product for each index of these axes."""
 
