@@ -21,13 +21,14 @@ def one_mma(atom):
             a, b, c = mma.alloc_a(), mma.alloc_b(), mma.alloc_accumulator()
             a.load(A)
             b.load(B)
-            mma(a, b, c)
+            mma(a, b, c)  # c += a @ b.T
             mma.store(c, C)
 
     return kernel
 
 
 def main(place):
+    """A `Place` is your GPU, or the emulator on a CPU."""
     atom = find_atom(place.arch, "bf16", "bf16")
     a, b = (torch.randn(rows, atom.k, device=place.device).bfloat16() for rows in (atom.m, atom.n))
     c = torch.empty(atom.m, atom.n, device=place.device)

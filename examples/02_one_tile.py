@@ -11,6 +11,7 @@ from tl_blockscaled.tiling import Tile
 
 
 def one_tile(tile):
+    """A quantized matrix is two parameters: its packed codes A, and its block scales SFA."""
     mma = BlockMma(tile)
 
     @T.prim_func
@@ -23,7 +24,7 @@ def one_tile(tile):
     ):
         with T.Kernel(1, threads=tile.threads):
             a, b, acc = mma.a.alloc_shared(), mma.b.alloc_shared(), mma.alloc_accumulator()
-            a.load(A, SFA, 0, 0)
+            a.load(A, SFA, 0, 0)  # The first tile of rows, and the first along K.
             b.load(B, SFB, 0, 0)
             mma(a, b, acc)
             T.copy(acc, C)

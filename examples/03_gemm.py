@@ -11,6 +11,7 @@ from tl_blockscaled.tiling import Tile
 
 
 def tile_for(arch):
+    """Gives a tile that suits large products on that GPU."""
     atom = find_atom(arch, bs.NVFP4, bs.NVFP4)
     if arch == "sm_90a":
         return Tile(atom, shape=(128, 256, 256), warps=(4, 2), stages=3)
@@ -38,7 +39,7 @@ def gemm(tile, M, N, K):
                 b.load(B, SFB, bn, ko)
                 mma(a, b, acc)
             for i, j in T.Parallel(tile.m, tile.n):
-                acc[i, j] *= alpha  # The product of the tensor scales.
+                acc[i, j] *= alpha  # The macros apply block scales, and leave tensor scales to you.
             T.copy(acc, Y[bm * tile.m, bn * tile.n])
 
     return kernel

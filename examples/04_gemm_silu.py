@@ -1,4 +1,4 @@
-"""Bias and SiLU on the accumulator, for any number of rows; and the main loop against its contract."""
+"""A GEMM with a bias and SiLU for any number of rows, and a check of the instructions that it generates."""
 
 import tilelang.language as T
 import torch
@@ -51,6 +51,7 @@ def main(place):
     torch.testing.assert_close(y.cpu().float(), expected, rtol=2**-8, atol=1e-4)
     print(f"GEMM, bias and SiLU match PyTorch on {place}")
 
+    # A tile lists the MMAs that it should issue, and `parse_issues` reads those of the generated source.
     if {"sm_120a", "sm_100a"} & set(atom.archs):
         assert parse_issues(lower(func, place.arch)) == tile.issues()
         print(f"All {len(tile.issues())} MMAs of the generated main loop follow the contract")

@@ -11,6 +11,7 @@ from tl_blockscaled.tiling import Tile
 
 
 def swiglu(tile, out, K):
+    """`out` describes the quantized result. Each alpha is the product of two tensor scales."""
     mma, M, N = BlockMma(tile), out.rows, out.k
 
     @T.prim_func

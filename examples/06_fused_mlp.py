@@ -39,7 +39,7 @@ def mlp(tile, M, D, H):
                 gate[i, j] *= T.sigmoid(gate[i, j]) * up[i, j]
 
             hidden, w_down = mma.a.alloc_shared(), mma.b.alloc_shared()
-            hidden.quantize(gate)
+            hidden.quantize(gate)  # This takes the place of a `load`.
             for bn in T.Pipelined(T.ceildiv(D, tile.n), num_stages=tile.stages):
                 w_down.load(Down, SFDown, bn, bh)
                 down = mma.alloc_accumulator()

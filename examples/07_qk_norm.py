@@ -11,7 +11,7 @@ from tl_blockscaled.tiling import Tile
 
 
 def query(tile, out):
-    """The tile's K is the whole latent, which stays in shared memory; its N is one head."""
+    """The tile's K is a whole row of X, which is quantized once for all heads. Its N is one head."""
     mma, M, N = BlockMma(tile), out.rows, out.k
 
     @T.prim_func
@@ -25,11 +25,11 @@ def query(tile, out):
     ):
         with T.Kernel(T.ceildiv(M, tile.m), threads=tile.threads) as bm:
             x, w = mma.a.alloc_shared(), mma.b.alloc_shared()
-            latent = T.alloc_fragment((tile.m, tile.k), "float32")
+            floats = T.alloc_fragment((tile.m, tile.k), "float32")
             squares = T.alloc_fragment((tile.m, tile.n), "float32")
             sums = T.alloc_fragment((tile.m,), "float32")
-            T.copy(X[bm * tile.m, 0], latent)
-            x.quantize(latent)
+            T.copy(X[bm * tile.m, 0], floats)
+            x.quantize(floats)
             for head in T.Pipelined(T.ceildiv(N, tile.n), num_stages=tile.stages):
                 w.load(W, SFW, head, 0)
                 q = mma.alloc_accumulator()

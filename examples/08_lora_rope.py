@@ -11,7 +11,7 @@ from tl_blockscaled.tiling import Tile
 
 
 def rotated_projection(tile, out, K, rank):
-    """The tile's N is one head."""
+    """The tile's N is one head. `Low` is X after the LoRA's first matrix, and `Up` is its second."""
     mma, M, N, half = BlockMma(tile), out.rows, out.k, tile.n // 2
 
     @T.prim_func

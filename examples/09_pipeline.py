@@ -31,12 +31,12 @@ def gelu_gemm(tile, schedule, N, K):
         sums = mma.read(acc)  # This is an ordinary fragment.
         out.apply_scales_and_bias(sums, job)
         for i, j in T.Parallel(tile.m, tile.n):
-            sums[i, j] *= sigmoid(1.702 * sums[i, j])
+            sums[i, j] *= sigmoid(1.702 * sums[i, j])  # This approximates GELU.
         out.store(sums, job)  # It quantizes, and masks the edges.
 
     @T.prim_func
     def kernel(A: mma.a.codes(M, K), SFA: mma.a.scales(M, K), W: mma.b.codes(N, K), SFW: mma.b.scales(N, K)):
-        out = output.declare()
+        out = output.declare()  # This appends the output's parameters to the kernel's.
         pipeline.run(partial(load, A, SFA, W, SFW), multiply, partial(finish, out))
 
     return kernel, mma, output, pipeline
@@ -49,10 +49,11 @@ def main(place):
     bias = torch.randn(N).bfloat16().to(place.device)
 
     tile = Tile.default(find_atom(place.arch, "nvfp4", "nvfp4", prepared=True), M)
-    kernel, mma, output, pipeline = gelu_gemm(tile, Schedule.default(tile, (M, N, K), sm_count=2), N, K)
-    weights, y = mma.b.arguments(w), output.empty(place.device, rows=M)  # Repack the weights only once.
-    rest = *output.arguments(y, x, w, bias), *pipeline.arguments(place.device)
-    place.build(kernel)(*mma.a.arguments(x), *weights, *rest)
+    kernel, mma, output, pipeline = gelu_gemm(tile, Schedule.persistent(place.sm_count), N, K)
+    weights = mma.b.arguments(w)  # This may repack them, so keep it from call to call.
+    y = output.empty(place.device, rows=M)
+    appended = *output.arguments(y, a_scale=x, w_scale=w, bias=bias), *pipeline.arguments(place.device)
+    place.build(kernel)(*mma.a.arguments(x), *weights, *appended)
 
     sums = bs.dequantize(x.cpu()) @ bs.dequantize(w.cpu()).T + bias.cpu()
     expected = bs.quantize(sums * torch.sigmoid(1.702 * sums), "mxfp8")

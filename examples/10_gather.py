@@ -40,6 +40,7 @@ def gathering_gemm(tile, schedule, E, N, K):
 def main(place):
     tokens, E, top, N, K = 37, 4, 2, 160, 384
     x, w = bs.quantize(torch.randn(tokens, K), "mxfp4"), bs.quantize(torch.randn(E, N, K) / K**0.5, "mxfp4")
+    # Each token chooses `top` experts. Sorting all those choices by expert gives the order to gather in.
     experts, slots = torch.randn(tokens, E).topk(top).indices.flatten().sort()
     order, counts = (slots // top).int(), experts.bincount(minlength=E)
     sums = torch.einsum("mk,mnk->mn", bs.dequantize(x)[order], bs.dequantize(w)[experts])
@@ -49,8 +50,8 @@ def main(place):
     kernel, mma, output, pipeline = gathering_gemm(tile, Schedule.persistent(place.sm_count), E, N, K)
     operands = *mma.a.arguments(x.to(place.device)), *mma.b.arguments(w.to(place.device))
     y = output.empty(place.device, rows=len(order))
-    rest = *output.arguments(y), *pipeline.arguments(place.device, counts)
-    place.build(kernel)(*operands, order.to(place.device), *rest)
+    appended = *output.arguments(y), *pipeline.arguments(place.device, counts)
+    place.build(kernel)(*operands, order.to(place.device), *appended)
     torch.testing.assert_close(y.cpu().float(), expected, rtol=2**-7, atol=1e-3)
     print(f"The gathering GEMM matches PyTorch on {place}")
 

@@ -17,9 +17,12 @@ P_SCALE = 1 / (6 * 448)  # P is at most one, and this puts that at the top of NV
 def attention(atom, schedule, heads, S, D, rows=64, keys=64):
     """`heads` is (batch, heads). V comes transposed, so that its blocks run along the keys."""
     qk, pv = (BlockMma(Tile(atom, shape, warps=(4, 1))) for shape in ((rows, keys, D), (rows, D, keys)))
-    stage = {"k": qk.b, "v": pv.b}
-    options = {"operands": stage, "accumulators": 0, "steps": lambda job: T.ceildiv(job.token + rows, keys)}
-    pipeline = Pipeline(pv, schedule, shape=(S, D, S), batch=heads, **options)
+    stage, per_row = {"k": qk.b, "v": pv.b}, partial(T.alloc_fragment, rows, "float32")
+
+    def steps(job):  # A job is a tile of queries, and a step a tile of keys. Later keys are all masked.
+        return T.ceildiv(job.token + rows, keys)
+
+    pipeline = Pipeline(pv, schedule, (S, D, S), batch=heads, operands=stage, accumulators=0, steps=steps)
 
     @T.macro
     def load(K, SFK, Vt, SFV, stage, job, step):
@@ -28,11 +31,8 @@ def attention(atom, schedule, heads, S, D, rows=64, keys=64):
 
     @T.macro
     def start(Q, SFQ, job):
-        q, top, total = (
-            qk.a.alloc_shared(),
-            T.alloc_fragment(rows, "float32"),
-            T.alloc_fragment(rows, "float32"),
-        )
+        """Gives Q, and for each row its largest score, the total of its weights and its weighted sum."""
+        q, top, total = qk.a.alloc_shared(), per_row(), per_row()
         q.load(Q, SFQ, job.block_m, 0, batch=job.batch)
         T.fill(top, -1e30)
         T.clear(total)
@@ -40,24 +40,21 @@ def attention(atom, schedule, heads, S, D, rows=64, keys=64):
 
     @T.macro
     def multiply(alpha, stage, q, top, total, out):
-        p, last, added = (
-            qk.alloc_accumulator(),
-            T.alloc_fragment(rows, "float32"),
-            T.alloc_fragment(rows, "float32"),
-        )
+        """Takes in a tile of keys. What came before fades, since a row's largest score may rise."""
+        p, fading, added = qk.alloc_accumulator(), per_row(), per_row()
         qk(q, stage.k, p)
         for i, j in T.Parallel(rows, keys):
             p[i, j] = T.Select(stage.step * keys + j <= stage.job.token + i, p[i, j] * alpha, -1e30)
-        T.copy(top, last)
+        T.copy(top, fading)
         T.reduce_max(p, top, clear=False)
         for i, j in T.Parallel(rows, keys):
             p[i, j] = T.exp(p[i, j] - top[i])
         T.reduce_sum(p, added)
         for i in T.Parallel(rows):
-            last[i] = T.exp(last[i] - top[i])
-            total[i] = total[i] * last[i] + added[i]
+            fading[i] = T.exp(fading[i] - top[i])
+            total[i] = total[i] * fading[i] + added[i]
         for i, j in T.Parallel(rows, D):
-            out[i, j] *= last[i]
+            out[i, j] *= fading[i]
         pv(pv.a.from_fragment(p, P_SCALE), stage.v, out)
 
     @T.macro

@@ -1,4 +1,4 @@
-"""What one tensor-core instruction does, as data."""
+"""Describes each tensor-core instruction as data, which is called an atom."""
 
 from .atom import Atom
 from .lanes import LaneMap

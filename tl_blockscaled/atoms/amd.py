@@ -1,4 +1,4 @@
-"""AMD's 16x16 matrix instructions. A lane's low digit picks one of 16 rows, and the rest a part of it."""
+"""Lists AMD's 16x16 matrix instructions. `lane % 16` picks a row, and `lane // 16` a part of that row."""
 
 from dataclasses import replace
 from itertools import product
@@ -13,9 +13,9 @@ ARCHS = CDNA4, RDNA4 = "gfx950", "gfx1201"
 
 SCALED_MFMA = "v_mfma_scale_f32_16x16x128_f8f6f4"
 MFMA_FORMATS = (MXFP8, MXFP8_E5M2, MXFP6_E2M3, MXFP6_E3M2, MXFP4)
-"""In the order of the numbers by which the instruction knows their elements."""
+"""The instruction numbers the formats in this order."""
 NO_SCALES = 0x7F7F7F7F
-"""The scale register of an operand that has none: one, whichever byte is chosen."""
+"""An operand with no scales gets this scale register, in which every byte means one."""
 
 _SIDE = 16
 _ROW = Digit("row", 1, _SIDE)
@@ -78,7 +78,7 @@ def sixteen_bit_atom(arch: str, name: str) -> Atom:
 
 
 def decoding_atom(arch: str, a: Format | str, b: Format) -> Atom:
-    """An instruction that multiplies any two formats exactly, once a tile has decoded what it cannot take.
+    """Gives an atom that multiplies any two formats exactly, once a tile has decoded what it cannot take.
 
     `a` may be "bf16" or "f16". Scales of whole rows are left to the caller.
     """
@@ -94,7 +94,7 @@ def decoding_atom(arch: str, a: Format | str, b: Format) -> Atom:
 
 
 def _narrow_name(arch: str, kind: Format | str) -> str | None:
-    """The operand of 8 bits or fewer that serves `kind`, if any does."""
+    """Names the operand of 8 bits or fewer that serves `kind`, if any does."""
     # NVFP4's blocks are so short that scaling their sums would cost more than the narrow type saves.
     if isinstance(kind, str) or kind.has_tensor_scale or not kind.is_built_in:
         return None

@@ -1,4 +1,4 @@
-"""One warp-wide multiply-accumulate instruction."""
+"""Defines the atom, which describes one multiply-accumulate instruction."""
 
 from dataclasses import dataclass
 
@@ -9,18 +9,22 @@ from .operand import AtomOperand
 
 @dataclass(frozen=True, repr=False)
 class Atom:
-    """`c += (a x a's scales) @ (b x b's scales).T`, or without scales `c += a @ b.T`."""
+    """Describes one tensor-core instruction, which computes `c += a @ b.T` with any block scales applied.
+
+    Get one from `find_atom`. `a` is [m, k] and `b` is [n, k]. Each of them says which lane of a warp holds
+    which element, and `c` says the same of the [m, n] sums.
+    """
 
     kind: str
-    """The instruction's variant, as its instruction set spells it; or "plain"."""
+    """This is the instruction's variant as its instruction set spells it, or else "plain"."""
     instruction: str
-    """Its whole name in assembly."""
+    """This is its whole name in assembly."""
     archs: tuple[str, ...]
     a: AtomOperand
     b: AtomOperand
     c: LaneMap
     accumulator: str = "float32"
-    """The dtype of `c`."""
+    """The sums have this dtype."""
 
     def __post_init__(self) -> None:
         if self.c.shape != (self.a.rows, self.b.rows) or self.a.k != self.b.k:
@@ -39,7 +43,7 @@ class Atom:
 
     @property
     def name(self) -> str:
-        """An identifier that no other instruction has."""
+        """Gives an identifier that no other instruction has."""
         return f"{self.kind}_{self.shape_name}_{self.a.name}_{self.b.name}"
 
     @property
@@ -72,7 +76,7 @@ class Atom:
 
     @property
     def scale_count(self) -> int:
-        """Scales along K in each row of A and of B."""
+        """Counts the scales along K in each row of A and of B."""
         return max(self.a.scale_count, self.b.scale_count)
 
     @property

@@ -1,4 +1,4 @@
-"""Plain instructions that serve any formats, because a tile decodes its operands on the way to them."""
+"""Finds plain instructions for any formats. A tile then decodes its operands on their way to them."""
 
 import math
 from dataclasses import replace
@@ -22,10 +22,10 @@ _HALVES = {type.name: type for type in HALF_TYPES}
 _NVIDIA = nvidia.ATOMS[0].archs
 
 
-def find(arch: str, a: Kind, b: Kind, transpose_b: bool = False, always: bool = False) -> Atom | None:
-    """The atom that multiplies the two exactly. It leaves the scales of whole rows to the caller.
+def find(arch: str, a: Kind, b: Kind, transpose_b: bool = False, must_decode: bool = False) -> Atom | None:
+    """Gives the atom that multiplies the two exactly. It leaves the scales of whole rows to the caller.
 
-    On AMD that may be one which takes them as they are, unless it is `always` to be of this kind.
+    AMD's GPUs may have one that takes both as they are. `must_decode` rules that one out.
     """
     if arch not in (*_NVIDIA, *amd.ARCHS) or any(isinstance(x, str) and x not in _HALVES for x in (a, b)):
         return None
@@ -34,7 +34,7 @@ def find(arch: str, a: Kind, b: Kind, transpose_b: bool = False, always: bool = 
     formats = [kind for kind in (a, b) if isinstance(kind, Format)]
     for format in formats:
         check_for_kernels(format)
-    if arch in amd.ARCHS and isinstance(b, Format) and not (transpose_b or always):
+    if arch in amd.ARCHS and isinstance(b, Format) and not (transpose_b or must_decode):
         atom = amd.decoding_atom(arch, a, b)
     else:
         are_bytes = fits_e4m3(a) and fits_e4m3(b) and not transpose_b and arch in _NVIDIA

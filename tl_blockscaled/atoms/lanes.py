@@ -1,4 +1,4 @@
-"""Which lane of a warp holds which element of a matrix."""
+"""Says which lane of a warp holds which element of a matrix."""
 
 import math
 from dataclasses import dataclass
@@ -11,11 +11,11 @@ _AXES = ("row", "col")
 
 @dataclass(frozen=True)
 class LaneMap:
-    """A matrix dealt out to the lanes of a warp, each element to exactly one.
+    """Deals a matrix out to the lanes of a warp, each element to exactly one.
 
     `lane` and `element` are mixed-radix numbers made of digits of "row" and "col", most significant first.
-    Elements count through a lane's registers from the least significant bits. Queries take ints, tensors or
-    TIR expressions.
+    Elements count through a lane's registers from the least significant bits. The methods take ints, tensors
+    or TIR expressions.
     """
 
     lane: tuple[Digit, ...]
@@ -35,12 +35,12 @@ class LaneMap:
 
     @property
     def elements(self) -> int:
-        """Elements in each lane."""
+        """Counts the elements in each lane."""
         return _count(self.element)
 
     @property
     def vector_width(self) -> int:
-        """The length of the runs of a lane's elements that lie side by side in a row."""
+        """Gives the length of the runs of a lane's elements that lie side by side in a row."""
         width = 1
         for digit in reversed(self.element):
             if (digit.axis, digit.step) != ("col", width):
@@ -49,11 +49,11 @@ class LaneMap:
         return width
 
     def position(self, lane: Index, element: Index) -> tuple[Index, ...]:
-        """The row and column of a lane's nth element."""
+        """Gives the row and column of a lane's nth element."""
         return self._layout.index(lane * self.elements + element, self.shape)
 
     def owner(self, row: Index, col: Index) -> tuple[Index, Index]:
-        """The inverse of `position`: a lane, and an element of that lane."""
+        """Gives the lane that holds [row, col], and which of its elements that is. It undoes `position`."""
         offset = self._layout.offset((row, col), self.shape)
         return offset // self.elements, offset % self.elements
 

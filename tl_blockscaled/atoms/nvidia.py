@@ -1,4 +1,4 @@
-"""NVIDIA's m16n8 `mma.sync`. Every lane map starts with the lane's quad, which picks one of 8 rows."""
+"""Lists NVIDIA's m16n8 `mma.sync` instructions. Four adjacent lanes are a quad, which holds one of 8 rows."""
 
 from itertools import product
 

@@ -1,4 +1,4 @@
-"""A or B of one instruction: its type, its lanes and its scales."""
+"""Describes A or B of one instruction: its type, its lanes and its scales."""
 
 import math
 from dataclasses import dataclass
@@ -20,16 +20,16 @@ MOST_MATRICES = 4
 
 @dataclass(frozen=True)
 class OperandType:
-    """How an element lies in memory, and in a register."""
+    """Says how an element lies in memory, and in a register."""
 
     name: str
     dtype: str
-    """That of a buffer of such elements. A format's codes are "uint8", and packed where they are narrower."""
+    """A buffer of such elements has this dtype. A format's codes are packed into "uint8"."""
     bits: int
     slot_bits: int
-    """The room that it takes in a register. What it leaves over must be zero."""
+    """An element takes this much room in a register. What it leaves over must be zero."""
     shift: int = 0
-    """Where it starts in that room."""
+    """It starts at this bit of that room."""
 
 
 HALF_TYPES = (OperandType("f16", "float16", 16, 16), OperandType("bf16", "bfloat16", 16, 16))
@@ -38,32 +38,35 @@ FP8_TYPES = (OperandType("e4m3", "float8_e4m3fn", 8, 8), OperandType("e5m2", "fl
 
 @dataclass(frozen=True)
 class Scaling:
-    """How an instruction takes an operand's block scales."""
+    """Says how an instruction takes an operand's block scales."""
 
     format: Format
     scales: LaneMap
     lanes_per_thread_id: int
-    """How far one step of the thread id moves the lanes whose words the instruction reads."""
+    """Each step of the thread id makes the instruction read the words of lanes this much further on."""
 
 
 @dataclass(frozen=True)
 class AtomOperand:
-    """A or B of an atom. Both are [rows, K]: a row of B is a column of the product.
+    """Describes A or B of an atom. Both are [rows, K], so a row of B is a column of the product.
 
-    Methods that take a `lane` accept ints, tensors and TIR expressions.
+    `codes` says which lane holds which element, and `scales` the same of the block scales. Each lane hands
+    the instruction a whole word of scales, more than it needs. Two selectors choose among them: the thread id
+    says whose words are read, and the byte id where in those words. Methods that take a `lane` accept ints,
+    tensors and TIR expressions.
     """
 
     type: OperandType
     codes: LaneMap
     scaling: Scaling | None = None
     decoded: Format | None = None
-    """The format in memory, where a kernel must decode it to `type` first."""
+    """Memory holds this format, where a kernel must decode it to `type` first."""
     transposed: bool = False
-    """Whether memory holds it as [K, rows], with any blocks along the rows."""
+    """It is set where memory holds the operand as [K, rows], with any blocks along the rows."""
 
     @property
     def name(self) -> str:
-        """What `find_atom` knows it by: its format, or without scales its type."""
+        """Gives the name that `find_atom` knows it by, which is its format's or else its type's."""
         return self.format.name if self.scaling or self.decoded else self.type.name
 
     @property
@@ -76,12 +79,12 @@ class AtomOperand:
 
     @property
     def elements(self) -> int:
-        """Elements in each lane."""
+        """Counts the elements in each lane."""
         return self.codes.elements
 
     @property
     def vector_width(self) -> int:
-        """How many of a lane's elements in a row are neighbours along K."""
+        """Says how many of a lane's elements in a row are neighbours along K."""
         return self.codes.vector_width
 
     @property
@@ -94,30 +97,30 @@ class AtomOperand:
 
     @property
     def is_widened(self) -> bool:
-        """Whether a code takes more room in a register than in memory."""
+        """Tells whether a code takes more room in a register than in memory."""
         return self.type.slot_bits > self.type.bits
 
     def position(self, lane: Index, element: Index) -> tuple[Index, ...]:
-        """The row and k of a lane's nth element."""
+        """Gives the row and k of a lane's nth element."""
         return self.codes.position(lane, element)
 
     def columns(self, k: Index) -> Index:
-        """Items of `type.dtype` that `k` elements take."""
+        """Counts the items of `type.dtype` that `k` elements take."""
         return k if self.type.bits >= 8 else k * self.type.bits // 8
 
     @property
     def matrix_run(self) -> int:
-        """Items of a row that ldmatrix or tcgen05 finds at the start of each 16 bytes."""
+        """Counts the items of a row that ldmatrix or tcgen05 finds at the start of each 16 bytes."""
         return self.columns(MATRIX_ROW_BYTES * 8 // self.type.slot_bits)
 
     def matrix_column(self, column: Index) -> Index:
-        """Where they want that item of a row."""
+        """Says where in a staged row ldmatrix or tcgen05 expects that item of a stored row."""
         if not self.is_widened:
             return column
         return column // self.matrix_run * MATRIX_ROW_BYTES + column % self.matrix_run
 
     def matrix_reader(self, lane: Index) -> tuple[Index, Index]:
-        """The lane and register that get the start of the row whose address `lane` gives to ldmatrix."""
+        """Gives the lane and register that get the start of the row which `lane` addresses in ldmatrix."""
         return lane % MATRIX_ROWS * (MATRIX_ROW_BYTES // REGISTER_BYTES), lane // MATRIX_ROWS
 
     @property
@@ -126,7 +129,7 @@ class AtomOperand:
 
     @property
     def scales(self) -> LaneMap:
-        """The [rows, blocks] of scales that one word in every lane holds: enough for several issues."""
+        """Maps the [rows, blocks] of scales that one word in each lane holds. They serve several issues."""
         return self._scaling.scales
 
     @property
@@ -135,12 +138,12 @@ class AtomOperand:
 
     @property
     def scale_count(self) -> int:
-        """Scales of each row that one issue reads."""
+        """Counts the scales of each row that one issue reads."""
         return self.format.blocks(self.k) if self.scaling else 0
 
     @property
     def byte_ids(self) -> range:
-        """On AMD, the values of op_sel."""
+        """Lists the byte ids that an issue may have. On AMD they are the values of op_sel."""
         return range(0, REGISTER_BYTES, REGISTER_BYTES * len(self.thread_ids) // self._issues_per_word)
 
     @cached_property
@@ -148,15 +151,15 @@ class AtomOperand:
         return range(max(self.scale_thread_id(lane) for lane in range(self.scales.lanes)) + 1)
 
     def scale_row(self, lane: Index) -> Index:
-        """The row whose scales `lane` supplies, from the byte id on, to an issue with its thread id."""
+        """Gives the row whose scales `lane` supplies, to an issue that has the lane's thread id."""
         return self.scales.position(lane, 0)[0] % self.rows
 
     def scale_thread_id(self, lane: Index) -> Index:
-        """The thread id with which an issue reads the word of `lane`."""
+        """Gives the thread id with which an issue reads the word of `lane`."""
         return self.scales.position(lane, 0)[0] // self.rows
 
     def selectors(self, row: int, block: int) -> tuple[int, int]:
-        """The byte id and thread id of an issue whose first scale is [row, block] of `scales`."""
+        """Gives the byte id and thread id of an issue whose first scale is [row, block] of `scales`."""
         lane, byte = self.scales.owner(row, block)
         return byte, lane // self.lanes_per_thread_id
 

@@ -1,4 +1,4 @@
-"""Every atom, and the ways to look them up."""
+"""Gathers every atom, and looks them up."""
 
 from collections.abc import Iterable, Sequence
 
@@ -38,9 +38,10 @@ def find_atoms(
     shape: Sequence[int] | None = None,
     kind: str | None = None,
 ) -> tuple[Atom, ...]:
-    """The atoms that match all that is given, which may be none. `shape` is (m, n, k).
+    """Lists the atoms of `ATOMS` that match all that is given. There may be none.
 
-    A format such as "mxfp8" means an operand with scales; a type such as "e4m3" or `torch.float16`, without.
+    `shape` is (m, n, k). A format such as "mxfp8" means an operand with block scales, and a type such as
+    "e4m3" or `torch.float16` means one without.
     """
     return _matching(ATOMS, arch, a, b, shape, kind)
 
@@ -75,10 +76,13 @@ def find_atom(
     prepared: bool = False,
     transpose_b: bool = False,
 ) -> Atom:
-    """The instruction with which `arch` multiplies `a` by `b`. Of several, one with the deepest K.
+    """Finds the instruction with which `arch` multiplies `a` by `b`. Of several, it takes the deepest K.
 
-    Where none takes the formats as they are, it is an atom that only a `Tile` takes: its `BlockMma` decodes
-    them exactly. With `prepared`, B is weights that may be repacked beforehand, where that is faster. With
+    An operand is a format such as "nvfp4", or a plain type such as "bf16". `shape` and `kind` choose among
+    several atoms. Where no instruction takes the formats as they are, the result is an atom for a `Tile`
+    alone, whose `BlockMma` decodes them exactly. `kind="decoding"` asks for that on any GPU.
+
+    `prepared` says that B is weights, which `mma.b.arguments` may repack where that is faster. With
     `transpose_b`, B lies in memory as [K, N], quantized along N.
     """
     kinds = _kind_of(a), _kind_of(b)

@@ -1,7 +1,7 @@
-"""SM100's block-scaled `tcgen05.mma`, with its descriptors.
+"""Lists SM100's block-scaled `tcgen05.mma` instructions, and builds their descriptors.
 
-One thread issues it. It reads both operands from shared memory, and keeps its scales and sums in tensor
-memory. An atom is the narrowest instruction, and its lanes are the 128 of tensor memory.
+One thread issues such an instruction. It reads both operands from shared memory, and keeps its scales and
+sums in tensor memory. An atom is the narrowest instruction, and its lanes are the 128 of tensor memory.
 """
 
 from dataclasses import dataclass
@@ -47,11 +47,11 @@ class TensorAtom(Atom):
 
     @property
     def swapped(self) -> "TensorAtom":
-        """The instruction that takes B's format first."""
+        """Gives the atom that takes B's format first."""
         return _atom(self.kind, self.b.format, self.a.format)
 
     def descriptor(self, n: int, scale_id: int) -> int:
-        """The word that tells the instruction its types and its N, and the first byte of its scales."""
+        """Gives the word that tells the instruction its types, its N and the first byte of its scales."""
         a, b = (
             _TYPE_CODES[side.type.name] if self.kind == "mxf8f6f4" else _DENSE_E2M1_CODE
             for side in (self.a, self.b)
@@ -62,7 +62,7 @@ class TensorAtom(Atom):
 
 @dataclass(frozen=True)
 class SharedLayout:
-    """What a descriptor says of a K-major matrix in shared memory. Offsets count units of 16 bytes."""
+    """Holds what a descriptor says of a K-major matrix in shared memory. Offsets count units of 16 bytes."""
 
     leading: int
     stride: int
@@ -76,7 +76,7 @@ class SharedLayout:
 
     @property
     def descriptor(self) -> int:
-        """All bits but those of the address."""
+        """Gives all bits of the descriptor but those of the address."""
         return self.leading << 16 | self.stride << 32 | 1 << 46 | self.swizzle << 61
 
 

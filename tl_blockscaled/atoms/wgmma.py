@@ -1,7 +1,8 @@
-"""Hopper's wgmma, which knows no scales: kernels decode both operands to bfloat16 on the way to it.
+"""Lists the atoms of Hopper's wgmma. It knows no scales, so kernels decode its operands on the way.
 
-Only its first operand can come from registers, so that one is B, and the product comes out transposed. An
-atom is one warp's share of the narrowest instruction, and has the lane maps of the 16-bit `mma.sync`.
+Only the instruction's first operand can come from registers. The weights, B, take that place, and so the
+product comes out transposed. An atom is one warp's share of the narrowest instruction, and has the lane maps
+of `mma.sync`.
 """
 
 from dataclasses import replace
@@ -17,7 +18,7 @@ from .operand import FP8_TYPES, HALF_TYPES
 KIND, PREPARED_KIND = "wgmma", "prepared"
 
 UNSWAPPED = next(atom for atom in nvidia.ATOMS if atom.a.name == "bf16")
-"""The same share as the hardware sees it, with the operand in registers as A."""
+"""This is the bfloat16 atom as the hardware sees it, with the operand in registers as A."""
 
 SWIZZLE_128B = 1
 DESCRIPTOR_UNIT = 16
@@ -45,7 +46,7 @@ def _decoding(a: Format | None, b: Format) -> Atom:
 
 
 def prepared_atom(arch: str, a: Format | str, b: Format | str) -> Atom | None:
-    """The atom that takes `b` repacked into strips, if strips serve these two exactly."""
+    """Gives the atom that takes `b` repacked into strips, if strips serve these two exactly."""
     if arch != "sm_90a" or isinstance(b, str) or not b.is_built_in:
         return None
     if a == FP8 and b.element in (I4, E4M3) and isinstance(b.scale, FloatScale):
@@ -64,7 +65,7 @@ def prepared_atom(arch: str, a: Format | str, b: Format | str) -> Atom | None:
 
 
 def unswapped(atom: Atom) -> Atom:
-    """The same share as the hardware sees it."""
+    """Gives an atom as the hardware sees it, with the operand in registers as A."""
     return replace(atom, a=atom.b, b=atom.a, c=_transposed(atom.c))
 
 

@@ -18,8 +18,10 @@ from .quantize import empty_scales
 _MOST_RUNS = 16
 """This many blocks survey a head of K or V, and each block that quantizes it adds up their results."""
 _TILES_AT_ONCE, _WAVES_AT_ONCE = 32, 8
-"""A launch takes this many tiles of each head's queries, or enough for these waves. Each keeps a row of
-scores for its mean, so all of them at once would take memory that grows as queries x keys."""
+"""A launch takes this many tiles of each head's queries, or enough for so many waves of blocks.
+
+Each tile keeps a row of scores for its mean, so all at once would take memory that grows as queries x keys.
+"""
 
 
 class _Operand(NamedTuple):
@@ -29,7 +31,7 @@ class _Operand(NamedTuple):
 
 
 def check_target(target: Target, format: Format) -> None:
-    """P stays in registers only on the block-scaled `mma.sync`."""
+    """Refuses a GPU without the block-scaled `mma.sync`, which alone lets P stay in registers."""
     atoms = (atom for atom in find_atoms(a=format, b=format) if family_of(atom) == "mma.sync")
     archs = dict.fromkeys(arch for atom in atoms for arch in atom.archs)
     if target.arch not in archs:

@@ -15,7 +15,7 @@ from .plan import Plan
 
 
 class Config(ABC):
-    """Each kernel has its own frozen subclass, which holds a tile, a schedule and that kernel's options."""
+    """Says which kernel runs, with which tile, schedule and options. Each kernel has a frozen subclass."""
 
     factory: ClassVar[str]
 
@@ -38,7 +38,7 @@ class Config(ABC):
 
 @dataclass(frozen=True)
 class Backend(ABC):
-    """A backend's kernels are asked for `spec`, which `lower` derives from what the caller asked."""
+    """Offers configs for `spec`, with their costs. `lower` derives that spec from what the caller asked."""
 
     spec: GemmSpec
     target: Target
@@ -56,7 +56,7 @@ class Backend(ABC):
 
     @abstractmethod
     def cost(self, config: Any, m: int) -> float:
-        """Costs only rank the candidates for one M."""
+        """Estimates a config's time. Costs only rank the candidates for one M."""
 
     @property
     @abstractmethod
@@ -97,12 +97,12 @@ class Backend(ABC):
         return next((each for each in self.candidates(m) if self.record(each) == record), None)
 
     def expected_work(self, config: Config, m: int) -> Work:
-        """With experts, each boundary between two of them is likely to cut an aligned tile in two."""
+        """Estimates a config's work. Each boundary between two experts is likely to cut a tile in two."""
         work = config.work(self.spec, self.target, m)
         cuts = round((used_experts(self.spec, m) - 1) * (1 - 1 / work.tokens))
         return replace(work, counted=min(m, work.token_tiles + cuts))
 
 
 def used_experts(spec: GemmSpec, m: int) -> int:
-    """Counts are not known on the host, so rows are taken to choose their experts at random."""
+    """Estimates how many experts get rows. The host has no counts, so rows are taken to choose at random."""
     return round(spec.experts * (1 - (1 - 1 / spec.experts) ** m)) if spec.experts else 1

@@ -56,7 +56,10 @@ class BlockConfig(Config):
 
     @property
     def partials_shape(self) -> tuple[Index, ...] | None:
-        """The last parameter takes stream-K's sums. A kernel has it if this is not None."""
+        """Gives the shape of the last parameter, which takes stream-K's sums, or None if there is none.
+
+        The public persistent kernel has that parameter even where it does not use it.
+        """
         if self.schedule.is_stream_k:
             return self.schedule.pieces_shape(self.tile)
         return (1,) if self.schedule.is_persistent else None

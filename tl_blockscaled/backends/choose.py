@@ -21,8 +21,10 @@ def choose(backend: Backend, m: int) -> Config:
 def reason_for_choice(backend: Backend, m: int) -> str:
     if tuning.size_class(m) in tuning.remembered(backend):
         return "autotune measured this tile fastest"
+    if (count := len(configs_for_all_m(backend))) == 1:
+        return "it is the only tile for this N and K"
     how = "measured" if m in tuning.shipped(backend) else "estimated"
-    return f"of the {len(configs_for_all_m(backend))} tiles for this N and K, it is {how} fastest at M = {m}"
+    return f"of the {count} tiles for this N and K, it is {how} fastest at M = {m}"
 
 
 def configs_for_all_m(backend: Backend) -> tuple[Config, ...]:
@@ -38,6 +40,7 @@ def shortlist(backend: Backend, m: int, count: int) -> list[Config]:
 
 @cache
 def _picked(backend: Backend) -> dict[Config, None]:
+    """Picks the few configs that serve every M: the shipped ones, and the best at each of the anchors."""
     shipped = tuning.shipped(backend)
     picked = dict.fromkeys(shipped.values())
     for m in (m for m in backend.anchors if m not in shipped):

@@ -60,7 +60,7 @@ class GemmInputs(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def backend_for(spec: GemmSpec, target: Target) -> Backend:
-    """A backend keeps its candidates, so a new M finds the same one."""
+    """Gives the first backend that supports `spec`. It is cached, since it keeps its list of candidates."""
     for kind in BACKENDS.get(target.arch, ()):
         if lowered := kind.lower(spec, target):
             lowered = replace(lowered, epilogue=_kernels_epilogue(spec, lowered), fast_accumulation=False)
@@ -92,7 +92,7 @@ def why_quantized_apart(spec: GemmSpec) -> str | None:
 
 
 def kernel_rows(spec: GemmSpec, backend: Backend, m: int) -> int:
-    """Gives the M that the kernel sees."""
+    """Gives the M that the kernel sees, which is larger if the activations are split into terms."""
     return m * terms.count(spec.a, backend.spec.a)
 
 
@@ -103,7 +103,7 @@ def plan_gemm(
     config: Config | None = None,
     static_m: int | None = None,
 ) -> Plan:
-    """The inputs are the first six of `GemmInputs`."""
+    """Writes the plan of one GEMM. Its inputs are the first six of `GemmInputs`."""
     plan = Plan(target, inputs=6)
     return plan.returning(add_gemm(plan, spec, leading, GemmInputs(*plan.inputs), config, static_m))
 
@@ -116,7 +116,10 @@ def add_gemm(
     config: Config | None = None,
     static_m: int | None = None,
 ) -> Slot:
-    """`leading` are the result's axes before N. `config` and `static_m` pin the kernel."""
+    """Adds the steps of a GEMM whose result has the `leading` axes before N.
+
+    `config` and `static_m` pin the kernel.
+    """
     backend, epilogue = backend_for(spec, plan.target), spec.epilogue
     m, shape, format = math.prod(leading), (*leading, spec.out_n), epilogue.out_format
     rows = kernel_rows(spec, backend, m)

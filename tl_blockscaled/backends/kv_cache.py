@@ -7,7 +7,6 @@ import torch
 from ..integers import ceil_div
 from ..runtime import Target
 from ..specs.kv_cache import AppendSpec, DecodeSpec
-from ..specs.operands import check_extents
 from ..tensor import aligned
 from ..toolchain import get_arch
 from .plan import Plan
@@ -64,7 +63,6 @@ def plan_decode(
     units = shape[0] * spec.layout.heads * ceil_div(tokens * spec.group, tile.rows)
     keys = min(table_width * spec.layout.tokens, window + tokens - 1)
     laps = units * (ceil_div(keys, STEP_KEYS * tile.warps) + 1)
-    check_extents(**{"sequences x KV heads x tiles of queries x keys / 128": laps})
     blocks = min(laps, target.sm_count * tile.blocks_per_sm)
 
     out = plan.empty(shape, spec.dtype)

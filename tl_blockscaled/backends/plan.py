@@ -28,7 +28,7 @@ class Step(NamedTuple):
 
 
 class Plan:
-    """Each method adds a step. An argument of a step is either a `Slot` or a constant."""
+    """Lists the steps of one call. Each method adds one, whose arguments are `Slot`s or constants."""
 
     def __init__(self, target: Target, inputs: int) -> None:
         self.target = target
@@ -76,7 +76,11 @@ class Plan:
         return [step.action for step in self.steps if isinstance(step.action, Recipe)]
 
     def bind(self, device: torch.device) -> Launch:
-        """Loads the kernels, and gives one flat function that takes the steps, since a loop costs more."""
+        """Loads the kernels, and gives a function that runs the steps.
+
+        It is written out as source with a line for each step, since a loop over them would cost the host
+        more.
+        """
         kernels = iter(load_all(self.recipes))
         names = {f"v{slot}": value for slot, value in enumerate(self._values)}
         names[f"v{self.device}"] = device
@@ -102,7 +106,7 @@ class Plan:
 
 
 def _allocator(device: torch.device) -> Callable[..., torch.Tensor]:
-    """Inductor's own call skips the dispatcher and takes a third of the time, but only on the current GPU."""
+    """Chooses how to allocate. Inductor's way takes a third of the time, but only on the current GPU."""
     if device.type != "cuda":
         return lambda shape, _, dtype: torch.empty(shape, dtype=dtype, device=device)
     if torch.cuda.device_count() == 1:

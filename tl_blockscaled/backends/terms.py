@@ -63,7 +63,7 @@ def _split_order(order: torch.Tensor, terms: int) -> torch.Tensor:
 
 
 def _split(a: torch.Tensor, terms: int) -> torch.Tensor:
-    """The smallest term comes first."""
+    """Splits each float32 row exactly into adjacent rows of bfloat16. The smallest term comes first."""
     heads, rest = [], a.detach().float().reshape(-1, a.shape[-1])
     for _ in range(terms):
         # Cutting bits off, unlike rounding, cannot overflow.

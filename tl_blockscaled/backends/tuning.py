@@ -103,7 +103,7 @@ def _entries(path: Path) -> list[Entry]:
 
 @cache
 def _winners(backend: Backend, path: Path) -> dict[int, Config]:
-    """Winners were timed without experts, and say nothing of them."""
+    """Reads a file's winners by M. They were timed without experts, so a spec with experts gets none."""
     winners = {}
     for entry in () if backend.spec.experts else _matching(_entries(path), _key(backend, path)):
         try:

@@ -69,7 +69,8 @@ class GemmConfig:
 def gemm(config: GemmConfig) -> Any:
     """Gives the `T.prim_func`. Its tensors must be contiguous, and start on 16-byte boundaries.
 
-    It takes A's codes and scales, W's, the epilogue's three, the output, and stream-K's workspace or None.
+    It takes A's codes and scales, W's, the epilogue's `a_scale`, `w_scale` and `bias`, the output, and
+    stream-K's workspace or None.
     """
     a, b = (Storage(config.scale_layout, order) for order in (config.a_order, config.w_order))
     mma: Any = BlockMma(config.tile, a=a, b=b)

@@ -1,3 +1,4 @@
+# mypy: disable-error-code="valid-type"
 """Repacks a `QuantizedTensor` into strips for 16-bit MMAs, in one pass. MX scales are not folded."""
 
 import operator
@@ -59,9 +60,9 @@ def repack_kernel(format: Format, n: int, k: int) -> Any:
 
     @T.prim_func
     def repack(
-        W: source.codes_param(),  # type: ignore[valid-type]
-        SFW: source.scales_param(),  # type: ignore[valid-type]
-        Strips: target.codes_param(),  # type: ignore[valid-type]
+        W: source.codes_param(),
+        SFW: source.scales_param(),
+        Strips: target.codes_param(),
     ) -> None:
         T.annotate_pass_configs(OWN_SYNCHRONISATION)
         with T.Kernel(T.ceildiv(strips * records, _WARPS), threads=WARP_LANES * _WARPS) as block:

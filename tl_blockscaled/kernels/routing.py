@@ -1,3 +1,4 @@
+# mypy: disable-error-code="valid-type"
 """Builds the kernels that begin and end a mixture of experts. Slot `t * top_k + j` is choice j of token t."""
 
 import math
@@ -38,10 +39,10 @@ def sort_kernel(experts: int, top_k: int, id_type: str, threads: int, target: Ta
 
     @T.prim_func
     def sort_slots(
-        Ids: T.Tensor((slots,), id_type),  # type: ignore[valid-type]
-        Counts: T.Tensor((experts,), "int32"),  # type: ignore[valid-type]
-        Order: T.Tensor((slots,), "int32"),  # type: ignore[valid-type]
-        Places: T.Tensor((slots,), "int32"),  # type: ignore[valid-type]
+        Ids: T.Tensor((slots,), id_type),
+        Counts: T.Tensor((experts,), "int32"),
+        Order: T.Tensor((slots,), "int32"),
+        Places: T.Tensor((slots,), "int32"),
     ) -> None:
         T.annotate_pass_configs(OWN_SYNCHRONISATION)
         with T.Kernel(experts + 1, threads=threads) as expert:
@@ -96,10 +97,10 @@ def sum_kernel(width: int, top_k: int, dtype: str, weight_type: str, target: Tar
 
     @T.prim_func
     def weighted_sum(
-        Rows: T.Tensor((T.dynamic("slots"), width), dtype),  # type: ignore[valid-type]
-        Places: T.Tensor((tokens, top_k), "int32"),  # type: ignore[valid-type]
-        Weights: T.Tensor((tokens, top_k), weight_type),  # type: ignore[valid-type]
-        Out: T.Tensor((tokens, width), dtype),  # type: ignore[valid-type]
+        Rows: T.Tensor((T.dynamic("slots"), width), dtype),
+        Places: T.Tensor((tokens, top_k), "int32"),
+        Weights: T.Tensor((tokens, top_k), weight_type),
+        Out: T.Tensor((tokens, width), dtype),
     ) -> None:
         T.annotate_pass_configs(OWN_SYNCHRONISATION)
         blocks = T.cast(T.ceildiv(T.int64(tokens) * across, _SUMMING_THREADS), "int32")

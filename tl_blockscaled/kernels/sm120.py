@@ -71,7 +71,11 @@ class GemmConfig:
 
 
 def gemm(config: GemmConfig) -> Any:
-    """Gives the `T.prim_func`. Its tensors must be contiguous, and start on 16-byte boundaries."""
+    """Gives the `T.prim_func`. Its tensors must be contiguous, and start on 16-byte boundaries.
+
+    It takes A's codes and scales, W's, the epilogue's `a_scale`, `w_scale` and `bias`, and the output. With a
+    `PersistentTile`, a float32 tensor of its `partials_shape` comes last, or None unless it splits K.
+    """
     spec = GemmSpec(config.n, config.k, config.a, config.w, config.epilogue.for_library())
     target = Target(_ARCH, sm_count=1, dependent_launch=config.dependent_launch)
     return block_gemm(spec, config_of(config.chosen_tile), target, config.m)

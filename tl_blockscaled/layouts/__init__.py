@@ -1,4 +1,4 @@
-"""Where an index goes. One layout object packs on the host, indexes in a kernel and yields an IndexMap."""
+"""Says where an index goes in memory. One layout packs tensors on the host and indexes them in a kernel."""
 
 from .chain import CHAIN_PREPARED, CHAIN_STORED
 from .layout import Digit, Index, Layout

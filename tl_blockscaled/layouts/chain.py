@@ -1,4 +1,4 @@
-"""The two orders of a chained engine's e4m3 weights. A row is an output channel."""
+"""Defines the two orders of `ChainMma`'s e4m3 weights. A row is an output channel."""
 
 from .layout import Digit, Layout
 
@@ -16,9 +16,9 @@ CHAIN_STORED = Layout(
         Digit("col", 1, 2),
     ),
 )
-"""As they are stored: slabs of 32 along K, each of 512 bytes for every 16 rows."""
+"""Weights are stored in slabs of 32 along K, each of 512 bytes for every 16 rows."""
 
 CHAIN_PREPARED = Layout(
     "chain_prepared", axes=("row", "col"), digits=(Digit("col", 16), Digit("row"), Digit("col", 1, 16))
 )
-"""As the WMMA reads them: a slot of 16 bytes for each row, one chunk of K after the other."""
+"""The WMMA reads a slot of 16 bytes for each row, one chunk of K after the other."""

@@ -1,4 +1,4 @@
-"""Where an index goes: named axes, split into digits and reordered."""
+"""Defines a layout as named axes that are split into digits, which are then put in another order."""
 
 import inspect
 import math
@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch
 
 Index = Any
-"""An int, an integer tensor or a TIR expression. Layouts need only `+ * // %` of it."""
+"""This is an int, an integer tensor or a TIR expression. Layouts need only `+ * // %` of it."""
 
 
 Order = Literal["row_major", "col_major"]
@@ -17,7 +17,7 @@ Order = Literal["row_major", "col_major"]
 
 @dataclass(frozen=True)
 class Digit:
-    """The digit `axis // step % size`. With no size it is all that is left of the axis: `axis // step`."""
+    """Stands for `axis // step % size`. With no size it is all that is left of the axis, `axis // step`."""
 
     axis: str
     step: int = 1
@@ -30,11 +30,12 @@ class Digit:
 
 @dataclass(frozen=True, repr=False)
 class Layout:
-    """A bijection between the indices of a padded array and flat offsets.
+    """Maps the indices of a padded array to flat offsets, and back.
 
-    An offset is the mixed-radix number made of `digits`, most significant first. Each axis ends in one
-    digit without a size, so a layout serves every shape; shapes are padded to whole tiles. A shape and an
-    index may hold ints, tensors or TIR expressions, so the host and the kernel use the same object.
+    An offset is the mixed-radix number made of `digits`, most significant first. So a row-major matrix has
+    the digits `(Digit("row"), Digit("col"))`. Each axis has one digit without a size, which lets a layout
+    serve every shape; shapes are padded to whole tiles. A shape and an index may hold ints, tensors or TIR
+    expressions, so the host and the kernel use the same object.
     """
 
     name: str
@@ -55,30 +56,31 @@ class Layout:
 
     @property
     def tile(self) -> tuple[int, ...]:
-        """The multiple to which each axis is padded."""
+        """Gives the multiple to which each axis is padded."""
         return tuple(self._digits_of(axis)[0].step for axis in self.axes)
 
     def tiles(self, shape: Sequence[Index]) -> tuple[Index, ...]:
-        """Whole tiles along each axis."""
+        """Counts the tiles along each axis of an array of `shape`, a partial one included."""
         self._check_rank(shape, "shape")
         return tuple((extent + (tile - 1)) // tile for extent, tile in zip(shape, self.tile, strict=True))
 
     def padded_shape(self, shape: Sequence[Index]) -> tuple[Index, ...]:
+        """Rounds `shape` up to whole tiles."""
         return tuple(count * tile for count, tile in zip(self.tiles(shape), self.tile, strict=True))
 
     def size(self, shape: Sequence[Index]) -> Index:
-        """Elements of storage, padding included."""
+        """Counts the elements of storage for an array of `shape`, padding included."""
         return math.prod(self.padded_shape(shape))
 
     def offset(self, index: Sequence[Index], shape: Sequence[Index]) -> Index:
-        """Where `index` lies in the storage of an array of `shape`."""
+        """Says where `index` lies in the storage of an array of `shape`."""
         self._check_rank(index, "index")
         coordinates = dict(zip(self.axes, index, strict=True))
         terms = zip(self.digits, self._strides(shape), strict=True)
         return sum(digit.of(coordinates[digit.axis]) * stride for digit, stride in terms)
 
     def index(self, offset: Index, shape: Sequence[Index]) -> tuple[Index, ...]:
-        """The inverse of `offset`. An offset in the padding gives an index beyond `shape`."""
+        """Undoes `offset`. An offset in the padding gives an index beyond `shape`."""
         coordinates: dict[str, Index] = dict.fromkeys(self.axes, 0)
         remainder = offset
         for digit, radix in zip(self.digits[:0:-1], self._radices(shape)[:0:-1], strict=True):
@@ -89,7 +91,7 @@ class Layout:
         return tuple(coordinates.values())
 
     def pack(self, array: torch.Tensor) -> torch.Tensor:
-        """`array` as flat storage in this layout, with zeros in the padding."""
+        """Copies `array` to flat storage in this layout, with zeros in the padding."""
         padded = array.new_zeros(self.padded_shape(array.shape))
         padded[tuple(slice(extent) for extent in array.shape)] = array
         radices, by_axis = self._radices(array.shape), self._positions_by_axis()
@@ -97,7 +99,7 @@ class Layout:
         return split.permute([by_axis.index(position) for position in range(len(by_axis))]).reshape(-1)
 
     def unpack(self, storage: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
-        """The inverse of `pack`: a contiguous array of `shape`."""
+        """Undoes `pack`, and gives a contiguous array of `shape`."""
         if storage.numel() != self.size(shape):
             raise ValueError(
                 f"shape {tuple(shape)} takes {self.size(shape)} elements in layout {self.name}, "
@@ -108,20 +110,20 @@ class Layout:
         return padded[tuple(slice(extent) for extent in shape)].contiguous()
 
     def index_map(self, *shape: Index) -> Any:
-        """`offset` as a TVM IndexMap, from one index per axis to one offset."""
+        """Gives `offset` as a TVM IndexMap, from one index per axis to one offset."""
         return _index_map(self.axes, lambda *index: [self.offset(index, shape)])
 
     def inverse_index_map(self, *shape: Index) -> Any:
-        """`index` as a TVM IndexMap, from one offset to one index per axis."""
+        """Gives `index` as a TVM IndexMap, from one offset to one index per axis."""
         return _index_map(("offset",), lambda offset: list(self.index(offset, shape)))
 
     def _digits_of(self, axis: str) -> list[Digit]:
-        """The digits of one axis, most significant first."""
+        """Lists the digits of one axis, most significant first."""
         own = (digit for digit in self.digits if digit.axis == axis)
         return sorted(own, key=lambda digit: (digit.size is not None, -digit.step))
 
     def _positions_by_axis(self) -> list[int]:
-        """Positions in `digits`, in the order that a row-major array has them."""
+        """Lists the positions in `digits`, in the order that a row-major array has them."""
         # torch.compile cannot compare the digits themselves.
         places = [(digit.axis, digit.step) for digit in self.digits]
         return [places.index((axis, digit.step)) for axis in self.axes for digit in self._digits_of(axis)]
@@ -155,7 +157,7 @@ class Layout:
 
 
 def _index_map(names: Sequence[str], function: Callable[..., list[Index]]) -> Any:
-    import tilelang  # noqa: F401  (it brings TVM with it, and takes a second: only on demand)
+    import tilelang  # noqa: F401  - It brings TVM with it, which takes a second.
     from tvm.tirx import IndexMap
 
     # TVM names a map's variables after the function's parameters.

@@ -30,7 +30,7 @@ class PageLayout:
 
     @property
     def half_bytes(self) -> int:
-        """It is padded to whole vectors, which a page of a multiple of eight tokens is already."""
+        """Counts the bytes of the keys, or of the values, padded to a multiple of 16."""
         filled = self.tokens * self.heads * (self.code_bytes + self.blocks)
         return ceil_div(filled, _HALF_ALIGNMENT) * _HALF_ALIGNMENT
 

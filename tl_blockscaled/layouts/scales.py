@@ -1,4 +1,4 @@
-"""Orders in which block scales are stored. `col` counts scales along K, not elements."""
+"""Defines the orders in which block scales are stored. `col` counts scales along K, not elements."""
 
 from dataclasses import replace
 
@@ -15,10 +15,10 @@ KMAJOR_CHUNK = Layout(
         Digit("col", 1, 4),
     ),
 )
-"""Chunks of 128 rows by 4 scales, 512 bytes each, running along K first: cuBLAS's and CUTLASS's order."""
+"""cuBLAS and CUTLASS take chunks of 128 rows by 4 scales, 512 bytes each, which run along K first."""
 
 STAGED_CHUNK = replace(KMAJOR_CHUNK, name="staged_chunk")
-"""One tile's scales in shared memory: the chunks that it touches, end to end, so a bulk copy stages them."""
+"""In shared memory a tile has the chunks that it touches, end to end, so one bulk copy stages them."""
 
 MFMA_GROUP = Layout(
     "mfma_group",
@@ -32,4 +32,5 @@ MFMA_GROUP = Layout(
         Digit("row", 16, 2),
     ),
 )
-"""Groups of 32 rows by 8 scales, 256 bytes each. Word `l` of one is lane `l`'s scale register on gfx950."""
+"""gfx950 takes groups of 32 rows by 8 scales. Word `l` of a group's 256 bytes is lane `l`'s scale register.
+"""

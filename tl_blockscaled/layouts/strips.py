@@ -1,8 +1,9 @@
-"""Weights in the order that kernels which decode in registers read them: strips of 16 rows.
+"""Orders weights for the kernels that decode them in registers, in strips of 16 rows.
 
-A strip is a run of records along K. A record is 16 rows x 64 elements, as 128 octets of eight codes: a word
-of each octet, then what wider codes need beyond that, and then the scales. A lane holds an MMA tile's rows
-g and g + 8. They stand for the adjacent rows 2g and 2g + 1 of the strip, so its results are adjacent too.
+A strip is a run of records along K. A record is 16 rows x 64 elements, or 128 octets of eight codes. It holds
+one word of each octet, then the rest of any codes that are wider than four bits, and then the scales. In an
+MMA, the lanes of quad g hold rows g and g + 8. Here those stand for the adjacent rows 2g and 2g + 1 of the
+strip, so that a lane's results are adjacent too.
 """
 
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ STRIP_ROWS, RECORD_K = 16, 64
 RECORD_OCTETS = STRIP_ROWS * RECORD_K // 8
 
 FOLDED_TOP = 30
-"""The folded byte of a row's largest MX scale: a float16's top exponent. Zero blocks have byte 0."""
+"""Folded MX scales are relative to their row's largest, which gets this byte. Blocks of zeros get 0."""
 
 _RECORD = (Digit("row", STRIP_ROWS), Digit("k", RECORD_K))
 _LANE_ROWS, _OWN_ROWS = Digit("row", 2, 8), Digit("row", 1, 2)
@@ -32,7 +33,7 @@ PAIR_CODES = Layout(
         _OWN_ROWS,
     ),
 )
-"""For 16-bit MMAs. Each octet is one lane's A fragment of a 16x16 tile, and each 32 are a whole tile."""
+"""For 16-bit MMAs, each octet is one lane's A fragment of a 16x16 tile, and 32 octets are a whole tile."""
 
 QUAD_CODES = Layout(
     "quad_codes",
@@ -47,10 +48,11 @@ QUAD_CODES = Layout(
         Digit("k", 1, 4),
     ),
 )
-"""For 8-bit MMAs. Each octet is what a lane holds of one row of a 16x32 tile."""
+"""For 8-bit MMAs, each octet is what a lane holds of one row of a 16x32 tile."""
 
 CodeBits = tuple[tuple[int, ...], ...]
-"""For each code of an octet, where its bits lie, lowest first. From 32 on they are in its second word."""
+"""This lists where the bits of each code of an octet lie, lowest first. From 32 on they are in a second word.
+"""
 
 NIBBLES: CodeBits = tuple(tuple(range(4 * code, 4 * code + 4)) for code in range(8))
 
@@ -87,14 +89,14 @@ SIGNS_BY_BYTE: CodeBits = tuple(
 
 @dataclass(frozen=True)
 class Strips:
-    """Storage of uint32 [strips, records, `record_words`]."""
+    """Describes repacked weights, which are stored as uint32 [strips, records, `record_words`]."""
 
     codes: Layout
     bits: CodeBits
     block: int
-    """Elements of a row that share a scale, or 0 where the strips hold no scales."""
+    """This many elements of a row share a scale. It is 0 where the strips hold no scales."""
     scale_size: int = 1
-    """Bytes in a scale."""
+    """A scale has this many bytes."""
 
     @property
     def code_bits(self) -> int:
@@ -102,17 +104,17 @@ class Strips:
 
     @property
     def code_words(self) -> int:
-        """Of one record."""
+        """Counts the words of codes in one record."""
         return RECORD_OCTETS * self.code_bits // 4
 
     @property
     def span(self) -> int:
-        """Records that share scales, and hold an equal part of them each."""
+        """Counts the records that share their scales. Each of them holds an equal part of those."""
         return max(1, self.block // RECORD_K)
 
     @property
     def row_scale_bytes(self) -> int:
-        """Of one row in one span."""
+        """Counts the bytes of scales that one row has in one span."""
         return self.span * RECORD_K // self.block * self.scale_size if self.block else 0
 
     @property
@@ -125,7 +127,7 @@ class Strips:
 
     @property
     def scales(self) -> Layout:
-        """Scale bytes, in the order that follows the codes from record to record."""
+        """Gives the order of the scale bytes, which follow the codes of each record."""
         within = (Digit("row", 1, STRIP_ROWS), Digit("byte", 1, self.row_scale_bytes))
         return Layout(
             "strip_scales", ("row", "byte"), (_RECORD[0], Digit("byte", self.row_scale_bytes), *within)
@@ -136,7 +138,7 @@ class Strips:
         return strips, round_up(records, self.span), self.record_words
 
     def second_word(self, octet: Index) -> tuple[Index, Index]:
-        """The word that holds the rest of an octet of wide codes, and by how many bits that lies higher.
+        """Gives the word that holds the rest of an octet of wide codes, and how many bits up in it that lies.
 
         Two octets of 6-bit codes, which are one lane's in adjacent tiles, share a word.
         """
@@ -145,7 +147,7 @@ class Strips:
         return RECORD_OCTETS + octet // 64 * 32 + octet % 32, octet // 32 % 2 * 8
 
     def scale_word(self, record: Index, row: Index) -> tuple[Index, Index]:
-        """The record and word at which the scales of `row` in `record` start. Those of `row + 1` follow."""
+        """Gives the record and word where the scales of `row` in `record` start. The next row's follow."""
         word = self.scales.offset((row, 0), self.scales.tile) // 4
         if self.span == 1:
             return record, self.code_words + word
@@ -153,5 +155,5 @@ class Strips:
         return record - record % self.span + word // each, self.code_words + word % each
 
     def scale_byte(self, row: int, k: int) -> tuple[int, int]:
-        """Which of a lane's scale words, and which byte of it, start the scale at `k` of its row 0 or 1."""
+        """Gives the word among a lane's scales, and its byte, where the scale at `k` of row 0 or 1 starts."""
         return divmod(row * self.row_scale_bytes + k // self.block * self.scale_size, 4)

@@ -9,7 +9,7 @@ from .buffers import named
 
 
 class Accumulator:
-    """A pipeline gives these to `multiply` and `finish`. `BlockMma.read` makes a fragment of one."""
+    """Holds a thread's sums, which a pipeline gives to `multiply` and `finish`. See `BlockMma.read`."""
 
     is_final = False
     """It is set once all steps are done."""

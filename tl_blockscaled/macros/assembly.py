@@ -63,7 +63,7 @@ def check_is_for_a_warp(atom: Atom) -> None:
 
 
 def declare_mma(atom: Atom) -> Any:
-    """Gives a context that brings what `emit_mma` and `widen` call. It must hold a kept statement."""
+    """Gives a context that imports the C++ which `emit_mma` and `widen` call. See `importing`."""
     check_is_for_a_warp(atom)
     if is_amd(atom):
         return importing(note_archs(atom), amd.mma_source(atom))

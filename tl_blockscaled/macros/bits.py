@@ -1,4 +1,4 @@
-"""Offers the small expressions that the codecs and scale rules are made of."""
+"""Offers small expressions in plain TileLang: bit casts, reductions over lanes and vector loads."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,7 +13,11 @@ Operation = Callable[[Any, Any], Any]
 
 @T.macro
 def variable(value: Any) -> Any:
-    """Computes `value` here and once. TileLang would paste an expression into every use."""
+    """Computes `value` here and once, and gives a variable that holds it.
+
+    TileLang would otherwise paste the expression into each of its uses. That repeats any load or shuffle in
+    it, may move those into a branch, and slows TileLang's proofs about indices.
+    """
     held = T.alloc_var("int32" if isinstance(value, int) else value.dtype)
     held = value
     return held
@@ -60,7 +64,7 @@ def fold(operation: Operation, values: Sequence[Any]) -> Any:
 
 
 def fold_lanes(operation: Operation, value: Any, lanes: int, apart: int = 1) -> Any:
-    """Reduces over each group of `lanes` lanes, `apart` apart. With several, the whole warp must get here."""
+    """Reduces over each group of `lanes` lanes that lie `apart` from each other. The whole warp calls it."""
     value = variable(value)
     for step in range(lanes.bit_length() - 1):
         value = variable(operation(value, variable(T.shfl_xor(value, apart << step))))

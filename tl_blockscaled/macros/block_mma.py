@@ -1,4 +1,4 @@
-"""Emits a thread block's block-scaled matrix product from a tile's contract."""
+"""Offers a thread block's matrix product, and picks the macros that its tensor cores need."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -55,9 +55,13 @@ _FAMILIES = {
 
 
 class BlockMma:
-    """Computes `acc += a @ b.T` on one tile, with the block scales applied. Use it inside `T.Kernel`.
+    """Multiplies one `Tile` in a thread block, with the block scales applied.
 
-    `a` and `b` say how the operands lie in global memory, if not as a `QuantizedTensor` does.
+    Make it outside the kernel. Its attributes `a` and `b` are `Operand`s, which declare the kernel's
+    parameters and allocate tiles in shared memory. Inside `T.Kernel(..., threads=tile.threads)`, all threads
+    call `mma(a, b, acc)` together. Tensor scales are left to the caller.
+
+    The arguments `a` and `b` say how the operands lie in global memory, if not as a `QuantizedTensor` does.
     """
 
     def __init__(self, tile: Tile, *, a: Storage | None = None, b: Storage | None = None) -> None:
@@ -75,7 +79,7 @@ class BlockMma:
         self._accumulators: list[Any] = []
 
     def alloc_accumulator(self) -> Any:
-        """Allocates a float32 [tile.m, tile.n] fragment of zeros."""
+        """Allocates a float32 [tile.m, tile.n] fragment, which is zeroed each time the kernel gets here."""
         check_threads("this tile", self.tile.threads)
         if self.tile.threads % WARPGROUP_THREADS and not current_role():
             # Warp specialisation would hand registers over with setmaxnreg, which takes whole warpgroups.
@@ -94,7 +98,10 @@ class BlockMma:
         return acc
 
     def read(self, acc: Any) -> Any:
-        """Gives the sums of a pipeline's accumulator as an ordinary fragment, with a row for each of M."""
+        """Gives the sums of a pipeline's accumulator as an ordinary fragment. Call it in `finish`.
+
+        The fragment has a row for each of the tile's rows of M, even if the pipeline is `swapped`.
+        """
         if not isinstance(acc, Accumulator):
             return self._own(acc)
         role = current_role()
@@ -109,6 +116,11 @@ class BlockMma:
         return sums
 
     def __call__(self, a: Any, b: Any, acc: Any) -> None:
+        """Computes `acc += a @ b.T`.
+
+        `a` and `b` come from this object's operands: by `alloc_shared`, by `from_fragment`, or in a
+        pipeline's stage. `acc` comes from `alloc_accumulator`, or from the pipeline.
+        """
         for given, operand in ((a, self.a), (b, self.b)):
             if isinstance(given, Loader):
                 raise TypeError(
@@ -127,7 +139,7 @@ class BlockMma:
         self.multiply(a, b, acc)
 
     def multiply(self, a: Any, b: Any, acc: Any, release: Release = None) -> None:
-        """Emits the product unchecked, with `release` as soon as the stage has been read."""
+        """Emits the product unchecked, and calls `release` as soon as the stage has been read."""
         self._family.multiply(self.tile, a, b, acc.values if type(acc) is Accumulator else acc, release)
 
     def _own(self, acc: Any) -> Any:

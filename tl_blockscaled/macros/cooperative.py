@@ -56,6 +56,7 @@ class CooperativeMma:
             return self._alloc("c", self.atom.accumulator, self._c_layout())
 
     def fill(self, matrix: Any, value: Any) -> None:
+        """Sets every element of `matrix` to `value`."""
         T.evaluate(T.fill(matrix, T.cast(value, matrix.dtype)))
 
     def load(
@@ -87,6 +88,7 @@ class CooperativeMma:
         return result
 
     def __call__(self, a: Any, b: Any, c: Any) -> None:
+        """Computes `c += a @ b`, on matrices that this object has allocated."""
         for name, matrix in (("a", a), ("b", b), ("c", c)):
             self._check(name, matrix)
             keep(matrix)

@@ -1,9 +1,9 @@
 """Decodes codes exactly to pairs of 16-bit floats in registers, for tensor cores with no block scales.
 
-A narrow float's code, dropped into the low end of a wider exponent, is already that float's encoding of the
-same value times a power of two, subnormals included. The block scale is decoded alike, carries most of the
-missing power, and one multiply joins the two. The rest, `Decoding.unit`, is left to the epilogue. Codes
-that may be NaN or infinite are converted by the hardware.
+Copy a narrow float's code into a 16-bit float, with its exponent at the low end of the wider one. The result
+is the same value times a fixed power of two, subnormals included. The block scale is decoded alike and makes
+up for most of that power, so one multiply gives the weight. What is still missing, `Decoding.unit`, is left
+to the epilogue. Codes that may be NaN or infinite are converted by the hardware.
 """
 
 import math
@@ -68,7 +68,10 @@ class PairDecoder:
         return self.weights(words, bits, factor)
 
     def weights(self, words: Any, bits: Sequence[int], scales: Any, is_alone: bool = False) -> Any:
-        """Gives the float at `bits` of each half of `words`, times its block scale, over the unit."""
+        """Gives the float at `bits` of each half of `words`, times its block scale, divided by the unit.
+
+        `is_alone` promises that the words hold no other bits.
+        """
         if self.decoding.converts:
             return multiply_pairs(self._converted(words, bits), scales, self.decoding.operand)
         lowest = self.mantissa_bits - self._element.mantissa_bits
@@ -83,7 +86,11 @@ class PairDecoder:
         return permute_bytes(word, self._power(self.mantissa_bits) | _in_both_halves(0x8000), 0x5050)
 
     def integers(self, word: Any, bits: Sequence[int], offset: Any = None) -> Any:
-        """Decodes the code at `bits` of each half of `word`. From 2^mantissa_bits, a float counts ones."""
+        """Decodes the integer at `bits` of each half of `word`.
+
+        The last place of 2^mantissa_bits is one. So a code in its mantissa adds to it exactly, and adding the
+        negative `offset` leaves the code less its zero point.
+        """
         base = self._power(self.mantissa_bits)
         raised = mask_or(_shift(word, -bits[0]), 0x000F000F, base)
         offset = base | _in_both_halves(0x8008) if offset is None else offset
@@ -143,8 +150,8 @@ def mark_nan_scales(word: Any) -> Any:
 def move_bits(words: Any, sources: Sequence[int], targets: Sequence[int], is_alone: bool = False) -> Any:
     """Moves bit `sources[i]` of each 16-bit half to `targets[i]` of one word, and clears all other bits.
 
-    `words` is a word, or a list whose second has the sources from 32 on. It saves an instruction if they are
-    known to hold those bits alone.
+    `words` is a word, or a list whose second has the sources from 32 on. `is_alone` promises that they hold
+    no other bits, which saves an instruction.
     """
     by_word: dict[int, list[tuple[int, int]]] = defaultdict(list)
     for source, target in zip(sources, targets, strict=True):

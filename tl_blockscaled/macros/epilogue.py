@@ -12,12 +12,16 @@ from ..tiling.checks import check_choice
 
 @dataclass(frozen=True)
 class Epilogue:
-    """Asks for `(sum x w's tensor scale) x a's tensor scale + bias` in float32, rounded once to `out_dtype`.
+    """Says what happens to a GEMM's float32 sums on their way to the output.
 
-    A kernel has all three parameters whatever the epilogue. One that is absent (None here) is a float32
-    tensor of shape [1] that the kernel never reads. Before the rounding may come an elementwise PyTorch
-    `function`, or a `gate` of each two adjacent columns, and then a `residual` of that dtype. With an
-    `out_format` the result is quantized instead.
+    In order, they are multiplied by `w_scale` and by `a_scale`, and `bias` is added. Then comes an
+    elementwise PyTorch `function`, or a `gate` of each two adjacent columns, which halves the width.
+    `residual` is added last. The result is rounded once, to `out_dtype`, or is quantized to `out_format`.
+
+    Each step is left out where it is None. A scale is "scalar" or "per_row", and stands for what no tile
+    applies, such as NVFP4's tensor scale. `bias` and `residual` name their dtypes. A kernel has parameters
+    for both scales and the bias even if they are left out. Such a one is a float32 tensor of shape [1] that
+    the kernel never reads.
     """
 
     out_dtype: FloatType = "bfloat16"

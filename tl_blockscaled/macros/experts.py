@@ -24,9 +24,10 @@ class ExpertRows(NamedTuple):
 
 
 class ExpertTiles:
-    """Each lane sums up a run of experts, so whole warps must make it and ask it.
+    """Finds the tiles of tokens that the experts' counts ask for. Index it by the number of a tile.
 
-    A negative count is zero, and every count is cut to the rows that are left.
+    Each lane adds up a run of experts, so whole warps must make it and index it. A negative count is taken as
+    zero, and every count is cut to the rows that are left.
     """
 
     def __init__(self, work: Work, counts: Any) -> None:
@@ -94,6 +95,7 @@ class ExpertTiles:
         return expert, row, end, number
 
     def _count(self, expert: Any) -> Any:
+        """Reads a count, which is one int32 word or two. One that overflows an int32 counts as M."""
         words, last = self._counts.shape[0] // self._experts, self._experts - 1
         first = variable(T.min(expert, last) * words)
         low, high = (variable(self._counts[first + i]) for i in (0, words - 1))
@@ -101,7 +103,7 @@ class ExpertTiles:
         return T.Select(T.Or(high < 0, expert > last), 0, T.Select(is_huge, self._work.m, low))
 
     def _after(self, row: Any, count: Any) -> Any:
-        """Adds without overflow, as far as M."""
+        """Gives `row + count`, but at most M, with no overflow."""
         total = T.cast(row, "uint32") + T.cast(count, "uint32")
         return T.cast(T.min(total, T.cast(self._work.m, "uint32")), "int32")
 

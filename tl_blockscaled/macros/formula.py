@@ -11,7 +11,7 @@ from .bits import variable
 
 
 def sigmoid(x: Any) -> Any:
-    """Gives the sigmoid that the library's own epilogues use, in four instructions and with no branch."""
+    """Gives the sigmoid of a float32 in four instructions. It is faster than `T.sigmoid`, and less exact."""
     return T.fast_rcp(1 + T.__exp(-x))
 
 

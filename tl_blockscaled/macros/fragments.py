@@ -1,4 +1,8 @@
-"""Converts between a tile of floats, whichever threads hold it, and packed codes."""
+"""Quantizes a tile of floats, whichever threads hold it.
+
+The tile goes through shared memory a band of rows at a time. From there each thread takes a piece, which is
+16 adjacent elements of a row.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -31,7 +35,7 @@ BlockScales = Any
 """This is a number, a float expression, or a matrix in global or shared memory with a float per block."""
 
 Store = Callable[[Any, Any, Index, Index, Any], None]
-"""This takes a piece's words and its scale's bits, its row and column in the quantized tile, and `kept`."""
+"""This takes a piece's words, its scale's bits, its row and column in the tile, and whether to keep it."""
 
 Visitor = Callable[[Any, Index, Index, Any], None]
 """A visitor takes a piece's float32 local, its row and first column in the tile, and whether to keep it."""
@@ -48,7 +52,7 @@ def tile_shape(tile: Any) -> tuple[int, int]:
 
 
 def for_each_piece(tile: Any, visit: Visitor, transposed: bool = False) -> None:
-    """Deals out `tile` or its transpose, adjacent pieces to adjacent lanes. Whole warps visit."""
+    """Calls `visit` for each piece of `tile` or of its transpose. Adjacent lanes get adjacent pieces."""
     threads = _whole_warps()
     _visit_in_passes(tile, transposed, _alloc_scratch(tile, transposed), threads, visit)
 
@@ -195,7 +199,7 @@ def _whole_warps() -> int:
 
 
 def _is_readable(buffer: Any, shape: list[Index]) -> bool:
-    """Tells whether any thread can read it, and it has that shape."""
+    """Tells whether a buffer has that shape, and lies where any thread can read it."""
     return has_shape(buffer, shape) and not buffer.scope().startswith("local")
 
 

@@ -39,6 +39,7 @@ def note_tile(fragment: Any, tile: Tile) -> None:
 def from_fragment(
     operand: Any, tile: Any, row_scales: TensorScale, quantizer: Quantizer | None, inputs: dict[str, Any]
 ) -> Any:
+    """Does the work of `Operand.from_fragment`. `inputs` are the keywords for `SharedOperand.quantize`."""
     format, rows = operand.tile.format, operand.tile.stored_shape[0]
     is_vector = isinstance(row_scales, Buffer)
     if is_vector and not has_shape(row_scales, [rows]):
@@ -90,7 +91,7 @@ def _stays_in_registers(operand: Any, fragment: Any) -> bool:
 
 
 class HeldOperand:
-    """Holds a lane's codes and scale words of A for a whole tile."""
+    """Holds in registers a lane's codes and scale words of A, for a whole tile."""
 
     def __init__(self, operand: Any, value_of: Any, scale_of: Any, quantizer: Quantizer | None) -> None:
         self.operand, self._quantizer = operand, quantizer
@@ -152,7 +153,7 @@ class HeldOperand:
         return [(field & (1 << type.bits) - 1) << type.shift for field in fields], scale
 
     def _deal_row(self, atom: int, half: int, pairs: list[Any]) -> None:
-        """The quad's nth lane takes the nth run of codes, whose pairs lie in several lanes."""
+        """Trades codes within a quad. Its nth lane needs the nth run of a row, whose pairs lie in several."""
         operand, own = self._side.atom, self._lane % _QUAD
         count, bits = operand.elements_per_register // 2, 2 * operand.type.slot_bits
         for run, word in enumerate(map(variable, codecs.join_fields(pairs, bits))):

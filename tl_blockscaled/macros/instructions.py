@@ -1,4 +1,4 @@
-"""Wraps single NVIDIA instructions that TileLang does not offer. AMD has `select_bits` and float16 pairs."""
+"""Wraps single NVIDIA instructions. Those on float16 pairs, and `select_bits`, exist for AMD too."""
 
 from string import Template
 from typing import Any
@@ -252,7 +252,7 @@ def copy_async(target: Any, source: Any, size: int, valid: Any) -> Any:
 
 
 def copy_async_if(wanted: Any, target: Any, source: Any, valid: Any) -> Any:
-    """Is a `copy_async` of 16 bytes under a predicate. In branches, copies would share no address."""
+    """Does a `copy_async` of 16 bytes if `wanted`. In branches, copies would share no address."""
     places = T.access_ptr(target, "r"), T.access_ptr(source, "r")
     return T.call_extern("handle", "bs_copy_async_if", T.cast(wanted, "int32"), *places, valid)
 
@@ -287,7 +287,7 @@ def wait_in_cluster(barrier: Any, parity: Any) -> None:
 
 
 def copy_async_ahead(target: Any, source: Any, valid: Any) -> Any:
-    """Is a `copy_async` of 16 bytes that also brings the 128 around them to L2."""
+    """Does a `copy_async` of 16 bytes, and also brings the 128 around them to L2."""
     return T.call_extern(
         "handle", "bs_copy_async_ahead", T.access_ptr(target, "r"), T.access_ptr(source, "r"), valid
     )
@@ -300,7 +300,10 @@ def max_halves(a: Any, b: Any, signed: bool) -> Any:
 
 @T.macro
 def wait_for_inputs(is_dependent: bool) -> None:
-    """A kernel that may start while the one before it drains calls this before it reads global memory."""
+    """Waits for the kernel before this one, which may still be running after a dependent launch.
+
+    A kernel calls this before it reads anything that an earlier kernel may have written.
+    """
     if is_dependent:
         T.pdl_sync()
         T.pdl_trigger()

@@ -16,22 +16,30 @@ _BAND_TOKENS = 1024
 
 
 class Job(NamedTuple):
-    """A block multiplies one tile, for all of K or for a part of it."""
+    """Says which tile of the product a pipeline is working on. Its macros are given one.
+
+    `block_m` and `block_n` number the tile along M and N, as `load` needs them. `token` and `channel` are its
+    first row of M and of N. `batch` is a tuple with the index along each batch axis.
+
+    With experts, `expert` is the expert's number, and `channel` counts through the weights of all of them.
+    `column` is where the tile starts within its own expert's N, and may be negative. A tile may overhang its
+    expert's rows and columns, so ask `has_row` and `has_column` before you store.
+    """
 
     token: Any
     channel: Any
-    """These two are the tile's first row of the activations, and of all the weights."""
     first_row: Any
     end_row: Any
     """Only the rows between these two are stored."""
     column: Any
-    """This is where `channel` lies within its expert. It may be negative."""
     first_step: Any
     end_step: Any
+    """The job takes the steps of K from `first_step` up to this one."""
     work: Work
     found: Any = True
     """It is false for a tile beyond those that the counts ask for."""
     is_whole: Any = True
+    """It is false for a piece of a tile that stream-K has cut along K."""
     slot: Any = None
     """A piece of a tile leaves its sums in this slot of stream-K's workspace."""
     expert: Any = 0
@@ -48,7 +56,7 @@ class Job(NamedTuple):
         return self.channel // self.work.channels
 
     def row(self, i: Any) -> Any:
-        """Gives the row of the product that is the tile's row i, or else the nearest that the job has."""
+        """Gives the row of M that is the tile's row i, or past the job's own rows the nearest of them."""
         return T.max(T.min(self.token + i, self.end_row - 1), self.first_row)
 
     def has_row(self, i: Any) -> Any:
@@ -56,7 +64,7 @@ class Job(NamedTuple):
         return T.And(self.first_row <= self.token + i, self.token + i < self.end_row)
 
     def has_column(self, j: Any) -> Any:
-        """Tells whether the tile's column j lies within N. It is then column `column + j`."""
+        """Tells whether the tile's column j lies within N. It is then column `column + j` of the product."""
         return T.And(self.column + j >= 0, self.column + j < self.work.n)
 
     def in_stacked_rows(self) -> "Job":
@@ -68,10 +76,10 @@ class Job(NamedTuple):
 
 
 class Jobs:
-    """Make it before `T.Kernel`, since with experts it appends the parameter that takes their counts.
+    """Finds the jobs of each block. After `start`, a block has `count` of them, which indexing gives.
 
-    After `start`, a block has `count` jobs. With experts, whole warps must ask for them. `steps` may say
-    of each job that it needs only its first so many.
+    Make it before `T.Kernel`, since with experts it appends the parameter that takes their counts. Whole
+    warps must then ask for a job. `steps(job)` may cut a job short after so many steps.
     """
 
     def __init__(self, work: Work, steps: Callable[[Job], Any] | None = None) -> None:
@@ -159,7 +167,7 @@ class Jobs:
         return job._replace(first_step=first, end_step=last)
 
     def _needed_steps(self, job: Job) -> Job:
-        """A tile that the counts do not ask for has no steps."""
+        """Cuts a job short as `steps` says. A tile that the counts do not ask for gets no steps."""
         if self._steps is not None:
             wanted = T.cast(self._steps(job), "int32")
             job = job._replace(end_step=variable(T.max(T.min(wanted, job.end_step), 0)))

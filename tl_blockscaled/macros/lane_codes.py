@@ -28,11 +28,14 @@ _HALF_OVER_E2M1 = 2.0**14
 
 
 class LaneCodes:
-    """Holds `length` adjacent codes of one row, and their scales. Make it inside `T.Kernel`.
+    """Holds `length` adjacent codes of one row in a lane's registers, and decodes them for a `WarpMma`.
 
-    The codes fill 4, 8 or 16 bytes, and start on a multiple of their length. They decode exactly, to pairs of
-    `dtype` in a uint32 each, which are the values over `unit`. Pairs keep their values when the next
-    run is loaded, so that load can start before they are used.
+    It suits a kernel that reads each code once, and so gains nothing from shared memory. Make it inside
+    `T.Kernel`. The codes must fill 4, 8 or 16 bytes, and start on a multiple of their length.
+
+    They decode exactly, to pairs of `dtype` in a uint32 each. A decoded value is element x block scale /
+    `unit`, so multiply the sums by `unit`. Pairs keep their values when the next run is loaded, so that load
+    can start before they are used.
     """
 
     def __init__(self, format: str | Format, length: int) -> None:
@@ -56,7 +59,10 @@ class LaneCodes:
             self.clear()
 
     def load(self, first: Any, scale: Callable[[int], Any]) -> None:
-        """Starts to load from the element `first` of a global buffer. `scale(n)` is its nth block's byte."""
+        """Starts to load codes from the element `first` of a global buffer on, such as `Codes[row, byte]`.
+
+        `scale(n)` gives the scale byte of the nth block that they reach into.
+        """
         load_words("ldg", first, self._words, [0], int(self._words.shape[0]))
         for block in range(int(self._scales.shape[0])):
             T.buffer_store(self._scales, bits_of(scale(block)), [block])
@@ -67,14 +73,14 @@ class LaneCodes:
         T.evaluate(T.clear(self._scales))
 
     def pairs(self) -> list[Any]:
-        """Pairs the elements with each other, in `order`, for a product that sums along the row."""
+        """Decodes the elements to pairs, in `order`, for a product that sums along the row."""
         first, *second = elements_of(self._scales)
         both = self._factors(first, *second)
         factors = [spread_half(both, half) for half in (0, 1)] if second else [both]
         return self._decoded([variable(word) for word in elements_of(self._words)], factors)
 
     def pairs_with(self, other: "LaneCodes") -> list[Any]:
-        """Pairs each element with the same one of `other`, for a product that sums over rows."""
+        """Decodes each element paired with the same one of `other`, for a product that sums over rows."""
         if (other._format, other.order) != (self._format, self.order):
             raise ValueError("rows pair up only if they have the same format and length")
         selectors = (0x5410, 0x7632) if self._format.element.bits == 4 else (0x5140, 0x7362)

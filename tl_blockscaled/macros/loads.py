@@ -1,4 +1,4 @@
-"""Turns each way to ask for a tile into one description of it, which any of the transports can carry."""
+"""Turns each way to ask for a tile into a `Window`, which TMA, cp.async or plain loads can then carry."""
 
 import math
 import operator
@@ -33,10 +33,11 @@ class Window:
     end: Index = None
     """The columns from this one on count as zero."""
     corner: tuple[Index, ...] | None = None
-    """If the tile is a box that ends only with `codes`, this indexes its first row there."""
+    """If the tile is a rectangle that only the edges of `codes` cut, this indexes its first row there."""
     block: Index = None
-    """If the box also starts where its chunks of scales do, this counts the tiles of all rows before it."""
+    """If it also starts where its chunks of scales do, this is its number among the tiles of all rows."""
     starts_on_a_tile: bool = False
+    """It is set where no `first_row` has shifted the tile."""
 
     @property
     def column(self) -> Index:
@@ -55,7 +56,7 @@ class Window:
 
     @property
     def is_box(self) -> bool:
-        """Tells whether TileLang's copies can bring it."""
+        """Tells whether it is a rectangle that `T.copy` or TMA can bring, together with its scales."""
         if not self.can_be_copied or self.corner is None:
             return False
         if not self.matrix.tile.has_scales:
@@ -86,10 +87,11 @@ class Loads(ABC):
         rows: Index = None,
         k: Index = None,
     ) -> None:
-        """Stages tile [block, k_tile] of a quantized matrix. What lies past its edges counts as zero.
+        """Stages tile [block, k_tile] of a matrix. What lies past its edges counts as zero.
 
-        `batch` indexes any leading axes, such as batch and head. The matrix may be only the `rows` from
-        `first_row` on, and only the first `k` columns. All of these may be known only at run time.
+        `codes` and `scales` are kernel parameters of the operand's types. `batch` indexes any leading axes,
+        such as batch and head. To take only a part of the matrix, give the `rows` from `first_row` on, or the
+        first `k` columns. Any of these may be known only at run time.
         """
         matrix = self.operand.matrix_of(codes, scales)
         axes = self.operand.stored_axes(codes)
@@ -120,7 +122,10 @@ class Loads(ABC):
         batch: Axes = (),
         k: Index = None,
     ) -> None:
-        """Gathers row `row_of(i)` as the tile's row i. A row that is negative or too large gives zeros."""
+        """Gathers row `row_of(i)` of a matrix as the tile's row i.
+
+        A row that is negative or too large gives zeros. The other arguments are those of `load`.
+        """
         _check_function("row_of", row_of, "lambda i: Order[job.row(i)]")
         matrix = self.operand.matrix_of(codes, scales)
         axes = self.operand.stored_axes(codes)
@@ -147,10 +152,11 @@ class Loads(ABC):
         batch: Axes = (),
         k: Index = None,
     ) -> None:
-        """Stages a tile of a sequence of `rows`, whose nth page is `page_of(n)` of [pages, ..., rows, k].
+        """Stages tile [block, k_tile] of a sequence of `rows` rows, which lies in pages.
 
-        `batch` indexes any axes in between. `page_of` is asked for no page past the last, or past the first
-        if there are no rows. A page that is negative or too large gives zeros.
+        `codes` is [pages, ..., rows of a page, k], and `batch` indexes any axes in between. The sequence's
+        nth page is `page_of(n)`. That is never asked for a page past the last, or past the first if there are
+        no rows. A page that is negative or too large gives zeros.
         """
         _check_function("page_of", page_of, "lambda n: Table[sequence, n]")
         matrix, between = self.operand.matrix_of(codes, scales), axes_of(batch)
@@ -174,7 +180,7 @@ class Loads(ABC):
 
 
 class Loader(Loads):
-    """A pipeline gives this to an author's `load`, to hear what is asked for."""
+    """Stands in for a tile in an author's `load`. It copies nothing, and tells the pipeline each window."""
 
     def __init__(self, operand: Any, take: Callable[[Window], None]) -> None:
         self.operand, self._on_window = operand, take

@@ -39,10 +39,14 @@ from .team import current_team
 
 
 class QuantizedMatrix:
-    """Describes a matrix of `shape` in any format, as a `QuantizedTensor` holds it. Its sizes may be dynamic.
+    """Lets a kernel write or read a quantized matrix in global memory, a tile at a time.
 
-    `format` may be a `Quantizer`. The bytes are those of `quantize`. The kernel is to be built for `arch`.
-    If the quantizer transposes, `shape`, tiles and their places are the input's, and [rows, k] is stored.
+    The matrix has `shape`, whose sizes may be dynamic, and lies as a `QuantizedTensor` does. Its bytes are
+    those that `tl_blockscaled.quantize` gives. Make it outside the kernel, for the `arch` that the kernel
+    will be built for.
+
+    `format` may be a `Quantizer`. If that transposes, then `shape`, tiles and their places are those of the
+    input, and `rows` and `k` are those of the transpose that is stored.
     """
 
     def __init__(
@@ -99,11 +103,12 @@ class QuantizedMatrix:
         seed: Seed = None,
         block_scales: BlockScales = None,
     ) -> None:
-        """Stores a fragment or shared tile of floats from [row, col] on. All threads call it together.
+        """Quantizes a fragment or shared tile of floats, and stores it from [row, col] on.
 
-        What lies past the matrix is left out, and the tiles at its edges zero the padding of the scales.
-        NVFP4's `tensor_scale` is a value, by default one, or a vector with one for each stored row.
-        A `Quantizer` may need an integer `seed`, or `block_scales`: a value, or a float for each block.
+        All threads call it together. What lies past the matrix is left out, and the tiles at its edges zero
+        the padding of the scales. NVFP4's `tensor_scale` is a value, by default one, or a vector with one for
+        each stored row. A `Quantizer` may need an integer `seed`, or `block_scales`, which is a value or a
+        matrix with a float for each block.
         """
         self._check_whole_row(tile)
         self._check_parameters(codes, scales)

@@ -35,22 +35,23 @@ __device__ __forceinline__ void bs_store_if(bool wanted, const void* first, int 
 
 
 def keep(fragment: Any) -> None:
-    """Shows a read to warp specialisation, which gives what nobody seems to read to the producers."""
+    """Pretends to read a fragment. Warp specialisation gives one that nobody reads to the producers."""
     with T.Parallel(*fragment.shape) as index:
         T.evaluate(T.call_extern("handle", "(void)", fragment[tuple(index)]))
 
 
 def show_write(*buffers: Any) -> None:
-    """Keeps TileLang from warning of buffers that only copies which it cannot see will fill."""
+    """Pretends to write buffers that only hidden copies fill, so that TileLang does not warn of them."""
     for buffer in buffers:
         if buffer is not None:
             T.evaluate(T.call_extern("handle", "(void)", buffer.access_ptr("w")))
 
 
 def store_shared_if(wanted: Any, first: Any, item: Any, value: Any, is_shown: bool) -> None:
-    """Stores the `item`th value from an element on, with no branch that TileLang can see.
+    """Stores `value` as item number `item` from the shared element `first` on, if it is `wanted`.
 
-    TileLang may put a barrier before any store that it is shown, and compares each with every read.
+    TileLang sees no branch here, and sees a write only if `is_shown`. It may put a barrier before any write
+    that it sees, and takes time to compare each with every read.
     """
     place = T.access_ptr(first, "w" if is_shown else "r", max(1, 32 // first.dtype.bits))
     T.evaluate(T.call_extern("handle", "bs_store_if", wanted, place, item, value))

@@ -33,7 +33,7 @@ from .team import current_team
 
 @dataclass(frozen=True)
 class Operand:
-    """Declares the kernel parameters of one operand, and allocates its tile."""
+    """Declares the kernel parameters of A or B, and allocates its tiles. `mma.a` and `mma.b` are such."""
 
     name: str
     tile: TileOperand
@@ -57,11 +57,17 @@ class Operand:
         return T.Tensor(matrix.codes_shape, matrix.codes_dtype)
 
     def scales(self, rows: Axes, k: Index) -> Any:
-        """Gives the type of the parameter that takes `QuantizedTensor.scales`, or with no blocks None."""
+        """Gives the type of the parameter that takes `QuantizedTensor.scales`.
+
+        An operand with no block scales has this parameter too, and is passed None for it.
+        """
         return self._matrix(rows, k).scales_type()
 
     def arguments(self, x: QuantizedTensor | torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """Gives the values of those two parameters, on the host. Keep those of weights, as it may repack."""
+        """Gives the values to pass for `codes` and `scales`. Call it on the host.
+
+        It may copy or repack `x`, so call it once for weights and keep the result.
+        """
         self._check_kind(x)
         if isinstance(x, QuantizedTensor):
             scales = self.storage.scales_of(x) if self.tile.reads_scales else None
@@ -69,6 +75,7 @@ class Operand:
         return aligned(x if self.storage.order == "row_major" else x.T).detach(), None
 
     def alloc_shared(self) -> "SharedOperand":
+        """Allocates shared memory for one tile of codes and scales. Call it inside `T.Kernel`."""
         return self.alloc_stages()
 
     def alloc_stages(self, *stages: int) -> "SharedOperand":
@@ -85,11 +92,12 @@ class Operand:
         block_scales: BlockScales = None,
         origin: tuple[Index, Index] = (0, 0),
     ) -> "SharedOperand | held.HeldOperand":
-        """Quantizes a fragment of floats, each row over its scale, as this operand of the next product.
+        """Quantizes a fragment of floats, and gives it as this operand of a product.
 
-        It stays in registers where the lane maps allow, and otherwise passes through shared memory.
-        `row_scales` is one value, or a vector with one for each row, which may be a fragment. The
-        keywords are those of `SharedOperand.quantize`.
+        Each row is divided by its one of `row_scales` first, so multiply the product's rows by those
+        afterwards. They are one value, or a vector that may be a fragment. The operand stays in registers
+        where the lanes' layouts allow, and otherwise passes through shared memory. The keywords are those of
+        `SharedOperand.quantize`.
         """
         inputs = {"seed": seed, "block_scales": block_scales, "origin": origin}
         return held.from_fragment(self, tile, row_scales, self.quantizer_for(tile, rule), inputs)
@@ -164,7 +172,11 @@ class Operand:
 
 
 class SharedOperand(Loads):
-    """Holds one tile of codes and scales in shared memory. `T.Pipelined` gives it a copy for each stage."""
+    """Holds one tile of codes and scales in shared memory. `Operand.alloc_shared` gives one.
+
+    All threads call its methods together. If it is loaded in a `T.Pipelined` loop, it gets a copy for each
+    stage.
+    """
 
     operand: Operand
     codes: Any
@@ -194,10 +206,11 @@ class SharedOperand(Loads):
         block_scales: BlockScales = None,
         origin: tuple[Index, Index] = (0, 0),
     ) -> None:
-        """Stages a fragment or shared tile of floats, in place of `load`. All threads call it together.
+        """Fills the tile from a fragment or shared buffer of floats, in place of a `load`.
 
         NVFP4's `tensor_scale` is a value, by default one, or a vector with one for each row of the tile.
-        `rule` may be a `Quantizer`. Its random bits are those of a matrix that has the tile at `origin`.
+        `rule` may be a `Quantizer`, which may need a `seed` or `block_scales`. Its random bits are those of a
+        matrix that has this tile at `origin`.
         """
         operand, type = self.operand, self.operand.tile.atom.type
         self._check_own()
@@ -225,7 +238,7 @@ class SharedOperand(Loads):
             T.buffer_store(tile, T.cast(self._value(*index), tile.dtype), index)
 
     def expect(self, window: Window | None) -> None:
-        """Does a consumer's half of a load. It is given the window if that comes in whole boxes."""
+        """Tells the threads that multiply what was loaded. `window` is None unless it came as a box."""
         self.is_loaded = True
 
     @classmethod
@@ -233,11 +246,11 @@ class SharedOperand(Loads):
         return False
 
     def start_load(self, barrier: Any, window: Window) -> None:
-        """Does a producer's half of a load by TMA. One whole warp calls it."""
+        """Starts a load by TMA, which arrives at `barrier`. One whole warp of producers calls it."""
         raise NotImplementedError
 
     def carry(self, window: Window, thread: Index, threads: int) -> None:
-        """Does a producer's half of any other load. Some of it may still be on its way, by cp.async."""
+        """Starts any other load, by `threads` producers. Some of it may still be on its way, by cp.async."""
         self._pass_through_registers(window, thread, threads)
 
     def check_loaded(self) -> None:

@@ -33,7 +33,10 @@ Scales = QuantizedTensor | torch.Tensor | float | None
 
 
 class Output:
-    """Describes where the sums of an [m, n] product go, and what happens to them on the way.
+    """Stores the sums of a `Pipeline`'s [m, n] product, and applies an `Epilogue` on the way.
+
+    Make it outside the kernel, and call `declare` inside. On the host, `empty` allocates the result and
+    `arguments` lists what to pass.
 
     With `experts`, each has n rows of weights, and the rows that belong to none are zeroed if `clears_rest`.
     With a batch, m counts the rows of all its matrices.
@@ -70,7 +73,7 @@ class Output:
             raise ValueError(f"an expert's {self.columns} columns must be whole {format} blocks")
 
     def declare(self, order: Any = None) -> "OutputParameters":
-        """Appends the parameters that `arguments` fills to the kernel. Call it before the pipeline runs.
+        """Appends the output's parameters to the kernel. Call it in the `T.prim_func`, before `Pipeline.run`.
 
         Where the kernel gathers its rows, `order` is its parameter that lists them. Row i then takes the
         tensor scale of the activations' row `order[i]`.
@@ -85,7 +88,7 @@ class Output:
     def empty(
         self, device: torch.device | str, tensor_scale: TensorScale = None, rows: int | None = None
     ) -> torch.Tensor | QuantizedTensor:
-        """Allocates the result on the host, with `rows` if they are dynamic, and NVFP4's one tensor scale."""
+        """Allocates the result on the host. Give NVFP4's one `tensor_scale`, and any dynamic `rows`."""
         rows, format = self.m if rows is None else rows, self.epilogue.out_format
         if not isinstance(rows, int):
             raise ValueError(f"the rows of this output are dynamic, {rows}; pass their number as rows=")
@@ -103,7 +106,11 @@ class Output:
         bias: torch.Tensor | None = None,
         residual: torch.Tensor | None = None,
     ) -> list[Any]:
-        """Lists the values of the declared parameters, on the host. An operand may stand for its scale."""
+        """Lists the values to pass for the parameters that `declare` appended. Call it on the host.
+
+        `out` comes from `empty`. Give just those of the others that the epilogue has. A `QuantizedTensor` may
+        stand for its own scale.
+        """
         scales = [_outer_scale(x) if isinstance(x, QuantizedTensor) else x for x in (a_scale, w_scale)]
         given = {"a_scale": scales[0], "w_scale": scales[1], "bias": bias, "residual": residual}
         for name, value in given.items():
@@ -126,7 +133,11 @@ class Output:
 
 
 class OutputParameters:
-    """`Output.declare` gives this. As a pipeline's `finish`, it applies the whole epilogue by itself."""
+    """Stores a job's sums inside a kernel. `Output.declare` gives one.
+
+    Pass it to `Pipeline.run` as `finish`, and it applies the whole epilogue. In a `finish` of your own, call
+    `apply_scales_and_bias`, change the sums as you like, and then call `store`.
+    """
 
     def __init__(self, output: Output, arch: str | None, order: Any = None) -> None:
         self.output, self.epilogue = output, (epilogue := output.epilogue)
@@ -160,7 +171,7 @@ class OutputParameters:
         self._scale_fragment(sums, job.in_stacked_rows())
 
     def store(self, sums: Any, job: Job, *, seed: Seed = None, block_scales: BlockScales = None) -> None:
-        """Does the rest of the epilogue to a fragment or shared tile, and stores what lies within the edges.
+        """Applies what follows the bias to a fragment or shared tile, and stores what lies within the edges.
 
         A `Quantizer` may need a `seed`, or the whole output's `block_scales`.
         """
@@ -233,7 +244,7 @@ class OutputParameters:
                 sums.values[index] = self.scaled(sums.values[index], token + down, channel + across)
 
     def _scale_row(self, sums: Sums, job: Job) -> None:
-        """A load in every lane for every channel would take as many registers as the sums."""
+        """Scales sums of which each lane has a row. The lanes share one copy of the channels' factors."""
         epilogue, count = self.epilogue, sums.shape[1]
         row = variable(T.min(job.token + sums.first[0], self.output.m - 1))
         place = variable(job.channel + sums.first[1]), count
@@ -294,7 +305,7 @@ class _Gathered:
 
 
 class _AcrossLanes:
-    """Holds `count` items of a vector from `first` on, dealt out to a warp's lanes. All read one together."""
+    """Holds `count` items of a vector from `first` on, spread over a warp's lanes. All read one together."""
 
     def __init__(self, vector: Any, first: Any, count: int) -> None:
         laps, lane = ceil_div(count, WARP_LANES), T.get_thread_binding() % WARP_LANES

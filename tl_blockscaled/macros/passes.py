@@ -1,6 +1,7 @@
-"""Keeps TileLang's warp specialisation from breaking a product.
+"""Steers TileLang's own passes, which add barriers, guards and warp specialisation to a kernel.
 
-It splits a block at its first pipelined loop, and runs all that comes before on the loading threads too.
+Warp specialisation needs most care. It splits a block into loading and multiplying threads at the first
+pipelined loop, and runs all that comes before that loop on the loading threads too.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -31,12 +32,16 @@ OWN_GUARDS = {"tl.disable_safe_memory_legalize": True}
 """These are for a kernel that guards its own edges. TileLang's guards are branches, which delay loads."""
 
 Release = Callable[[], None] | None
+"""A kernel that keeps its own stages gives this function, which frees the stage that was read."""
 
 _PRODUCT = "read_stage"
 
 
 def product() -> Any:
-    """Makes one statement of a product's reads, so that they share one wait and one release."""
+    """Makes one statement of a product's reads, so that they share one wait and one release.
+
+    If a product comes before the kernel's first pipelined loop, the block must not be split.
+    """
     if current_role():
         return nullcontext()
     frames = list(IRBuilder.current().frames)

@@ -1,4 +1,4 @@
-"""Takes a piece of a row from global memory, wherever it lies, to the form that an atom takes."""
+"""Takes a piece, or 32 adjacent elements of a row, from global memory to the form that an atom takes."""
 
 import math
 import operator

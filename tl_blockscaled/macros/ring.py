@@ -16,12 +16,12 @@ OnStep = Callable[[Any, Job, Any], None]
 
 
 class RegisterBudget(NamedTuple):
-    """The roles trade the registers that they start with for this many in each thread."""
+    """Says how many registers a thread of each role has, once the roles have traded them."""
 
     producer: int
     consumer: int
     helper: int = 0
-    """The issuing warp's warpgroup gets as many."""
+    """Converters get this many, and so does the warpgroup of an issuing warp."""
 
 
 def _nothing(*_: Any) -> None:
@@ -48,7 +48,7 @@ class Crew(NamedTuple):
     """One warp is enough to start TMA's copies. Any others are made by a whole warpgroup."""
     converters: int = 0
     issuers: int = 0
-    """The first warp of these starts products that end without it. A crew has these or converters."""
+    """On SM100, the first warp of these starts the products. A crew has issuers or converters, not both."""
 
     @property
     def first_producer(self) -> int:
@@ -62,7 +62,11 @@ class Crew(NamedTuple):
 
 @dataclass(frozen=True)
 class Ring:
-    """`cursor` is the calling thread's own, and holds its stage and the parity of its lap."""
+    """Passes stages from producers to consumers. Each stage has a `full` and an `empty` barrier.
+
+    `cursor` is the calling thread's own. It holds the thread's stage, and the parity of its lap round the
+    ring.
+    """
 
     stages: int
     full: Any
@@ -85,11 +89,14 @@ class Ring:
         hooks: Hooks = Hooks(),  # noqa: B008
         issue: Callable[[], None] | None = None,
     ) -> None:
-        """Splits the block into its roles. The first threads `consume(warp)`.
+        """Splits the block into its roles, and runs each.
 
-        For each step of each job the producers call `fill`, which starts the copies to that stage, and any
-        converters `convert`, once those have landed. An issuing warp calls `issue` once. Each role starts
-        the jobs for itself, since whatever is held while the roles trade their registers would be spilled.
+        The consumers call `consume(warp)` once. For each step of each job, the producers call `fill`, which
+        starts the copies to that stage. Once those have landed, any converters call what `start_converting`
+        gave. An issuing warp calls `issue` once.
+
+        Each role starts the jobs for itself, since whatever is held while the roles trade their registers
+        would be spilled.
         """
         self.rewind()
         # After a shuffle, ptxas knows that a warp branches as one, and uses uniform registers.
@@ -216,7 +223,7 @@ class Ring:
 
 @T.macro
 def alloc_ring(stages: int, releases: int, crew: Crew | None = None, converted: int = 0) -> Ring:
-    """A stage of this ring is empty again after `releases` arrivals."""
+    """Allocates a ring's barriers. A stage is empty again after `releases` arrivals."""
     # A warpgroup's producers each arrive when their cp.async has landed, and as warps for their stores.
     producers = WARP_LANES if crew is None else crew.producers
     loads = producers + producers // WARP_LANES if producers > WARP_LANES else 1
@@ -244,7 +251,7 @@ def _alloc_landed(loads: int, stages: int) -> Any:
 
 @T.macro
 def _assume_threads(first: int, count: int) -> None:
-    """TileLang cannot see this through a shuffle. It needs it for addresses, fragments and barriers."""
+    """Tells TileLang which threads get here. It needs to know, and cannot see through a shuffle."""
     T.assume(T.get_thread_binding() < first + count)
     if first > 0:
         T.assume(T.get_thread_binding() >= first)

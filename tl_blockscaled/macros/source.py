@@ -20,9 +20,9 @@ def by_vendor(amd: str, nvidia: str = "") -> str:
 
 
 def importing(*sources: str) -> Any:
-    """Gives a context that brings guarded sources. It must hold a statement that is kept.
+    """Gives a context that imports guarded C++. It must hold a statement that TileLang does not remove.
 
-    `T.import_source` can be called once in a kernel, and that call is left to the kernel's author.
+    `T.import_source` can be called only once in a kernel, and that call is left to the kernel's author.
     """
     return T.attr(0, "pragma_import_c", "".join(sources))
 

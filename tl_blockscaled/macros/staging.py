@@ -40,8 +40,11 @@ class _Piece(NamedTuple):
 
 
 class Staging:
-    """Appends the parameters that its epilogue needs. They are `Residual`, `OutScales`, and then the
-    quantizer's `number`, `Given` and `Used` for the tensor scale.
+    """Applies the rest of an epilogue to sums that it has staged in shared memory.
+
+    It appends the parameters that the epilogue needs: `Residual`, `OutScales`, and then `number`, `Given` and
+    `Used` for a tensor scale. That scale is `number` if positive, or else `Given[0]`, and is copied to
+    `Used`.
     """
 
     def __init__(
@@ -67,7 +70,7 @@ class Staging:
 
     @T.inline
     def store(self, sums: Sums, job: Job, inputs: dict[str, Any]) -> None:
-        """Takes a tile a few rows at a time, through a room of each team's own."""
+        """Stages and finishes a tile a few rows at a time, in shared memory that is the team's own."""
         (tokens, channels), team = sums.tile, sums.team
         lines = math.gcd(tokens, team.staged_rows)
         staged = T.alloc_shared((team.count * lines, channels + ROW_PADDING), "float32")
@@ -109,7 +112,10 @@ class Staging:
         thread: Any,
         threads: int,
     ) -> list[_Piece]:
-        """Deals out the first `lines` staged lines, up to `most`, as pieces. Line i is row `row_of(i)`."""
+        """Lists this thread's pieces of the first `lines` staged lines, and starts to load their residuals.
+
+        Line i is row `row_of(i)` of the output, and `lines` is at most `most`.
+        """
         epilogue, dealt = self._epilogue, []
         inputs = epilogue.piece * epilogue.arity
         pieces = (int(staged.shape[-1]) - ROW_PADDING) // inputs

@@ -15,7 +15,12 @@ from ..tiling.checks import check_choice
 
 @dataclass(frozen=True)
 class Storage:
-    """Says how an operand lies in global memory. Any but the default is loaded by threads, and not by TMA."""
+    """Says how an operand of a `BlockMma` lies in global memory, if not as a `QuantizedTensor` does.
+
+    `scales` is the layout of its scale bytes, by row and block. With the `order` "col_major", its codes are
+    those of the transpose. `Operand.arguments` puts a tensor into this form. Any but the default is loaded by
+    threads, and not by TMA.
+    """
 
     scales: Layout = KMAJOR_CHUNK
     """Scales that are bytes lie like this, by row and block. Float scales are always row-major."""

@@ -1,4 +1,4 @@
-"""Puts a thread's codes and scale where they lie in a `QuantizedTensor`'s storage."""
+"""Writes and reads codes and scales where they lie in a `QuantizedTensor`'s storage."""
 
 from typing import Any
 

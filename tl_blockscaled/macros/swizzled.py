@@ -34,7 +34,7 @@ def alloc_swizzled(name: str, shape: Sequence[int], dtype: str) -> Any:
 
 
 class SwizzledOperand(SharedOperand):
-    """Only wgmma takes an operand of this kind that has no scales, and it reads that one in place."""
+    """Holds a tile as it is stored. One with no scales is only for wgmma, which reads it in place."""
 
     decoded: Any = None
     """wgmma finds a tile with scales here, once it is decoded to bfloat16."""

@@ -34,13 +34,13 @@ class Team:
 
 @dataclass(frozen=True)
 class Role:
-    """A pipeline traces the macros that it is given in this role."""
+    """Says which team, and which tile, a pipeline is tracing an author's macro for."""
 
     team: Team
     tile: Tile
     swapped: bool
     outputs: list[Any] = field(default_factory=list)
-    """These were stored to. What no tile covers of them is cleared after the last job."""
+    """The macros have stored to these. What no tile covers of them is cleared after the last job."""
 
 
 _ROLE: ContextVar[Role | None] = ContextVar("role", default=None)

@@ -20,7 +20,10 @@ Selectors = tuple[Index, Index]
 
 
 class WarpMma:
-    """Computes `c += a @ b.T` on one atom, plain or scaled. Use it in `T.Kernel`, in all lanes of a warp."""
+    """Runs one atom at a time in a warp, on registers that you fill. The atom may be plain or scaled.
+
+    Make it outside the kernel. Inside `T.Kernel`, all lanes of a warp call its methods together.
+    """
 
     def __init__(self, atom: Atom) -> None:
         if not isinstance(atom, Atom):
@@ -40,9 +43,11 @@ class WarpMma:
         return T.get_thread_binding() % self.atom.lanes
 
     def alloc_a(self) -> "LaneOperand":
+        """Allocates a lane's registers of A, which start as zeros."""
         return LaneOperand("a", self.atom.a, self.lane(), not is_amd(self.atom))
 
     def alloc_b(self) -> "LaneOperand":
+        """Allocates a lane's registers of B, which start as zeros."""
         return LaneOperand("b", self.atom.b, self.lane(), not is_amd(self.atom))
 
     def alloc_accumulator(self) -> Any:
@@ -61,7 +66,11 @@ class WarpMma:
         a_selectors: Selectors | None = None,
         b_selectors: Selectors | None = None,
     ) -> None:
-        """Selectors are (byte id, thread id), as `atom.a.selectors` gives them, and (0, 0) if left out."""
+        """Computes `c += a @ b.T`.
+
+        A scaled operand's selectors say which of its loaded scales apply. They are a byte id and a thread id,
+        as `atom.a.selectors` gives them, and (0, 0) if left out.
+        """
         for name, given, operand in (("a", a, self.atom.a), ("b", b, self.atom.b)):
             if not isinstance(given, LaneOperand) or given.operand != operand:
                 raise TypeError(f"operand {name} must come from this mma.alloc_{name}()")
@@ -86,7 +95,10 @@ class WarpMma:
 
 
 class LaneOperand:
-    """Holds a lane's share of A or of B: its uint32 `registers`, and for a scaled atom a word of scales."""
+    """Holds a lane's share of A or of B: its uint32 `registers`, and for a scaled atom a word of scales.
+
+    `operand[n] = value` sets the lane's nth element.
+    """
 
     def __init__(self, name: str, operand: AtomOperand, lane: Any, has_ldmatrix: bool = True) -> None:
         self.name, self.operand, self._lane, self._has_ldmatrix = name, operand, lane, has_ldmatrix
@@ -132,11 +144,11 @@ class LaneOperand:
         return T.cast(read_code(source, row, k, bits), "uint8")
 
     def load(self, source: Any, row: Index = 0, k: Index = 0) -> None:
-        """Loads by position from element [row, k] of a matrix in global or shared memory."""
+        """Loads the operand from element [row, k] of a matrix on, which lies in global or shared memory."""
         self.gather(lambda down, along: self.read(source, row + down, k + along))
 
     def load_scales(self, source: Any, row: Index = 0, block: Index = 0) -> None:
-        """Loads the word from [row, block] of row-major scale bytes, for every selector. Edges repeat."""
+        """Loads the scale word from [row, block] of a matrix of bytes on. Past an edge it reads the edge."""
         check_matrix(source, "uint8")
         rows, blocks = source.shape
         self.gather_scales(lambda i, j: source[T.min(row + i, rows - 1), T.min(block + j, blocks - 1)])

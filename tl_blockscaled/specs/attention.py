@@ -18,6 +18,8 @@ class AttentionSpec(NamedTuple):
 
 
 class AttentionShape(NamedTuple):
+    """Holds the sizes of one call, none of which is compiled in."""
+
     batch: int
     heads: int
     kv_heads: int

@@ -21,7 +21,9 @@ _LONG_PRIMITIVES = frozenset(("div", "erf", "exp", "log", "sqrt", "tanh"))
 
 @dataclass(frozen=True)
 class EpilogueSpec:
-    """The sums are multiplied by both tensor scales, and the bias is added. Then come the formula and the
+    """Describes an epilogue whose function is already traced. `macros.Epilogue` is its public form.
+
+    The sums are multiplied by both tensor scales, and the bias is added. Then come the formula and the
     residual. The result is rounded once, to `out_format` if there is one and otherwise to `out_dtype`.
     """
 
@@ -38,6 +40,7 @@ class EpilogueSpec:
 
     @property
     def arity(self) -> int:
+        """Counts the sums that go into one output."""
         return self.formula.inputs if self.formula else 1
 
     @property
@@ -47,7 +50,7 @@ class EpilogueSpec:
 
     @property
     def suits_registers(self) -> bool:
-        """Tells whether a thread may finish its own sums. It then has a copy of the formula for each."""
+        """Tells whether a thread may finish its sums in registers, with a copy of the formula for each."""
         steps = self.formula.steps if self.formula else ()
         is_short = len(steps) <= _MOST_STEPS_IN_REGISTERS and _LONG_PRIMITIVES.isdisjoint(
             step.split()[0] for step in steps

@@ -31,7 +31,7 @@ class GemmSpec:
     clears_rest: bool = True
     """The rows that belong to no expert are zeroed."""
     has_old_counts: bool = False
-    """The kernel before this one has already waited for the counts."""
+    """It is set where the kernel before this one has already waited for the experts' counts."""
 
     @property
     def weight_rows(self) -> int:

@@ -14,13 +14,13 @@ class QuantizeSpec(NamedTuple):
     rule: str
     dtype: torch.dtype = torch.bfloat16
     tensor_scale: Literal["given", "of_tensor", "per_token", "given_by_row"] = "given"
-    """This says where the tensor scale comes from, if any. Only the quantizer of tiles needs the last."""
+    """This says where any tensor scale comes from. Only the quantizer of tiles takes "given_by_row"."""
     step: str | None = None
     """A fused quantizer first takes the step "rms_norm", "silu_mul", "hadamard" or "none"."""
     weight_dtype: torch.dtype | None = None
     has_other: bool = False
     size: int = 0
-    """The last three describe the step's norm weight, its second input and its rotation."""
+    """`weight_dtype`, `has_other` and `size` describe the step's norm weight, second input and rotation."""
     aligned: bool = True
     """This tells whether every row starts on a vector and is whole pieces."""
     walk: Walk | None = None
@@ -28,7 +28,7 @@ class QuantizeSpec(NamedTuple):
     rounding: ElementRounding = "nearest"
     block_rows: int = 1
     by_columns: bool = False
-    """This tells whether the input lies transposed. The last three are only for the quantizer of tiles."""
+    """The input lies transposed. Only the quantizer of tiles takes this, `rounding` and `block_rows`."""
 
     @property
     def needs_whole_row(self) -> bool:
@@ -58,4 +58,4 @@ class DequantizeSpec(NamedTuple):
     """This tells whether every row of the output is whole vectors."""
     tensor_scaled: bool
     block_scaled: bool
-    """The last two say which scales multiply the elements."""
+    """This and `tensor_scaled` say which scales multiply the elements."""

@@ -35,5 +35,5 @@ RECIPES = {
 
 
 def padded_tokens(tokens: int) -> int:
-    """Gives the K of the weight's gradient. A kernel is built for each K, so there are four to an octave."""
+    """Gives the K of the weight's gradient. Each K needs a kernel, so there are four to each doubling."""
     return round_up(tokens, max(TILE_ROWS, 1 << max(tokens.bit_length() - 3, 0)))

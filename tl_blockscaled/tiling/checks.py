@@ -28,6 +28,7 @@ def nearest(value: int, choices: Iterable[int]) -> int:
 
 
 def check_extent(axis: str, extent: int, unit: int, why: str) -> None:
+    """Refuses a side of a tile that is no multiple of `unit`, and names the nearest that is."""
     if extent % unit:
         raise ValueError(
             f"a tile's {axis} must be a multiple of {unit}, {why}, not {extent}; "

@@ -38,12 +38,15 @@ _QUAD_BITS: dict[Element, CodeBits] = {E2M1: strips.SIGNS_BY_BYTE, I4: strips.NI
 
 @dataclass(frozen=True)
 class Decoding:
-    """Every decoding is exact but one: NVFP4 to FP8 rounds."""
+    """Says how weights of `format` become the type `operand`. Only NVFP4 to FP8 is not exact."""
 
     format: Format = NVFP4
     operand: torch.dtype = torch.bfloat16
     folded: bool = False
-    """MX scales are relative to their row's largest, which multiplies the row's sums. No e4m3 code is NaN."""
+    """It is set where `prepare` has made each MX scale relative to the largest of its row.
+
+    That largest then multiplies the row's sums. No e4m3 code of folded weights is NaN.
+    """
     fast_accumulation: bool = False
     shares_scales: bool = False
     """Each `SHARED_ROWS` rows have the same scales."""
@@ -98,12 +101,15 @@ class Decoding:
 
     @property
     def scales_sums(self) -> bool:
-        """An element times a float fits no operand type, so such a scale goes on its group's sum."""
+        """Tells whether scales go on each group's sum. An element times a float fits no operand type."""
         return self.has_float_scales and not self.format.per_row
 
     @cached_property
     def promotion_k(self) -> int | None:
-        """Gives the most products that the tensor cores may add before their sum moves on, or None."""
+        """Gives the most products that the tensor cores may add before a sum is promoted, or None.
+
+        To promote a partial sum is to scale it, and add it to a float32 total.
+        """
         limits = [self.format.block_size] * self.scales_sums
         limits += [self.token_format.block_size] if self.token_format else []
         limits += [PROMOTION_K] * (self.is_fp8 and not self.fast_accumulation)

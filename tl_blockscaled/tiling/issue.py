@@ -1,4 +1,4 @@
-"""Defines the records of the selector contract."""
+"""Defines the records of a tile's contract, which lists each MMA of a pass with all that it reads."""
 
 from dataclasses import dataclass, field, replace
 
@@ -26,7 +26,7 @@ class OperandUse:
 
 @dataclass(frozen=True)
 class Issue:
-    """Describes one MMA instruction of a K tile. Every warp runs the same list."""
+    """Describes one MMA instruction in a pass of the main loop. Every warp runs the same list of them."""
 
     step: int
     """The issue multiplies this atom-deep slice of the tile's K."""

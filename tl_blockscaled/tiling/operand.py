@@ -17,7 +17,10 @@ _BANK_LINE_BYTES = 128
 
 @dataclass(frozen=True)
 class TileOperand:
-    """Describes one side of a tile. Methods that take a `thread` accept ints and TIR expressions."""
+    """Describes A or B of a tile: its `rows` by `k` elements, and how the warps share them.
+
+    Methods that take a `thread` accept ints and TIR expressions.
+    """
 
     atom: AtomOperand
     rows: int
@@ -51,6 +54,7 @@ class TileOperand:
 
     @property
     def pieces_shape(self) -> tuple[int, int]:
+        """Gives `stored_shape` in pieces, which are the runs of a row that one thread stages at a time."""
         return self.stored_shape[0], self.stored_shape[1] // STAGED_PIECE
 
     @property
@@ -64,6 +68,7 @@ class TileOperand:
 
     @property
     def piece_scales(self) -> int:
+        """Counts the scales that are loaded with a piece."""
         return STAGED_PIECE // scale_run(self.atom.format) if self.reads_scales else 0
 
     @property

@@ -34,7 +34,7 @@ _MOST_SUMS_BESIDE_PARTIAL = 64
 
 
 class Run(NamedTuple):
-    """These instructions are issued together, and later waited for together."""
+    """Groups the instructions that are issued together, and later waited for together."""
 
     tokens: range
     fragments: dict[int, int]
@@ -43,7 +43,10 @@ class Run(NamedTuple):
 
 @dataclass(frozen=True)
 class StripLoop:
-    """Says how the consumers of a main loop share a tile, and in what batches they decode and multiply."""
+    """Says how the consumers of a main loop share a tile, and in what batches they decode and multiply.
+
+    A fragment here is the 64 channels of one wgmma. `Decoding.promotion_k` says what promoting is.
+    """
 
     tokens: int = 128
     """This is the instruction's N, a multiple of 8 up to 256."""
@@ -161,7 +164,7 @@ class PreparedTile(WarpgroupTile, family="prepared"):
 
     @property
     def looks_up_tokens(self) -> bool:
-        """With many tokens the logic pipe is the limit, and a table in shared memory spares it."""
+        """Tells whether e2m1 tokens are decoded by a table, which with many of them is faster than shifts."""
         return self.decodes_a and self.atom.a.format.element == E2M1 and self.m >= _MOST_CONVERTED_TOKENS
 
     @cached_property

@@ -37,11 +37,14 @@ _KINDS: dict[str, type["Tile"]] = {}
 
 @dataclass(frozen=True)
 class Tile:
-    """Describes the M x N x K that a block's grid of warps multiplies in one pass of its main loop.
+    """Describes the M x N x K that a thread block multiplies in one pass of its main loop.
 
-    `shape` is by default 128 x 128 x four atoms. Warps are numbered along N first. Shared memory has to hold
-    `stages` passes. `order` is "row_major", or CUTLASS's "serpentine", which goes column by column, with M
-    reversed in the odd ones.
+    `shape` is by default 128 x 128 x a few atoms deep. `warps` is a grid over M and N, numbered along N
+    first. Shared memory has to hold `stages` passes. A tile that does not divide or fit is refused, with the
+    nearest size that would.
+
+    `order` is that of a warp's instructions: "row_major", or CUTLASS's "serpentine", which goes column by
+    column, with M reversed in the odd ones.
     """
 
     atom: Atom
@@ -65,7 +68,7 @@ class Tile:
 
     @staticmethod
     def default(atom: Atom, m: int | None = None) -> "Tile":
-        """Gives a good tile for a `Pipeline` on any GPU. It is narrower if you expect only `m` rows."""
+        """Gives a good tile of `atom` for a `Pipeline`. It is narrower if you expect only `m` rows."""
         check_sizes(m=1 if m is None else m)
         tokens = next((each for each in (16, 32, 64) if m is not None and m <= each), 128)
         return type(Tile.__new__(Tile, atom))._default(atom, tokens)
@@ -153,9 +156,10 @@ class Tile:
         return all(format.code_bytes(k) % VECTOR_BYTES == 0 for format in self._formats)
 
     def issues(self, a_in_registers: bool = False) -> list[Issue]:
-        """Lists the selector contract: all MMAs of a pass, in program order, as the first block runs them.
+        """Lists the contract: all MMAs of a pass, in program order, as the first block runs them.
 
-        An A that `from_fragment` keeps in registers has no offsets in shared memory.
+        `testing.parse_issues` reads the same list from a generated kernel. Set `a_in_registers` for an A that
+        `from_fragment` keeps in registers, which has no offsets in shared memory.
         """
         issues = []
         for step in range(self.steps):
@@ -173,6 +177,7 @@ class Tile:
         return self.grid.c_owner(*self.in_instruction_order(row, col))
 
     def in_instruction_order(self, a: Any, b: Any) -> tuple[Any, Any]:
+        """Puts two things in the order in which the hardware takes A and B."""
         return (b, a) if self.is_transposed else (a, b)
 
     @classmethod

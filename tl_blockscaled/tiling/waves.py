@@ -142,7 +142,7 @@ class WaveOperand(TileOperand):
 
 @dataclass(frozen=True)
 class Batch:
-    """Groups the issues whose operands are in registers together, by a wave's atoms and by K steps."""
+    """Groups the issues whose operands are in registers together. `rows` and `cols` count a wave's atoms."""
 
     rows: range
     cols: range
@@ -177,12 +177,12 @@ class WaveTile(Tile, family="waves"):
 
     @property
     def has_partial_sums(self) -> bool:
-        """Ada's FP8 instruction keeps only about 13 bits of a sum, so it always gets short ones."""
+        """Tells whether products go to a short sum first. Ada's FP8 needs that, as it keeps only 13 bits."""
         return self.scales_sums or (self.atom.archs == (ADA,) and self.atom.a.type in FP8_TYPES)
 
     @property
     def batch_steps(self) -> int:
-        """Counts the K steps of a partial sum, or else gives one."""
+        """Counts the K steps of one partial sum. Without partial sums it is one."""
         blocks = [side.atom.format.block_size for side in (self.a, self.b) if side.scales_on == "sums"]
         return math.gcd(self.k, *blocks) // self.atom.k if self.has_partial_sums else 1
 

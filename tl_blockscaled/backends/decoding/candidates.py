@@ -100,7 +100,11 @@ def _is_worthwhile(spec: GemmSpec, tokens: int, shape: tuple[int, int, int]) -> 
 
 
 def _depths(spec: GemmSpec, decoding: Decoding, tile: WgmmaConfig) -> list[WgmmaConfig]:
-    """Few tokens gain from deeper stages, and wide tiles from more. Tuning files may name the usual ones."""
+    """Gives a tile with the depths of stage that are worth trying.
+
+    Few tokens gain from deeper stages, and wide tiles from more and shallower ones. The usual depth stays,
+    because tuning files may name it.
+    """
     other = tile
     if _is_unpromoted_pairs(decoding) and tile.fragments > 1 and tile.tokens > 128:
         other = replace(tile, records=1)
@@ -122,6 +126,7 @@ def _fits(decoding: Decoding, tile: WgmmaConfig) -> bool:
 
 
 def _looking_ahead(spec: GemmSpec, decoding: Decoding, tile: WgmmaConfig) -> WgmmaConfig:
+    """Lets a narrow tile prefetch its weights, or one consumer of a wide tile run ahead of another."""
     if tile.tokens <= 64 and spec.knows_jobs_early:
         return replace(tile, prefetch_records=16 if spec.experts and tile.strips <= 12 else 8)
     stages = tile.stages(decoding)
@@ -143,6 +148,7 @@ def _transposed_tiles(spec: GemmSpec, decoding: Decoding) -> Iterator[WgmmaConfi
 
 
 def _pipelined(decoding: Decoding, tile: WgmmaConfig) -> WgmmaConfig:
+    """Chooses a tile's records, batches and overlap."""
     tokens, stage_k = tile.tokens, 2 * RECORD_K
     if decoding.promotion_k is not None:
         batch_k, tile = _promoted(decoding, tile)
@@ -157,7 +163,7 @@ def _pipelined(decoding: Decoding, tile: WgmmaConfig) -> WgmmaConfig:
 
 
 def _promoted(decoding: Decoding, tile: WgmmaConfig) -> tuple[int, WgmmaConfig]:
-    """Gives the K of a batch too."""
+    """Chooses how a tile with promoted sums takes its turns. It gives the K of a batch too."""
     assert decoding.promotion_k is not None
     batch_k, is_bytes = min(decoding.promotion_k, PROMOTION_K), decoding.strips.code_bits == 8
     # Several consumers hide each other's decoding, and ptxas weaves it into the promotion.

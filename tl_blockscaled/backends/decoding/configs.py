@@ -109,7 +109,7 @@ class WgmmaConfig(StripLoop, _SharingAnSm):
 
     @property
     def threads(self) -> int:
-        """The producer is one warp, but only a whole warpgroup can give up its registers."""
+        """Counts a whole warpgroup for the producer, because only that can give up its registers."""
         return self.consumer_threads + WARPGROUP_THREADS
 
     @property
@@ -127,7 +127,10 @@ class WgmmaConfig(StripLoop, _SharingAnSm):
 
     @property
     def widths(self) -> list[int]:
-        """Lists an expert's widths: three fine ones, where most counts end, and three for fewer tokens."""
+        """Lists the numbers of tokens for which a kernel with experts has a main loop.
+
+        Three lie just below the tile's own, where most counts end, and three serve experts with fewer tokens.
+        """
         fine = range(self.tokens, 0, -16)[:3]
         return sorted({*fine, *(16 * max(1, round(part * fine[-1] / 16)) for part in (0.2, 0.4, 0.7))})
 
@@ -169,6 +172,7 @@ class WgmmaConfig(StripLoop, _SharingAnSm):
         return is_whole and (decoding.promotion_k is not None or (self.passes == 1 and not self.alternates))
 
     def check_for(self, spec: GemmSpec) -> None:
+        """Refuses a config that cannot do what `spec` asks."""
         assert spec.decoding is not None
         if not (spec.is_fused if self.output_in_shared else spec.epilogue.suits_registers):
             raise ValueError(f"{self!r} cannot finish {spec.epilogue}; change output_in_shared")
@@ -182,6 +186,7 @@ class WgmmaConfig(StripLoop, _SharingAnSm):
             raise ValueError(f"{self!r} can lead only another consumer, by less than a ring that its K fills")
 
     def check(self, decoding: Decoding) -> None:
+        """Refuses a config that does not suit `decoding`."""
         batch_k = self.batch * decoding.mma_k
         if self.k % (self.operand_buffers * batch_k):
             raise ValueError(f"{self} is no multiple of {self.operand_buffers} batches of {batch_k}")

@@ -35,10 +35,10 @@ _ROOMY = 0.1
 
 
 class Rates(NamedTuple):
-    """These are nanoseconds, which `maint.fit_costs` has fitted together to times on an H200.
+    """Holds the model's rates in nanoseconds, which `maint.fit_costs` has fitted to times on an H200.
 
-    They rank tiles, and none is a measurement by itself. Those of a main loop are
-    for one record, 64 elements of K, of a strip or of a fragment of four strips.
+    They are fitted together to rank tiles, so none is a measurement by itself. Those of a main loop are for
+    one record, 64 elements of K, of a strip or of a fragment of four strips.
     """
 
     memory_megabyte: float = 251
@@ -99,7 +99,7 @@ class CostModel:
         return slowing * (time + rates.start + _overlapped(reading, crowding * main_loops) + ends) / 1e3
 
     def may_crowd(self, config: DecodingConfig, m: int) -> bool:
-        """While another kernel drains, blocks that could each have an SM share the first free ones."""
+        """Tells whether blocks that could each have an SM may share the first that the last kernel frees."""
         if not isinstance(config, WgmmaConfig) or config.blocks_per_sm == 1:
             return False
         return self._tiles(config, m)[0] * config.split_k <= self.sm_count
@@ -110,12 +110,13 @@ class CostModel:
 
     @cached_property
     def _reading_one(self) -> float:
+        """Estimates the time to read one expert's weights, or all of them if there are no experts."""
         records = ceil_div(self.spec.n, STRIP_ROWS) * ceil_div(self.spec.k, RECORD_K)
         return records * self._record_kilobytes / 1e3 * self.rates.memory_megabyte
 
     @cached_property
     def _instructions(self) -> float:
-        """Counts those that decode two weights, as the SASS has them."""
+        """Counts the instructions that decode two weights, as the SASS has them."""
         decoding, bits = self.decoding, self.decoding.format.element.bits
         if decoding.is_fp8:
             return 0 if bits == 8 else 2.5 if decoding.is_integer else 1.5

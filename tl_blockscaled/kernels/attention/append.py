@@ -1,3 +1,4 @@
+# mypy: disable-error-code="valid-type"
 """Builds the kernel that quantizes keys and values into their slots of a paged cache."""
 
 from typing import Any
@@ -54,10 +55,10 @@ def append_kernel(spec: AppendSpec, target: Target) -> Any:
 
     @T.prim_func
     def append_to_cache(
-        K: rows("k", spec.k_type),  # type: ignore[valid-type]
-        V: rows("v", spec.v_type),  # type: ignore[valid-type]
-        Slots: T.Tensor((tokens,), dtype_name(spec.slot_type)),  # type: ignore[valid-type]
-        Data: T.Tensor((pages, layout.nbytes), "uint8"),  # type: ignore[valid-type]
+        K: rows("k", spec.k_type),
+        V: rows("v", spec.v_type),
+        Slots: T.Tensor((tokens,), dtype_name(spec.slot_type)),
+        Data: T.Tensor((pages, layout.nbytes), "uint8"),
         k_scale: T.float32,
         v_scale: T.float32,
     ) -> None:

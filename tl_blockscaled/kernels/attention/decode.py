@@ -1,3 +1,4 @@
+# mypy: disable-error-code="valid-type"
 """Builds the kernel that attends to a paged cache with a few tokens, where reading it is the whole cost."""
 
 from functools import partial
@@ -91,13 +92,13 @@ def decode_kernel(spec: DecodeSpec, tile: DecodeTile, target: Target) -> Any:
 
     @T.prim_func
     def decode_attention(
-        Q: q_type,  # type: ignore[valid-type]
-        Data: T.Tensor((T.dynamic("bytes", "int64"),), "uint8"),  # type: ignore[valid-type]
-        Table: strided("table", (sequences, T.dynamic("width")), spec.page_type),  # type: ignore[valid-type]
-        Lengths: T.Tensor((sequences,), dtype_name(spec.length_type)),  # type: ignore[valid-type]
-        Out: out_type,  # type: ignore[valid-type]
-        Partials: partials_type,  # type: ignore[valid-type]
-        Owned: T.Tensor((T.dynamic("blocks"), 2), "int32"),  # type: ignore[valid-type]
+        Q: q_type,
+        Data: T.Tensor((T.dynamic("bytes", "int64"),), "uint8"),
+        Table: strided("table", (sequences, T.dynamic("width")), spec.page_type),
+        Lengths: T.Tensor((sequences,), dtype_name(spec.length_type)),
+        Out: out_type,
+        Partials: partials_type,
+        Owned: T.Tensor((T.dynamic("blocks"), 2), "int32"),
         pages: T.int32,
         tokens: T.int32,
         window: T.int32,

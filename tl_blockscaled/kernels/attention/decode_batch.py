@@ -1,7 +1,8 @@
 """Says which keys each sequence of a batch has, and deals them out to the blocks.
 
-A lap is one step for each warp of a block. The laps of all units lie end to end, and each block takes an
-equal run of them. So the GPU is evenly loaded whatever the lengths, which only the kernel reads.
+A step is 16 keys, and a lap is one step for each warp of a block. The laps of all units (see `merge.Unit`)
+lie end to end, and each block takes an equal run of them. So the GPU is evenly loaded whatever the lengths,
+which only the kernel reads.
 """
 
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ from ...specs.kv_cache import MOST_KEYS
 
 
 class Span(NamedTuple):
-    """Some token of a sequence of `length` sees each of the keys from `first` to `end`."""
+    """Gives the keys, from `first` to `end`, that any new token of a sequence of `length` sees."""
 
     length: Any
     first: Any
@@ -59,7 +60,7 @@ class Batch(NamedTuple):
 
     @T.inline
     def run_of(self, block: Any, blocks: Any, units: Any) -> Run:
-        """Each sequence has so many `units`. Each lane sums up the laps of some adjacent sequences."""
+        """Finds a block's run. A sequence has so many `units`, and each lane adds up some sequences' laps."""
         count, lane = T.cast(self.Lengths.shape[0], "int32"), T.get_thread_binding() % WARP_LANES
         own, each = T.alloc_var("int32"), variable(ceil_div(count, WARP_LANES))
         own = 0
@@ -84,7 +85,10 @@ class Batch(NamedTuple):
         return T.Select(self._has(entry), T.cast(entry, "int32"), 0)
 
     def doubts(self, span: Span, step: Any, entry: Any) -> Any:
-        """Sets bit n if the step's key n is not there, and bit n + 16 if some token may not see it."""
+        """Gives a word that is zero if the step needs no mask.
+
+        Bit n is set if the step's key n is not there, and bit n + 16 if some token may not see it.
+        """
         lane = T.get_thread_binding() % WARP_LANES
         key, is_upper = variable(step * STEP_KEYS + lane % STEP_KEYS), lane >= STEP_KEYS
         first = T.Select(is_upper, span.length - self.window, span.first)

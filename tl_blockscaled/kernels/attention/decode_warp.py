@@ -40,7 +40,7 @@ class HeldRows:
     """Holds this lane's share of some rows of a step: the keys, or the values."""
 
     def __init__(self, spec: DecodeSpec, half: int, keys: list[int], first_key: Any, share: Any) -> None:
-        """The lane takes keys `first_key + keys[n]`, and its `share` of each with the others that do."""
+        """The lane has the keys `first_key + keys[n]`. Of each row it takes part number `share`."""
         self._spec, self._half, self._keys, self._first_key, self._share = spec, half, keys, first_key, share
         self._lanes = _QUAD if half == KEYS else _QUADS
         self.length = min(spec.head_dim // self._lanes, VECTOR_BYTES * 8 // spec.format.element.bits)
@@ -48,7 +48,7 @@ class HeldRows:
         self.codes = [[LaneCodes(spec.format, self.length) for _ in range(self.runs)] for _ in keys]
 
     def column(self, run: int) -> Any:
-        """The lanes' runs alternate, so that each load reads adjacent bytes."""
+        """Gives a run's first column. The lanes' runs alternate, so that each load reads adjacent bytes."""
         return (run * self._lanes + self._share) * self.length
 
     def load(self, Data: Any, head: Any, step: Any, page: Any) -> None:
@@ -74,7 +74,7 @@ class HeldRows:
         return code, scale
 
     def _load_row(self, Data: Any, held: list[LaneCodes], starts: tuple[Any, Any], key: int) -> None:
-        """These steps lie in other digits of the layout than the lane's start, so their offsets add."""
+        """Loads a row that lies `key` rows past `starts`. Both are in one step, so their offsets just add."""
         layout, format, half = self._spec.layout, self._spec.format, self._half
         for run, codes in enumerate(held):
             column = run * self._lanes * self.length
@@ -138,7 +138,7 @@ class WarpAttention:
                 rest = [value - T.cast(each, "float32") for value, each in zip(rest, rounded, strict=True)]
 
     def drop_values(self, absent: Any) -> None:
-        """Zeroes those whose bit is set. An unused slot may hold NaN, which a zero weight would not hide."""
+        """Zeroes the values whose bit is set in `absent`. A zero weight would not hide a stale NaN."""
         for n, held in enumerate(self.values.codes):
             with T.If(T.bind(variable(_bit(absent, 4 * self.q + n))) != 0), T.Then():
                 for codes in held:

@@ -1,3 +1,4 @@
+# mypy: disable-error-code="valid-type"
 """Merges partial results of attention, always in the same order.
 
 A partial result is a row of sums, the score that their weights are relative to, and the weights' total.
@@ -32,7 +33,7 @@ _THREADS, _AT_ONCE = 128, 8
 
 
 class Unit(NamedTuple):
-    """A block attends with `rows` rows of queries at a time, which all read one head of one sequence."""
+    """Stands for the `rows` rows of queries that a block takes at once. All read one head of one sequence."""
 
     spec: DecodeSpec
     rows: int
@@ -57,7 +58,7 @@ class Unit(NamedTuple):
         return Unit(spec, rows, tokens, *(T.bind(variable(each)) for each in (*fields, own_rows)))
 
     def place(self, row: Any) -> tuple[Any, Any]:
-        """Gives the token and the head of one of its rows, or else of its last."""
+        """Gives the token and the head of a row. Past `own_rows`, it gives those of the last."""
         row, group = variable(self.first_row + T.min(row, self.own_rows - 1)), self.spec.group
         return variable(T.truncdiv(row, group)), variable(self.kv_head * group + T.truncmod(row, group))
 
@@ -132,16 +133,16 @@ def result_types(spec: DecodeSpec, rows: int) -> tuple[Any, Any]:
 
 
 def merge_kernel(spec: DecodeSpec, rows: int, target: Target) -> Any:
-    """A block finishes one row of what a block of the first kernel owns."""
+    """Merges the units that several blocks shared. A block takes one row of one such unit."""
     across = spec.head_dim // COLUMNS
     teams = _THREADS // across
     out_type, partials_type = result_types(spec, rows)
 
     @T.prim_func
     def merge_attention(
-        Out: out_type,  # type: ignore[valid-type]
-        Partials: partials_type,  # type: ignore[valid-type]
-        Owned: T.Tensor((T.dynamic("blocks"), 2), "int32"),  # type: ignore[valid-type]
+        Out: out_type,
+        Partials: partials_type,
+        Owned: T.Tensor((T.dynamic("blocks"), 2), "int32"),
         tokens: T.int32,
         factor: T.float32,
     ) -> None:

@@ -1,3 +1,4 @@
+# mypy: disable-error-code="valid-type"
 """Builds flash attention on the block-scaled MMA. P goes from one product to the next in registers."""
 
 import math
@@ -125,22 +126,22 @@ def prefill_kernel(spec: AttentionSpec, target: Target) -> Any:
 
     @T.prim_func
     def prefill_attention(
-        Q: qk.a.codes(TILE * query_tiles, width),  # type: ignore[valid-type]
-        SFQ: qk.a.scales(TILE * query_tiles, width),  # type: ignore[valid-type]
-        QUnits: T.Tensor((query_tiles,), "float32"),  # type: ignore[valid-type]
-        K: qk.b.codes(TILE * key_tiles, width),  # type: ignore[valid-type]
-        SFK: qk.b.scales(TILE * key_tiles, width),  # type: ignore[valid-type]
-        KUnits: T.Tensor((key_tiles,), "float32"),  # type: ignore[valid-type]
-        Vt: pv.b.codes(value_width * kv_heads, TILE * steps),  # type: ignore[valid-type]
-        SFV: pv.b.scales(value_width * kv_heads, TILE * steps),  # type: ignore[valid-type]
-        VUnits: T.Tensor((kv_heads, value_width), "float32"),  # type: ignore[valid-type]
-        MeanScores: T.Tensor((heads, count, TILE * steps), "float32"),  # type: ignore[valid-type]
+        Q: qk.a.codes(TILE * query_tiles, width),
+        SFQ: qk.a.scales(TILE * query_tiles, width),
+        QUnits: T.Tensor((query_tiles,), "float32"),
+        K: qk.b.codes(TILE * key_tiles, width),
+        SFK: qk.b.scales(TILE * key_tiles, width),
+        KUnits: T.Tensor((key_tiles,), "float32"),
+        Vt: pv.b.codes(value_width * kv_heads, TILE * steps),
+        SFV: pv.b.scales(value_width * kv_heads, TILE * steps),
+        VUnits: T.Tensor((kv_heads, value_width), "float32"),
+        MeanScores: T.Tensor((heads, count, TILE * steps), "float32"),
         first_tile: T.int32,
         keys: T.int32,
         reach: T.int32,
         scale: T.float32,
-        Out: T.Tensor((heads, queries, spec.value_size), dtype_name(spec.dtype)),  # type: ignore[valid-type]
-        Lse: T.Tensor((heads, queries), "float32"),  # type: ignore[valid-type]
+        Out: T.Tensor((heads, queries, spec.value_size), dtype_name(spec.dtype)),
+        Lse: T.Tensor((heads, queries), "float32"),
     ) -> None:
         T.annotate_pass_configs(OWN_GUARDS)
         last_key = partial(_last_key, first_tile, keys, reach)

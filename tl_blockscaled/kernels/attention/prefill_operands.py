@@ -1,3 +1,4 @@
+# mypy: disable-error-code="name-defined, valid-type"
 """Builds the kernels that get Q, K and V ready for prefill. They read [batch, heads, tokens, size] in place.
 
 Each head's tokens are padded to whole tiles and its channels to `width`, and the heads are laid end to end.
@@ -48,6 +49,7 @@ def _finite(value: Any) -> Any:
 
 
 def _unit(largest: Any) -> Any:
+    """Gives the power of two by which values are divided, so that their `largest` suits the format."""
     binade = T.cast(as_bits(largest) >> FLOAT32_MANTISSA_BITS, "int32") - UNIT_BINADES
     return as_float(T.max(binade, 1) << FLOAT32_MANTISSA_BITS)
 
@@ -67,10 +69,10 @@ def survey_kernel(dtype: str, width: int) -> Any:
 
     @T.prim_func
     def survey_heads(
-        X: x.type,  # type: ignore[name-defined]
+        X: x.type,
         run: T.int32,
-        Sums: T.Tensor((all_heads, runs, width), "float32"),  # type: ignore[valid-type]
-        Peaks: T.Tensor((all_heads, runs, width), "float32"),  # type: ignore[valid-type]
+        Sums: T.Tensor((all_heads, runs, width), "float32"),
+        Peaks: T.Tensor((all_heads, runs, width), "float32"),
     ) -> None:
         T.annotate_pass_configs(OWN_GUARDS)
         with T.Kernel(all_heads * runs, threads=width) as block:
@@ -91,7 +93,7 @@ def survey_kernel(dtype: str, width: int) -> Any:
 
 
 def centring_kernel(format: Format, dtype: str, width: int, arch: str) -> Any:
-    """Quantizes Q or K less the mean of each `span` of tokens. A tile's codes count in its one of `Units`."""
+    """Quantizes Q or K less the mean of each `span` of tokens. `Units` gets each tile's float factor."""
     x, rule = _Heads(dtype), score_rule(format)
     all_heads, spans, runs, tiles = map(T.dynamic, ("all_heads", "spans", "runs", "tiles"))
     matrix = QuantizedMatrix(format, (TILE * tiles, width), arch, rule)
@@ -137,13 +139,13 @@ def centring_kernel(format: Format, dtype: str, width: int, arch: str) -> Any:
 
     @T.prim_func
     def quantize_centred(
-        X: x.type,  # type: ignore[name-defined]
+        X: x.type,
         span: T.int32,
-        Sums: T.Tensor((all_heads, spans, runs, width), "float32"),  # type: ignore[valid-type]
-        Means: T.Tensor((all_heads, spans, width), "float32"),  # type: ignore[valid-type]
-        Codes: matrix.codes(),  # type: ignore[valid-type]
-        Scales: matrix.scales(),  # type: ignore[valid-type]
-        Units: T.Tensor((tiles,), "float32"),  # type: ignore[valid-type]
+        Sums: T.Tensor((all_heads, spans, runs, width), "float32"),
+        Means: T.Tensor((all_heads, spans, width), "float32"),
+        Codes: matrix.codes(),
+        Scales: matrix.scales(),
+        Units: T.Tensor((tiles,), "float32"),
     ) -> None:
         T.annotate_pass_configs(OWN_GUARDS)
         with T.Kernel(tiles, threads=_THREADS) as tile:
@@ -170,17 +172,17 @@ def centring_kernel(format: Format, dtype: str, width: int, arch: str) -> Any:
 
 
 def transposing_kernel(format: Format, dtype: str, width: int, arch: str) -> Any:
-    """Quantizes V along its tokens. A channel's codes count in its one of `Units`."""
+    """Quantizes V along its tokens. `Units` gets each channel's float factor."""
     x, (all_heads, runs, tiles) = _Heads(dtype), map(T.dynamic, ("all_heads", "runs", "tiles"))
     matrix = QuantizedMatrix(Quantizer(format, transposed=True), (TILE * tiles, width * all_heads), arch)
 
     @T.prim_func
     def quantize_transposed(
-        X: x.type,  # type: ignore[name-defined]
-        Peaks: T.Tensor((all_heads, runs, width), "float32"),  # type: ignore[valid-type]
-        Codes: matrix.codes(),  # type: ignore[valid-type]
-        Scales: matrix.scales(),  # type: ignore[valid-type]
-        Units: T.Tensor((all_heads, width), "float32"),  # type: ignore[valid-type]
+        X: x.type,
+        Peaks: T.Tensor((all_heads, runs, width), "float32"),
+        Codes: matrix.codes(),
+        Scales: matrix.scales(),
+        Units: T.Tensor((all_heads, width), "float32"),
     ) -> None:
         T.annotate_pass_configs(OWN_GUARDS)
         with T.Kernel(all_heads * tiles, threads=_THREADS) as block:
@@ -215,11 +217,11 @@ def mean_scores_kernel(dtype: str, width: int) -> Any:
 
     @T.prim_func
     def score_means(
-        K: k.type,  # type: ignore[name-defined]
-        KeyMeans: T.Tensor((kv_heads, 1, width), "float32"),  # type: ignore[valid-type]
-        Means: T.Tensor((all_heads, query_tiles, width), "float32"),  # type: ignore[valid-type]
+        K: k.type,
+        KeyMeans: T.Tensor((kv_heads, 1, width), "float32"),
+        Means: T.Tensor((all_heads, query_tiles, width), "float32"),
         first_tile: T.int32,
-        Scores: T.Tensor((all_heads, count, TILE * key_tiles), "float32"),  # type: ignore[valid-type]
+        Scores: T.Tensor((all_heads, count, TILE * key_tiles), "float32"),
     ) -> None:
         T.annotate_pass_configs(OWN_GUARDS)
         with T.Kernel(all_heads * key_tiles * batches, threads=TILE) as block:

@@ -1,4 +1,5 @@
-"""Builds the GEMM of SM120 and AMD's GPUs. Every schedule takes every epilogue, with or without experts."""
+# mypy: disable-error-code="valid-type"
+"""Builds the GEMM of any `Tile`, in the public macros. Every schedule takes every epilogue and experts."""
 
 from functools import partial
 from typing import Any
@@ -15,7 +16,7 @@ from .order import activation_rows, declare_order
 def block_gemm(
     spec: GemmSpec, config: BlockConfig, target: Target, static_m: int | None, mma: BlockMma | None = None
 ) -> Any:
-    """Give `mma` if its operands are to lie in global memory in another way than usual."""
+    """Builds the kernel. Give `mma` if its operands lie in global memory in another way than usual."""
     m, n, k = static_m or T.dynamic("m"), spec.weight_rows, spec.k
     mma = mma or BlockMma(config.tile)
     tokens, weights = (mma.b, mma.a) if config.swapped else (mma.a, mma.b)
@@ -41,10 +42,10 @@ def block_gemm(
 
     @T.prim_func
     def tile_gemm(
-        a_codes: tokens.codes(rows, k),  # type: ignore[valid-type]
-        a_scales: tokens.scales(rows, k),  # type: ignore[valid-type]
-        w_codes: weights.codes(n, k),  # type: ignore[valid-type]
-        w_scales: weights.scales(n, k),  # type: ignore[valid-type]
+        a_codes: tokens.codes(rows, k),
+        a_scales: tokens.scales(rows, k),
+        w_codes: weights.codes(n, k),
+        w_scales: weights.scales(n, k),
     ) -> None:
         order = declare_order(spec, m)
         load_step = partial(load, (a_codes, a_scales), (w_codes, w_scales), order)

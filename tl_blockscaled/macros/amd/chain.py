@@ -30,10 +30,11 @@ _SIGNS = 0x80008000
 
 
 class ChainMma:
-    """Computes `weights @ image.T`, phase after phase, for `tokens` tokens. Each wave has 16 of them.
+    """Runs small e4m3 layers one after the other on gfx1201, with shared memory between them.
 
-    Weights and images are e4m3 bytes in uint8 buffers. An image has a row for each token, and the output
-    channels of one phase are the K of the next. Use it inside `T.Kernel`, in all threads.
+    Each layer, or phase, computes `weights @ image.T` for a block's `tokens` tokens, 16 to a wave. An image
+    is a layer's input in shared memory, with a row for each token. Weights and images are e4m3 bytes in uint8
+    buffers. Use it inside `T.Kernel(..., threads=chain.threads)`, in all threads.
     """
 
     def __init__(self, tokens: int = 16) -> None:
@@ -108,7 +109,10 @@ class ChainMma:
                 T.buffer_store(acc, value, [2 * pair + half])
 
     def stage(self, acc: Any, image: Any) -> None:
-        """Saturates the sums to e4m3 via float16, as the next phase's `image`. Zeroes the rest of it."""
+        """Writes the sums to `image` as the next phase's input, and zeroes the rest of it.
+
+        They are rounded to float16, and then saturated to e4m3.
+        """
         rows, width = self._rows_of(acc), self._width_of(image)
         if rows > width:
             raise ValueError(f"{rows} output channels do not fit in {image.name}, which is {width} wide")
@@ -134,7 +138,10 @@ class ChainMma:
             T.buffer_store(out, T.cast(acc[n], out.dtype), [token + row, channel])
 
     def read_fragment(self, image: Any, slab: Index = 0) -> Any:
-        """Gives a lane's part of 32 bytes of its wave's tokens, in a uint32 local in `FRAGMENT` order."""
+        """Reads a lane's share of one slab of `image`, which is 32 bytes of each of its wave's tokens.
+
+        It gives a uint32 local, in the order of `FRAGMENT`.
+        """
         registers = alloc_words("fragment", FRAGMENT.elements // REGISTER_BYTES)
         places = self._fragment_places(image, slab)
         for n, word in enumerate(codes.join_fields([T.cast(image[each], "uint32") for each in places], 8)):

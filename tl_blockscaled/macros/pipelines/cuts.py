@@ -19,9 +19,9 @@ _PART_TOKENS, _QUAD = 8, 4
 
 @T.macro
 def add_pieces(program: Program, jobs: Jobs) -> None:
-    """Emits stream-K's second kernel. No block ever waits for another.
+    """Emits stream-K's second kernel, which adds up the pieces of each cut tile and finishes it.
 
-    An author's `finish` needs the whole tile in one block. The library's own takes a few rows.
+    An author's `finish` needs the whole tile in one block. The library's own takes a few rows in each.
     """
     work, tile = program.work, program.tile
     parts = work.tokens // _PART_TOKENS if program.is_plain else 1

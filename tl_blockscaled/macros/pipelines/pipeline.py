@@ -28,13 +28,20 @@ from .tensor import TensorPipeline
 
 
 class Pipeline:
-    """Deals the tiles of an (M, N, K) product to the blocks, and brings each step's operands in time.
+    """Runs the main loop of an (M, N, K) product. You say only what to load, multiply and finish.
+
+    It deals the tiles out to blocks as `schedule` says, chooses the warps that load, and owns the barriers. A
+    stage is the shared memory for one step along K. It keeps as many of the tile's `stages` as fit.
 
     With `experts`, the weights are that many matrices of N rows, and each takes its own count of the M rows.
-    With `batch`, there is a product for each index of those axes. `operands` names what a stage holds, and
-    `steps(job)` may say that a job needs only its first so many. If `swapped`, the tile's A is N's side.
-    It keeps as many of the tile's stages as fit. `prefetch` is how many steps ahead the loads run where they
-    pass through registers.
+    With `batch`, there is one product for each index of those axes. `operands` names what a stage holds, by
+    default `mma.a` as "a" and `mma.b` as "b". A job has `accumulators` sets of sums, and `steps(job)` may end
+    it after that many steps.
+
+    `swapped` gives N's side to the tile's A, which suits few tokens. `prefetch` is how many steps ahead the
+    loads run where they pass through registers. With `dependent_launch`, the kernel starts while the one
+    before it drains. `workspace_shape` gives stream-K's workspace another shape that is at least as large,
+    and adds that parameter under any schedule.
     """
 
     def __init__(
@@ -83,11 +90,15 @@ class Pipeline:
         finish: Callable[..., None],
         start: Callable[[Job], Any] | None = None,
     ) -> None:
-        """Opens `T.Kernel`, and a second one for stream-K. It appends the parameters that `arguments` fills.
+        """Emits the whole kernel. It opens `T.Kernel` itself, so make it the `T.prim_func`'s last statement.
 
-        For each job it calls `start(job)`, for each step `load(stage, job, step)` and `multiply(stage, acc)`,
-        and then `finish(job, acc)`. Whatever `start` returns follows the accumulators in those last two. With
-        no `multiply`, a step is the one product of `a` and `b`.
+        For each job, `start(job)` runs first. Each step then runs `load(stage, job, step)` and
+        `multiply(stage, acc)`, and `finish(job, acc)` comes last. Whatever `start` returns follows the
+        accumulators in `multiply` and `finish`. If `multiply` is None, a step is the one product of `a` and
+        `b`. `load` is traced several times and may run in any warp, so it should only compute indices and
+        call loads.
+
+        It also appends the parameters that `arguments` fills.
         """
         self._check_macros(load, multiply, finish, start)
         if not traces_bodies("Pipeline.run"):
@@ -111,7 +122,7 @@ class Pipeline:
             add_pieces(program, jobs)
 
     def arguments(self, device: torch.device | str, counts: torch.Tensor | None = None) -> list[torch.Tensor]:
-        """Lists the kernel's last arguments, on the host: the experts' `counts`, and stream-K's workspace."""
+        """Lists the kernel's last arguments, on the host: any experts' `counts`, and stream-K's workspace."""
         experts, listed = self._work.experts, []
         if (counts is None) != (experts is None):
             raise ValueError(f"the pipeline has experts={experts}, so give {'no ' * (experts is None)}counts")
@@ -171,7 +182,7 @@ class Pipeline:
 
 
 def _check_is_given(k: Index) -> None:
-    """The shapes of packed codes round K up, so they cannot tell it."""
+    """Refuses a dynamic K that no parameter gives. The shapes of packed codes round it up."""
     function = IRBuilder.current().frames[0]
     known = (*function.args, *(size for buffer in function.buffer_map.values() for size in buffer.shape))
     if isinstance(k, Var) and not any(k.same_as(each) for each in known):

@@ -24,17 +24,22 @@ _TWO_WARPGROUPS = 2 * WARPGROUP_THREADS
 _FIRST_TURN_BARRIER, FIRST_TEAM_BARRIER = 1, 3
 _CONVERTER_BARRIER = 15
 MOST_ACCUMULATORS_AS_LAUNCHED = 64
+"""A consumer with more sums than this needs registers from the other warps."""
 _REGISTERS = {
     (False, False): RegisterBudget(40, 232),
     (True, False): RegisterBudget(56, 224),
     (False, True): RegisterBudget(32, 216, 48),
     (True, True): RegisterBudget(48, 208, 48),
 }
-"""Two consumer warpgroups trade for these, by whether threads load and whether a stage is converted."""
+"""Two consumer warpgroups trade for these, by whether threads load and whether stages are converted."""
 
 
 class ProducerPipeline:
-    """A plain program on four warps has two teams, and one stores its tile while the other multiplies."""
+    """Splits a block into producers, which fill the stages, and consumers, which multiply and finish.
+
+    If a plain program's tile has four warps, there are two teams of consumers. They take jobs in turn, so
+    that one stores its tile while the other multiplies.
+    """
 
     def __init__(self, program: Program) -> None:
         self._program, tile, schedule = program, program.tile, program.work.schedule
@@ -131,6 +136,8 @@ class ProducerPipeline:
         return convert
 
     def _expect(self, ring: Ring, tiles: Any, stage: Any, job: Job, step: Any) -> dict[str, Any]:
+        """Traces the loads again in a role that only reads, to tell each tile what it holds."""
+
         def take(name: str, window: Window) -> None:
             tiles[name].expect(window if tiles[name].goes_by_tma(window) else None)
 
@@ -196,6 +203,7 @@ class ProducerPipeline:
 
 @T.macro
 def _release_if(ring: Ring, owed: Any, waits: bool) -> None:
+    """Releases the stage before this one, if that is still `owed`."""
     if owed[0]:
         if waits:
             T.warpgroup_wait(0)

@@ -30,7 +30,11 @@ _WARPGROUP_STAGED_SUMS = 64 * 128
 
 
 class Stage:
-    """Has one step's tile of each operand as an attribute: by default `a` for M's side and `b` for N's."""
+    """Holds one step's tile of each operand, as an attribute with the operand's name.
+
+    By default those are `a` for M's side and `b` for N's. In `load` they offer the loads of a
+    `SharedOperand`, and in `multiply` they go to a `BlockMma`. `job` and `step` say where the pipeline is.
+    """
 
     def __init__(self, tiles: Mapping[str, Any], job: Job, step: Any) -> None:
         self.job, self.step, self._names = job, step, list(tiles)
@@ -43,7 +47,7 @@ class Stage:
 
 
 class State(NamedTuple):
-    """These live from a job's first step to its end."""
+    """Holds what lives from a job's first step to its end."""
 
     accumulators: tuple[Accumulator, ...]
     own: tuple[Any, ...]
@@ -56,6 +60,8 @@ class State(NamedTuple):
 
 @dataclass(frozen=True)
 class Program:
+    """Holds a pipeline's options, and the author's macros."""
+
     mma: BlockMma
     work: Work
     operands: Mapping[str, Operand]

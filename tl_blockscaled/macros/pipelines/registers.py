@@ -18,7 +18,10 @@ from .program import Program, State
 
 @dataclass(frozen=True)
 class RegisterPipeline:
-    """At a `prefetch` of 1 the next step waits in registers. At 2 it waits in a second stage as well."""
+    """Loads with the same threads that multiply.
+
+    At a `prefetch` of 1 the next step waits in registers. At 2 another waits in a second stage as well.
+    """
 
     program: Program
     prefetch: int

@@ -32,9 +32,9 @@ _STEP = "rehearsed_step"
 
 
 class TensorPipeline(ProducerPipeline):
-    """Has two rings: the stages lie before the issuing warp, and the accumulators lie after it.
+    """Has two rings. Stages go from the producers to the issuing warp, and sums from there to the consumers.
 
-    The finishers take a whole accumulator to their registers and release it at once. So even where tensor
+    The consumers take a whole accumulator to their registers and release it at once. So even where tensor
     memory has room for only one, the next job's products run during `finish`.
     """
 
@@ -51,7 +51,7 @@ class TensorPipeline(ProducerPipeline):
 
     @staticmethod
     def suits(program: Program, jobs: Jobs) -> bool:
-        """Tells whether the steps are only products into the pipeline's accumulators, and nothing else is."""
+        """Tells whether each step only multiplies into the pipeline's accumulators, and nothing else does."""
         if not isinstance(program.tile, TensorTile) or not program.accumulators:
             return False
         if program.is_plain:
@@ -98,9 +98,10 @@ class TensorPipeline(ProducerPipeline):
                 )
 
     def _slot_words(self, stages: int) -> int:
-        """One word takes the columns' address. More keep an SM from holding blocks that get no columns.
+        """Sizes the shared buffer that takes the address of the block's tensor memory.
 
-        Such a block waits for another to end, which in clusters could be waiting for it.
+        One word is enough for that. In clusters it is padded, so that no more blocks fit on an SM than can
+        get their columns. A block without them would wait for another to end, which could be waiting for it.
         """
         if self._ranks == 1:
             return 1

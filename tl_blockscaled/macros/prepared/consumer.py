@@ -1,4 +1,8 @@
-"""On each stage, a consumer warpgroup decodes a batch, issues it, and retires the batch before."""
+"""Multiplies one stage of strips in a consumer warpgroup.
+
+It decodes a batch of weights into registers, issues their wgmmas, and waits for the batch before. `StripLoop`
+explains the options.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -35,8 +39,9 @@ class FullStage(NamedTuple):
     release_previous: Callable[[], None]
     """The consumer calls this once no wgmma reads the stage before."""
     table: Any = None
+    """This is the lookup table in shared memory, or int4's constants in registers."""
     never: Any = None
-    """This condition is false, and the compiler cannot tell."""
+    """This condition is always false, but the compiler cannot tell. See `Consumer._pin`."""
     tokens_at: Any = None
     """The tokens are this tile of their buffer, if not the stage's own."""
 
@@ -55,7 +60,7 @@ class Consumer:
     width: int
     """The consumer multiplies this many of the tile's tokens."""
     frees_early: bool = False
-    """Few tokens wait for memory, which should not wait for the decoding of promoted sums."""
+    """It releases a stage before decoding the next. With few tokens, the loads are the limit."""
     token_scales: TokenScales | None = None
     token_chunk: Any = None
     """This register says which of the staged token scales go with `partial`."""
@@ -105,6 +110,7 @@ class Consumer:
 
     @T.inline
     def start_turns(self) -> None:
+        """Lets the first of the staggered consumers begin."""
         if self.tile.staggered and _warpgroup() == self.tile.consumers - 1:
             self._pass_turn()
 
@@ -219,16 +225,17 @@ class Consumer:
             self.token_chunk[0] = self.token_scales.chunk(stage.number, k)
 
     def _end_operands(self, stage: FullStage, batch: int) -> None:
-        """Uses the operands of the stage before, once they are retired, and so before the first their zeros.
+        """Pretends to use the last stage's operands once their wgmmas have ended, or at first their zeros.
 
-        ptxas would otherwise take them for undefined there, and keep them through every other width's loop.
+        ptxas would otherwise take them for undefined there, and keep their registers through the loops of all
+        other widths.
         """
         if self.is_narrowed and batch == 0:
             self._pin(stage, self._instructions(self.tile.operand_buffers - 1))
 
     @T.inline
     def _pin(self, stage: FullStage, mmas: Any) -> None:
-        """Uses the decoded operands in code that never runs, or ptxas would decode after the next wait."""
+        """Uses the operands in code that never runs, so that ptxas decodes them before the next wait."""
         if stage.never:
             each = self.tile.operand_fragments
             for slot in tuple(range(mmas[0][0] * each, (mmas[-1][0] + 1) * each)):

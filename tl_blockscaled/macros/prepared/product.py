@@ -13,7 +13,7 @@ from .weights import SharedStrips
 
 
 class PreparedAccumulator(Accumulator):
-    """Its last wgmmas are still in flight when a product returns."""
+    """Holds sums whose last wgmmas are still in flight when a product returns. `settle` waits for them."""
 
     tile: PreparedTile
 

@@ -30,12 +30,12 @@ _BOTH_ONE = 0x3F803F80
 
 
 def tokens_unit(tile: PreparedTile) -> float:
-    """Gives the factor that is left out of decoded tokens. Beside MX scales, the sums have no room for it."""
+    """Gives the factor that is left out of decoded tokens. With MX scales, sums have no range to spare."""
     return Decoding(NVFP4).unit if tile.a.format == tile.b.format == NVFP4 else 1.0
 
 
 class SharedTokens(SwizzledOperand):
-    """Warps that do nothing else convert each stage to bfloat16, and the product reads that."""
+    """Holds a stage's tokens. Converter warps decode any that have block scales into `decoded`."""
 
     decoded_at: Index = None
     """The pipeline sets this to the tile of `decoded` that goes with the stage in use."""

@@ -23,7 +23,7 @@ _LONGEST_BOX = 256
 
 
 class PreparedWeights(Operand):
-    """Strips hold the scales too, so the second parameter takes None."""
+    """Declares weights as strips. Those hold the scales too, so the second parameter takes None."""
 
     tile: StripOperand
 

@@ -18,7 +18,10 @@ from . import instructions
 
 
 class DescribedShared(SwizzledOperand):
-    """For mxf8f6f4, each 16 codes of FP4 or FP6 start 16 bytes of their own. Threads put them there."""
+    """Holds a tile that tcgen05 reads by a descriptor.
+
+    For mxf8f6f4, each 16 codes of FP4 or FP6 must start 16 bytes of their own. Threads put them there.
+    """
 
     def __init__(self, operand: Operand, stages: tuple[int, ...]) -> None:
         super().__init__(operand, stages)

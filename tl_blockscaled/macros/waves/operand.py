@@ -29,7 +29,10 @@ _ELEMENTS = {format.element.name: format.element for format in FORMATS.values()}
 
 
 class SharedWaveOperand(SharedOperand):
-    """With `stages`, a kernel runs its own pipeline: `fetch`, and later `at(stage).commit`."""
+    """Holds a tile in the type that the instruction takes.
+
+    A pipeline splits each load in two. It calls `fetch`, and later `at(stage).commit`.
+    """
 
     def __init__(self, operand: Operand, stages: tuple[int, ...]) -> None:
         super().__init__(operand, stages)
@@ -147,7 +150,7 @@ class SharedWaveOperand(SharedOperand):
         return ready
 
     def _put(self, buffer: Any, rows: tuple[Index, ...], first: Index, value: Any, count: int) -> None:
-        """A pipeline places the barriers of its own stages, and TileLang would take long to check them."""
+        """Stores to a tile. A pipeline's stage hides that from TileLang, as it places its own barriers."""
         if not self.stage:
             T.buffer_store(buffer, value, [*rows, span(first, count)])
             return

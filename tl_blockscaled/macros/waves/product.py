@@ -61,6 +61,7 @@ class _Held:
             self._scales = named(f"sf{name}_local", T.alloc_local((atoms * len(sum_rows),), "float32"))
 
     def load(self, atoms: range, steps: range) -> None:
+        """Reads the codes and scales of those atoms and steps from shared memory."""
         tile, shared, thread = self._tile, self._shared, T.get_thread_binding()
         if isinstance(shared, HeldOperand):
             return

@@ -35,7 +35,7 @@ def matrix_position(lane: Index) -> tuple[Index, ...]:
 
 
 class RowDecoder:
-    """Gives element x block scale x `gain`, for the rows from `first_row` on.
+    """Decodes the 16 rows from `first_row` on, as element x block scale x `gain`.
 
     If both operands have 4-bit codes, they are `interleaved`: a lane takes a whole word of a row, and pairs
     the codes that lie 16 bits apart. That reorders K within a batch, alike on both sides.

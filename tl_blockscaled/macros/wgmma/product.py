@@ -82,7 +82,7 @@ class _Product:
         T.warpgroup_fence_operand(self._acc, num_regs=tile.accumulators)
 
     def _a_bands(self) -> list[tuple[Any, RowDecoder]]:
-        """Lists this warp's bands of A. With fewer bands than warps, some lie past the tile."""
+        """Lists this warp's bands of 16 rows of A. With fewer bands than warps, some lie past the tile."""
         starts = range(0, self._tile.m, self._tile.warp_count * OPERAND.rows)
         rows = [start + self._warp * OPERAND.rows for start in starts]
         return [(row, RowDecoder(self._a, row, self._interleaved, self._a_gain)) for row in rows]

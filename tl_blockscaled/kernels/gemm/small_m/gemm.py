@@ -1,3 +1,4 @@
+# mypy: disable-error-code="valid-type"
 """Multiplies a few tokens of 16-bit or FP8 activations by quantized weights, whose reading is the whole cost.
 
 Weights go from global memory straight to registers, and take the 16-row side of `mma.sync`. A block owns a
@@ -34,7 +35,7 @@ from .weights import RowMajorWeights, StripWeights
 
 
 def small_m_gemm(spec: GemmSpec, tile: SmallMConfig, target: Target, static_m: int | None) -> Any:
-    """If the weights are repacked, `W` is strips and `SFW` is the decoding's table."""
+    """Builds the kernel. If the weights are repacked, `W` is strips and `SFW` is the decoding's table."""
     m, n, k, decoding = static_m or T.dynamic("m"), spec.weight_rows, spec.token_k, spec.decoding
     assert decoding is not None
     weights = StripWeights(decoding.strips, n, spec.k) if spec.storage else RowMajorWeights(spec.w, n, spec.k)
@@ -83,9 +84,9 @@ def small_m_gemm(spec: GemmSpec, tile: SmallMConfig, target: Target, static_m: i
 
     @T.prim_func
     def small_m(
-        A: T.Tensor((rows, k), decoding.token_dtype),  # type: ignore[valid-type]
-        W: weights.codes_param(),  # type: ignore[valid-type]
-        SFW: scales_param,  # type: ignore[valid-type]
+        A: T.Tensor((rows, k), decoding.token_dtype),
+        W: weights.codes_param(),
+        SFW: scales_param,
     ) -> None:
         T.annotate_pass_configs(OWN_SYNCHRONISATION)
         SFA = declare_token_scales(decoding, rows, spec.k)

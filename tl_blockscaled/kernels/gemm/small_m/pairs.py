@@ -65,14 +65,17 @@ class PairStep:
 
     @property
     def _parts(self) -> int:
-        """An MMA mixes a whole step, so each group of it takes its own, with zeros for the others' tokens."""
+        """Counts the groups of a step that have scales of their own.
+
+        An MMA mixes a whole step, so each such group takes its own MMA, with zeros for the others' tokens.
+        """
         return groups_in_step(self.decoding.format) if self.decoding.scales_sums else 1
 
     def _group_scale(self, held: Held, at: Any, row: int, part: int) -> tuple[Any, int]:
         return self.weights.group_scale(words_of(held.scales, at), row, part)
 
     def _weights(self, held: Held, at: Any, step: Any, q: Any, index: int, register: int) -> Any:
-        """The compiler makes each factor once."""
+        """Decodes one register of A. Several ask for the same factor, which the compiler then makes once."""
         decoder, factor = PairDecoder(self.decoding), None
         if self.decoding.format.has_zero_points:
             first, last = (

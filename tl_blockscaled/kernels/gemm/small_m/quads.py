@@ -104,7 +104,7 @@ class QuadStep:
         return fold(operator.mul, factors)
 
     def _weights(self, octet: list[Any], entries: Any, row: int, half: int, pair: int) -> Any:
-        """Decodes two codes of an octet. They are adjacent, but for integers one is from each quad."""
+        """Decodes two codes of an octet. They are adjacent, except that integers lie four apart."""
         word = octet[0]
         if len(octet) == 2:
             return codes.widen_bytes(E4M3, octet[half], pair)

@@ -59,6 +59,7 @@ def _place(tile: SmallMConfig, batch: Any, job: Job, output: OutputParameters) -
 
 @T.macro
 def _spread(tile: SmallMConfig, acc: Any, sums: Any) -> None:
+    """Writes each warp's sums to its own rows of the shared `sums`."""
     thread = T.get_thread_binding()
     for strip in T.unroll(tile.strips):
         for token in T.unroll(2 * tile.groups):

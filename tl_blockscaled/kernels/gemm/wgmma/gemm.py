@@ -1,3 +1,4 @@
+# mypy: disable-error-code="valid-type"
 """Multiplies 16-bit or FP8 activations by quantized weights on Hopper's wgmma.
 
 The operands are swapped: weights are decoded into the register operand, and tokens are the instruction's N.
@@ -101,9 +102,9 @@ def wgmma_gemm(spec: GemmSpec, tile: WgmmaConfig, target: Target, static_m: int 
 
     @T.prim_func
     def wgmma(
-        A: T.Tensor((rows, spec.token_k), decoding.token_dtype),  # type: ignore[valid-type]
-        W: T.Tensor(decoding.strips.shape(spec.weight_rows, spec.k), "uint32"),  # type: ignore[valid-type]
-        Table: table_param(decoding),  # type: ignore[valid-type]
+        A: T.Tensor((rows, spec.token_k), decoding.token_dtype),
+        W: T.Tensor(decoding.strips.shape(spec.weight_rows, spec.k), "uint32"),
+        Table: table_param(decoding),
     ) -> None:
         T.annotate_pass_configs(OWN_SYNCHRONISATION)
         SFA = declare_token_scales(decoding, rows, spec.k)

@@ -39,6 +39,8 @@ def _staged_lines(tile: WgmmaConfig) -> int:
 
 @dataclass(frozen=True)
 class Factors:
+    """Holds what a thread's sums are multiplied by, and what is added to them."""
+
     token_scales: Any
     """These are spread over the lanes of a warp."""
     scales: Any
@@ -47,7 +49,7 @@ class Factors:
 
 @dataclass(frozen=True)
 class Share:
-    """Where K is split, a block finishes every `split_k`th quad of the tile, from its `rank` on."""
+    """Stands for a block's share of a tile. If K is split, that is every `split_k`th quad from `rank` on."""
 
     tile: WgmmaConfig
     job: Job

@@ -43,7 +43,7 @@ class Stages:
 
     @T.inline
     def prefetch(self, W: Any, jobs: Jobs) -> None:
-        """Starts the first weights on their way to L2, which is safe before the kernel before has ended."""
+        """Starts the first weights on their way to L2. That is safe while the previous kernel still runs."""
         tile, thread = self.tile, T.get_thread_binding() - self.crew.first_producer
         if tile.prefetch_records > 0 and jobs.count > 0:
             job = jobs[0]
@@ -54,7 +54,7 @@ class Stages:
 
     @T.inline
     def fill(self, A: Any, SFA: Any, W: Any, stage: Any, job: Job, step: Any) -> None:
-        """All producers call this."""
+        """Starts the copies to one stage. All producers call it."""
         thread = T.get_thread_binding() - self.crew.first_producer
         if self.crew.producers == WARP_LANES or thread < WARP_LANES:
             self._start_boxes(A, in_boxes(W), stage, job, step)
@@ -64,7 +64,7 @@ class Stages:
             self.token_scales.fill(SFA, A.shape, stage, partial(self._source, job), step, thread)
 
     def release_previous(self) -> None:
-        """To compute-sanitizer, one lane cannot vouch for the others' reads of the token scales."""
+        """Frees the last stage. With token scales all lanes arrive, or compute-sanitizer sees a race."""
         self.ring.release_previous(every_lane=self.token_scales is not None)
 
     def _source(self, job: Job, line: Any) -> Any:
