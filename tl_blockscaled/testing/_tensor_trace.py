@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from ..tiling.issue import DescriptorUse, TensorIssue
-from ._syntax import Expression, SourceError, Statement, parse_expression, parse_kernel
-from ._trace import Tracer, Values, check_roles
+from ._syntax import Expression, SourceError, Statement, parse_expression
+from ._tracer import Tracer, Values, by_product, check_roles
 from ._values import constant
 
 _WRAPPER = re.compile(r'void (bs_tcgen05_mma_\w+)\([^}]*?"(tcgen05\.mma\.\S+)')
@@ -51,19 +51,13 @@ def tensor_products(source: str, values: Values) -> list[list[list[_Mma]]]:
     tracer.run(tracer.kernel.body)
     if tracer.pending:
         raise SourceError(f"line {tracer.pending[-1].line}: no commit follows this MMA")
-    products: dict[tuple[str, ...], dict[int, list[_Mma]]] = {}
-    for number, turn in enumerate(tracer.committed):
-        for mma in turn:
-            sources = tuple(side.codes.buffer for side in mma.sides)
-            products.setdefault(sources, {}).setdefault(number, []).append(mma)
-    return [list(each.values()) for each in products.values()]
+    return by_product(tracer.committed, lambda mma: tuple(side.codes.buffer for side in mma.sides))
 
 
 class _TensorTracer(Tracer):
     def __init__(self, source: str, values: Values) -> None:
-        self.kernel, threads = parse_kernel(source)
+        super().__init__(source, values)
         self._wrappers = dict(_WRAPPER.findall(source))
-        super().__init__(self.kernel, threads, values, {})
         self.committed: list[list[_Mma]] = []
         self.pending: list[_Mma] = []
         self._descriptors: dict[str, _Described] = {}
@@ -72,15 +66,15 @@ class _TensorTracer(Tracer):
     def _matters(self, text: str) -> bool:
         return text.partition("(")[0] in (_DESCRIBE, _COPY, _COMMIT, *self._wrappers)
 
-    def _run(self, statement: Statement) -> None:
+    def _follow(self, statement: Statement) -> None:
         if not self._matters(statement.text):
-            return super()._run(statement)
+            return
         if len(self._threads) != 1:
             raise SourceError(f"one thread must run this, and {len(self._threads)} do")
         if statement.text.startswith(_COMMIT):
             self.committed.append(self.pending)
             self.pending, self._columns = [], {}
-            return None
+            return
         call = parse_expression(statement.text.removesuffix(";"))
         wanted = {_DESCRIBE: 7, _COPY: 3}.get(call.text, 9)
         if call.kind != "call" or len(call.operands) != wanted:
@@ -91,7 +85,6 @@ class _TensorTracer(Tracer):
             self._columns[self._number(call.operands[0])] = self._described(*call.operands[1:])
         else:
             self.pending.append(self._multiply(statement.line, self._wrappers[call.text], *call.operands))
-        return None
 
     def _describe(self, name: Expression, start: Expression, *fields: Expression) -> None:
         leading, stride, base, is_absolute, swizzle = map(self._number, fields)

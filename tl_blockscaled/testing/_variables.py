@@ -9,7 +9,7 @@ from ._syntax import SourceError, Statement
 from ._values import Integers
 
 _DECLARATION = re.compile(r"(?:int|bool) (\w+)(?:\[(\d{1,4})\]| = (.+));")
-_ASSIGNMENT = re.compile(r"(\w+)(?:\[(.*?)\])? = (.+);")
+ASSIGNMENT = re.compile(r"(\w+)(?:\[(.*?)\])? = (.+);")
 _FILL = re.compile(r"\*\(int[24]\*\)\((\w+) \+ (\d+)\) = make_int[24]\(([\w, ]+)\);")
 
 
@@ -25,7 +25,7 @@ class Variables:
         return name in self._items
 
     def assigned_by(self, block: Statement) -> set[str]:
-        matches = (_ASSIGNMENT.fullmatch(statement.text) for statement in block.walk())
+        matches = (ASSIGNMENT.fullmatch(statement.text) for statement in block.walk())
         return {match[1] for match in matches if match and match[1] in self}
 
     def run(self, text: str, threads: Integers, evaluate: Callable[[str], Integers]) -> bool:
@@ -40,7 +40,7 @@ class Variables:
                 self._arrays.add(name)
                 return True
             index = None
-        elif (match := _ASSIGNMENT.fullmatch(text)) and match[1] in self:
+        elif (match := ASSIGNMENT.fullmatch(text)) and match[1] in self:
             name, index, value = match.groups()
         else:
             return False

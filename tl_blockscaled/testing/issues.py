@@ -1,14 +1,15 @@
 """Reads the contract of selectors or descriptors back out of generated CUDA."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..tiling import Issue, OperandUse
 from ..toolchain import Kernel, Lowered, get_arch
 from ._syntax import SourceError
 from ._tensor_trace import tensor_issues, tensor_products, uses_tensor_memory
-from ._trace import Mma, MmaOperand, Values, check_roles, trace
+from ._trace import Mma, MmaOperand, trace
+from ._tracer import Values, by_product, check_roles
 from ._values import Pointer, Widened
 
 
@@ -30,8 +31,13 @@ def parse_issues(
     if not isinstance(program, str) and get_arch(program.arch).is_amd:
         raise ValueError(f"parse_issues reads CUDA, not HIP for {program.arch}; use emulate.build")
     source = program if isinstance(program, str) else program.source
-    readers: Any = (tensor_products, tensor_issues) if uses_tensor_memory(source) else (_products, _repeated)
-    products, issues_of = readers[0](source, values or {}), readers[1]
+    if uses_tensor_memory(source):
+        return _joined(tensor_products(source, values or {}), product, tensor_issues)
+    return _joined(by_product(trace(source, values or {}), _product_of), product, _repeated)
+
+
+def _joined(products: list[Any], product: int | None, issues_of: Callable[[Any], list[Any]]) -> list[Issue]:
+    """Gives the issues of one product, or else of all of them."""
     if not products:
         raise SourceError("the kernel runs no block-scaled MMA")
     if product is not None and product not in range(len(products)):
@@ -42,17 +48,15 @@ def parse_issues(
     return [issue for turns in chosen for issue in issues_of(turns)]
 
 
-def _products(source: str, values: Values) -> list[list[list[Mma]]]:
+def _product_of(mma: Mma) -> tuple[str, ...]:
     """A product has its own accumulator, or its own operands."""
-    products: dict[tuple[str, ...], dict[int, list[Mma]]] = {}
-    for number, turn in enumerate(trace(source, values)):
-        for mma in turn:
-            sources = (each.codes[0].address.buffer if each.codes else "" for each in (mma.a, mma.b))
-            products.setdefault((mma.accumulator[0], *sources), {}).setdefault(number, []).append(mma)
-    return [list(each.values()) for each in products.values()]
+    return mma.accumulator[0], *(
+        each.codes[0].address.buffer if each.codes else "" for each in (mma.a, mma.b)
+    )
 
 
 def _repeated(turns: list[list[Mma]]) -> list[Issue]:
+    """Gives the issues that all turns of a product must have."""
     first = _issues(turns[0], turns[0])
     for number, turn in enumerate(turns[1:], 1):
         if len(turn) != len(first):
