@@ -260,9 +260,11 @@ def test_arithmetic_on_registers(run):
         "redux.sync.max.u32 %0, %1, -1;": a.max(1, keepdims=True).repeat(32, 1),
     }
     statements = [asm(text, ["r0"], ["r1", "r2", "r3"]) for text in cases]
-    results = run_cases(run, statements, np.stack([registers] * len(cases)))[..., 0]
-    for (text, expected), result in zip(cases.items(), results, strict=True):
-        np.testing.assert_array_equal(result, expected, text)
+    # A register has no sign, so an operand that is an `int` in C++ must give the same bits.
+    statements += [each.replace('"r"(', '"r"((int)') for each in statements]
+    results = run_cases(run, statements, np.stack([registers] * len(statements)))[..., 0]
+    for statement, expected, result in zip(statements, [*cases.values()] * 2, results, strict=True):
+        np.testing.assert_array_equal(result, expected, statement)
 
 
 @pytest.mark.parametrize("width", [32, 64, 128])

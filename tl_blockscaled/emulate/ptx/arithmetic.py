@@ -64,11 +64,14 @@ statement(
     + "".join(f" + ({{1}} >> {bit} & 255) * ({{2}} >> {bit} & 255)" for bit in range(0, 32, 8))
     + ";",
 )
-statement(r"dp2a.lo.u32.u32", "{0} = {3} + ({1} & 65535) * ({2} & 255) + ({1} >> 16) * ({2} >> 8 & 255);")
-statement(
-    r"dp2a.hi.u32.u32", "{0} = {3} + ({1} & 65535) * ({2} >> 16 & 255) + ({1} >> 16) * ({2} >> 24 & 255);"
-)
 statement(r"lop3.b32", "{0} = emu::lop3({1}, {2}, {3}, {4});")
+
+
+@model(r"dp2a.(?P<half>lo|hi).u32.u32")
+def _dot_of_two(match: Match[str], o: Operands) -> str:
+    first = 16 if match["half"] == "hi" else 0
+    products = (f"uint16_t({o[1]} >> {16 * i}) * ({o[2]} >> {first + 8 * i} & 255)" for i in (0, 1))
+    return f"{o[0]} = {o[3]} + {' + '.join(products)};"
 
 
 @model(r"shr.(?P<type>[sub](?:16|32))")
