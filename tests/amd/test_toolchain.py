@@ -12,7 +12,7 @@ from tl_blockscaled import emulate, toolchain
 from tl_blockscaled.testing import parse_issues
 from tl_blockscaled.toolchain import arch_of_device, compile_kernel
 from tl_blockscaled.toolchain.clang import find_clang
-from tl_blockscaled.toolchain.nvcc import find_cxx, run
+from tl_blockscaled.toolchain.tools import find_cxx, run
 
 # Seven digits do not tell it from its neighbours.
 AWKWARD = 1 + 3 * 2.0**-23

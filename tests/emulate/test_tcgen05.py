@@ -15,7 +15,8 @@ from tilelang.env import CUTLASS_INCLUDE_DIR
 from tests.emulate.ptx_types import codes_of, values_of
 from tl_blockscaled import emulate
 from tl_blockscaled.toolchain import compile_kernel
-from tl_blockscaled.toolchain.nvcc import find_cxx, find_nvcc, run
+from tl_blockscaled.toolchain.nvcc import find_nvcc
+from tl_blockscaled.toolchain.tools import find_cxx, run
 
 SHARED_BYTES, B_START, COLUMNS = 65536, 32768, 512
 D_COLUMN, A_COLUMN, A_SCALES, B_SCALES = 64, 8, 20, 34

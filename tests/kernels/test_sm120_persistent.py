@@ -19,7 +19,7 @@ from tl_blockscaled.formats import FORMATS
 from tl_blockscaled.kernels.epilogue import Epilogue
 from tl_blockscaled.kernels.sm120 import GemmConfig, gemm
 from tl_blockscaled.testing import SourceError, count_opcodes, main_loop, parse_issues
-from tl_blockscaled.toolchain import compile_kernel, nvcc
+from tl_blockscaled.toolchain import compile_kernel, nvcc, tools
 
 BLOCKS = 3
 PAIRS = [("nvfp4", "nvfp4"), *itertools.product(operands.MX, repeat=2)]
@@ -152,7 +152,7 @@ def compiled(name, arch):
 def launch_registers(kernel):
     with tempfile.NamedTemporaryFile() as file:
         Path(file.name).write_bytes(kernel.binary)
-        usage = nvcc.run([nvcc._find_tool("cuobjdump"), "--dump-resource-usage", file.name])
+        usage = tools.run([nvcc._find_tool("cuobjdump"), "--dump-resource-usage", file.name])
     return max(map(int, re.findall(r"REG:(\d+)", usage)))
 
 

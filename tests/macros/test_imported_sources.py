@@ -9,7 +9,7 @@ from collections import Counter
 import pytest
 
 from tl_blockscaled import macros
-from tl_blockscaled.toolchain.nvcc import find_cxx
+from tl_blockscaled.toolchain.tools import find_cxx
 
 
 @pytest.mark.parametrize("vendor", ["-U__HIP__", "-D__HIP__"])

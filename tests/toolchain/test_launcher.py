@@ -13,7 +13,8 @@ import tvm_ffi
 
 from tl_blockscaled.toolchain import arch_of_device, compile_kernel
 from tl_blockscaled.toolchain.launcher import load_launcher
-from tl_blockscaled.toolchain.nvcc import find_cxx, find_nvcc
+from tl_blockscaled.toolchain.nvcc import find_nvcc
+from tl_blockscaled.toolchain.tools import find_cxx
 
 HOPPER, CDNA4 = "sm_90a", "gfx950"
 DEVICE_TYPES = {HOPPER: 2, CDNA4: 10}

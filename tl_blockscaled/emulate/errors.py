@@ -13,9 +13,14 @@ class KernelFault(RuntimeError):
 class NoModel(NotImplementedError):
     """The kernel uses an instruction or a function that the emulator does not know."""
 
+    missing = ""
+
     @classmethod
     def of(cls, *names: str) -> "NoModel":
-        return cls(
-            f"the emulator has no model of {', '.join(names)}; write the kernel without it, or add a model "
+        missing = ", ".join(names)
+        error = cls(
+            f"the emulator has no model of {missing}; write the kernel without it, or add a model "
             "to tl_blockscaled/emulate"
         )
+        error.missing = missing
+        return error

@@ -87,9 +87,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 # The members that tvm_struct_get numbers, and the type indices of TVM's calling convention.
-_DATA, _SHAPE, _STRIDES, _NDIM, _TYPE_CODE, _BITS, _LANES, _BYTE_OFFSET, _DEVICE_ID, _DEVICE_TYPE = range(
-    1, 11
-)
+_DATA, _SHAPE, _STRIDES, _NDIM, _TYPE_CODE = range(1, 6)
+_BITS, _LANES, _BYTE_OFFSET, _DEVICE_ID, _DEVICE_TYPE = range(6, 11)
 _TYPE_INDEX, _VALUE = 13, 15
 _NONE, _INT, _BOOL, _FLOAT, _TENSOR = 0, 1, 2, 3, 7
 _CUDA, _ROCM = 2, 10
@@ -162,6 +161,7 @@ def calls_of(program: Program, arguments: Sequence[Any], addresses: Sequence[int
         _check_fits(*each)
     device_type = _ROCM if get_arch(program.arch).is_amd else _CUDA
     values = [_argument(*each, device_type) for each in zip(arguments, addresses, strict=True)]
+    # Parameters 1 and 2 of a host function are its arguments and their count.
     host = _Host({1: values, 2: len(arguments)})
     host.run(program.host)
     return host.calls

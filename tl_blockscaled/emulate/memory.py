@@ -19,8 +19,14 @@ class Region:
     host: int
     size: int
     address: int = 0
+    """Where the kernel sees them."""
     offset: int = 0
-    """In the file. The three places are alike within a page, so alignment is the caller's."""
+    """Where they lie in the file. All three places agree within a page, which keeps the alignment."""
+
+    @property
+    def view(self) -> Any:
+        """The caller's own bytes, with no copy."""
+        return (ctypes.c_char * self.size).from_address(self.host)
 
     @property
     def pages(self) -> tuple[int, int, int]:
@@ -33,19 +39,18 @@ class Region:
         )
 
 
-def span_bytes(value: Any) -> int:
+def _span_bytes(value: Any) -> int:
     """From a tensor's first byte to its last."""
     if not isinstance(value, torch.Tensor) or not value.numel():
         return 0
-    return (
-        1 + sum((size - 1) * stride for size, stride in zip(value.shape, value.stride(), strict=True))
-    ) * value.itemsize
+    last = sum((size - 1) * stride for size, stride in zip(value.shape, value.stride(), strict=True))
+    return (last + 1) * value.itemsize
 
 
 class GlobalMemory:
     def __init__(self, arguments: Sequence[Any]) -> None:
         self.regions: list[Region] = []
-        spans = [(each.data_ptr(), size) if (size := span_bytes(each)) else (0, 0) for each in arguments]
+        spans = [(each.data_ptr(), size) if (size := _span_bytes(each)) else (0, 0) for each in arguments]
         for start, size in sorted(span for span in spans if span[1]):
             if self.regions and start < (last := self.regions[-1]).host + last.size:
                 last.size = max(last.size, start + size - last.host)
@@ -64,16 +69,14 @@ class GlobalMemory:
         file.truncate(self._file_bytes)
         for region in self.regions:
             file.seek(region.offset)
-            file.write((ctypes.c_char * region.size).from_address(region.host))
+            file.write(region.view)
         file.flush()
 
     def restore(self, file: IO[bytes]) -> None:
         """Writes back only what changed: an input may lie in memory that cannot be written."""
         for region in self.regions:
             file.seek(region.offset)
-            if (content := file.read(region.size)) != bytes(
-                (ctypes.c_char * region.size).from_address(region.host)
-            ):
+            if (content := file.read(region.size)) != bytes(region.view):
                 ctypes.memmove(region.host, content, region.size)
 
     def _address_of(self, host: int) -> int:

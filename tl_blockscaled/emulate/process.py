@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ..toolchain import get_arch
+from ..toolchain.targets import MAX_GRID, get_arch
 from .errors import KernelFault, NoModel
 from .host import Call, calls_of
 from .memory import GlobalMemory
@@ -22,7 +22,7 @@ _ARGUMENT_BYTES = 128
 _DYNAMIC_SHARED = "tirx.use_dyn_shared_memory"
 _SIZE_TAG = re.compile(f"Idx|cluster_dim|{_DYNAMIC_SHARED}")
 """The launch parameters that come with a value."""
-_MAX_GRID, _MAX_THREADS, _MAX_CLUSTER = (2**31 - 1, 65_535, 65_535), 1024, 16
+_MAX_THREADS, _MAX_CLUSTER = 1024, 16
 _QUOTED_CHARACTERS = 200
 
 
@@ -62,12 +62,11 @@ class CpuKernel:
         return report
 
     def _launch(self, call: Call, seed: int) -> Iterator[int]:
-        """What runtime/main.h reads."""
-        number, entry = next(
-            ((n, each) for n, each in enumerate(self.program.entries) if each.name == call.name), (0, None)
-        )
-        if entry is None:
+        """Gives the numbers of one launch, in the order in which runtime/main.h reads them."""
+        names = [each.name for each in self.program.entries]
+        if call.name not in names:
             raise NoModel.of(f"the host function {call.name}")
+        entry = self.program.entries[number := names.index(call.name)]
         count = len(entry.parameter_dtypes)
         tags = [tag for tag in entry.launch_parameters if _SIZE_TAG.search(tag)]
         sizes = dict(zip(tags, call.values[count:], strict=True))
@@ -75,7 +74,7 @@ class CpuKernel:
             [sizes.get(f"{index}.{axis}", 1) for axis in "xyz"] for index in ("blockIdx", "threadIdx")
         )
         if (
-            not all(0 < size <= most for size, most in zip(grid, _MAX_GRID, strict=True))
+            not all(0 < size <= most for size, most in zip(grid, MAX_GRID, strict=True))
             or math.prod(block) > _MAX_THREADS
             or math.prod(entry.cluster) > _MAX_CLUSTER
             or any(size % part for size, part in zip(grid, entry.cluster, strict=True))

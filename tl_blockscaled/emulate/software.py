@@ -8,15 +8,15 @@ from ..toolchain import Kernel, compile_kernel, get_arch, lower
 from ..toolchain.cache import Files, cached
 from ..toolchain.kernel import build_files, build_inputs, nvcc_flags
 from ..toolchain.lowering import PrimFunc
-from ..toolchain.nvcc import find_cxx, run
+from ..toolchain.tools import find_cxx, run
 from . import ptx
 from .assembly import Asm, replace_asm
-from .executable import block_scale_defines
-from .sources import ROOT, fingerprint
+from .sources import ROOT, fingerprint, source_defines
 
 _NEWER_HEADERS = ("instruction/mma_block_scale.h",)
 """TileLang's wrappers of instructions that may be missing. They are written out, to show their asm."""
 _HIDDEN = "emu_hidden "
+"""Stands in for the # of an include, so that the preprocessor leaves that line for nvcc."""
 
 
 def compile_with_software(func: PrimFunc, arch: str, gpu_arch: str, edited: str | None) -> Kernel:
@@ -29,14 +29,14 @@ def compile_with_software(func: PrimFunc, arch: str, gpu_arch: str, edited: str 
 
     def build() -> Files:
         lowered = lower(func, arch)
-        source = with_software(edited or lowered.source, arch, gpu_arch, nvcc_flags(func))
+        source = _with_software(edited or lowered.source, arch, gpu_arch, nvcc_flags(func))
         return build_files(func, lowered, source, gpu_arch)
 
     inputs = ["software instructions", fingerprint(), arch, edited or "", *build_inputs(func, gpu_arch)]
     return Kernel(cached(inputs, build))
 
 
-def with_software(source: str, arch: str, gpu_arch: str, flags: list[str]) -> str:
+def _with_software(source: str, arch: str, gpu_arch: str, flags: list[str]) -> str:
     capability = get_arch(gpu_arch).capability
     if get_arch(arch).predates_hopper or capability[:1] == get_arch(arch).capability[:1]:
         return source
@@ -68,10 +68,7 @@ def _expanded(source: str, arch: str, flags: list[str]) -> str:
         header = path.read_text(encoding="utf-8").replace("#pragma once", "")
         header = header.replace('#include "', f'#include "{path.parent}/')
         source = source.replace(f"#include <tl_templates/cuda/{name}>", header)
-    major, minor = get_arch(arch).capability
-    defines = [f"-D__CUDA_ARCH__={100 * major + 10 * minor}", *block_scale_defines(arch)]
-    defines += [flag for flag in flags if flag.startswith("-D")]
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "kernel.cc")
         path.write_text(re.sub(r"#\s*(?=include\b)", _HIDDEN, source), encoding="utf-8")
-        return run([find_cxx(), "-std=c++20", "-w", "-E", "-P", *defines, str(path)])
+        return run([find_cxx(), "-std=c++20", "-w", "-E", "-P", *source_defines(arch, flags), str(path)])

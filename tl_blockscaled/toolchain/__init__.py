@@ -5,7 +5,7 @@ TileLang is imported by the first call that needs it, not by importing this pack
 
 from .kernel import Kernel, compile_kernel
 from .lowering import Launch, Lowered, lower
-from .nvcc import Resources
+from .resources import Resources
 from .targets import ARCHS, Arch, arch_of_capability, arch_of_device, get_arch
 
 __all__ = [

@@ -38,6 +38,7 @@ def mended(func: Any, name: str, arch: str) -> Any:
 
 
 def _bf16_pairs(a: str, b: str, c: str, constant: int) -> str:
+    """Before Hopper, bfloat16 has only `a * b + c`. One of the three is `bs_k`, which holds `constant`."""
     return f".reg .b32 bs_k; mov.b32 bs_k, {constant * 0x10001:#x}; fma.rn.bf16x2 $d, {a}, {b}, {c};"
 
 

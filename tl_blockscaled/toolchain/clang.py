@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from .nvcc import Resources, run
+from .resources import Resources
 from .targets import get_arch
-from .tools import MissingTool
+from .tools import MissingTool, run
 
 FIRST_CLANG = 22
 
@@ -104,6 +104,7 @@ def compile_code_object(
 def _places() -> Iterator[str]:
     rocm = os.environ.get("ROCM_PATH", "/opt/rocm")
     yield from (f"clang-{FIRST_CLANG}", os.path.join(rocm, "llvm/bin/clang"), "amdclang", "clang")
+    # The faulty releases are looked for too, so that the error can say what is wrong with them.
     yield from (f"clang-{major}" for major in (FIRST_CLANG + 1, *_MISCOMPILATIONS))
 
 

@@ -14,7 +14,8 @@ from . import clang
 from .cache import Files, cached
 from .launcher import compile_launcher, driver_library, launcher_source, load_launcher
 from .lowering import FINGERPRINT, Lowered, PrimFunc, lower, name_of, pass_configs
-from .nvcc import Resources, compile_cubin, compile_ptx, disassemble, find_nvcc
+from .nvcc import compile_cubin, compile_ptx, disassemble, find_nvcc
+from .resources import Resources
 from .targets import arch_of_device, get_arch
 
 
@@ -124,6 +125,7 @@ def build_inputs(func: PrimFunc, arch: str) -> list[object]:
 
 def build_files(func: PrimFunc, lowered: Lowered, source: str, arch: str) -> Files:
     """What a `Kernel` is made from. `source` has the kernels of `lowered`, and is compiled for `arch`."""
+    # Ampere's or Ada's kernel runs on a later GPU as its own PTX, assembled for that GPU.
     ptx_arch = lowered.arch if lowered.arch != arch and get_arch(lowered.arch).predates_hopper else None
     if is_amd := get_arch(arch).is_amd:
         compiler, flags = clang.find_clang(arch).version, own_flags(func)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from .lowering import Lowered, PrimFunc, host_module, name_of
-from .nvcc import find_cxx, run
+from .tools import find_cxx, run
 
 _SIZES = (
     *(f"{name}{axis}" for name in ("blockIdx.", "threadIdx.", "tir.cluster_dim_") for axis in "xyz"),
@@ -82,11 +82,13 @@ def _describe(kernel: PrimFunc) -> str:
 
 
 def _form_of(buffer: Any) -> str:
+    """Gives a parameter's letter in BS_FORMS, which launch.h explains."""
     rank = 0 if buffer is None else len(buffer.shape)
     return "w" if rank == 1 and str(buffer.dtype) == "int32" else {1: "v", 2: "m"}.get(rank, "-")
 
 
 def _letter_of(parameter: Any) -> str:
+    """Gives a parameter's letter in `Kernel::parameters`, which launch.h explains."""
     dtype = str(parameter.dtype)
     if getattr(parameter.type_annotation, "storage_scope", None) == "grid_constant":
         return "m"

@@ -12,7 +12,7 @@ from typing import Any
 from . import ampere, fences, hip
 from .cache import source_digest
 from .logs import dropping_from_stderr
-from .targets import get_arch
+from .targets import MAX_GRID, get_arch
 from .tools import import_tilelang
 
 PrimFunc = Any
@@ -24,8 +24,6 @@ ATOM_NOTE = "// This uses {}, which is for {}.\n"
 
 FINGERPRINT = source_digest(Path(__file__).parent)
 """This stands for the toolchain in the key of whatever it builds. It is of the source as it was imported."""
-
-_MAX_GRID = (2**31 - 1, 65_535, 65_535)
 
 # TileLang's passes share state between threads.
 _LOCK = threading.RLock()
@@ -165,7 +163,7 @@ def _check_atoms(func: PrimFunc, arch: str) -> None:
 
 def _check_limits(launch: Launch, arch: str) -> None:
     get_arch(arch).check_shared_bytes(launch.shared_bytes, launch.name)
-    for axis, extent, limit in zip("xyz", launch.grid, _MAX_GRID, strict=True):
+    for axis, extent, limit in zip("xyz", launch.grid, MAX_GRID, strict=True):
         if isinstance(extent, int) and extent > limit:
             raise ValueError(
                 f"{launch.name} has {extent:,} blocks along grid.{axis}, where CUDA allows {limit:,}; "

@@ -4,29 +4,15 @@ import importlib.metadata
 import os
 import re
 import shutil
-import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
+from .resources import Resources
 from .targets import get_arch
-from .tools import MissingTool
-
-_ROOM_TO_COMPILE = 32 << 20
-
-
-@dataclass(frozen=True)
-class Resources:
-    """What a kernel takes of an SM. For a function that launches several, the most that any takes."""
-
-    registers: int
-    """Per thread. Where warps trade registers, the most that any is given."""
-    spill_bytes: int
-    """Stored to local memory for want of registers, per thread. On AMD, all of its scratch memory."""
-    shared_bytes: int
-    """Static and dynamic, per block."""
+from .tools import MissingTool, find_cxx, run
 
 
 @dataclass(frozen=True)
@@ -50,13 +36,6 @@ def find_nvcc(arch: str) -> Nvcc:
         f"compiling for {arch} needs nvcc {needed[0]}.{needed[1]} or newer, and {found}; "
         "install the CUDA toolkit, or NVIDIA's wheels: pip install 'tl_blockscaled[nvcc]'"
     )
-
-
-def find_cxx() -> str:
-    for name in filter(None, (os.environ.get("CXX"), "g++", "clang++", "c++")):
-        if path := shutil.which(name):
-            return path
-    raise MissingTool("compiling a kernel needs a C++ compiler; install g++, or name one in CXX")
 
 
 def compile_cubin(
@@ -86,16 +65,10 @@ def _compile(
 ) -> tuple[bytes, str]:
     from tilelang.env import CUTLASS_INCLUDE_DIR, TILELANG_TEMPLATE_PATH
 
-    command = [
-        find_nvcc(arch).path,
-        f"-ccbin={find_cxx()}",
-        f"--{kind}",
-        f"-gencode=arch={ptx_arch.replace('sm', 'compute')},code={arch.removesuffix('a')}"
-        if ptx_arch
-        else f"-arch={arch}",
-        "-O3",
-        "-std=c++20",
-    ]
+    target = f"-arch={arch}"
+    if ptx_arch:
+        target = f"-gencode=arch={ptx_arch.replace('sm', 'compute')},code={arch.removesuffix('a')}"
+    command = [find_nvcc(arch).path, f"-ccbin={find_cxx()}", f"--{kind}", target, "-O3", "-std=c++20"]
     command += ["-lineinfo", "-Xptxas=-v", *flags, f"-I{TILELANG_TEMPLATE_PATH}", f"-I{CUTLASS_INCLUDE_DIR}"]
     with tempfile.TemporaryDirectory() as folder:
         source_file, output = Path(folder, "kernel.cu"), Path(folder, f"kernel.{kind}")
@@ -113,28 +86,10 @@ def disassemble(cubin: bytes) -> str:
         return run([cuobjdump, "--dump-sass", str(path)], NVDISASM_PATH=os.path.dirname(nvdisasm))
 
 
-def run(command: Sequence[str], **environment: str) -> str:
-    """Everything that the command prints."""
-    done = subprocess.run(
-        command,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        env=os.environ | environment,
-        encoding="utf-8",
-        errors="replace",
-    )
-    if done.returncode:
-        # Compilers seldom say that it was the disk.
-        is_full = shutil.disk_usage(tempfile.gettempdir()).free < _ROOM_TO_COMPILE
-        hint = f", and the disk of {tempfile.gettempdir()} is full; set TMPDIR to another" * is_full
-        raise RuntimeError(f"{command[0]} failed with status {done.returncode}{hint}:\n{done.stdout}")
-    return done.stdout
-
-
 def _find_tool(name: str) -> str:
     for path in _candidates(name):
         return path
-    raise RuntimeError(
+    raise MissingTool(
         f"reading SASS needs {name}, and there is none in CUDA_HOME or on PATH; "
         "install the CUDA toolkit, or NVIDIA's wheels: pip install nvidia-cuda-cuobjdump nvidia-cuda-nvdisasm"
     )

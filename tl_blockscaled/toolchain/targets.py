@@ -8,6 +8,9 @@ import torch
 VECTOR_BYTES = 16
 """The widest load or store of one thread on all of them, and the alignment that it needs."""
 
+MAX_GRID = (2**31 - 1, 65_535, 65_535)
+"""The most blocks that a launch can have along x, y and z."""
+
 
 @dataclass(frozen=True)
 class Arch:

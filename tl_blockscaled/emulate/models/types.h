@@ -1,4 +1,4 @@
-// The words that translated assembly and the models have in common.
+// The types that translated assembly and the models have in common.
 #pragma once
 
 #ifdef __CUDACC__

@@ -73,16 +73,13 @@ def _shared_address(match: Match[str], address: str) -> str:
     return address if ".shared" in match[0] else f"emu::to_shared((void *){address})"
 
 
-@model(rf"ldmatrix{_MATRICES.format('m8n8|trans')}.b16")
-def _ldmatrix(match: Match[str], o: Operands, bits: int = 16) -> str:
-    count, transposed = int(match["count"]), int(".trans" in match[0])
+@model(rf"ldmatrix{_MATRICES.format('m8n8|trans')}.b(?P<bits>16)")
+@model(rf"ldmatrix{_MATRICES.format('m8n16')}.b8x16.b(?P<bits>4)x16_p64", BLACKWELL)
+@model(rf"ldmatrix{_MATRICES.format('m8n16')}.b8x16.b(?P<bits>6)x16_p32", BLACKWELL)
+def _ldmatrix(match: Match[str], o: Operands) -> str:
+    count, transposed, bits = int(match["count"]), int(".trans" in match[0]), match["bits"]
     values = o.array(0, count, written=True)
     return f"emu::ldmatrix({count}, {transposed}, {bits}, {values}, {_shared_address(match, o[1])});"
-
-
-@model(rf"ldmatrix{_MATRICES.format('m8n16')}.b8x16.(?:b4x16_p64|b6x16_p32)", BLACKWELL)
-def _widening_ldmatrix(match: Match[str], o: Operands) -> str:
-    return _ldmatrix(match, o, 4 if match[0].endswith("p64") else 6)  # type: ignore[call-arg]
 
 
 @model(rf"stmatrix{_MATRICES.format('m8n8|trans')}.b16")

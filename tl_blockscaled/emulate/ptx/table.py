@@ -1,4 +1,8 @@
-"""The table, and how entries get into it."""
+"""The table from an opcode's pattern to its model, and the two ways to add an entry.
+
+A model takes the match of its pattern and the instruction's operands, called `o`, and gives C++ statements.
+It raises ValueError for a form that it does not know.
+"""
 
 import re
 from collections.abc import Callable

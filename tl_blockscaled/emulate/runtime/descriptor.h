@@ -13,7 +13,7 @@ struct Descriptor {
     if (bits >> 49 & 7) no_model("a descriptor with a base offset");
   }
 
-  // Of the 16 bytes that are piece `piece` of row `row`: of M or N, or if transposed, of K.
+  // Gives the address of one 16-byte piece of a row. Rows count along M or N, or if transposed, along K.
   unsigned address(unsigned row, unsigned piece, bool transposed) const {
     const unsigned across = width / 16;
     const bool swapped = transposed && across == 1;

@@ -4,7 +4,7 @@
 
 namespace emu {
 
-// The values of all containers of 8 bits or fewer.
+// Gives the value of each of the 256 codes of a type, in a container of `bits`, which is 8 or fewer.
 const double *value_table(Type type, int bits) {
   static double tables[int(Type::s32)][2][256];
   static bool filled[int(Type::s32)][2];

@@ -1,4 +1,8 @@
 // The emulated machine: threads, warps and blocks, and how a fault in them is reported.
+//
+// Races are found with vector clocks. An agent is whatever acts in an order of its own: a warp, the copies of an mbarrier,
+// or a thread's queue of tcgen05 instructions. Each byte of shared memory remembers which agent touched it, and at what
+// time. A barrier passes clocks on, and an access races with an earlier one that its warp's clock has not learnt of.
 #pragma once
 #include <setjmp.h>
 #include <sys/mman.h>
@@ -23,6 +27,7 @@ using std::vector;
 using Lanes = unsigned long long;
 
 constexpr int MAX_LANES = 64, MAX_WARPS = 32, MAX_MBARRIERS = 96, MAX_QUEUES = 8, NAMED_BARRIERS = 16, MAX_CLUSTER = 16;
+// A block's agents are its warps, then its mbarriers, then its queues from QUEUES on. `Clock` explains FENCED.
 constexpr int QUEUES = MAX_WARPS + MAX_MBARRIERS, FENCED = QUEUES + MAX_QUEUES, AGENTS_PER_BLOCK = FENCED + MAX_WARPS;
 constexpr unsigned SHARED_WINDOW = 256 << 10, SHARED_START = 1024, STACK_BYTES = 512 << 10;
 constexpr int POISON = 0xFF;  // NaN as any float of 8 bits or more.
@@ -178,6 +183,7 @@ struct LoadSite {
   vector<unsigned> addresses[MAX_LANES];
 };
 
+// `born` is the time at which every clock started for this block, so a byte written no later was never written by it.
 struct Block {
   Index position;
   Cluster *cluster;

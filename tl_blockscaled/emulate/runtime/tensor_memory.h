@@ -204,7 +204,7 @@ struct TensorMove {
   int count;  // Of registers.
   Reg *values;
 
-  // Of a thread's register, from the warp's address. Packed halves and the second half of 16x32bx2 are not counted.
+  // Gives the lane and column of a thread's register, counted from the warp's address. `run` allows for packing and halves.
   static Place place(TensorShape shape, int thread, int reg) {
     switch (shape) {
       case TensorShape::s32x32b: return {thread, reg};

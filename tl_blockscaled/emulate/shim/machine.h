@@ -117,6 +117,7 @@ void fence_proxy_async();
 void cp_async(Reg to, Reg from, unsigned bytes, unsigned valid);
 void cp_async_commit();
 void cp_async_wait(unsigned groups_left);
+// If `counted`, the mbarrier's count already allows for this arrival, as `.noinc` says.
 void cp_async_arrive(Reg mbarrier, bool counted);
 // A load with no `ranks` is not multicast.
 void bulk_load(Reg to, Reg from, unsigned bytes, Reg mbarrier, Reg ranks);
