@@ -14,8 +14,9 @@ import transformers
 import tl_blockscaled as bs
 from tl_blockscaled.backends import plan, tuning
 from tl_blockscaled.backends.choose import choose
-from tl_blockscaled.backends.gemm import backend_for
+from tl_blockscaled.backends.gemm import backend_for, plan_gemm
 from tl_blockscaled.cli import build, main
+from tl_blockscaled.nn import linear
 from tl_blockscaled.ops import ahead, call
 from tl_blockscaled.ops.arguments import GemmArguments
 from tl_blockscaled.ops.repacked import RepackedTensor
@@ -177,6 +178,25 @@ def test_a_checkpoint_gives_the_kernels_of_load_model(fixture, listed, called):
     assert needed <= listed(FIXTURES / fixture, "--gpu", "h100")
 
 
+@pytest.mark.parametrize("source", ["config", "ct_nvfp4"])
+@torch.no_grad()
+def test_a_fused_model_has_kernels_of_its_own(source, listed, monkeypatch, tmp_path):
+    CONFIG.save_pretrained(tmp_path)
+    folder, target, calls = tmp_path if source == "config" else FIXTURES / source, target_named("h100"), []
+    plain = transformers.Qwen2ForCausalLM(CONFIG).bfloat16()
+    model = bs.fuse_model(bs.quantize_model(plain) if source == "config" else bs.load_model(folder))
+    multiply = linear.multiply
+    monkeypatch.setattr(linear, "multiply", lambda *given: calls.append(given[0]) or multiply(*given))
+    model(torch.arange(3)[None])
+    needed = set()
+    for given in (GemmArguments(*fields) for fields in calls):
+        w = RepackedTensor(given.w, getattr(given.a, "format", torch.bfloat16))
+        recipes = plan_gemm(target, given._replace(w=w).spec(), (3,)).recipes
+        needed |= {(each.factory, each.arguments, target) for each in recipes}
+    assert needed <= listed(folder, "--gpu", "h100", "--fused")
+    assert not needed <= listed(folder, "--gpu", "h100")
+
+
 def test_a_bundle_carries_its_tuning(listed, tmp_path, monkeypatch):
     w = RepackedTensor(bs.quantize(torch.ones(512, 256), "nvfp4"), torch.bfloat16)
     spec = GemmArguments(torch.ones(1, 256).bfloat16(), w, None, torch.bfloat16).spec()
@@ -197,6 +217,7 @@ def test_a_bundle_carries_its_tuning(listed, tmp_path, monkeypatch):
         ([], "nothing to build"),
         (["--shape", "64,64", "--gpu", "v100"], "unknown GPU 'v100'; choose from h100"),
         (["--shape", "64,64", "--gpu", "sm_90a:0"], "unknown GPU"),
+        (["--shape", "64x64", "--fused"], "--fused is for a model"),
         (["--kernel", "abc"], "names no kernel"),
         ([str(FIXTURES / "ct_nvfp4"), "--gpu", "h100", "--weights", "int4"], "is quantized already"),
         ([str(FIXTURES / "gguf" / "model.gguf"), "--gpu", "h100"], "give each layer's --shape"),

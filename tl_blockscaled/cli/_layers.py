@@ -16,6 +16,8 @@ from ..checkpoints.files import QUANTIZATION_CONFIGS, find, locate_config
 from ..checkpoints.model import load_model
 from ..checkpoints.settings import Settings
 from ..formats import Format, get_format
+from ..fusion import fuse_model
+from ..fusion.joined import wholes_in
 from ..nn.experts import Experts
 from ..nn.float_layers import matrix_of
 from ..nn.linear import Linear
@@ -58,7 +60,8 @@ class Needs:
         if without_quantization(settings) == settings.values and not has_own_file:
             model_class, config = class_and_config(settings)
             dtype = self._dtype or config.dtype or torch.bfloat16
-            self._add_unquantized(Architecture(model_class, config).model, arguments.filter, dtype)
+            self._add_unquantized(model := Architecture(model_class, config).model, arguments.filter, dtype)
+            self._add_fused(model, dtype)
             return
         for option in ("weights", "group_size", "rule", "filter"):
             if getattr(arguments, option) is not None and not arguments.shape:
@@ -70,6 +73,7 @@ class Needs:
         self._add_experts(model, model.dtype)
         for _, layer in _quantized_layers(model):
             self._add_layer(layer._spec(model.dtype))
+        self._add_fused(model, model.dtype)
 
     def _add_unquantized(self, model: torch.nn.Module, filter: Any, dtype: torch.dtype) -> None:
         arguments, plain = self._arguments, dict(model.to(dtype).named_modules())
@@ -90,6 +94,14 @@ class Needs:
             format = layer.weight.format
             rule = format.resolve_rule(arguments.rule)
             self.quantizers += quantizer_recipes(self._target, matrix_of(plain[name]), format, rule)
+
+    def _add_fused(self, model: torch.nn.Module, dtype: torch.dtype) -> None:
+        """The layers' own kernels stay listed, as only real input scales tell whether they are joined."""
+        if self._arguments.fused and any(_quantized_layers(model)):
+            for whole in wholes_in(fuse_model(model)):
+                self._add_layer(spec := whole._spec(dtype))
+                # A hook or an adapter on a gated MLP takes the gate out of the kernel.
+                self._add_layer(spec._replace(gate=None))
 
     def _add_experts(self, model: Any, dtype: torch.dtype) -> list[Experts]:
         """Routers give their weights in the model's type or in float32."""

@@ -35,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--activations", type=str.lower, choices=[*FORMATS, "none"], help="(default: a checkpoint's, or none)"
     )
+    add("--fused", action="store_true", help="also build what the model calls after fuse_model")
     add("--dtype", type=str.lower, choices=_DTYPES, help="the model's (default: its config's, or bfloat16)")
     add(
         "--shape",
@@ -53,6 +54,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     if not (arguments.source or arguments.shape or arguments.kernel):
         raise ValueError("there is nothing to build; name a model, a --shape or a --kernel")
+    if arguments.fused and not arguments.source:
+        raise ValueError("--fused is for a model; name one, or give the joined layer's own --shape")
     if arguments.jobs:
         os.environ[workers.JOBS] = str(arguments.jobs)
     recipes = [*map(Recipe.from_word, arguments.kernel)]

@@ -115,8 +115,8 @@ class Whole(Linear):
     def _spec(self, dtype: torch.dtype) -> LayerSpec:
         biases = (each["bias"] for each in self.parameters_of_layers)
         bias = next((each.dtype for each in biases if each is not None), None)
-        inputs = {"has_input_scale": self.inputs[0].has_input_scale, "rotation": self.inputs[0].hadamard_size}
-        return super()._spec(dtype)._replace(bias=bias, gate=self.gate, **inputs)  # type: ignore[arg-type]
+        spec, inputs = super()._spec(dtype)._replace(bias=bias, gate=self.gate), self.inputs[0]
+        return spec._replace(has_input_scale=inputs.has_input_scale, rotation=inputs.hadamard_size)
 
 
 class Part(Linear):
@@ -208,6 +208,10 @@ def join_for_calls(caller: torch.nn.Module, layers: Sequence[Linear]) -> None:
     sharing = join(layers).sharing
     caller.register_forward_pre_hook(sharing.open)
     caller.register_forward_hook(sharing.close, always_call=True)
+
+
+def wholes_in(model: torch.nn.Module) -> list[Whole]:
+    return list(dict.fromkeys(each._whole for each in model.modules() if isinstance(each, Part)))
 
 
 def remove_sharing_hooks(caller: torch.nn.Module) -> None:
