@@ -274,6 +274,7 @@ def test_other_caches_work_as_before():
         ("llama", {"prefill": "int4"}, "prefill must be"),
         ("llama", {"rule": "floor"}, "no scale rule 'floor'"),
         ("llama", {"max_cache_len": 0}, "max_cache_len must be at least 1"),
+        ("llama", {"max_cache_len": 2**30 + 1}, "max_cache_len is at most 1,073,741,824"),
         ("llama4_text", {"max_cache_len": 8}, "attends in chunks"),
         ("llama", {"prefill": "mxfp8", "emulate": "sm_90a"}, "none for sm_90a"),
         ("gemma2", {}, "caps its scores"),

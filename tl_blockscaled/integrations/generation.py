@@ -3,9 +3,11 @@
 from typing import Any
 
 from ..backends.attention import check_target
-from ..formats import MXFP8, NVFP4, Format, get_format
+from ..formats import Format
+from ..ops.attention_arguments import attention_format
 from ..ops.operands import checked_count
 from ..runtime import target_of
+from ..specs.kv_cache import MOST_KEYS
 from .versions import check_version
 
 
@@ -22,7 +24,8 @@ def quantized_cache(
     """Gives an empty cache for a transformers decoder, to pass to `generate` or to the model itself.
 
     It keeps keys and values in `format`, "nvfp4" or "mxfp8", with block scales by `rule`. It grows as needed.
-    With `max_cache_len` it has that size, and then its steps compile whole and replay in a CUDA graph.
+    With `max_cache_len`, at most 2^30, it has that size, and its steps compile whole and replay in a CUDA
+    graph.
 
     `centre_keys` takes the prompt's mean from the keys, which no softmax notices, to round them better.
     New tokens read it by `decode_attention`. Prompts go through PyTorch's attention, or with a `prefill`
@@ -38,8 +41,8 @@ def quantized_cache(
     from .cache_layers import GrowingLayer, Memo, Settings
     from .fixed_layer import Counts, FixedLayer
 
-    format = _checked_format("format", format)
-    prefill = None if prefill is None else _checked_format("prefill", prefill)
+    format = attention_format(format)
+    prefill = None if prefill is None else attention_format(prefill, "prefill")
     settings = Settings(format, format.resolve_rule(rule), prefill, bool(centre_keys), emulate)
     # PEFT and torch.compile wrap a model in a module that is not transformers' own.
     found = (each for each in getattr(model, "modules", tuple)() if isinstance(each, PreTrainedModel))
@@ -47,6 +50,8 @@ def quantized_cache(
         raise TypeError(f"model must be a model of transformers, not {type(model).__name__}")
     if max_cache_len is not None:
         max_cache_len = checked_count("max_cache_len", max_cache_len)
+        if max_cache_len > MOST_KEYS:
+            raise ValueError(f"max_cache_len is at most {MOST_KEYS:,}, not {max_cache_len:,}")
     _check_model(decoder, max_cache_len is not None)
     if prefill is not None and (decoder.device.type == "cuda" or emulate is not None):
         check_target(target_of(decoder.device, emulate), prefill)
@@ -67,12 +72,6 @@ def quantized_cache(
         raise _unserved(decoder, "does not take an attention function")
     # `generate` compiles no step that has a DynamicCache.
     return cache if max_cache_len is None else Cache(layers=cache.layers)
-
-
-def _checked_format(name: str, given: str | Format) -> Format:
-    if (format := get_format(given)) not in (NVFP4, MXFP8):
-        raise ValueError(f"{name} must be 'nvfp4' or 'mxfp8', not {format}")
-    return format
 
 
 def _check_model(model: Any, is_fixed: bool) -> None:

@@ -10,8 +10,8 @@ from ..formats import Format, GroupSize
 from ..gates import swiglu
 from ..ops.arguments import Gate, formula_of
 from ..ops.moe import moe
-from ..ops.moe_arguments import MoeArguments
-from ..ops.operands import check_weights
+from ..ops.moe_arguments import MoeArguments, check_stacks
+from ..ops.operands import check_bias
 from ..ops.quantize import dequantize
 from ..specs.moe import MoeSpec
 from ..tensor import QuantizedTensor, TensorScale
@@ -26,7 +26,8 @@ class Experts(QuantizedModule):
     """`moe` as a layer, for stacks `gate_up` [E, 2I, H] and `down` [E, H, I] that do not train.
 
     It is called as transformers' experts are, with tokens [..., H] and with their experts' ids and weights
-    [..., top k]. The other arguments are those of `moe`, and the output has the tokens' dtype, or autocast's.
+    [..., top k]. The output has the tokens' dtype, or autocast's. The other arguments, and the limits on
+    sizes, are those of `moe`.
 
     As a `Linear` does, it holds its own copy of the weights, laid out for the device that they are on, and
     `load_state_dict` writes to that in place. `state_dict` is row-major wherever they are.
@@ -59,10 +60,10 @@ class Experts(QuantizedModule):
         if formula_of(None, gate) is None:
             raise TypeError("gate must be a function of the gate and up projections, such as swiglu")
         self.gate, self.activations = gate, activation_format(activations)
-        check_weights(gate_up, stacked=True)
-        self._call_without_tokens(gate_up, down, gate_up_bias, down_bias).check()
+        check_stacks(gate_up, down)
         self.num_experts, self.hidden_size, self.intermediate_size = down.shape
         for name, weight, bias in zip(STACK_NAMES, (gate_up, down), (gate_up_bias, down_bias), strict=True):
+            check_bias(bias, weight)
             self._hold_copy(name, weight)
             self._register_bias(f"{name}_bias", bias)
         self._set_inputs({INPUT_SCALE: input_scale, HIDDEN_SCALE: hidden_scale})
@@ -162,25 +163,15 @@ class Experts(QuantizedModule):
             out_dtype=dtype,
         )
 
-    def _call_without_tokens(
-        self, gate_up: QuantizedTensor, down: QuantizedTensor, *biases: torch.Tensor | None
-    ) -> MoeArguments:
-        """Gives arguments by which `moe` can check these tensors, or say which kernels they need."""
-        x = torch.empty(0, gate_up.shape[-1], dtype=torch.bfloat16, device=gate_up.device)
-        ids, weights = x.new_empty(0, 1, dtype=torch.int64), x.new_empty(0, 1)
-        options: Any = *biases, formula_of(None, self.gate), self.activations, None, None, x.dtype, None
-        return MoeArguments(x, gate_up, down, ids, weights, *options)
-
     def _spec(self, dtype: torch.dtype, top_k: int, weight_type: torch.dtype) -> MoeSpec:
         """Says what it asks of its kernels, where its ids are int64, as `topk` gives them."""
-        call = self._call_without_tokens(self.gate_up, self.down, self.gate_up_bias, self.down_bias)
-        return call._replace(
-            x=call.x.to(dtype),
-            expert_ids=call.expert_ids.expand(0, top_k),
-            expert_weights=call.expert_weights.to(weight_type),
-            input_scale=self.input_scale,
-            hidden_scale=self.hidden_scale,
-            out_dtype=dtype,
+        x, ids, weights = (
+            torch.empty(0, top_k, dtype=each, device="meta") for each in (dtype, torch.int64, weight_type)
+        )
+        gate: Any = formula_of(None, self.gate)
+        tensors = x, self.gate_up, self.down, ids, weights, self.gate_up_bias, self.down_bias
+        return MoeArguments(
+            *tensors, gate, self.activations, self.input_scale, self.hidden_scale, dtype, None
         ).spec()
 
     def _float_stacks(self, wide: WideExperts, dtype: torch.dtype) -> dict[str, torch.Tensor]:

@@ -26,7 +26,9 @@ class TrainingLinear(torch.nn.Linear):
     the very outputs of `Linear.from_float` with `weights`, `activations`, `rule`, `group_size` and
     `block_rows`, and its gradients are wide products that pass straight through the rounding.
 
-    Stochastic rounding draws from the default generator of the device, as dropout does.
+    A call takes at most 2^29 tokens. Stochastic rounding draws from the default generator of the device, as
+    dropout does.
+
     `emulate` names an architecture, whose own kernels are then emulated where the tensors are.
     """
 
