@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.kernels.test_sm120_pairs import RUN_ALL
 from tests.macros.places import GPU, SM120, place_of
+from tests.switch import RUN_ALL
 from tl_blockscaled.atoms import find_atom
 from tl_blockscaled.macros import Schedule
 from tl_blockscaled.testing import lower, parse_issues

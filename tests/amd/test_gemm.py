@@ -5,7 +5,6 @@ TL_BLOCKSCALED_TEST_ALL=1 maint/test tests/amd
 """
 
 import itertools
-import os
 import random
 from collections import Counter
 
@@ -15,6 +14,7 @@ import torch
 import tl_blockscaled as bs
 from tests.amd.assembly import assert_no_scratch, scaled_mfmas
 from tests.oracles import operands
+from tests.switch import RUN_ALL
 from tl_blockscaled import emulate
 from tl_blockscaled.atoms import find_atom
 from tl_blockscaled.kernels.amd import GemmConfig, column_major, gemm
@@ -23,10 +23,9 @@ from tl_blockscaled.layouts import MFMA_GROUP
 from tl_blockscaled.tiling import Tile
 from tl_blockscaled.toolchain import compile_kernel
 
-EVERYTHING = bool(os.environ.get("TL_BLOCKSCALED_TEST_ALL"))
 PAIRS = random.Random(950).sample(list(itertools.product(operands.MX, repeat=2)), 25)
-CASES = [("gfx950", *pair, n % 3) for n, pair in enumerate(PAIRS if EVERYTHING else PAIRS[:3])]
-CASES += [("gfx1201", *pair, n % 3) for n, pair in enumerate(PAIRS if EVERYTHING else PAIRS[3:4])]
+CASES = [("gfx950", *pair, n % 3) for n, pair in enumerate(PAIRS if RUN_ALL else PAIRS[:3])]
+CASES += [("gfx1201", *pair, n % 3) for n, pair in enumerate(PAIRS if RUN_ALL else PAIRS[3:4])]
 
 M, N, K = 70, 75, 808
 """Each ends inside a tile, and K inside a block."""

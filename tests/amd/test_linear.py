@@ -1,7 +1,6 @@
 """`linear`, `explain`, `compile_gemm` and an author's own kernels, on AMD's GPUs in emulation."""
 
 import itertools
-import os
 import runpy
 from pathlib import Path
 
@@ -12,6 +11,7 @@ import torch
 import tl_blockscaled as bs
 from tests.amd.assembly import assert_no_scratch
 from tests.oracles.products import exact_activations, exact_in
+from tests.switch import RUN_ALL
 from tl_blockscaled.atoms import find_atom
 from tl_blockscaled.formats import FORMATS, get_format
 from tl_blockscaled.macros import BlockMma
@@ -31,7 +31,7 @@ CASES = [
     ("gfx1201", BF16, "nvfp4", 3, 264),
 ]
 """A GPU, the activations, the weights, M and K."""
-if os.environ.get("TL_BLOCKSCALED_TEST_ALL"):
+if RUN_ALL:
     WEIGHTS = [*FORMATS, get_format("int4", 32), get_format("int4", "row")]
     KINDS = [BF16, F16, "fp8", "nvfp4", "mxfp6_e2m3", "int4"]
     for n, case in enumerate(itertools.product(ARCHS, KINDS, WEIGHTS)):

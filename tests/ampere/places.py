@@ -1,14 +1,13 @@
 """Where the kernels of Ampere and Ada run: in the CPU's emulator, or as their own PTX on a later GPU."""
 
-import os
 from dataclasses import dataclass
 
 import pytest
 import torch
 
 import tl_blockscaled as bs
+from tests.switch import RUN_ALL
 
-RUN_ALL = bool(os.environ.get("TL_BLOCKSCALED_TEST_ALL"))
 SHARED_BYTES = {"sm_80": 166_912, "sm_86": 101_376, "sm_87": 166_912, "sm_89": 101_376}
 
 

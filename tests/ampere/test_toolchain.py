@@ -11,11 +11,12 @@ import tilelang.language as T
 import torch
 
 import tl_blockscaled as bs
-from tests.ampere.places import RUN_ALL, SHARED_BYTES, everywhere
+from tests.ampere.places import SHARED_BYTES, everywhere
 from tests.emulate.ptx_types import codes_of, values_of
 from tests.formats.cases import NAMES
 from tests.ops.test_linear_formats import WEIGHTS
 from tests.quantizers import quantizer
+from tests.switch import RUN_ALL
 from tl_blockscaled import emulate
 from tl_blockscaled.atoms import find_atom
 from tl_blockscaled.backends.choose import choose

@@ -11,10 +11,10 @@ import torch
 
 import tl_blockscaled as bs
 from tests.formats.cases import MX, NAMES
-from tests.kernels.test_sm120_pairs import RUN_ALL
 from tests.ops.test_linear_formats import WEIGHTS
 from tests.oracles import rules
 from tests.oracles.products import exact_activations, exact_in
+from tests.switch import RUN_ALL
 from tl_blockscaled.backends.choose import choose
 from tl_blockscaled.backends.decoding.configs import SmallMConfig, WgmmaConfig
 from tl_blockscaled.backends.gemm import backend_for

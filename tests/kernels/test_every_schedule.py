@@ -12,8 +12,8 @@ import torch.nn.functional as F
 
 import tl_blockscaled as bs
 from tests.amd.assembly import assert_no_scratch, count_main_loop
-from tests.kernels.test_sm120_pairs import RUN_ALL
 from tests.oracles.products import exact_in
+from tests.switch import RUN_ALL
 from tl_blockscaled.backends.choose import choose
 from tl_blockscaled.backends.gemm import backend_for
 from tl_blockscaled.formula import Formula

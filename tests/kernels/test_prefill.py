@@ -1,11 +1,10 @@
 """What nvcc makes of prefill attention."""
 
-import os
-
 import pytest
 import torch
 
 import tl_blockscaled as bs
+from tests.switch import RUN_ALL
 from tl_blockscaled import emulate
 from tl_blockscaled.backends.attention import plan_attention
 from tl_blockscaled.runtime.target import typical_target
@@ -13,7 +12,6 @@ from tl_blockscaled.specs.attention import AttentionShape, AttentionSpec
 from tl_blockscaled.testing import count_opcodes, main_loop
 from tl_blockscaled.toolchain import compile_kernel
 
-EVERYTHING = bool(os.environ.get("TL_BLOCKSCALED_TEST_ALL"))
 MMAS = {
     bs.NVFP4: ("OMMA.SF.16864.F32.E2M1.E2M1.UE4M3.4X", 64),
     bs.MXFP8: ("QMMA.SF.16832.F32.E4M3.E4M3.E8", 32),
@@ -27,7 +25,7 @@ def recipes(format, size):
     return list(dict.fromkeys(plan_attention(typical_target("sm_120a"), spec, shape, False).recipes))
 
 
-@pytest.mark.parametrize(("format", "size"), KINDS if EVERYTHING else [(bs.MXFP8, 128)], ids=str)
+@pytest.mark.parametrize(("format", "size"), KINDS if RUN_ALL else [(bs.MXFP8, 128)], ids=str)
 def test_both_products_are_block_scaled_and_p_stays_in_registers(format, size):
     kernel = compile_kernel(recipes(format, size)[-1].trace(), "sm_120a")
     (instruction, depth), loop = MMAS[format], main_loop(kernel.sass)
@@ -39,7 +37,7 @@ def test_both_products_are_block_scaled_and_p_stays_in_registers(format, size):
     assert kernel.resources.spill_bytes == 0
 
 
-if EVERYTHING:
+if RUN_ALL:
 
     @pytest.mark.parametrize(("format", "size"), KINDS, ids=str)
     def test_the_kernels_before_it_spill_nothing(format, size):

@@ -1,7 +1,6 @@
 """The one SM120 GEMM on every block-scaled atom. A seeded sample, or all with TL_BLOCKSCALED_TEST_ALL=1."""
 
 import itertools
-import os
 import random
 import re
 from dataclasses import replace
@@ -12,6 +11,7 @@ import torch
 import tl_blockscaled as bs
 from tests.oracles import operands, sm120
 from tests.oracles.products import exact_in
+from tests.switch import RUN_ALL
 from tl_blockscaled import emulate
 from tl_blockscaled.atoms import find_atom
 from tl_blockscaled.backends.sm120 import supports
@@ -22,7 +22,6 @@ from tl_blockscaled.testing import SourceError, count_opcodes, lower, main_loop,
 from tl_blockscaled.tiling import Tile
 from tl_blockscaled.toolchain import compile_kernel
 
-RUN_ALL = bool(os.environ.get("TL_BLOCKSCALED_TEST_ALL"))
 FP4 = [("mxf4nvf4", "nvfp4", "nvfp4"), ("mxf4", "mxfp4", "mxfp4")]
 # Each format once on either side.
 SHUFFLED = list(zip(operands.MX, random.Random(3).sample(operands.MX, 5), strict=True))

@@ -10,9 +10,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.kernels.test_sm120_pairs import FULL_EPILOGUE, RUN_ALL, operand
+from tests.kernels.test_sm120_pairs import FULL_EPILOGUE, operand
 from tests.oracles import operands, sm120
 from tests.roles import EMPTY_WAIT, planting
+from tests.switch import RUN_ALL
 from tl_blockscaled import emulate
 from tl_blockscaled.backends.sm120 import persistent_tiles
 from tl_blockscaled.formats import FORMATS

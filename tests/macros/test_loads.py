@@ -8,9 +8,9 @@ import pytest
 import tilelang.language as T
 import torch
 
-from tests.kernels.test_sm120_pairs import RUN_ALL
 from tests.macros.places import run
 from tests.macros.sources import LOADS, Source
+from tests.switch import RUN_ALL
 from tl_blockscaled.atoms import find_atom
 from tl_blockscaled.macros import BlockMma, Epilogue, Output, Pipeline, Schedule
 from tl_blockscaled.testing import Place

@@ -5,8 +5,8 @@ import itertools
 import pytest
 
 import tl_blockscaled as bs
-from tests.kernels.test_sm120_pairs import RUN_ALL
 from tests.oracles.operands import MX
+from tests.switch import RUN_ALL
 from tl_blockscaled.backends.gemm import backend_for
 from tl_blockscaled.runtime import Target
 
