@@ -97,7 +97,7 @@ def test_each_branch_brings_its_own_rows_and_its_own_end_of_k(arch):
 
 
 @pytest.mark.parametrize(
-    ("own", "other"), itertools.permutations(["sm_120a", "sm_90a", "gfx950", "gfx1201"], 2)
+    ("own", "other"), list(itertools.permutations(["sm_120a", "sm_90a", "gfx950", "gfx1201"], 2))
 )
 def test_a_tile_for_one_gpu_is_refused_on_another(own, other):
     with pytest.raises(ValueError, match=f"which is for {own}.* and not for {other}"):
