@@ -1,12 +1,12 @@
 """Whatever is done to generated source, `parse_issues` answers with issues or with a `SourceError`."""
 
-import os
 import random
 import re
 
 import pytest
 
 from tests.authored import pipelined_gemm
+from tests.switch import RUN_ALL
 from tl_blockscaled import MXFP4, MXFP6_E2M3, NVFP4
 from tl_blockscaled.atoms import find_atom
 from tl_blockscaled.kernels.sm120 import GemmConfig, gemm
@@ -15,7 +15,7 @@ from tl_blockscaled.tiling import Tile
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
-MUTANTS = 5000 if os.environ.get("TL_BLOCKSCALED_TEST_ALL") else 80
+MUTANTS = 5000 if RUN_ALL else 80
 TOKEN = re.compile(r"\w+|\S")
 STRANGERS = [*"(){}[],;*&/%-?", "", "0", "-1", "08", "9" * 30, "threadIdx.x", "min", "} else {", "²", "\n"]
 
