@@ -124,6 +124,13 @@ def test_the_kernel_gives_the_bytes_of_the_cpu(arch, dtype, k, first, second, ro
             assert torch.equal(ours.scales.cpu(), expected.scales)
 
 
+def test_every_square_of_a_tall_matrix_is_visited():
+    # Squares are visited in bands of 16, and this has a whole band and a short one.
+    x, quantizer = torch.randn(18 * 128 + 5, 3 * 128).bfloat16(), bs.Quantizer("mxfp8")
+    for ours, source in zip(bs.quantize_both(x, quantizer, emulate="sm_90a"), (x, x.T), strict=True):
+        assert_matches(ours, bs.quantize(source, quantizer))
+
+
 @pytest.mark.parametrize("shape", [(0, 32), (5, 0)])
 def test_an_empty_matrix(shape):
     first, second = bs.quantize_both(torch.ones(shape), STOCHASTIC)

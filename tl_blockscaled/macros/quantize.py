@@ -12,7 +12,7 @@ import tilelang.language as T
 from ..formats import MIN_TENSOR_SCALE, Element, Format, Quantizer
 from ..formats.rules import MODERATE, NUDGE
 from . import codes, rules, stochastic
-from .bits import WARP_LANES, elements_of, fold, fold_lanes, is_finite, nan, variable
+from .bits import WARP_LANES, as_bits, elements_of, fold, fold_lanes, is_finite, nan, variable
 from .rules import BlockScale, choose_scale, peak_of, peaks_of
 
 __all__ = [
@@ -107,7 +107,8 @@ def largest_finite(*pieces: Any, peak: Any = None) -> Any:
     magnitudes = [T.abs(value) for values in pieces for value in elements_of(values)]
     largest = T.alloc_var("float32")
     largest = fold(T.max, magnitudes) if peak is None else peak
-    if T.Not(is_finite(largest)):
+    # TileLang would turn the negation of a comparison of floats into another, which is false for NaN.
+    if as_bits(largest) >= as_bits(T.infinity("float32")):
         largest = fold(T.max, [T.Select(is_finite(each), each, T.float32(0)) for each in magnitudes])
     return largest
 

@@ -8,14 +8,17 @@ import tilelang.language as T
 
 from ...macros.bits import WORD_BITS, bits_of, elements_of, fold, fold_lanes, variable
 from ...macros.codes import widen
+from ...macros.jobs import in_bands
 from ...tiling.walk import PIECE, TILE_ROWS
 from .pieces import VECTOR_WORDS
-from .walk import transposing_order, wide
+from .walk import wide
 
 SIDE = TILE_ROWS
 PIECES = SIDE // PIECE
 """Adjacent threads take this many pieces, which make up one line of the square: a row, or a column."""
 
+_BAND = 16
+"""Blocks go down this many squares at a time, so those in flight make long runs in the transpose too."""
 _BANK_VECTORS = 8
 """This many vectors cover the banks once."""
 
@@ -79,7 +82,8 @@ class Square:
         return T.alloc_shared((SIDE, self.vectors, VECTOR_WORDS), "uint32")
 
     def corner(self, block: Any) -> tuple[Any, Any]:
-        down, across = transposing_order(block, T.ceildiv(self.rows, SIDE), T.ceildiv(self.k, SIDE))
+        counts = block, T.ceildiv(self.rows, SIDE), T.ceildiv(self.k, SIDE)
+        down, across = in_bands(*(T.cast(each, "uint32") for each in counts), _BAND)
         return variable(down * SIDE), variable(across * SIDE)
 
     def widen(self, words: list[Any], values: Any) -> None:

@@ -19,7 +19,7 @@ from ...specs.quantize import QuantizeSpec
 from ...tensor import scale_layout
 from ...tiling.walk import TILE_ROWS
 from .pieces import VECTOR_WORDS, Input, scales_type
-from .walk import transposing_order, wide
+from .walk import wide
 
 
 def quantize_tiles_kernel(spec: QuantizeSpec, arch: str) -> Any:
@@ -187,12 +187,9 @@ def _place(tiles: Tiles, block: Any) -> Any:
     """Gives this thread's matrix, its first row there and its piece. The last two may lie past the edges."""
     walk, thread = tiles.input.walk, T.get_thread_binding()
     tile, down, across = (T.cast(each, "uint32") for each in (block, *tiles.counts))
-    if tiles.spec.by_columns:
-        line, column = transposing_order(block, tiles.batch * tiles.counts[0], tiles.counts[1])
-    else:
-        line, column = variable(tile // across), tile % across
+    line = variable(tile // across)
     top = T.cast(line % down, "int32") * TILE_ROWS + thread // walk.run * walk.items
-    piece = T.cast(column, "int32") * walk.run + thread % walk.run
+    piece = T.cast(tile % across, "int32") * walk.run + thread % walk.run
     return variable(T.cast(line // down, "int32")), variable(top), variable(piece)
 
 

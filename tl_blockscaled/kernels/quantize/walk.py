@@ -5,10 +5,7 @@ from typing import Any
 import tilelang.language as T
 
 from ...macros.bits import WARP_LANES, Operation, fold, fold_lanes
-from ...macros.jobs import in_bands
 from ...tiling.walk import TILE_ROWS, Walk
-
-_BAND_TILES = 16
 
 
 @T.macro
@@ -22,12 +19,6 @@ def first_item(walk: Walk, block: Any, shape: tuple[Any, Any]) -> Any:
     row = T.cast(tile // across, "int32") * TILE_ROWS + in_tile[0]
     col = T.cast(tile % across, "int32") * (walk.run * walk.items) + in_tile[1]
     return row, col
-
-
-def transposing_order(tile: Any, rows: Any, columns: Any) -> tuple[Any, Any]:
-    """Places a tile so that those in flight make long runs of memory in both a matrix and its transpose."""
-    unsigned = (T.cast(each, "uint32") for each in (tile, rows, columns))
-    return in_bands(*unsigned, _BAND_TILES)
 
 
 @T.macro
