@@ -127,6 +127,13 @@ def test_a_state_that_does_not_fit(options, lost, message):
         experts_of(1, activations="nvfp4", **SCALES).load_state_dict(state)
 
 
+def test_numbers_may_be_assigned_as_the_scales():
+    experts = experts_of(0, activations="nvfp4")
+    experts.input_scale, experts.hidden_scale = 0.25, 2
+    state = experts.cpu().state_dict()
+    assert [state[name].item() for name in SCALES] == [0.25, 2]
+
+
 def test_bad_arguments():
     experts, (x, ids, weights) = experts_of(0), routes(0, 5)
     stacks = experts.gate_up, experts.down

@@ -1,6 +1,7 @@
 """`load_state_dict` is as strict as nn.Linear's, and writes in place."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -30,6 +31,28 @@ def test_a_state_that_lacks_a_scale_is_an_error(key):
     del (state := layer_of(0, activations="nvfp4").state_dict())[key]
     with pytest.raises(RuntimeError, match=f"Missing key.*{key}"):
         layer_of(1, activations="nvfp4").load_state_dict(state)
+
+
+@pytest.mark.parametrize("is_old_pickle", [False, True])
+def test_a_number_that_is_assigned_as_the_input_scale_is_moved_saved_and_loaded(is_old_pickle):
+    layer, other, x = layer_of(0, activations="nvfp4"), layer_of(1, activations="nvfp4"), normal(3, 256)
+    if is_old_pickle:
+        vars(layer)["input_scale"] = 0.25
+        layer = pickle.loads(pickle.dumps(layer))
+    else:
+        layer.input_scale = 0.25
+    assert torch.equal(layer.half().float().state_dict()["input_scale"], torch.tensor(0.25))
+    layer.load_state_dict(other.state_dict())
+    assert torch.equal(layer(x), other(x))
+
+
+@pytest.mark.parametrize("name", ["_device", "_weights", "_input", "_inputs", "_output", "_kind", "_product"])
+def test_a_hook_may_keep_its_own_things_on_a_layer(name):
+    layer, other, x = layer_of(0), layer_of(1), normal(3, 256)
+    layer.register_forward_hook(lambda module, _, y: setattr(module, name, y))
+    layer(x)
+    layer.cpu().load_state_dict(other.state_dict())
+    assert torch.equal(layer(x), other(x))
 
 
 @pytest.mark.parametrize(("saved", "ours", "kind"), [(64, 60, None), (64, 60, dict), (60, 64, None)])

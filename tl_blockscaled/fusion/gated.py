@@ -33,7 +33,7 @@ class _GatedForward(Override):
         gate, whole = getattr(self, mlp.gate), mlp.whole
         if len(args) == 1 and not kwargs and whole.inputs_agree and _is_as_traced(self, mlp):
             x = under_autocast(args[0])
-            hidden = gate._product(x, whole._weight_for(x), whole.joined_bias(), x.dtype, whole.gate)
+            hidden = gate._product_with(x, whole._weight_for(x), whole.joined_bias(), x.dtype, whole.gate)
             return getattr(self, mlp.down)(hidden)
         whole.sharing.open()
         try:

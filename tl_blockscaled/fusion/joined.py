@@ -137,12 +137,12 @@ class Part(Linear):
         if not (isinstance(weight, Rows) and weight.whole is held.whole and weight.place == held.place):
             self._whole.replace_rows(self._index, weight)
 
-    def _output(self, x: torch.Tensor, given: torch.Tensor) -> torch.Tensor:
+    def _output_for(self, x: torch.Tensor, given: torch.Tensor) -> torch.Tensor:
         whole = self._whole
         sharing, version = whole.sharing, _version_of(given)
         if (share := sharing.take(self._index, given, version)) is not None:
             return share
-        shares = whole.shares_of(self._product(x, whole._weight_for(x), whole.joined_bias(), x.dtype))
+        shares = whole.shares_of(self._product_with(x, whole._weight_for(x), whole.joined_bias(), x.dtype))
         share = shares.pop(self._index)
         if sharing.is_open and whole.inputs_agree:
             sharing.kept = given, version, shares
@@ -229,7 +229,7 @@ def _scale_axes(w: QuantizedTensor) -> int | None:
 def _inputs_of(layer: Linear) -> _Inputs:
     values = tuple(
         (name, b"" if each.is_meta else each.cpu().double().numpy().tobytes())
-        for name, each in layer._inputs().items()
+        for name, each in layer._held_inputs().items()
     )
     return _Inputs(layer.activations, layer.input_scale is not None, layer._hadamard_size, values)
 

@@ -25,7 +25,7 @@ class QuantizedPretrained(Override):
         """Adds the quantized weights, which are neither parameters nor buffers."""
         layers = (each for each in self.modules() if isinstance(each, QuantizedModule))
         own = super().get_memory_footprint(return_buffers)  # type: ignore[misc]
-        return own + sum(w.nbytes for each in layers for w in each._weights().values())
+        return own + sum(w.nbytes for each in layers for w in each._held_weights().values())
 
     def save_pretrained(
         self: Any, save_directory: str | os.PathLike[str], is_main_process: bool = True, **options: Any

@@ -39,7 +39,6 @@ class Experts(QuantizedModule):
     down: QuantizedTensor
     gate_up_bias: torch.nn.Parameter | None
     down_bias: torch.nn.Parameter | None
-    input_scale: torch.Tensor | None
     hidden_scale: torch.Tensor | None
     _wide: WideExperts | None = None
     """The module that this one replaced, without its weights."""
@@ -187,6 +186,6 @@ class Experts(QuantizedModule):
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         if self._wide:
             # If a state brings the float experts back, they take the type that the model has by then.
-            dtype = fn(torch.empty(0, dtype=self._wide.dtype, device=self._device)).dtype
+            dtype = fn(torch.empty(0, dtype=self._wide.dtype, device=self._weights_device)).dtype
             self._wide = self._wide.emptied(dtype)
         return super()._apply(fn, recurse)

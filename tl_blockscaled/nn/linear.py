@@ -57,7 +57,6 @@ class Linear(QuantizedModule, torch.nn.Linear):
     _WEIGHTS, _INPUTS, _FLOAT_WEIGHT = (WEIGHT,), INPUT_KEYS, WEIGHT
 
     weight: QuantizedTensor  # type: ignore[assignment]
-    input_scale: torch.Tensor | None
     input_order: torch.Tensor | None = _step_of_transform(INPUT_ORDER)
     pre_quant_scale: torch.Tensor | None = _step_of_transform(PRE_QUANT_SCALE)
     input_rotation: torch.Tensor | None = _step_of_transform(INPUT_ROTATION)
@@ -117,7 +116,7 @@ class Linear(QuantizedModule, torch.nn.Linear):
         return take_over(new, layer, is_old_kept=True)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return self._output(under_autocast(input), input)
+        return self._output_for(under_autocast(input), input)
 
     def extra_repr(self) -> str:
         activations = "" if self.activations is None else f", activations={self.activations}"
@@ -127,12 +126,12 @@ class Linear(QuantizedModule, torch.nn.Linear):
     def reset_parameters(self) -> None:
         raise RuntimeError("quantized weights cannot be initialized; reset the layer before quantizing it")
 
-    def _output(self, x: torch.Tensor, given: torch.Tensor) -> torch.Tensor:
+    def _output_for(self, x: torch.Tensor, given: torch.Tensor) -> torch.Tensor:
         """`x` is what autocast has made of `given`. Fused layers know by `given` that they share an input."""
-        return self._product(x, self._weight_for(x), self.bias, x.dtype)
+        return self._product_with(x, self._weight_for(x), self.bias, x.dtype)
 
     def _multiply(self, x: torch.Tensor, bias: torch.Tensor | None, out_dtype: torch.dtype) -> torch.Tensor:
-        return self._product(x, self._weight_for(x), bias, out_dtype)
+        return self._product_with(x, self._weight_for(x), bias, out_dtype)
 
     def _weight_for(self, x: torch.Tensor) -> QuantizedTensor:
         if not is_compiling() and not self._is_laid_out and x.is_cuda:
@@ -143,7 +142,7 @@ class Linear(QuantizedModule, torch.nn.Linear):
                 start_layer(self, x)
         return self.weight
 
-    def _product(
+    def _product_with(
         self,
         x: torch.Tensor,
         w: QuantizedTensor,

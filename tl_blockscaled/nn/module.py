@@ -3,6 +3,7 @@
 import inspect
 import warnings
 from collections.abc import Callable, Mapping
+from numbers import Real
 from typing import Any, ClassVar, Self
 
 import torch
@@ -13,7 +14,18 @@ from ..ops.prepare import lay_out
 from ..ops.repacked import RepackedTensor
 from ..specs.operands import ActivationKind
 from ..tensor import QuantizedTensor, as_tensor_scale
-from .state import INPUT_ORDER, INPUT_ROTATION, keys_of, possible_keys, read_weight, weight_state
+from .state import (
+    HIDDEN_SCALE,
+    INPUT_ORDER,
+    INPUT_ROTATION,
+    INPUT_SCALE,
+    keys_of,
+    possible_keys,
+    read_weight,
+    weight_state,
+)
+
+_TENSOR_SCALES = (INPUT_SCALE, HIDDEN_SCALE)
 
 
 class QuantizedModule(torch.nn.Module):
@@ -21,6 +33,9 @@ class QuantizedModule(torch.nn.Module):
 
     None of them is a parameter or a buffer, so that `.half()` and the like leave them alone. Loading writes
     to them in place, so that a captured CUDA graph reads the new values.
+
+    Users' hooks and subclasses keep their own things on a layer, so no member may have a name as plain as
+    `_device` or `_output`.
     """
 
     _WEIGHTS: ClassVar[tuple[str, ...]]
@@ -31,13 +46,21 @@ class QuantizedModule(torch.nn.Module):
     """A key by which the state of the unquantized module is known."""
 
     activations: Format | None
+    input_scale: torch.Tensor | None
     _is_laid_out: bool
     """Whether a call on a GPU has checked the layout of the weights, since they were last replaced."""
 
-    def _weights(self) -> dict[str, QuantizedTensor]:
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._INPUTS and name in _TENSOR_SCALES and isinstance(value, Real):
+            # Moving, saving and loading all need a tensor.
+            scale: Any = as_tensor_scale(float(value), (), self._weights_device, least=MIN_TENSOR_SCALE)
+            value = own_copy(scale)
+        super().__setattr__(name, value)
+
+    def _held_weights(self) -> dict[str, QuantizedTensor]:
         return {name: getattr(self, name) for name in self._WEIGHTS}
 
-    def _inputs(self) -> dict[str, torch.Tensor]:
+    def _held_inputs(self) -> dict[str, torch.Tensor]:
         return {name: tensor for name in self._INPUTS if (tensor := getattr(self, name)) is not None}
 
     def _state_keys(self) -> list[str]:
@@ -45,24 +68,24 @@ class QuantizedModule(torch.nn.Module):
         return [key for name in self._WEIGHTS for key in possible_keys(name)]
 
     @property
-    def _device(self) -> torch.device:
+    def _weights_device(self) -> torch.device:
         return getattr(self, self._WEIGHTS[0]).device
 
     @property
-    def _kind(self) -> ActivationKind:
+    def _activation_kind(self) -> ActivationKind:
         return self.activations or torch.bfloat16
 
     def _hold(self, name: str, weight: QuantizedTensor) -> None:
         # The layout is not left to the first call, which torch.compile may be tracing.
-        setattr(self, name, lay_out(weight, self._kind))
+        setattr(self, name, lay_out(weight, self._activation_kind))
         self._is_laid_out = False
 
     def _hold_copy(self, name: str, weight: QuantizedTensor) -> None:
         """Loading writes in place, which must not reach the caller's tensor, or another layer."""
-        self._hold(name, lay_out(weight, self._kind)._with_parts(own_copy))
+        self._hold(name, lay_out(weight, self._activation_kind)._with_parts(own_copy))
 
     def _lay_out(self) -> None:
-        for name, weight in self._weights().items():
+        for name, weight in self._held_weights().items():
             self._hold(name, weight)
 
     def _register_bias(self, name: str, bias: torch.Tensor | None) -> None:
@@ -76,7 +99,7 @@ class QuantizedModule(torch.nn.Module):
 
     def _own_input(self, name: str, value: Any) -> torch.Tensor | None:
         """Checks a value for one of `_INPUTS`, and copies it to the device of the weights."""
-        return None if value is None else _moved(name, self._checked_input(name, value), self._device)
+        return None if value is None else _moved(name, self._checked_input(name, value), self._weights_device)
 
     def _checked_input(self, name: str, value: Any) -> torch.Tensor:
         """Checks a tensor scale of activations. A subclass that has other inputs checks those."""
@@ -87,22 +110,21 @@ class QuantizedModule(torch.nn.Module):
                 raise ValueError(f"{name} must be one value, not {tuple(value.shape)}")
             # Only a value on the host is checked.
             value = value if value.is_meta else value.cpu()
-        scale: Any = as_tensor_scale(value, (), self._device, least=MIN_TENSOR_SCALE)
+        scale: Any = as_tensor_scale(value, (), self._weights_device, least=MIN_TENSOR_SCALE)
         return scale
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         # Only the device is taken from `fn`.
-        device = fn(torch.empty(0, dtype=torch.uint8, device=self._device)).device
+        device = fn(torch.empty(0, dtype=torch.uint8, device=self._weights_device)).device
         self._move_weights(device)
-        for name, tensor in self._inputs().items():
+        for name, tensor in self._held_inputs().items():
             if tensor.device != device:
-                setattr(
-                    self, name, _moved(name, _neutral(name, tensor) if tensor.is_meta else tensor, device)
-                )
+                values = _neutral(name, tensor) if tensor.is_meta else tensor
+                setattr(self, name, _moved(name, values, device))
         return super()._apply(fn, recurse)
 
     def _move_weights(self, device: torch.device) -> None:
-        for name, w in self._weights().items():
+        for name, w in self._held_weights().items():
             if w.device != device:
                 self._hold(name, _zeros_like(w, device) if w.device.type == "meta" else w.to(device))
 
@@ -110,12 +132,14 @@ class QuantizedModule(torch.nn.Module):
         # A copy or a pickle holds the row-major form.
         super().__setstate__(state)
         self._lay_out()
+        # In a pickle from an earlier release, this may be a number.
+        self.input_scale = self.input_scale
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         _warn_if_for_save_pretrained()
-        for name, weight in self._weights().items():
+        for name, weight in self._held_weights().items():
             destination.update({prefix + key: part for key, part in weight_state(name, weight).items()})
-        destination.update({prefix + name: tensor.clone() for name, tensor in self._inputs().items()})
+        destination.update({prefix + name: tensor.clone() for name, tensor in self._held_inputs().items()})
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(
@@ -134,8 +158,8 @@ class QuantizedModule(torch.nn.Module):
         super()._load_from_state_dict(
             rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
-        wanted = [key for name, weight in self._weights().items() for key in keys_of(name, weight)]
-        missing = [prefix + key for key in (*wanted, *self._inputs()) if key not in ours]
+        wanted = [key for name, weight in self._held_weights().items() for key in keys_of(name, weight)]
+        missing = [prefix + key for key in (*wanted, *self._held_inputs()) if key not in ours]
         if not ours:
             missing_keys.extend(missing)
             return
@@ -143,7 +167,7 @@ class QuantizedModule(torch.nn.Module):
         try:
             if name in ours:
                 raise ValueError("the state holds unquantized weights; load it before quantizing the model")
-            for name, like in self._weights().items():
+            for name, like in self._held_weights().items():
                 weights[name] = read_weight(ours, name, like)
                 if (k := local_metadata.get("in_features", like.shape[-1])) != like.shape[-1]:
                     raise ValueError(f"the state has {k} input features and the layer {like.shape[-1]}")
@@ -164,12 +188,11 @@ class QuantizedModule(torch.nn.Module):
         self, weights: Mapping[str, QuantizedTensor], inputs: Mapping[str, torch.Tensor | None]
     ) -> None:
         """Writes in place whatever fits there, replaces the rest, and warns if that could spoil a graph."""
-        is_for_gpu = self._device.type == "cuda" or isinstance(
-            getattr(self, self._WEIGHTS[0]), RepackedTensor
-        )
+        first = getattr(self, self._WEIGHTS[0])
+        is_for_gpu = first.device.type == "cuda" or isinstance(first, RepackedTensor)
         changes = []
         for name, weight in weights.items():
-            if not self._overwrite_weight(name, weight.to(self._device)):
+            if not self._overwrite_weight(name, weight.to(self._weights_device)):
                 changes.append(f"a {name} that is laid out in another way")
         for name, new in inputs.items():
             old = getattr(self, name)
@@ -189,7 +212,7 @@ class QuantizedModule(torch.nn.Module):
         """Says whether it fitted in place."""
         held, new = getattr(self, name), weight
         if isinstance(held, RepackedTensor):
-            new = RepackedTensor(weight, self._kind, like=held.decoding)
+            new = RepackedTensor(weight, self._activation_kind, like=held.decoding)
         if fits := new._signature() == held._signature():
             _copy_into(held._flatten()[0], new._flatten()[0])
         else:
