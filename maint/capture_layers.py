@@ -13,12 +13,12 @@ from safetensors.torch import save_file
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LAYERS = ("0.self_attn.q_proj", "15.self_attn.k_proj", "20.mlp.gate_proj", "11.mlp.down_proj")
-"""One of each shape."""
+"""The model has four shapes of projection, and these are one of each."""
 TOKENS = 300
 
 
 def capture() -> dict[str, torch.Tensor]:
-    """bfloat16 tensors named "<layer>.weight" and "<layer>.input"."""
+    """Gives bfloat16 tensors named "<layer>.weight" and "<layer>.input"."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)

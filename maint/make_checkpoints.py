@@ -110,7 +110,7 @@ def modelopt(recipe: str, folder: Path) -> None:
 
 
 def modelopt_experts(folder: Path) -> None:
-    """Llama 4, whose experts are stacked as [experts, K, N]."""
+    """Quantizes a Llama 4, whose experts are stacked as [experts, K, N]."""
     import modelopt.torch.quantization as mtq
     from modelopt.torch.export import export_hf_checkpoint
     from modelopt.torch.quantization.qtensor import NVFP4QTensor
@@ -140,7 +140,7 @@ def modelopt_experts(folder: Path) -> None:
 
 
 def rotate(model: torch.nn.Module) -> None:
-    """A Hadamard matrix on the way from v to o, which is wholly folded into their weights."""
+    """Puts a Hadamard matrix between v and o, wholly folded into their weights."""
     from compressed_tensors import transform
 
     steps = [
@@ -222,7 +222,7 @@ def decode_awq(qweight: torch.Tensor, qzeros: torch.Tensor, scales: torch.Tensor
 
 
 def decode_gptq(g_idx: torch.Tensor, **parts: torch.Tensor) -> torch.Tensor:
-    """By AutoRound's layer for GPTQ's files, which takes no more output features than inputs at a time."""
+    """Uses AutoRound's layer for GPTQ's files, which takes no more outputs than inputs at a time."""
     from auto_round_extension.torch.qlinear_torch_zp import QuantLinear
 
     layer, values = QuantLinear(4, 32, len(g_idx), 32, False), []
@@ -252,7 +252,7 @@ def activation_order(folder: Path) -> None:
 
 
 def block_fp8(tool: str, folder: Path) -> None:
-    """Blocks of 128 x 128 with float scales. A model that wide would be large, so this is one weight."""
+    """Writes one weight in blocks of 128 x 128 with float scales. A model that wide would be large."""
     torch.manual_seed(0)
     model = torch.nn.ModuleDict({"proj": torch.nn.Linear(256, 256, bias=False)})
     weight = model.proj.weight.data.normal_().mul_(torch.rand(256, 1) * torch.linspace(0.1, 2, 256))
@@ -341,7 +341,7 @@ def write_llama(
 
 
 def fp8(block: tuple[int, int] | None, folder: Path) -> None:
-    """`quant_method: fp8`, in blocks whose scales are powers of two, or with one scale for each weight."""
+    """Writes `quant_method: fp8`, with a power of two for each block, or one scale for each weight."""
     from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 
     config = transformers.FineGrainedFP8Config(
@@ -361,7 +361,7 @@ def fp8(block: tuple[int, int] | None, folder: Path) -> None:
 
 
 def mlx(folder: Path) -> None:
-    """Its three modes in one model, with the config that mlx-lm writes for such a mix."""
+    """Writes its three modes in one model, with the config that mlx-lm writes for such a mix."""
     import mlx.core as mx
 
     sizes = {"nvfp4": (4, 16), "mxfp4": (4, 32), "mxfp8": (8, 32)}
@@ -467,7 +467,10 @@ FIXTURES: dict[str, Callable[[Path], None]] = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("fixtures", nargs="*", default=FIXTURES, help=", ".join(FIXTURES))
-    for name in parser.parse_args().fixtures:
+    names = parser.parse_args().fixtures
+    if unknown := [name for name in names if name not in FIXTURES]:
+        parser.error(f"there is no fixture called {unknown[0]!r}; --help lists them")
+    for name in names:
         make, folder = FIXTURES[name], FOLDER / name
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)

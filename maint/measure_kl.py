@@ -36,7 +36,7 @@ CALIBRATION_MODULES = ("pickletools", "difflib", "turtle", "smtplib", "statistic
 
 
 def calibration_text() -> str:
-    """The start of the source of a few standard modules, which is mostly their docstrings."""
+    """Joins the start of the source of a few standard modules, which is mostly their docstrings."""
     return "\n".join(Path(find_spec(name).origin).read_text("utf-8")[:5000] for name in CALIBRATION_MODULES)
 
 
@@ -70,14 +70,14 @@ def with_prefill(model, format: str, ids: torch.Tensor) -> torch.Tensor:
 
 
 def divergence(exact: torch.Tensor, approximate: torch.Tensor) -> float:
-    """The mean over tokens, from [tokens, vocabulary] log-probabilities."""
+    """Gives the mean over tokens, from log-probabilities [tokens, vocabulary]."""
     return torch.nn.functional.kl_div(approximate, exact, reduction="batchmean", log_target=True).item()
 
 
 def report(
     name: str, run: Callable, tests: list[torch.Tensor], exact: list[torch.Tensor], note: str = ""
 ) -> None:
-    """Also gives how often the likeliest token is the same."""
+    """Prints the divergence, and how often the likeliest token is the same."""
     kls, agreements = [], []
     for ids, wanted in zip(tests, exact, strict=True):
         found = run(ids)

@@ -16,7 +16,7 @@ from .tables import markdown
 
 
 def projections() -> list[torch.Tensor]:
-    """The model's projection weights, by name. The first call downloads about 270 MB."""
+    """Gives the model's projection weights in order of name. The first call downloads about 270 MB."""
     from huggingface_hub import hf_hub_download
     from safetensors.torch import load_file
 
@@ -25,7 +25,7 @@ def projections() -> list[torch.Tensor]:
 
 
 def sqnr(weights: Sequence[torch.Tensor], format: Format, rule: str) -> float:
-    """All the signal over all the squared error, in dB."""
+    """Gives the sum of all squared weights over the sum of all squared errors, in dB."""
     signal = noise = 0.0
     for weight in weights:
         signal += weight.float().square().sum().item()

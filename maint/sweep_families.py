@@ -29,9 +29,9 @@ from tl_blockscaled.cli import main as command
 from tl_blockscaled.nn import Experts
 
 TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 0.05}
-"""Of the relative error. Quantizing to NVFP4 moves these models' logits by about 0.1."""
+"""The most relative error in the logits. Quantizing to NVFP4 moves these models' by about 0.1."""
 _IN_TRANSFORMERS = 0.02
-"""It decodes weights in bfloat16."""
+"""The most relative error in a weight that transformers has loaded. It decodes them in bfloat16."""
 
 
 @dataclass
@@ -39,7 +39,7 @@ class Result:
     layers: int
     """How many `quantize_model` replaced."""
     errors: dict[str, float]
-    """Against the twin, for each way."""
+    """How far the logits are from the twin's, for each way to a quantized model."""
     in_transformers: str
     faults: list[str]
 
@@ -102,7 +102,7 @@ def twin_of(model: torch.nn.Module, original: torch.nn.Module) -> torch.nn.Modul
 
 
 def _fill_experts(layer: Any, gate: torch.Tensor, up: torch.Tensor, down: torch.Tensor) -> None:
-    """From [experts, N, K]. Llama 4's module has no flags."""
+    """Takes projections [experts, N, K]. The defaults are for Llama 4's module, which has no flags."""
     if getattr(layer, "is_concatenated", True):
         gate_up = torch.cat((gate, up), 1)
     else:
@@ -132,7 +132,7 @@ def _twin_of_file(folder: Path, original: Any) -> torch.nn.Module:
 
 
 def _run_command(*arguments: object) -> tuple[dict[str, Any], str]:
-    """Its report and its warnings."""
+    """Runs `tl-blockscaled quantize`, and gives its report and its warnings."""
     with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(io.StringIO()) as err:
         status = command(["quantize", *map(str, arguments), "--json"])
     if status:
@@ -141,7 +141,7 @@ def _run_command(*arguments: object) -> tuple[dict[str, Any], str]:
 
 
 def _error(model: torch.nn.Module, twin: Any) -> float:
-    """The worst position's. In bfloat16 the median, as rounding can send a token to another expert."""
+    """Gives the worst position's error, or in bfloat16 the median, since rounding can reroute a token."""
     errors = list(map(_distance, logits_of(model)[0], logits_of(twin)[0]))
     return float(torch.tensor(errors).max() if twin.dtype == torch.float32 else torch.tensor(errors).median())
 
@@ -160,7 +160,7 @@ def _in_transformers(folder: Path, twin: Any, warned: str) -> str:
 
 
 def _problem_in_transformers(folder: Path, twin: Any) -> str | None:
-    """It is judged by its weights, as in bfloat16 rounding alone can send a token to another expert."""
+    """Compares weights and not logits, as in bfloat16 rounding alone can send a token to another expert."""
     try:
         with contextlib.redirect_stderr(io.StringIO()):
             theirs = type(twin).from_pretrained(folder, dtype=torch.bfloat16)

@@ -39,6 +39,7 @@ _SIZES = {
     "encoder_ffn_dim decoder_ffn_dim moe_intermediate_size shared_expert_intermediate_size mamba_d_ssm "
     "moe_shared_expert_intermediate_size",
 }
+"""Each size, with the settings that take it in whichever family has them."""
 _SETTINGS = {name: size for size, names in _SIZES.items() for name in names.split()} | {
     **dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"), 1),
     **dict.fromkeys(("image_token_id", "image_token_index"), _IMAGE_TOKEN),
@@ -47,7 +48,7 @@ _SETTINGS = {name: size for size, names in _SIZES.items() for name in names.spli
     "vision_feature_layer": -1,
 }
 _PER_LAYER = ("layer_types", "mlp_layer_types", "no_rope_layers", "moe_layers", "attention_layers")
-"""A config derives these again."""
+"""These lists have an item for each layer. They are left out, so that a config derives them again."""
 _EXCEPTIONS: dict[str, dict[str, Any]] = {
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "deepseek_v2": {"head_dim": 16},

@@ -28,7 +28,7 @@ import tl_blockscaled as bs
 from .loss_plot import WIDE, draw
 
 MOST_EXCESS = {"nvfp4": 0.02, "mxfp8": 0.005}
-"""Of the final loss over bf16's."""
+"""A recipe fails if its final loss lies more than this share over bf16's."""
 
 _BYTES = 256
 _HEAD = 64

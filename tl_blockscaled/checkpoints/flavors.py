@@ -54,7 +54,10 @@ def needs_input_scale(flavor: str, activations: Format | None, weights: Format) 
 
 
 def fills_blocks(format: Format, k: int) -> bool:
-    """Says whether a file can hold rows of `k` elements. Other tools refuse a block that is part padding."""
+    """Says whether a file can hold rows of `k` elements.
+
+    Other tools take K from the codes' shape, or refuse a block that is part padding.
+    """
     if format == FP8_BLOCK:
         return True
     return k == format.padded(k) and (not format.has_variants or k * I4.bits % _WORD_BITS == 0)

@@ -108,7 +108,7 @@ class QuantizedModule(torch.nn.Module):
         if isinstance(value, torch.Tensor):
             if value.numel() != 1:
                 raise ValueError(f"{name} must be one value, not {tuple(value.shape)}")
-            # Only a value on the host is checked.
+            # `as_tensor_scale` reads a value only on the host.
             value = value if value.is_meta else value.cpu()
         scale: Any = as_tensor_scale(value, (), self._weights_device, least=MIN_TENSOR_SCALE)
         return scale
