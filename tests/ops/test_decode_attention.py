@@ -266,7 +266,7 @@ def test_empty_calls_give_empty_or_zero_results():
         ({"q": torch.ones(2, 8, 128, requires_grad=True)}, RuntimeError, "no gradient"),
         ({"q": torch.ones(128).expand(2, 2**28, 8, 128)}, ValueError, "is at most"),
         ({"cache": torch.ones(3)}, TypeError, "cache must be a KVCache"),
-        ({"page_table": torch.zeros(3, 2).int()}, ValueError, "page_table must be"),
+        ({"page_table": torch.zeros(3, 2).int()}, ValueError, "page_table must be .* B is 2, not"),
         ({"page_table": torch.zeros(2, 2)}, TypeError, "page_table must be"),
         ({"page_table": torch.zeros(1).int().expand(2, 2**27)}, ValueError, "page_table is at most"),
         ({"lengths": torch.zeros(2, 1).int()}, ValueError, "lengths must be"),

@@ -66,7 +66,9 @@ def _check_by_sequence(name: str, x: torch.Tensor, axes: tuple[str, ...], q: tor
     check_indices(x, name)
     check_same_device(name, x, "the cache", q)
     if x.ndim != len(axes) or x.shape[0] != q.shape[0]:
-        raise ValueError(f"{name} must be [{', '.join(axes)}], for q's B, not {tuple(x.shape)}")
+        raise ValueError(
+            f"{name} must be [{', '.join(axes)}], where q's B is {q.shape[0]}, not {tuple(x.shape)}"
+        )
 
 
 def _decode_attention(

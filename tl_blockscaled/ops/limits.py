@@ -11,7 +11,7 @@ from ..backends.quantize import LONGEST_ROW
 from ..formats.attention import TILE
 from ..integers import round_up
 from ..specs.kv_cache import MOST_KEYS
-from ..specs.operands import check_extents
+from ..specs.operands import MAX_EXTENT, check_extents
 
 _MOST_TOKENS = 1 << 29
 """A token may become three rows of a GEMM, or be padded to a round count, and that must fit in 32 bits."""
@@ -32,7 +32,8 @@ def check_training_sizes(shape: Sequence[int], weight_shape: Sequence[int]) -> N
 
 def check_moe_sizes(slots: int, experts: int, hidden: int, intermediate: int) -> None:
     _check("tokens x top k", slots, _MOST_TOKENS, "split the batch")
-    check_extents(**{"E x 2I": experts * 2 * intermediate, "E x H": experts * hidden})
+    for name, rows in (("E x 2I", 2 * intermediate), ("E x H", hidden)):
+        _check(name, experts * rows, MAX_EXTENT, "share the experts among several calls")
 
 
 def check_scaled_by_token(name: str, width: int, scale_name: str) -> None:
@@ -42,18 +43,17 @@ def check_scaled_by_token(name: str, width: int, scale_name: str) -> None:
 
 def check_attention_sizes(all_heads: int, queries: int, keys: int) -> None:
     """The kernels lay the heads of all sequences end to end, each in whole tiles of tokens."""
-    check_extents(
-        **{"batch x heads x (queries + keys)": all_heads * (round_up(queries, TILE) + round_up(keys, TILE))}
-    )
+    rows = all_heads * (round_up(queries, TILE) + round_up(keys, TILE))
+    _check("batch x heads x (queries + keys)", rows, MAX_EXTENT, "split the batch, the heads or the keys")
 
 
 def check_cache_sizes(pages: int, page_bytes: int) -> None:
-    check_extents(pages=pages)
+    _check("pages", pages, MAX_EXTENT, "use fewer pages of more tokens")
     _check("a page's size in bytes", page_bytes, MOST_KEYS, "use more pages of fewer tokens")
 
 
 def check_slot_count(tokens: int, kv_heads: int) -> None:
-    check_extents(**{"tokens x kv_heads": tokens * kv_heads})
+    _check("tokens x kv_heads", tokens * kv_heads, MAX_EXTENT, "pass fewer slots at a time")
 
 
 def check_decoding_sizes(shape: Sequence[int], table_keys: int, window: int | None) -> None:
@@ -62,7 +62,8 @@ def check_decoding_sizes(shape: Sequence[int], table_keys: int, window: int | No
     tokens = shape[1] if len(shape) == 4 else 1
     keys = table_keys if window is None else min(table_keys, window + tokens - 1)
     laps = math.prod(shape[:-1]) * (keys // _LEAST_LAP_KEYS + 2)
-    check_extents(**{"H x D": shape[-2] * shape[-1], "B x T x H x (keys / 96 + 2)": laps})
+    _check("H x D", shape[-2] * shape[-1], MAX_EXTENT, "pass fewer heads at a time")
+    _check("B x T x H x (keys / 96 + 2)", laps, MAX_EXTENT, "split the batch, or pass a narrower page_table")
 
 
 def _check(name: str, size: int, most: int, way_out: str) -> None:

@@ -8,16 +8,14 @@ from ..formats import Format
 
 ActivationKind = torch.dtype | Format
 
-_MAX_EXTENT = 2**31 - 2**16
+MAX_EXTENT = 2**31 - 2**16
 """Kernels count rows and columns in 32 bits, and round them up to tiles. Offsets have 64 bits."""
 
 
 def check_extents(**extents: int) -> None:
     for name, extent in extents.items():
-        if extent > _MAX_EXTENT:
-            raise ValueError(
-                f"{name} is at most {_MAX_EXTENT:,}, not {extent:,}; reshape or split the tensor"
-            )
+        if extent > MAX_EXTENT:
+            raise ValueError(f"{name} is at most {MAX_EXTENT:,}, not {extent:,}; reshape or split the tensor")
 
 
 def kind_name(kind: ActivationKind) -> str:
