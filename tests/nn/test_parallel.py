@@ -1,7 +1,6 @@
 """Two gloo processes give what one gives. Each runs this file, and they meet through a file."""
 
 import sys
-from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -11,7 +10,7 @@ import torch.distributed as dist
 import tl_blockscaled as bs
 from tests.formats.cases import normal
 from tests.nn.mixtures import experts_of, routes
-from tests.nn.ranks import exit_codes_of_two_ranks
+from tests.nn.ranks import as_a_rank, exit_codes_of_two_ranks
 from tl_blockscaled.nn import ParallelExperts
 
 RECIPES = [("nvfp4", None), ("nvfp4", "nvfp4"), ("mxfp4", "mxfp8"), ("int4", "fp8"), ("fp8", "fp8")]
@@ -102,10 +101,6 @@ def test_a_process_group_is_asked_for():
 
 
 if __name__ == "__main__":
-    store = dist.FileStore(sys.argv[1], 2)
-    dist.init_process_group(
-        "gloo", store=store, rank=int(sys.argv[2]), world_size=2, timeout=timedelta(minutes=5)
-    )
-    check_in_this_process()
-    check_experts_in_this_process()
-    dist.destroy_process_group()
+    with as_a_rank():
+        check_in_this_process()
+        check_experts_in_this_process()

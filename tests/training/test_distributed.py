@@ -1,8 +1,5 @@
 """Two gloo processes train under DDP and FSDP2. Each runs this file, and they meet through a file."""
 
-import sys
-from datetime import timedelta
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -10,7 +7,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.utils.checkpoint import checkpoint
 
 import tl_blockscaled as bs
-from tests.nn.ranks import exit_codes_of_two_ranks
+from tests.nn.ranks import as_a_rank, exit_codes_of_two_ranks
 
 RECIPES = {"nvfp4": {}, "mxfp8": {}, "qat": {"weights": "mxfp4", "activations": "mxfp8"}}
 
@@ -82,11 +79,7 @@ def test_ddp_and_fsdp_give_the_mean_of_the_ranks_own_gradients(tmp_path):
 
 
 if __name__ == "__main__":
-    store = dist.FileStore(sys.argv[1], 2)
-    dist.init_process_group(
-        "gloo", store=store, rank=int(sys.argv[2]), world_size=2, timeout=timedelta(minutes=5)
-    )
-    for name in RECIPES:
-        check_recipe(name)
-    check_that_ranks_round_differently()
-    dist.destroy_process_group()
+    with as_a_rank():
+        for name in RECIPES:
+            check_recipe(name)
+        check_that_ranks_round_differently()

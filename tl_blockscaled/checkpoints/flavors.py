@@ -77,9 +77,10 @@ def weight_parts(
 ) -> dict[str, torch.Tensor]:
     format, codes, scales = w.format, w.codes.cpu().contiguous(), w._portable_scales().cpu()
     if 0 in w.shape or not fills_blocks(format, w.shape[-1]):
+        other_groups = "quantize it with a group_size that divides its K, or " if format.has_variants else ""
         raise ValueError(
             f"its shape {list(w.shape)} does not fill whole {format} blocks, and {flavor} cannot say so; "
-            "save it unquantized"
+            f"{other_groups}leave it unquantized, as `filter` does for a model's layers"
         )
     if flavor == GPT_OSS:
         return {f"{name}_blocks": codes.unflatten(-1, (-1, format.block_bytes)), f"{name}_scales": scales}
