@@ -6,7 +6,7 @@ from functools import cache
 import pytest
 import torch
 
-from tl_blockscaled.backends import plan
+from maint.stress.guards import guardable_plans
 from tl_blockscaled.toolchain import arch_of_device
 
 # Tests must not depend on what `autotune` has remembered for whoever runs them.
@@ -36,16 +36,10 @@ def _seeded():
 
 
 @pytest.fixture(autouse=True)
-def _poison_reaches_the_gpu(monkeypatch):
+def _poison_reaches_the_gpu():
     """Tests poison outputs by patching `torch.empty`, which a plan's allocations on a GPU would go around."""
-    empty, direct = torch.empty, plan._empty_strided_cuda
-
-    def allocate(shape, strides, dtype):
-        if torch.empty is empty:
-            return direct(shape, strides, dtype)
-        return torch.empty(shape, dtype=dtype, device="cuda")
-
-    monkeypatch.setattr(plan, "_empty_strided_cuda", allocate)
+    with guardable_plans():
+        yield
 
 
 @pytest.hookimpl(trylast=True)
