@@ -19,7 +19,9 @@ BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
     [("sm_89", name, F16) for name in NAMES[1:]],
 )
 def test_there_and_back(place, name, dtype):
-    quantizer = bs.Quantizer(name)
+    # The integer formats take float16 scales from a float16 input.
+    scale_dtype = F16 if "int4" in name and dtype == F16 else None
+    quantizer = bs.Quantizer(bs.formats.get_format(name, None, scale_dtype))
     x, inputs = quantizer_inputs(quantizer, (141, 424))
     q = place(bs.quantize, x.to(dtype), name, **inputs)
     assert_as_the_oracle_says(q, x.to(dtype), quantizer, **inputs)
