@@ -6,6 +6,7 @@ from typing import Any
 import tilelang.language as T
 
 WORD_BITS = 32
+WORD_BYTES = WORD_BITS // 8
 WARP_LANES = 32
 
 Operation = Callable[[Any, Any], Any]

@@ -11,7 +11,7 @@ from ..formats import E2M1, Element, Minifloat
 from ..formats.minifloat import FLOAT32_BIAS, FLOAT32_MANTISSA_BITS
 from ..formats.philox import NOISE_BITS, PRODUCTS_WITHOUT_ROW, RUN, philox, round_keys, signed_seed
 from ..layouts import Index
-from .bits import WORD_BITS, as_bits, variable
+from .bits import WORD_BITS, WORD_BYTES, as_bits, variable
 from .buffers import describe
 from .codes import join_fields
 from .instructions import SELECT_SOURCE, select_bits
@@ -56,8 +56,6 @@ __device__ __forceinline__ unsigned bs_kept(unsigned word) {
 
 SOURCE = SELECT_SOURCE + guarded("bs_stochastic", by_vendor(_AMD, _PTX))
 
-_WORD_BYTES = WORD_BITS // 8
-
 Seed = Any
 """This is an int, an integer expression, or a buffer that holds one integer."""
 
@@ -87,7 +85,7 @@ class NoiseOfColumns:
 
     def of_row(self, row: Index) -> list[Noise]:
         words = [variable(word) for run in range(len(self._shared)) for word in self._words(run, row)]
-        return [Noise(word, byte) for word in words for byte in range(_WORD_BYTES)]
+        return [Noise(word, byte) for word in words for byte in range(WORD_BYTES)]
 
     def _words(self, run: int, row: Index, rounds: int | None = None) -> tuple[Any, ...]:
         shared, numbers, zero = self._shared[run], itertools.count(), T.uint32(0)

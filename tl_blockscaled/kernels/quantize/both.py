@@ -11,7 +11,7 @@ import torch
 from ...formats import Format, Quantizer
 from ...formats.quantizer import ROTATION_SIGNS
 from ...layouts import KMAJOR_CHUNK
-from ...macros.bits import WORD_BITS, elements_of, fold, variable
+from ...macros.bits import WORD_BITS, WORD_BYTES, elements_of, fold, variable
 from ...macros.quantize import SOURCE, hold_tensor_scale, largest_finite, peak_of, quantize_block
 from ...macros.stochastic import NoiseOfColumns, kept
 from ...macros.stores import store_words
@@ -23,7 +23,6 @@ from .row_steps import rotate
 from .square import PIECES, SIDE, Square, load_square, share_cell_peaks
 from .walk import wide
 
-_WORD_BYTES = WORD_BITS // 8
 _THREADS_PER_SM = 640
 """This limits their registers, so that some blocks load while the others encode."""
 _LINE_STEP = KMAJOR_CHUNK.offset((1, 0), KMAJOR_CHUNK.tile)
@@ -235,9 +234,9 @@ def _quantize_piece(result: Result, further: Any, values: Any, cells: Any, is_co
 
 @T.macro
 def _store_scales(result: Result, threads: int) -> None:
-    words = T.view(result.staged, (SIDE * result.blocks // _WORD_BYTES,), "uint32")
+    words = T.view(result.staged, (SIDE * result.blocks // WORD_BYTES,), "uint32")
     start, size = variable(result.first_scale), variable(result.scale_bytes)
     for turn in T.unroll(T.ceildiv(words.shape[0], threads)):
         word = turn * threads + T.get_thread_binding()
-        if word * _WORD_BYTES < size:
-            T.stg32(result.Scales[start + word * _WORD_BYTES], words[word])
+        if word * WORD_BYTES < size:
+            T.stg32(result.Scales[start + word * WORD_BYTES], words[word])
