@@ -10,7 +10,7 @@ from typing import Any
 import tilelang.language as T
 
 from ..formats import MIN_TENSOR_SCALE, Element, Format, Quantizer
-from ..formats.rules import MODERATE, NUDGE
+from ..formats.rules import NUDGE
 from . import codes, rules, stochastic
 from .bits import WARP_LANES, as_bits, elements_of, fold, fold_lanes, is_finite, nan, variable
 from .rules import BlockScale, choose_scale, peak_of, peaks_of
@@ -129,8 +129,9 @@ def _round(kind: Element, arch: str, values: Any, scale: BlockScale) -> list[Any
 def _round_at_random(kind: Element, values: Any, scale: BlockScale, noise: Sequence[Any]) -> list[Any]:
     if scale.may_multiply:
         _moderate(scale, values, kind.max)
-        factor = _nudged_factor(scale, values)
-        return stochastic.encode_words(kind, elements_of(values), noise, saturating=False, factor=factor)
+        factor = variable(T.ieee_mul(scale.factor, T.float32(NUDGE)))
+        scaled = [T.ieee_mul(value, factor) for value in elements_of(values)]
+        return stochastic.encode_words(kind, scaled, noise, saturating=False)
     _apply(scale, values)
     scaled = elements_of(values)
     if scale.zero_point is not None:
@@ -154,19 +155,6 @@ def _moderate(scale: BlockScale, values: Any, most: float) -> None:
         bound = variable(T.abs(scale.divisor) * most)
         for i in T.unroll(values.shape[0]):
             values[i] = T.min(T.max(T.ieee_mul(values[i], scale.shift), -bound), bound)
-
-
-@T.macro
-def _nudged_factor(scale: BlockScale, values: Any) -> Any:
-    """Gives a factor of 1 or more. Where it would be less, the values take a power of two of it."""
-    factor = T.alloc_var("float32")
-    factor = T.ieee_mul(scale.factor, T.float32(NUDGE))
-    is_small = factor < 1
-    if is_small:
-        factor = T.ieee_mul(factor, T.float32(MODERATE))
-        for i in T.unroll(values.shape[0]):
-            values[i] = T.ieee_mul(values[i], T.float32(1 / MODERATE))
-    return factor
 
 
 @T.macro

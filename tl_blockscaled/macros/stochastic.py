@@ -114,12 +114,11 @@ def kept(value: Any) -> Any:
 
 
 def encode_words(
-    kind: Element, values: Sequence[Any], noise: Sequence[Noise], saturating: bool = True, factor: Any = None
+    kind: Element, values: Sequence[Any], noise: Sequence[Noise], saturating: bool = True
 ) -> list[Any]:
     """Packs the code of one of each value's two neighbours, the nearer more often.
 
     Unless it is `saturating`, no magnitude may pass a minifloat's largest by more than a few roundings.
-    Then a `factor` of 1 or more may multiply the values too, which costs nothing for each.
     """
     if not isinstance(kind, Minifloat):
         pairs = zip(values, noise, strict=True)
@@ -130,7 +129,6 @@ def encode_words(
     if saturating:
         placed = [_capped_product(value, kind.max, shrink) for value in values]
     else:
-        shrink = shrink if factor is None else variable(T.ieee_mul(factor, shrink))
         placed = [as_bits(T.ieee_mul(value, shrink)) for value in values]
     carried = [variable(_plus_noise(each, dropped, bits)) for each, bits in zip(placed, noise, strict=True)]
     if kind == E2M1:

@@ -75,8 +75,7 @@ def _under_tensor_scale(
 def _nudged_quotient(x: torch.Tensor, divisor: torch.Tensor) -> torch.Tensor:
     shift = torch.ones_like(divisor).masked_fill_(divisor < 1 / MODERATE, SHIFT)
     shift.masked_fill_(divisor > MODERATE, 1 / SHIFT)
-    # The product is exact in float64, so it is rounded only once, as it is encoded.
-    return (x * shift).double().mul_((divisor * shift).reciprocal() * NUDGE)
+    return x * shift * ((divisor * shift).reciprocal() * NUDGE)
 
 
 def _by_powers_of_two(blocks: torch.Tensor, largest: torch.Tensor, format: Format, rule: str) -> ScaledBlocks:

@@ -21,13 +21,13 @@ def noise(seed: torch.Tensor, rows: torch.Tensor, k: int) -> torch.Tensor:
 
 def encode(kind: Element, x: torch.Tensor, noise: torch.Tensor) -> torch.Tensor:
     """Gives the code of one of each value's two neighbours, the nearer more often. It saturates."""
-    x = x.nan_to_num(0.0)
+    x = x.float().nan_to_num(0.0)
     if isinstance(kind, Minifloat):
         # At the bottom of float32's exponent, a value's leading bits are its code.
-        placed = x.abs().clamp_(max=kind.max).mul_(2.0 ** (kind.bias - FLOAT32_BIAS)).float()
+        placed = x.abs().clamp_(max=kind.max).mul_(2.0 ** (kind.bias - FLOAT32_BIAS))
         codes = _carried(placed, FLOAT32_MANTISSA_BITS - kind.mantissa_bits, noise)
         return codes.byte() | x.signbit().byte() << kind.magnitude_bits
-    placed = x.float().clamp_(kind.values[0], kind.values[-1]).add_(kind.zero_code + 2**kind.bits)
+    placed = x.clamp_(kind.values[0], kind.values[-1]).add_(kind.zero_code + 2**kind.bits)
     return (_carried(placed, FLOAT32_MANTISSA_BITS - kind.bits, noise) & 2**kind.bits - 1).byte()
 
 
