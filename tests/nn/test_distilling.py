@@ -122,6 +122,20 @@ def test_balancing_finds_what_it_may_rescale_and_changes_no_output(family):
     assert len(found) == BALANCED.get(family, len(found))
 
 
+@pytest.mark.parametrize("is_norm", [False, True])
+@pytest.mark.parametrize(("bound", "is_balanced"), [(1.1, False), (100, True)])
+def test_no_feature_is_enlarged_into_a_clamp_that_the_samples_stay_under(is_norm, bound, is_balanced):
+    torch.manual_seed(0)
+    maker = torch.nn.LayerNorm(64) if is_norm else torch.nn.Linear(64, 64)
+    x, taker = normal(400, 64), torch.nn.Linear(64, 16)
+    taker.weight.data[:, :4] *= 20
+    limit = bound * maker(x).abs().max().item()
+    wide = torch.nn.Sequential(maker, torch.nn.Hardtanh(-limit, limit), taker)
+    balance = find_balance(wide, [*choose_layers(wide, "*")[0]], calls_of(wide, [x]), (), lambda: None)
+    assert ("2" in balance.columns) == is_balanced
+    assert relative_error(distilled(copy.deepcopy(wide), "mxfp8", calibration=[x])(x), wide(x)) < 0.05
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_norm_that_also_feeds_an_unquantized_layer_is_left(dtype):
     model = uneven_model(num_hidden_layers=1).to(dtype)
@@ -213,6 +227,13 @@ def test_a_language_model_writes_as_much_as_it_is_asked_to(asked, written):
     )
     distilled(model, generated_tokens=asked)
     assert sum(len(each) for each in seen if len(each) == 16) == 64 + written
+
+
+def test_the_models_generation_config_changes_nothing_and_is_kept():
+    plain, model = (tiny_model("llama", num_hidden_layers=1) for _ in range(2))
+    model.generation_config.update(stop_strings=["a"], prompt_lookup_num_tokens=3, no_repeat_ngram_size=1)
+    assert contents(distilled(model).state_dict()) == contents(distilled(plain).state_dict())
+    assert model.generation_config.stop_strings == ["a"]
 
 
 def test_padding_does_not_count():

@@ -5,19 +5,23 @@ So each is divided by a scale that evens the two out, and its column of weights 
 division goes into a norm's parameters, or into the rows of an earlier layer.
 
 No architecture is known here. Such a move changes nothing exactly if the outputs respond alike to scaling a
-feature where it is made and where it is taken, and one backward pass gives both responses.
+feature where it is made and where it is taken, and one backward pass gives both responses. Those are blind to
+a clamp that no sample reaches, so each move is then tried.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
 from .batches import Call
-from .float_layers import matrix_of, shape_of
-from .sensitivity import Receiver, balanced_rows, send_noise_back
+from .float_layers import for_inference, matrix_of, shape_of
+from .replacing import set_parameters
+from .sensitivity import Receiver, balanced_rows, send_noise_back, without_cache
 
 _POWER = 0.2
 """A scale is this power of a feature's mean square over that of its gradient.
@@ -27,6 +31,8 @@ A quarter would even the two out exactly, but trusts the samples too much.
 _FLOOR = 0.05
 """This share of the median is added to each mean square, so that a rare feature gets no extreme scale."""
 _MOST_SCALE = 8.0
+_TRIAL_REACH = 2.0
+"""A move is tried with features this much larger than it makes them, as other inputs may be larger."""
 _LEAST_TOLERANCE = 4e-3
 """Two responses count as equal within this. They are rounded, and float32 may be multiplied as TF32."""
 
@@ -55,6 +61,12 @@ class _Maker(NamedTuple):
     """What a norm adds to its weight, as Gemma's add one. None for a layer."""
 
 
+class _Move(NamedTuple):
+    maker: _Maker
+    takers: list[str]
+    scales: torch.Tensor
+
+
 def find_balance(
     model: torch.nn.Module,
     names: list[str],
@@ -67,7 +79,22 @@ def find_balance(
     for seed, call in enumerate(calls):
         responses.add(call, seed)
         tick()
-    balance, makers = Balance(), defaultdict(list)
+    moves = list(_moves(model, responses, fixed))
+    for call in calls:
+        moves = _harmless(model, moves, without_cache(model, call), responses.tolerance)
+        tick()
+    balance = Balance()
+    for maker, takers, scales in moves:
+        balance.columns |= dict.fromkeys(takers, scales.to(responses.taken[takers[0]].device))
+        if maker.offset is None:
+            balance.rows[maker.name] = scales.to(responses.made[maker.name].device)
+        balance.parameters |= _divided(model, maker, scales)
+    return balance
+
+
+def _moves(model: torch.nn.Module, responses: "_Responses", fixed: Container[str]) -> Iterator[_Move]:
+    """Pairs each group of layers with the maker to which the outputs respond alike."""
+    makers = defaultdict(list)
     for each in responses.makers():
         if not any(name in fixed for name in _own_parameters(model, each)):
             makers[len(each.response)].append(each)
@@ -81,13 +108,51 @@ def find_balance(
         scales = _scales(inputs, gradients)
         if maker.offset is not None:
             scales = _storable(scales, model.get_parameter(f"{maker.name}.weight"), maker.offset)
-        balance.columns |= dict.fromkeys(group, scales.to(responses.taken[group[0]].device))
-        if maker.offset is None:
-            balance.rows[maker.name] = scales.to(responses.made[maker.name].device)
-        for name, offset in _own_parameters(model, maker).items():
-            old = model.get_parameter(name).detach()
-            balance.parameters[name] = ((old.float() + offset) / scales.to(old.device) - offset).to(old.dtype)
-    return balance
+        yield _Move(maker, group, scales)
+
+
+def _harmless(model: torch.nn.Module, moves: list[_Move], call: Call, tolerance: float) -> list[_Move]:
+    """Keeps the moves whose takers' inputs grow in proportion when their maker's outputs do.
+
+    In the trial each taker goes on from its usual input, so that one bad move spoils no other.
+    """
+    divisors = {name: move.scales / _TRIAL_REACH for move in moves for name in move.takers}
+    usual, harmed = defaultdict(list), set()
+
+    def keep(name: str, _: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        (x,) = args or kwargs.values()
+        usual[name].append(x.clone())
+
+    def compare(name: str, _: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        (x,), wanted = args or kwargs.values(), usual[name].pop(0)
+        error = call.tokens_in(x * divisors[name].to(x.device) - wanted, name).norm()
+        if not error <= tolerance * call.tokens_in(wanted, name).float().norm():
+            harmed.add(name)
+        return (wanted,), {}
+
+    def divide(by: torch.Tensor, _: object, args: object, y: torch.Tensor) -> torch.Tensor:
+        return (y / by.to(y.device)).to(y.dtype)
+
+    def run(hook: Callable[..., Any]) -> None:
+        with ExitStack() as undo:
+            for name in divisors:
+                layer = model.get_submodule(name)
+                undo.enter_context(layer.register_forward_pre_hook(partial(hook, name), with_kwargs=True))
+            call.run(model)
+
+    with for_inference(model), ExitStack() as undo:
+        # That path would nest the tensors, which then could not be divided.
+        undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+        torch.backends.mha.set_fastpath_enabled(False)
+        run(keep)
+        for maker, takers, _ in moves:
+            if maker.offset is None:
+                layer, hook = model.get_submodule(maker.name), partial(divide, divisors[takers[0]])
+                undo.enter_context(layer.register_forward_hook(hook, prepend=True))
+            else:
+                set_parameters(model, _divided(model, maker, divisors[takers[0]]), undo)
+        run(compare)
+    return [move for move in moves if harmed.isdisjoint(move.takers)]
 
 
 class _Responses:
@@ -167,6 +232,14 @@ def _own_parameters(model: torch.nn.Module, maker: _Maker) -> dict[str, float]:
     has_bias = model.get_submodule(maker.name)._parameters.get("bias") is not None
     offsets = ({} if maker.offset is None else {"weight": maker.offset}) | ({"bias": 0.0} if has_bias else {})
     return {f"{maker.name}.{key}": offset for key, offset in offsets.items()}
+
+
+def _divided(model: torch.nn.Module, maker: _Maker, scales: torch.Tensor) -> dict[str, torch.Tensor]:
+    values = {}
+    for name, offset in _own_parameters(model, maker).items():
+        old = model.get_parameter(name).detach()
+        values[name] = ((old.float() + offset) / scales.to(old.device) - offset).to(old.dtype)
+    return values
 
 
 def _storable(scales: torch.Tensor, weight: torch.Tensor, offset: float) -> torch.Tensor:

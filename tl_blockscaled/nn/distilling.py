@@ -74,7 +74,7 @@ def distill(
         count, tokens = len(calls) + own.count, sum(call.positions for call in calls) + own.positions
         few = range(0, count, max(1, tokens // _BALANCING_TOKENS))
         passes = passes_for({name: _gram_bytes(model.get_submodule(name)) for name in layers})
-        tick = Ticker(progress, own.count + len(few) + count * len(passes) + len(names))
+        tick = Ticker(progress, own.count + 2 * len(few) + count * len(passes) + len(names))
         calls += own.write(tick)
     balance = find_balance(model, layers, [calls[index] for index in few], fixed, tick)
     fitter, result = _Fitter(model, quantizer, balance, shared), Distilled(parameters=balance.parameters)

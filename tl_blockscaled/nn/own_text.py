@@ -1,6 +1,7 @@
 """Has a language model write samples for itself, on more subjects than a few given ones cover."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -48,8 +49,10 @@ class OwnText:
     def write(self, tick: Callable[[float], object]) -> list[Call]:
         """`tick` is told what share of a call has been written. The caller's random state is kept."""
         calls: list[Call] = []
+        if not self.count:
+            return calls
         device = next(self._model.parameters()).device
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        with torch.random.fork_rng([device] if device.type == "cuda" else []), _plain_sampling(self._model):
             torch.default_generator.manual_seed(0)
             if device.type == "cuda":
                 torch.cuda.default_generators[device.index].manual_seed(0)
@@ -76,23 +79,20 @@ class OwnText:
             min_new_tokens=steps,
             max_new_tokens=steps,
             pad_token_id=0,
-            **_PLAIN_SAMPLING,
         )
 
 
-_PLAIN_SAMPLING = {
-    "do_sample": True,
-    "temperature": 1.0,
-    "top_k": 0,
-    "top_p": 1.0,
-    "repetition_penalty": 1.0,
-    "num_beams": 1,
-    "num_return_sequences": 1,
-    "max_length": None,
-    "use_cache": True,
-    "return_dict_in_generate": False,
-}
-"""These options override the model's own generation config."""
+@contextmanager
+def _plain_sampling(model: Any) -> Iterator[None]:
+    """Sets the model's generation config aside. `generate` would take from it every option not given."""
+    own = model.generation_config
+    model.generation_config = type(own)(
+        do_sample=True, top_k=0, use_cache=True, eos_token_id=own.eos_token_id
+    )
+    try:
+        yield
+    finally:
+        model.generation_config = own
 
 
 def _ids_of(call: Call) -> torch.Tensor | None:

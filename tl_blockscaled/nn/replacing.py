@@ -4,7 +4,7 @@ import copy
 import importlib
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import TypeVar
 
 import torch
@@ -75,6 +75,14 @@ def take_over(new: Layer, old: torch.nn.Module, is_old_kept: bool = False) -> La
         # It moves the inputs to this layer's GPU.
         importlib.import_module("accelerate.hooks").add_hook_to_module(new, hook)
     return new
+
+
+def set_parameters(model: torch.nn.Module, values: dict[str, torch.Tensor], undo: ExitStack) -> None:
+    """Gives parameters new values, by their names, until `undo` closes."""
+    for name, value in values.items():
+        parameter = model.get_parameter(name)
+        undo.callback(setattr, parameter, "data", parameter.data)
+        parameter.data = value
 
 
 def paths_by_id(model: torch.nn.Module) -> dict[int, list[str]]:

@@ -54,7 +54,7 @@ def send_noise_back(
             undo.enter_context(
                 layer.register_forward_hook(partial(tap, name), with_kwargs=True, prepend=True)
             )
-        found = _outputs_with_noise(_without_cache(model, call).run(model), call, seed)
+        found = _outputs_with_noise(without_cache(model, call).run(model), call, seed)
         if not (pairs := [(output, noise) for output, noise in found if output.requires_grad]):
             return [None] * len(parameters)
         outputs, noises = zip(*pairs, strict=True)
@@ -94,7 +94,7 @@ def _rows(call: Call, name: str, values: torch.Tensor) -> torch.Tensor:
     return call.tokens_in(values, name).reshape(-1, values.shape[-1])
 
 
-def _without_cache(model: torch.nn.Module, call: Call) -> Call:
+def without_cache(model: torch.nn.Module, call: Call) -> Call:
     """Turns the KV cache off. Some are written in place, which a backward pass cannot follow."""
     takes_it = "use_cache" in list(inspect.signature(model.forward).parameters)[len(call.args) :]
     return replace(call, kwargs={"use_cache": False} | call.kwargs) if takes_it else call
