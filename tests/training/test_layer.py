@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 from torch.autograd import forward_ad
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import tl_blockscaled as bs
 from tl_blockscaled.formats import FORMATS
@@ -152,12 +152,12 @@ def test_an_overflow_reaches_the_gradients(recipe):
 
 
 @every_recipe
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointing_changes_no_bit(recipe, reentrant):
-    model, x = mlp(recipe), torch.randn(17, 40)
-    assert_equal(
-        step(lambda x: checkpoint(model, x, use_reentrant=reentrant), model, x), step(model, model, x)
-    )
+@pytest.mark.parametrize("kind", ["plain", "reentrant", "selective"])
+def test_checkpointing_changes_no_bit(recipe, kind):
+    model, x, options = mlp(recipe), torch.randn(17, 40), {"use_reentrant": kind == "reentrant"}
+    if kind == "selective":
+        options["context_fn"] = lambda: create_selective_checkpoint_contexts([torch.ops.aten.mm.default])
+    assert_equal(step(lambda x: checkpoint(model, x, **options), model, x), step(model, model, x))
 
 
 @every_recipe
@@ -208,11 +208,33 @@ def test_no_tokens_and_no_memory(recipe, device):
     assert device == "meta" or not of_weight.any()
 
 
-def test_a_second_derivative_is_refused():
+@every_recipe
+@pytest.mark.parametrize(("k", "n"), [(0, 4), (50, 0)])
+@pytest.mark.filterwarnings("ignore:Initializing zero-element")
+def test_no_features(recipe, k, n):
+    layer, x = layer_of(recipe, k, n), torch.ones(3, k)
+    _, of_x, of_weight, _ = step(layer, layer, x)
+    assert_equal([of_x, of_weight], [torch.zeros(3, k), torch.zeros(n, k)])
+
+
+@pytest.mark.parametrize("loss", [torch.sum, torch.norm])
+def test_a_second_derivative_is_refused(loss):
     layer, x = layer_of("nvfp4"), torch.randn(4, 40, requires_grad=True)
-    (first,) = torch.autograd.grad(layer(x).square().sum(), x, create_graph=True)
-    with pytest.raises(RuntimeError, match="differentiate twice"):
-        first.sum().backward()
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(loss(layer(x)), x, create_graph=True)
+
+
+@pytest.mark.parametrize("filter", ["*.linear?", "layers.1.linear?"])
+@pytest.mark.parametrize("padding", [None, torch.arange(5) >= torch.tensor([[5], [3]])])
+def test_pytorchs_encoder_calls_the_layers_in_inference(filter, padding):
+    block = torch.nn.TransformerEncoderLayer(32, 2, 64, batch_first=True)
+    model, x = torch.nn.TransformerEncoder(block, 2).eval(), torch.randn(2, 5, 32)
+    served = bs.quantize_model(copy.deepcopy(model), "nvfp4", filter=filter)
+    # An input that needs a gradient takes no fast path.
+    expected = served(x.requires_grad_(), src_key_padding_mask=padding)
+    with torch.no_grad():
+        for each in served, bs.convert_for_training(model, "qat", filter=filter):
+            torch.testing.assert_close(each(x, src_key_padding_mask=padding), expected, atol=1e-4, rtol=0)
 
 
 @every_recipe

@@ -10,7 +10,7 @@ from .calibration import observe
 from .distilling import Distilled
 from .experts import Experts
 from .layer_quantizer import LayerQuantizer, Outcome
-from .replacing import paths_by_id
+from .replacing import paths_by_id, set_parameters
 from .wide_experts import is_llama4_block
 
 
@@ -39,10 +39,7 @@ def put_distilled(model: torch.nn.Module, quantizer: LayerQuantizer, distilled: 
     """Changes all or nothing, since the new weights are right only beside the new norms."""
     paths = paths_by_id(model)
     with ExitStack() as undo:
-        for name, values in distilled.parameters.items():
-            parameter = model.get_parameter(name)
-            undo.callback(setattr, parameter, "data", parameter.data)
-            parameter.data = values
+        set_parameters(model, distilled.parameters, undo)
         for outcome in distilled.outcomes:
             old = model.get_submodule(outcome.name)
             # The new layer takes these hooks over, and drops those that compute a weight.
@@ -61,9 +58,21 @@ def put_layer(model: torch.nn.Module, paths: Iterable[str], layer: torch.nn.Modu
     """Also makes Llama 4's block route its tokens, where it would give every token to every expert."""
     for path in paths:
         model.set_submodule(path, layer)
+        _close_fast_paths(model, path)
         if isinstance(layer, Experts) and is_llama4_block(
             block := model.get_submodule(path.rpartition(".")[0])
         ):
             from .llama4 import SparseLlama4Moe
 
             block.__class__ = SparseLlama4Moe
+
+
+def _close_fast_paths(model: torch.nn.Module, path: str) -> None:
+    """PyTorch's encoder would multiply a wide weight itself, or hand the layer a nested tensor."""
+    for name in path.split("."):
+        if isinstance(model, torch.nn.TransformerEncoder):
+            model.use_nested_tensor = False
+        if isinstance(model, torch.nn.TransformerEncoderLayer):
+            # Only the fast path reads this.
+            model.activation_relu_or_gelu = 0
+        model = model.get_submodule(name)

@@ -7,7 +7,6 @@ import math
 from typing import Any
 
 import torch
-from torch.autograd.function import once_differentiable
 from torch.compiler import is_compiling
 
 from ..backends.quantize import both_shapes
@@ -38,8 +37,7 @@ def training_linear(
     if not is_compiling():
         check_training_sizes(x.shape, weight.shape)
     keeps = torch.is_grad_enabled() and weight.requires_grad
-    step = _Step if is_compiling() or x.is_meta else _EagerStep
-    return step.apply(x, weight, bias, recipe, weight.requires_grad, keeps, emulate)
+    return _Step.apply(x, weight, bias, recipe, weight.requires_grad, keeps, emulate)
 
 
 class _Step(torch.autograd.Function):
@@ -71,6 +69,10 @@ class _Step(torch.autograd.Function):
         if is_compiling() or grad.is_meta:
             parts = [*kept, None, None, None][:3]
             found = BACKWARD(grad, weight, *parts, *_fields_of(ctx.recipe), needs_x, ctx.emulate)
+        elif torch.is_grad_enabled():
+            raise RuntimeError(
+                "a TrainingLinear has no second derivative, so it cannot take create_graph=True"
+            )
         else:
             found = backward_pass(grad, weight, kept, ctx.recipe, needs_x, ctx.emulate)
         return (
@@ -79,12 +81,6 @@ class _Step(torch.autograd.Function):
             as_tokens(grad).sum(0, dtype=torch.float32) if needs_bias else None,
             *(None,) * 4,
         )
-
-
-class _EagerStep(_Step):
-    """Refuses a second derivative, which would otherwise lack this layer's share."""
-
-    backward = staticmethod(once_differentiable(_Step.backward))  # type: ignore[assignment]
 
 
 def _fields_of(recipe: TrainingRecipe) -> tuple[str, Format, str, int, str | None]:

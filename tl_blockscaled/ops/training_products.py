@@ -142,10 +142,10 @@ def as_tokens(x: torch.Tensor) -> torch.Tensor:
 def _padded(q: QuantizedTensor) -> QuantizedTensor:
     """Appends tokens of zeros, up to a count for which a kernel is built."""
     (rows, tokens), format, pad = q.shape, q.format, torch.nn.functional.pad
-    if (k := padded_tokens(tokens)) == tokens or not rows:
+    if (k := padded_tokens(tokens)) == tokens:
         return q
     codes = pad(q.codes, (0, format.code_bytes(k) - q.codes.shape[1]))
     # The chunks of scales run along K first.
-    bands = q.scales.view(ceil_div(rows, KMAJOR_CHUNK.tile[0]), -1)
-    scales = pad(bands, (0, KMAJOR_CHUNK.size((1, format.blocks(k))) - bands.shape[1]))
+    old, new = (KMAJOR_CHUNK.size((1, format.blocks(each))) for each in (tokens, k))
+    scales = pad(q.scales.view(ceil_div(rows, KMAJOR_CHUNK.tile[0]), old), (0, new - old))
     return QuantizedTensor(codes, scales.view(-1), format, (rows, k), q.tensor_scale)

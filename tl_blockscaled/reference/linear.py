@@ -31,7 +31,8 @@ def linear(
         for tokens in row_chunks(m, max(k, n), _ACTIVATION_CHUNK_ELEMENTS):
             rows = activations[tokens].to(dtype)
             for channels in row_chunks(n, max(k, 1), _WEIGHT_CHUNK_ELEMENTS):
-                sums = (rows @ weights[channels].T).mul_(channel_scales[channels])
+                # Selective checkpointing keeps the product, so that must not change in place.
+                sums = (rows @ weights[channels].T) * channel_scales[channels]
                 if token_scales is not None:
                     sums *= token_scales[tokens, None]
                 if bias is not None:
