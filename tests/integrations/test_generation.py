@@ -246,6 +246,49 @@ def test_a_step_with_a_fixed_cache_compiles_once_and_whole_and_replays(device):
             step()
 
 
+def test_a_fixed_cache_keeps_its_tensors_and_its_compiled_step_through_a_reset():
+    torch.compiler.reset()
+    model, backend = tiny_model("gemma3_text", head_dim=64, **SLIDING), CompileCounterWithBackend("eager")
+    cache, values = bs.quantized_cache(model, max_cache_len=40), model.model.layers[0].self_attn.v_proj
+    step = torch.compile(lambda x: model(x, past_key_values=cache).logits, fullgraph=True, backend=backend)
+    values.weight *= 100
+    held = []
+    for ids in IDS[:2, :30], IDS[1:, 5:14], IDS[::2, 20:]:
+        # A new cache would take another tensor scale.
+        values.weight *= 2
+        cache.reset()
+        model(ids[:, :-1], past_key_values=cache)
+        assert relative_error(step(ids[:, -1:].clone()), model(ids, use_cache=False).logits[:, -1:]) < 0.2
+        layer = cache.layers[0]
+        held.append((layer.pages.data, layer.key_means, cache.get_seq_length()))
+    assert all(first is last for first, last in zip(held[0], held[-1], strict=True))
+    assert backend.frame_count == 1
+    cache.reset()
+    check_logits(model, generate(model, cache, IDS[:, :20], None), MASK[:1].expand(3, -1), 0.2)
+
+
+def test_a_fixed_cache_serves_a_model_whose_first_layer_is_recurrent():
+    model = tiny_model("recurrent_gemma", num_hidden_layers=3, block_types=["recurrent"] * 2 + ["attention"])
+    growing, fixed = (bs.quantized_cache(model, "mxfp8", max_cache_len=size) for size in (None, 60))
+    expected, found = (torch.stack(generate(model, each, IDS, None).logits) for each in (growing, fixed))
+    assert relative_error(found, expected) < 1e-4
+
+
+@pytest.mark.parametrize("layer", [0, 1])
+def test_a_fixed_cache_refuses_a_model_that_skips_a_layer(layer):
+    model = tiny_model("llama")
+    del model.model.layers[layer]
+    with pytest.raises(ValueError, match="if the model skips layers"):
+        generate(model, bs.quantized_cache(model, max_cache_len=60))
+
+
+def test_a_cache_that_was_filled_in_inference_mode_goes_on_outside_it():
+    model = tiny_model("llama")
+    with torch.inference_mode():
+        model(IDS[:, :-1], past_key_values=(cache := bs.quantized_cache(model, "mxfp8")))
+    assert relative_error(model(IDS[:, -1:], past_key_values=cache).logits, model(IDS).logits[:, -1:]) < 0.08
+
+
 def test_generate_compiles_the_steps_of_a_padded_batch():
     torch.compiler.reset()
     model, graphs = tiny_model("gemma3_text", **SLIDING), []
@@ -289,6 +332,13 @@ def test_what_it_cannot_serve_is_refused_and_left_as_it_was(family, options, mes
     with pytest.raises(ValueError, match=message):
         bs.quantized_cache(model, **options)
     assert model.config._attn_implementation == before
+
+
+def test_cross_attention_is_refused():
+    model = tiny_model("llama")
+    model.config.cross_attention_layers = [1]
+    with pytest.raises(ValueError, match="has an encoder"):
+        bs.quantized_cache(model)
 
 
 def test_misuse_is_refused_and_loses_nothing():

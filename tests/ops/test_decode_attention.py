@@ -203,6 +203,15 @@ def test_a_compiled_step_appends_and_attends(device):
     assert (actual - expected).norm() < 5e-3 * expected.norm()
 
 
+def test_a_compiled_call_takes_any_window():
+    torch.compiler.reset()
+    given = filled(USUAL, [20, 40], "cpu")
+    call = torch.compile(lambda n: bs.decode_attention(*given, window=n), fullgraph=True, backend="aot_eager")
+    for window in range(2, 40, 3):
+        expected = oracle.attention(*given, window=window)
+        assert (call(window) - expected).norm() < 5e-3 * expected.norm()
+
+
 @pytest.mark.gpu
 def test_a_graph_replays_with_longer_sequences():
     q, cache, table, longest = filled(USUAL, [5000, 3000, 20], "cuda")
@@ -253,6 +262,7 @@ def test_empty_calls_give_empty_or_zero_results():
     q, cache, table, lengths = filled(USUAL, [5], "cpu")
     assert bs.decode_attention(q[:0], cache, table[:0], lengths[:0], emulate="sm_90a").shape == (0, 8, 128)
     assert not bs.decode_attention(q, cache, table[:, :0], lengths, emulate="sm_90a").any()
+    assert not bs.decode_attention(q, cache, table, torch.tensor([-(2**63)])).any()
 
 
 @pytest.mark.parametrize(

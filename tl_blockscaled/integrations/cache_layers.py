@@ -49,7 +49,7 @@ class QuantizedLayer(CacheLayerMixin):
 
     def __init__(self, settings: Settings, window: int | None) -> None:
         super().__init__()
-        self.settings, self.window = settings, window
+        self.settings, self.window, self.is_sliding = settings, window, window is not None
         self.pages: Any = None
         self.key_means: Any = None
 
@@ -124,17 +124,21 @@ class QuantizedLayer(CacheLayerMixin):
 
     def _start(self, k: torch.Tensor, v: torch.Tensor, step: Step) -> None:
         """Takes the keys' means and the tensor scales from the prompt."""
-        real, settings = (step.ranks >= 0)[:, None, :, None], self.settings
+        real = (step.ranks >= 0)[:, None, :, None]
         keys, values = (each.nan_to_num(0.0, 0.0, 0.0).where(real, 0) for each in (k, v))
         means = keys.sum(2, keepdim=True, dtype=torch.float32) / real.sum(2, keepdim=True).clamp(min=1)
-        self.key_means = means if settings.centre_keys else torch.zeros_like(means)
+        self._make_room(keys, values, means if self.settings.centre_keys else means.zero_(), step.after.pages)
+
+    def _make_room(self, k: torch.Tensor, v: torch.Tensor, key_means: torch.Tensor, pages: int) -> None:
+        """Each sequence gets so many `pages`."""
+        settings, self.key_means = self.settings, key_means
         options: dict[str, Any] = {"rule": settings.rule}
         if settings.format.has_tensor_scale:
-            peaks = torch.stack([each.abs().amax().float() for each in (keys, values)])
+            peaks = torch.stack([each.abs().amax().float() for each in (k, v)])
             for name, binade in zip(("k_scale", "v_scale"), peaks.frexp()[1].tolist(), strict=True):
                 options[name] = max(2.0 ** (binade - _PROMPT_BINADE), _LEAST_TENSOR_SCALE)
         head_dim = next(size for size in HEAD_DIMS if size >= max(k.shape[-1], v.shape[-1]))
-        sizes = len(k) * step.after.pages, PAGE_SIZE, k.shape[1], head_dim
+        sizes = len(k) * pages, PAGE_SIZE, k.shape[1], head_dim
         self.pages = KVCache(*sizes, settings.format, k.device, **options)
 
     def _append(self, k: torch.Tensor, v: torch.Tensor, slots: torch.Tensor) -> None:
@@ -165,7 +169,7 @@ class GrowingLayer(QuantizedLayer):
 
     def __init__(self, settings: Settings, window: int | None, memo: Memo) -> None:
         super().__init__(settings, window)
-        self.is_sliding, self.record_past, self._memo = window is not None, False, memo
+        self.record_past, self._memo = False, memo
         self._ledger: Any = None
 
     def get_seq_length(self) -> int:

@@ -11,6 +11,11 @@ from .attending import Decoding, Prompt
 from .cache_layers import QuantizedLayer, Settings
 from .ledger import MOST_DECODED_TOKENS, PAGE_SIZE, Ledger
 
+_SKIPPED = (
+    "with max_cache_len, every step must reach the cache's first and last layers; call reset() if a step was "
+    "interrupted, or leave max_cache_len out if the model skips layers"
+)
+
 
 class Counts:
     """Holds a ledger in tensors that stay where they are, for all the layers that have one window.
@@ -35,14 +40,23 @@ class Counts:
         fields = self.window, self.ranks[:, :end], self.lengths, end, self.pages
         return Ledger(*fields, has_padding=fewest < end, is_fixed=True)
 
-    def write(self, ledger: Ledger, anew: bool) -> None:
-        if anew:
+    def write(self, ledger: Ledger) -> None:
+        if not _is_like(self.lengths, ledger.lengths):
             self.ranks = _static(ledger.ranks.new_zeros((len(ledger.lengths), self.positions)))
             self.lengths = _static(torch.zeros_like(ledger.lengths))
             self.end, self.page_table = _static(ledger.lengths.new_zeros(())), _static(ledger.page_table())
         self.ranks[:, : ledger.end] = ledger.ranks
         self.lengths.copy_(ledger.lengths)
         self.end.fill_(ledger.end)
+
+    def clear(self) -> None:
+        self.step = None
+        if self.end is not None:
+            self.end.zero_(), self.lengths.zero_()
+
+    def check_turn(self, layer: int) -> None:
+        if (self.step is None) != (layer == 0):
+            raise ValueError(_SKIPPED)
 
     def plan_on_device(self, tokens: int, mask: torch.Tensor | None) -> None:
         """Takes every new token to be real. What the host would refuse, the device can only assert."""
@@ -68,14 +82,21 @@ class Counts:
 class FixedLayer(QuantizedLayer):
     """Holds every position, even under a sliding window."""
 
-    is_compileable, is_sliding = True, False
+    is_compileable = True
 
     def __init__(self, settings: Settings, window: int | None, counts: Counts) -> None:
         super().__init__(settings, window)
         self._counts, self._number = counts, counts.layers
         counts.layers += 1
 
+    def reset(self) -> None:
+        """Keeps its tensors and scales, which a CUDA graph may hold."""
+        self.is_initialized = False
+        self._counts.clear()
+
     def get_seq_length(self) -> Any:
+        if self.is_initialized and self._counts.end is None:
+            raise ValueError(_SKIPPED)
         return self._counts.end if self.is_initialized else 0
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
@@ -85,6 +106,7 @@ class FixedLayer(QuantizedLayer):
         return self._counts.positions
 
     def take(self, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None) -> Decoding | Prompt:
+        self._counts.check_turn(self._number)
         is_traced = is_compiling() or (k.is_cuda and torch.cuda.is_current_stream_capturing())
         if not (is_traced and self.is_initialized and k.shape[2] <= MOST_DECODED_TOKENS):
             return self._take_on_host(k, v, mask)
@@ -104,9 +126,9 @@ class FixedLayer(QuantizedLayer):
 
     @torch.compiler.disable
     def _take_on_host(self, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None) -> Decoding | Prompt:
-        counts, is_new = self._counts, not self.is_initialized
+        counts = self._counts
         if self._number == 0:
-            before = counts.empty(len(k), k.device) if is_new else counts.read()
+            before = counts.read() if self.is_initialized else counts.empty(len(k), k.device)
             self._check(k, v, before.lengths)
             if (end := before.end + k.shape[2]) > counts.positions:
                 raise ValueError(f"the cache has a max_cache_len of {counts.positions}, and needs {end}")
@@ -114,26 +136,35 @@ class FixedLayer(QuantizedLayer):
         before, step = counts.step
         self._check(k, v, before.lengths)
         way = self._follow(before, step, k, v)
-        if is_new:
-            _static(self.pages.data), _static(self.key_means)
         if self._is_last:
-            counts.write(step.after, is_new)
+            counts.write(step.after)
             counts.step = None
         return way
+
+    def _make_room(self, k: torch.Tensor, v: torch.Tensor, key_means: torch.Tensor, pages: int) -> None:
+        if _is_like(self.key_means, key_means):
+            self.key_means.copy_(key_means)
+        else:
+            super()._make_room(k, v, key_means, pages)
+            _static(self.pages.data), _static(self.key_means)
 
     def _take_back(self, count: int) -> None:
         if self._is_last and count:
             before = self._counts.read()
-            self._counts.write(before.cropped(min(count, before.end)), False)
+            self._counts.write(before.cropped(min(count, before.end)))
 
     def _keep(self, sequences: torch.Tensor, data: torch.Tensor, key_means: torch.Tensor) -> None:
-        if is_resized := key_means.shape != self.key_means.shape:
+        if not _is_like(self.key_means, key_means):
             self.pages, self.key_means = self._holding(_static(data)), _static(key_means)
         else:
             self.pages.data.copy_(data)
             self.key_means.copy_(key_means)
         if self._is_last:
-            self._counts.write(self._counts.read().selected(sequences), is_resized)
+            self._counts.write(self._counts.read().selected(sequences))
+
+
+def _is_like(held: torch.Tensor | None, new: torch.Tensor) -> bool:
+    return held is not None and (held.shape, held.device) == (new.shape, new.device)
 
 
 def _static(tensor: torch.Tensor) -> torch.Tensor:

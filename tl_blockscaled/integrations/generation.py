@@ -76,7 +76,7 @@ def quantized_cache(
 
 def _check_model(model: Any, is_fixed: bool) -> None:
     config = model.config.get_text_config(decoder=True)
-    if model.config.is_encoder_decoder:
+    if model.config.is_encoder_decoder or getattr(config, "cross_attention_layers", None):
         raise _unserved(model, "has an encoder")
     if getattr(config, "attn_logit_softcapping", None) is not None:
         raise _unserved(model, "caps its scores")

@@ -90,7 +90,7 @@ def _decode_attention(
         return q.new_zeros(q.shape)
     if not has_kernel:
         with torch.autocast("cpu", enabled=False):
-            tokens, lengths = q if q.ndim == 4 else q[:, None], lengths.clamp(max=MOST_KEYS)
+            tokens, lengths = q if q.ndim == 4 else q[:, None], lengths.clamp(0, MOST_KEYS)
             return reference.decode_attention(tokens, pages, page_table, lengths, scale, window).view(q.shape)
     group = q.shape[-2] // pages.layout.heads
     spec = DecodeSpec(pages.format, pages.layout, group, q.dtype, page_table.dtype, lengths.dtype)

@@ -113,11 +113,14 @@ def check_same_device(name: str, x: Activations, other_name: str, other: Activat
 
 
 def checked_count(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer, not {value!r}")
+    # To torch.compile a symbolic number is an int, which it can neither inspect nor convert.
+    if type(value) is not int:
+        if isinstance(value, bool) or not hasattr(value, "__index__"):
+            raise TypeError(f"{name} must be an integer, not {value!r}")
+        value = operator.index(value)
     if value < 1:
         raise ValueError(f"{name} must be at least 1, not {value}")
-    return operator.index(value)
+    return value
 
 
 def check_features(x: torch.Tensor, features: int) -> None:

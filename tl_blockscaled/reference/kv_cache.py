@@ -30,7 +30,9 @@ class Pages(NamedTuple):
         return (slots >= 0) & (slots < len(self.data) * self.layout.tokens)
 
 
+@torch.inference_mode()
 def append(cache: Pages, k: torch.Tensor, v: torch.Tensor, slots: torch.Tensor) -> None:
+    """Like the kernel, it writes to pages that were made in any mode."""
     for chunk in row_chunks(len(slots), k.shape[1] * k.shape[2]):
         kept = cache.has(own := slots[chunk].long())
         for half, x in ((KEYS, k), (VALUES, v)):
