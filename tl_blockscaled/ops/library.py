@@ -40,7 +40,9 @@ _SCHEMAS: dict[object, str] = {
     torch.Tensor | None: "Tensor? {0}",
     torch.dtype: "ScalarType {0}",
     **{kind: f"{kind.__name__} {{0}}" for kind in (bool, int, float, str)},
-    **{kind | None: f"{kind.__name__}? {{0}}" for kind in (int, float, str)},
+    **{kind | None: f"{kind.__name__}? {{0}}" for kind in (float, str)},
+    # As a plain int, each new value would be compiled anew.
+    int | None: "SymInt? {0}",
 }
 _RESULTS: dict[object, str] = {torch.Tensor: "Tensor", list[torch.Tensor]: "Tensor[]", type(None): "()"}
 _PLAIN = "plain"
