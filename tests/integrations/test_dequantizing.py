@@ -53,11 +53,19 @@ def test_a_shared_layer_stays_shared_with_its_hooks_and_its_mode():
     assert (len(calls), model[0].training, model[0].weight.requires_grad) == (2, False, False)
 
 
-def test_a_head_that_was_quantized_is_not_tied_again(tmp_path):
-    model = bs.quantize_model(tiny_model("llama", tie_word_embeddings=True), filter="*")
+@pytest.mark.parametrize("family", ["llama", "bert", "t5", "bart", "switch_transformers"])
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_head_that_was_quantized_is_not_tied_again_and_other_ties_hold(family, tmp_path):
+    model = bs.quantize_model(tiny_model(family, tie_word_embeddings=True), filter="*")
     wanted = logits_of(model)
+    model.tie_weights()
+    bs.save(model, tmp_path / "quantized")
+    bs.save(bs.load(tmp_path / "quantized"), tmp_path / "again")
     bs.dequantize_model(model).tie_weights()
-    torch.testing.assert_close(logits_of(model), wanted)
+    model.save_pretrained(tmp_path / "wide")
+    loaded = [bs.load_model(tmp_path / name) for name in ("quantized", "again")]
+    for each in model, *loaded, type(model).from_pretrained(tmp_path / "wide"):
+        torch.testing.assert_close(logits_of(each), wanted, atol=1e-4, rtol=1e-4)
 
 
 def test_what_cannot_be_replaced_is_refused_before_anything_changes():

@@ -98,12 +98,13 @@ def test_what_is_no_batch_is_refused(samples):
 @pytest.mark.parametrize(("rule", "target"), [(None, 2688), ("search", 1536)])
 def test_fused_layers_can_share_a_scale(rule, target):
     largest = {"q_proj": 1, "k_proj": 4, "v_proj": 2, "o_proj": 8, "gate_proj": 3, "up_proj": 1}
+    largest |= {"q_a_proj": 5, "kv_proj": 2}
     model = torch.nn.ModuleDict({name: torch.nn.Linear(32, 8) for name in largest})
     for name, value in largest.items():
         model[name].weight.data[0, 0] = -value
     bs.quantize_model(model, rule=rule, share_scales=True)
     scales = [layer.weight.tensor_scale.item() * target for layer in model.values()]
-    assert scales == pytest.approx([4, 4, 4, 8, 3, 3])
+    assert scales == pytest.approx([4, 4, 4, 8, 3, 3, 5, 5])
 
 
 class Refiner(torch.nn.Module):

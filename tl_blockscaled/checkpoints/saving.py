@@ -199,8 +199,10 @@ class _Writer:
             write_json(folder / name, values)
         for name, file in self._model.companions().items():
             copy_file(file, folder / name)
-        config = self._config.values
-        if f"{HEAD}.weight" in self._written.pairs and config:
+        config, architecture = self._config.values, self._written.architecture
+        # The setting governs every other tie too, as of an encoder's embedding to its decoder's.
+        ties = getattr(architecture and architecture.model, "all_tied_weights_keys", ())
+        if f"{HEAD}.weight" in self._written.pairs and config and len(ties) <= 1:
             config = config | {"tie_word_embeddings": False}
         write_json(folder / CONFIG, config | quantization)
         if quantization and self._flavor == MODELOPT:

@@ -127,7 +127,9 @@ def _untie_quantized_heads(model: torch.nn.Module) -> None:
         modules = dict(module.named_modules(remove_duplicate=False)) if tied else {}
         for name in [name for name in tied if isinstance(modules.get(name.removesuffix(".weight")), Linear)]:
             del tied[name]
-            cast(Any, module).config.tie_word_embeddings = False
+            # The setting governs every other tie too.
+            if not tied:
+                cast(Any, module).config.tie_word_embeddings = False
 
 
 def _forget_config(model: Any) -> None:

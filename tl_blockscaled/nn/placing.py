@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
+from itertools import product
+from typing import Any
 
 import torch
 
@@ -10,8 +12,12 @@ from .calibration import observe
 from .distilling import Distilled
 from .experts import Experts
 from .layer_quantizer import LayerQuantizer, Outcome
+from .module import QuantizedModule
 from .replacing import paths_by_id, set_parameters
 from .wide_experts import is_llama4_block
+
+_SUITED = ("use_nested_tensor", "activation_relu_or_gelu", "_tied_weights_keys")
+"""`_suit` sets these attributes."""
 
 
 def quantize_layers(
@@ -40,6 +46,9 @@ def put_distilled(model: torch.nn.Module, quantizer: LayerQuantizer, distilled: 
     paths = paths_by_id(model)
     with ExitStack() as undo:
         set_parameters(model, distilled.parameters, undo)
+        for owner, name in product(model.modules(), _SUITED):
+            if hasattr(owner, name):
+                undo.callback(setattr, owner, name, getattr(owner, name))
         for outcome in distilled.outcomes:
             old = model.get_submodule(outcome.name)
             # The new layer takes these hooks over, and drops those that compute a weight.
@@ -58,7 +67,9 @@ def put_layer(model: torch.nn.Module, paths: Iterable[str], layer: torch.nn.Modu
     """Also makes Llama 4's block route its tokens, where it would give every token to every expert."""
     for path in paths:
         model.set_submodule(path, layer)
-        _close_fast_paths(model, path)
+        names = path.split(".")
+        for depth in range(len(names)):
+            _suit(model.get_submodule(".".join(names[:depth])), ".".join(names[depth:]), layer)
         if isinstance(layer, Experts) and is_llama4_block(
             block := model.get_submodule(path.rpartition(".")[0])
         ):
@@ -67,12 +78,14 @@ def put_layer(model: torch.nn.Module, paths: Iterable[str], layer: torch.nn.Modu
             block.__class__ = SparseLlama4Moe
 
 
-def _close_fast_paths(model: torch.nn.Module, path: str) -> None:
-    """PyTorch's encoder would multiply a wide weight itself, or hand the layer a nested tensor."""
-    for name in path.split("."):
-        if isinstance(model, torch.nn.TransformerEncoder):
-            model.use_nested_tensor = False
-        if isinstance(model, torch.nn.TransformerEncoderLayer):
-            # Only the fast path reads this.
-            model.activation_relu_or_gelu = 0
-        model = model.get_submodule(name)
+def _suit(owner: Any, path: str, layer: torch.nn.Module) -> None:
+    """Keeps a module from going around the layer that it has at `path`."""
+    # These fast paths would hand the layer a nested tensor, or multiply a wide weight themselves.
+    if isinstance(owner, torch.nn.TransformerEncoder):
+        owner.use_nested_tensor = False
+    if isinstance(owner, torch.nn.TransformerEncoderLayer):
+        owner.activation_relu_or_gelu = 0
+    # transformers' `tie_weights` would put an embedding in the place of a quantized weight.
+    ties = getattr(owner, "_tied_weights_keys", None)
+    if isinstance(layer, QuantizedModule) and isinstance(ties, dict) and f"{path}.weight" in ties:
+        owner._tied_weights_keys = {key: source for key, source in ties.items() if key != f"{path}.weight"}

@@ -34,7 +34,7 @@ FUSED_LAYERS = (
     ("q", "k", "v"),
     ("wq", "wk", "wv"),
     ("to_q", "to_k", "to_v"),
-    ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("q_a_proj", "kv_a_proj_with_mqa", "kv_proj"),
     ("wq_a", "wkv", "wkv_a"),
     ("in_proj_qkv", "in_proj_z"),
     ("in_proj_b", "in_proj_a"),
