@@ -316,7 +316,24 @@ def product(stage, acc):
     MMA(stage.a, stage.b, acc)
 
 
+def quantizes_whole_tiles(out, job, acc):
+    QuantizedMatrix("mxfp8", (M, N), "sm_120a").quantize(acc, out.out, out.out, job.token, job.column)
+
+
+SIX_BITS = BlockMma(Tile(find_atom("sm_120a", "mxfp6_e3m2", "mxfp6_e2m3"), (128, 32, 128)))
 MISUSES = {
+    "declared as if not swapped": (lambda: traced(mma=SIX_BITS, swapped=True), "the tokens by mma.b"),
+    "multiplied as if not swapped": (
+        lambda: traced(multiply=product, swapped=True),
+        r"takes mma\(stage.b, stage.a, acc\)",
+    ),
+    "whole tiles of experts": (
+        lambda: traced(finish=quantizes_whole_tiles, experts=2),
+        "overwrite other experts' rows",
+    ),
+    "quantized unread": (lambda: traced(finish=quantizes_whole_tiles), r"mma.read\(acc\) gives"),
+    "a batch of matrices": (lambda: QuantizedMatrix("mxfp8", (2, M, N), "sm_120a"), "shape must be"),
+    "floats as weights": (lambda: find_atom("sm_120a", "nvfp4", "bf16"), "there is bf16 by nvfp4"),
     "never loaded": (lambda: traced(only_a, product), "operand b is multiplied before its `load`"),
     "never loaded, by default": (lambda: traced(only_a), "operand b is multiplied before its `load`"),
     "never loaded, on AMD": (lambda: traced(only_a, mma=default_mma("gfx950")), "b is multiplied before"),

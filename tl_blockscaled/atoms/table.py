@@ -102,6 +102,8 @@ def find_atom(
     hint = (
         _nearest(arch, *names) if are_known else "a format of your own goes with bf16 on a GPU that we serve"
     )
+    if isinstance(kinds[0], Format) and decoding.find(arch, kinds[1], kinds[0], False, False) and not wanted:
+        hint += f"; there is {names[1]} by {names[0]}"
     raise ValueError(f"no atom multiplies {names[0]} by {names[1]} on {arch!r}{wanted}; {hint}")
 
 

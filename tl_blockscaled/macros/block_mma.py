@@ -153,5 +153,6 @@ class BlockMma:
 def _instead(given: Any) -> str:
     if not isinstance(given, SharedOperand | HeldOperand):
         return ""
-    other, tile = given.operand, given.operand.whole_tile
-    return f"; this is operand {other.name} of a {'x'.join(map(str, tile.shape))} tile of {tile.atom}"
+    other, tile, role = given.operand, given.operand.whole_tile, current_role()
+    hint = ", and a swapped pipeline takes mma(stage.b, stage.a, acc)" if role and role.swapped else ""
+    return f"; this is operand {other.name} of a {'x'.join(map(str, tile.shape))} tile of {tile.atom}{hint}"

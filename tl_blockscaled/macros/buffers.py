@@ -27,12 +27,17 @@ def is_like(given: Any, wanted: Any) -> bool:
 
 
 def has_shape(buffer: Any, shape: Sequence[Any]) -> bool:
-    return len(buffer.shape) == len(shape) and all(map(Analyzer().can_prove_equal, buffer.shape, shape))
+    return len(buffer.shape) == len(shape) and all(map(is_equal, buffer.shape, shape))
+
+
+def is_equal(size: Any, other: Any) -> bool:
+    return Analyzer().can_prove_equal(size, other)
 
 
 def check_buffer(buffer: Any) -> None:
     if not isinstance(buffer, Buffer):
-        raise TypeError(f"expected a whole buffer, with the place in it given apart, not {buffer!r}")
+        hint = "; in `finish`, mma.read(acc) gives the sums as one" if current_role() else ""
+        raise TypeError(f"expected a whole buffer, with the place in it given apart, not {buffer!r}{hint}")
 
 
 def check_matrix(buffer: Any, dtype: str | None = None) -> None:

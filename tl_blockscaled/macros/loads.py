@@ -91,7 +91,7 @@ class Loads(ABC):
 
         `codes` and `scales` are kernel parameters of the operand's types. `batch` indexes any leading axes,
         such as batch and head. To take only a part of the matrix, give the `rows` from `first_row` on, or the
-        first `k` columns. Any of these may be known only at run time.
+        first `k` columns. Any of these may be known only at run time. `block` and `k_tile` are not negative.
         """
         matrix = self.operand.matrix_of(codes, scales)
         axes = self.operand.stored_axes(codes)

@@ -35,7 +35,7 @@ from .stores import (
     stored_scale,
     zero_scales,
 )
-from .team import current_team
+from .team import current_role, current_team
 
 
 class QuantizedMatrix:
@@ -56,6 +56,10 @@ class QuantizedMatrix:
         arch: str,
         rule: str | Quantizer | None = None,
     ) -> None:
+        if not isinstance(shape, tuple | list) or len(shape) != 2:
+            raise ValueError(
+                f"shape must be (rows, columns), with any batch counted in the rows, not {shape!r}"
+            )
         self.quantizer, self.arch = Quantizer.of(format, rule), get_arch(arch).name
         self.format, self.rule = self.quantizer.format, self.quantizer.rule
         self.rows, self.k = self.quantizer.oriented(*shape)
@@ -103,13 +107,18 @@ class QuantizedMatrix:
         seed: Seed = None,
         block_scales: BlockScales = None,
     ) -> None:
-        """Quantizes a fragment or shared tile of floats, and stores it from [row, col] on.
+        """Quantizes a fragment or shared tile of floats, and stores it from [row, col] on, neither negative.
 
         All threads call it together. What lies past the matrix is left out, and the tiles at its edges zero
         the padding of the scales. NVFP4's `tensor_scale` is a value, by default one, or a vector with one for
         each stored row. A `Quantizer` may need an integer `seed`, or `block_scales`, which is a value or a
         matrix with a float for each block.
         """
+        if (role := current_role()) and role.has_experts:
+            raise ValueError(
+                "a QuantizedMatrix stores whole tiles, which would overwrite other experts' rows; use an "
+                "Output, or store floats where job.has_row and job.has_column hold"
+            )
         self._check_whole_row(tile)
         self._check_parameters(codes, scales)
         oriented = self.quantizer.oriented

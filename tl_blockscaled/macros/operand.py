@@ -21,7 +21,7 @@ from ..toolchain.targets import VECTOR_BYTES
 from . import codes as codecs
 from . import held, passes
 from .bits import bits_of, elements_of
-from .buffers import alloc_words, check_buffer, describe, has_shape, is_like, simplified
+from .buffers import alloc_words, check_buffer, describe, has_shape, is_equal, is_like, simplified
 from .fragments import BlockScales, TensorScale, for_each_piece, quantize_tile, tile_shape
 from .loads import Axes, Loads, Window, axes_of
 from .pieces import StoredMatrix
@@ -41,7 +41,7 @@ class Operand:
     kind: type["SharedOperand"] = field(repr=False)
     storage: Storage = field(default_factory=Storage)
     _declared: list[StoredMatrix] = field(default_factory=list, compare=False, repr=False)
-    """The shape of column-major codes does not tell how many rows they have."""
+    """A parameter's shape does not tell whose it is, nor how many rows column-major codes have."""
 
     def codes(self, rows: Axes, k: Index) -> Any:
         """Gives the type of the parameter that takes `QuantizedTensor.codes`, or a plain matrix.
@@ -49,11 +49,11 @@ class Operand:
         `rows` may be a tuple with leading axes, such as (batch, heads, tokens). Any size may be dynamic.
         """
         matrix, leading = self._matrix(rows, k), axes_of(rows)[:-1]
+        self._declared.append(matrix)
         if self.storage.order == "row_major":
             return T.Tensor((*axes_of(rows), matrix.codes_shape[1]), matrix.codes_dtype)
         if leading:
             raise ValueError(f"column-major codes are one matrix, so rows cannot be {rows}")
-        self._declared.append(matrix)
         return T.Tensor(matrix.codes_shape, matrix.codes_dtype)
 
     def scales(self, rows: Axes, k: Index) -> Any:
@@ -119,6 +119,9 @@ class Operand:
             f"declare {scales.name} as mma.{self.name}.scales(rows, k) with the rows and k of {codes.name}, "
             f"not {describe(scales)}"
         )
+
+    def has_declared(self, rows: Index) -> bool:
+        return any(is_equal(each.rows, rows) for each in self._declared)
 
     def stored_axes(self, codes: Any) -> tuple[Index, ...]:
         """Gives the leading axes of a parameter, and then its rows."""

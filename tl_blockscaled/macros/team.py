@@ -39,6 +39,7 @@ class Role:
     team: Team
     tile: Tile
     swapped: bool
+    has_experts: bool
     outputs: list[Any] = field(default_factory=list)
     """The macros have stored to these. What no tile covers of them is cleared after the last job."""
 

@@ -38,10 +38,10 @@ class Pipeline:
     default `mma.a` as "a" and `mma.b` as "b". A job has `accumulators` sets of sums, and `steps(job)` may end
     it after that many steps.
 
-    `swapped` gives N's side to the tile's A, which suits few tokens. `prefetch` is how many steps ahead the
-    loads run where they pass through registers. With `dependent_launch`, the kernel starts while the one
-    before it drains. `workspace_shape` gives stream-K's workspace another shape that is at least as large,
-    and adds that parameter under any schedule.
+    `swapped` gives N's side to the tile's A, which suits few tokens. Then "a" is `mma.b`, and "b" is `mma.a`.
+    `prefetch` is how many steps ahead the loads run where they pass through registers. With
+    `dependent_launch`, the kernel starts while the one before it drains. `workspace_shape` gives stream-K's
+    workspace another shape that is at least as large, and adds that parameter under any schedule.
     """
 
     def __init__(
@@ -104,6 +104,7 @@ class Pipeline:
         if not traces_bodies("Pipeline.run"):
             return
         _check_is_given(self._work.k)
+        self._check_swap()
         jobs, work, partials = Jobs(self._work, self._steps), self._work, None
         if self._workspace_shape is not None:
             workspace = arg("partials", T.Tensor(self._workspace_shape, "float32"))
@@ -166,6 +167,18 @@ class Pipeline:
             )
         if schedule.is_stream_k and (self._steps or self._accumulators != 1):
             raise ValueError("stream-K deals out equal steps of one accumulator; use Schedule.persistent")
+
+    def _check_swap(self) -> None:
+        """Two formats of one width have parameters of one shape, so no load would notice this mistake."""
+        a, b, work = self._mma.a, self._mma.b, self._work
+        if self._swapped and a.tile.format != b.tile.format:
+            sizes = work.rows, work.n * (work.experts or 1)
+            usual, swapped = (all(map(Operand.has_declared, sides, sizes)) for sides in ((a, b), (b, a)))
+            if usual and not swapped:
+                raise ValueError(
+                    "with swapped=True the weights are the atom's A, so call find_atom(arch, weights, "
+                    "tokens), and declare the weights by mma.a and the tokens by mma.b"
+                )
 
     def _check_macros(self, load: Any, multiply: Any, finish: Any, start: Any) -> None:
         for name, given in (("load", load), ("multiply", multiply), ("finish", finish), ("start", start)):

@@ -88,7 +88,9 @@ class Program:
         passes.add_pass_configs(passes.OWN_SYNCHRONISATION if self.is_plain else passes.OWN_ROLES)
 
     def role(self, team: Team) -> Role:
-        return Role(replace(team, staged_rows=self._staged_rows), self.tile, self.swapped)
+        return Role(
+            replace(team, staged_rows=self._staged_rows), self.tile, self.swapped, bool(self.work.experts)
+        )
 
     def stages(
         self, emit: Callable[[int], None], most: int, least: int, teams: int = 1, other_bytes: int = 0
