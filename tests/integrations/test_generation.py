@@ -267,6 +267,15 @@ def test_a_fixed_cache_keeps_its_tensors_and_its_compiled_step_through_a_reset()
     check_logits(model, generate(model, cache, IDS[:, :20], None), MASK[:1].expand(3, -1), 0.2)
 
 
+def test_a_fixed_cache_is_reset_outside_the_inference_mode_that_filled_it():
+    model = tiny_model("llama")
+    cache = bs.quantized_cache(model, "mxfp8", max_cache_len=60)
+    for _ in range(2):
+        with torch.inference_mode():
+            check_logits(model, generate(model, cache), MASK, 0.08)
+        cache.reset()
+
+
 def test_a_fixed_cache_serves_a_model_whose_first_layer_is_recurrent():
     model = tiny_model("recurrent_gemma", num_hidden_layers=3, block_types=["recurrent"] * 2 + ["attention"])
     growing, fixed = (bs.quantized_cache(model, "mxfp8", max_cache_len=size) for size in (None, 60))

@@ -236,6 +236,13 @@ def test_the_models_generation_config_changes_nothing_and_is_kept():
     assert model.generation_config.stop_strings == ["a"]
 
 
+def test_a_model_inside_an_adapter_keeps_its_generation_config():
+    peft, model = pytest.importorskip("peft"), tiny_model("llama", num_hidden_layers=1)
+    own = model.generation_config
+    distilled(peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", r=2)))
+    assert model.generation_config is own
+
+
 def test_padding_does_not_count():
     mask, results = (torch.arange(16) < torch.tensor([[16], [9], [9], [4]])).long(), []
     for filler in (1, 7):

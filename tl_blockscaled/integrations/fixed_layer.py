@@ -49,6 +49,7 @@ class Counts:
         self.lengths.copy_(ledger.lengths)
         self.end.fill_(ledger.end)
 
+    @torch.inference_mode()
     def clear(self) -> None:
         self.step = None
         if self.end is not None:

@@ -1,7 +1,7 @@
 """Has a language model write samples for itself, on more subjects than a few given ones cover."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -85,14 +85,14 @@ class OwnText:
 @contextmanager
 def _plain_sampling(model: Any) -> Iterator[None]:
     """Sets the model's generation config aside. `generate` would take from it every option not given."""
-    own = model.generation_config
-    model.generation_config = type(own)(
-        do_sample=True, top_k=0, use_cache=True, eos_token_id=own.eos_token_id
-    )
-    try:
+    with ExitStack() as undo:
+        # PEFT and torch.compile wrap the module that has it.
+        for module in model.modules():
+            if (own := vars(module).get("generation_config")) is not None:
+                undo.callback(setattr, module, "generation_config", own)
+                options = {"do_sample": True, "top_k": 0, "use_cache": True, "eos_token_id": own.eos_token_id}
+                module.generation_config = type(own)(**options)
         yield
-    finally:
-        model.generation_config = own
 
 
 def _ids_of(call: Call) -> torch.Tensor | None:
