@@ -227,6 +227,11 @@ def test_prepared_experts_may_share_strips_and_a_finish_may_scatter(schedule):
     assert torch.equal(y.double(), torch.cat([x[:30] @ w[0].T, x[30:] @ w[2].T]).view(10, 7, n).sum(0))
 
 
+def test_a_quantized_matrix_takes_the_shape_of_a_buffer():
+    matrix = QuantizedMatrix("mxfp4", T.Tensor((M, N), "float32").shape, "sm_120a")
+    assert [int(size) for size in matrix.codes().shape] == [M, N // 2]
+
+
 def test_prepared_weights_are_not_copied_again():
     operand = BlockMma(Tile.default(find_atom("sm_90a", "bf16", "nvfp4", prepared=True))).b
     w = exact("nvfp4", (48,), 128, 0)[0]

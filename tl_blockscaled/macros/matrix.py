@@ -56,7 +56,7 @@ class QuantizedMatrix:
         arch: str,
         rule: str | Quantizer | None = None,
     ) -> None:
-        if not isinstance(shape, tuple | list) or len(shape) != 2:
+        if len(shape) != 2:
             raise ValueError(
                 f"shape must be (rows, columns), with any batch counted in the rows, not {shape!r}"
             )
