@@ -62,9 +62,10 @@ def test_a_head_that_was_quantized_is_not_tied_again_and_other_ties_hold(family,
     bs.save(model, tmp_path / "quantized")
     bs.save(bs.load(tmp_path / "quantized"), tmp_path / "again")
     bs.dequantize_model(model).tie_weights()
+    torch.testing.assert_close(logits_of(model), wanted)
     model.save_pretrained(tmp_path / "wide")
     loaded = [bs.load_model(tmp_path / name) for name in ("quantized", "again")]
-    for each in model, *loaded, type(model).from_pretrained(tmp_path / "wide"):
+    for each in *loaded, type(model).from_pretrained(tmp_path / "wide"):
         torch.testing.assert_close(logits_of(each), wanted, atol=1e-4, rtol=1e-4)
 
 
